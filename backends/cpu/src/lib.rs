@@ -1,0 +1,1 @@
+//! Tensorite's CPU back end.

@@ -1,0 +1,1 @@
+//! Tensorite's oracle: every op as plain loops with f64 sums.

@@ -1,0 +1,225 @@
+//! What a back end implements.
+
+use crate::{Error, Guid, Instruction, Program, Result, TensorType};
+use std::{any::Any, num::NonZeroUsize, sync::Arc, time::Duration};
+
+/// A family of devices that share kernels, such as the CPU or CUDA.
+pub trait Backend: Send + Sync {
+    /// A name for people, such as `cpu`. Programs compare [`guid`](Self::guid)s.
+    fn name(&self) -> &str;
+
+    /// The back end's identity.
+    fn guid(&self) -> Guid;
+
+    /// The devices of this machine. The error says why the back end cannot run here.
+    fn devices(&self) -> Result<Vec<Arc<dyn Device>>>;
+}
+
+/// What sort of thing a device is. Later kinds are preferred when the user names none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum DeviceKind {
+    /// Slow by design: an oracle or an emulator.
+    Software,
+    /// The host's processor.
+    Cpu,
+    /// A GPU that shares the host's memory.
+    IntegratedGpu,
+    /// A GPU with memory of its own.
+    Gpu,
+}
+
+/// A device, described.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// The name that selects it, such as `cpu` or `cuda0`.
+    pub name: String,
+    /// What it is, for people.
+    pub description: String,
+    /// What sort of thing it is.
+    pub kind: DeviceKind,
+    /// What the kernels may use, such as `("isa", "avx2")`.
+    pub capabilities: Vec<(String, String)>,
+}
+
+impl DeviceInfo {
+    /// A description with no capabilities.
+    pub fn new(name: impl Into<String>, description: impl Into<String>, kind: DeviceKind) -> Self {
+        Self { name: name.into(), description: description.into(), kind, capabilities: Vec::new() }
+    }
+}
+
+/// Something that holds tensors and runs programs.
+pub trait Device: Send + Sync {
+    /// What the device is.
+    fn info(&self) -> &DeviceInfo;
+
+    /// Whether the device runs this well-formed instruction; the error says why not. It depends on nothing else.
+    fn supports(&self, instruction: &Instruction) -> Result<()>;
+
+    /// A buffer of zeros.
+    fn allocate(&self, bytes: usize) -> Result<Arc<dyn Buffer>>;
+
+    /// A new queue of work. Streams of one device may be used from different threads at once.
+    fn open_stream(&self, options: &StreamOptions) -> Result<Box<dyn Stream>>;
+}
+
+/// Bytes that can be fetched piece by piece, so that loading a weight never needs a whole second copy of it.
+pub trait Source: Sync {
+    /// Fills `into` with the bytes that start at `offset`.
+    fn read_at(&self, offset: usize, into: &mut [u8]) -> Result<()>;
+}
+
+impl Source for &[u8] {
+    fn read_at(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        let (wanted, len) = (into.len(), self.len());
+        let bytes = self.get(offset..).and_then(|rest| rest.get(..wanted));
+        into.copy_from_slice(
+            bytes.ok_or_else(|| Error::invalid(format!("no {wanted} bytes at {offset} among {len}")))?,
+        );
+        Ok(())
+    }
+}
+
+/// Memory on a device. Reads and writes always see the standard layout, however the device keeps the bytes.
+pub trait Buffer: Any + Send + Sync {
+    /// The size in bytes.
+    fn size(&self) -> usize;
+
+    /// Copies bytes in.
+    fn write(&self, offset: usize, bytes: &[u8]) -> Result<()>;
+
+    /// Copies bytes out.
+    fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()>;
+
+    /// Copies in a whole tensor that programs will read many times, which the device may pack for its kernels.
+    fn load_weight(&self, offset: usize, ty: TensorType, source: &dyn Source) -> Result<()> {
+        const PIECE: usize = 1 << 20;
+        let bytes = ty.bytes()?;
+        let mut piece = vec![0; bytes.min(PIECE)];
+        (0..bytes).step_by(PIECE).try_for_each(|start| {
+            let piece = &mut piece[..PIECE.min(bytes - start)];
+            source.read_at(start, piece)?;
+            self.write(offset.saturating_add(start), piece)
+        })
+    }
+}
+
+/// The bytes that stand for an external storage during a run.
+#[derive(Clone)]
+pub struct Binding {
+    /// A buffer of the stream's device.
+    pub buffer: Arc<dyn Buffer>,
+    /// Where the storage starts in it: a multiple of [`ALIGNMENT`](Self::ALIGNMENT).
+    pub offset: usize,
+}
+
+impl Binding {
+    /// Enough for the widest element. Kernels are fastest at multiples of 64.
+    pub const ALIGNMENT: usize = 16;
+}
+
+impl From<Arc<dyn Buffer>> for Binding {
+    fn from(buffer: Arc<dyn Buffer>) -> Self {
+        Self { buffer, offset: 0 }
+    }
+}
+
+/// How a stream works.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StreamOptions {
+    /// Threads on the host, the caller's included. By default, as many as affinity and quotas allow.
+    pub threads: Option<NonZeroUsize>,
+    /// Whether instructions may be fused. On by default.
+    pub fuse: bool,
+    /// Whether to time each step, for [`Stream::step_times`].
+    pub profile: bool,
+}
+
+impl Default for StreamOptions {
+    fn default() -> Self {
+        Self { threads: None, fuse: true, profile: false }
+    }
+}
+
+/// One kernel launch of a plan.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct StepInfo {
+    /// The ops that it fuses, with the sizes that matter.
+    pub label: String,
+    /// The bytes of weights and activations that it must read and write. Attention's depend on data and count 0.
+    pub bytes: u64,
+    /// Multiplications and additions in products with quantized weights.
+    pub integer_ops: u64,
+    /// Multiplications and additions in products with float weights.
+    pub float_ops: u64,
+}
+
+/// A plan, described.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct PlanInfo {
+    /// The steps, in order.
+    pub steps: Vec<StepInfo>,
+    /// The memory that a run needs beside its bindings: temporaries and the kernels' scratch.
+    pub memory: usize,
+}
+
+/// A program, compiled by one stream for that stream.
+pub trait Plan: Any + Send {
+    /// What a run does and needs.
+    fn info(&self) -> &PlanInfo;
+}
+
+/// When a step ran.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StepTime {
+    /// From the start of the run.
+    pub start: Duration,
+    /// How long it took.
+    pub duration: Duration,
+}
+
+/// The most that a stream's hardware can do, measured.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// Bytes read from memory in a second.
+    pub bytes_per_second: f64,
+    /// 8-bit multiplications and additions in a second.
+    pub integer_ops_per_second: f64,
+    /// Float multiplications and additions in a second.
+    pub float_ops_per_second: f64,
+}
+
+/// A queue of work on a device.
+pub trait Stream: Send {
+    /// Fuses, orders and places a program, and reserves the memory that running it needs.
+    fn compile(&mut self, program: &Program) -> Result<Box<dyn Plan>>;
+
+    /// Starts a plan of this stream, with one binding for each external storage. It may return before the work ends.
+    fn run(&mut self, plan: &dyn Plan, bindings: &[Binding]) -> Result<()>;
+
+    /// Waits for all work that was started. Call it before reading or writing a buffer that the work uses.
+    fn synchronize(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// How many host threads compute.
+    fn threads(&self) -> usize {
+        1
+    }
+
+    /// The times of the last finished run's steps, if the stream was opened to profile.
+    fn step_times(&self) -> &[StepTime] {
+        &[]
+    }
+
+    /// Measures the hardware, which takes about a second.
+    fn measure_limits(&mut self) -> Result<Limits> {
+        Err(Error::unsupported("this device cannot measure its limits"))
+    }
+}

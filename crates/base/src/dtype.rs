@@ -1,0 +1,124 @@
+//! Element types and block formats. The ids and block sizes are those of GGUF, as ggml defines them.
+
+use crate::{Error, Result, ensure};
+use std::{fmt, str::FromStr};
+
+macro_rules! dtypes {
+    ($($(#[$doc:meta])* $variant:ident = $id:literal, $name:literal, $values:literal in $bytes:literal;)*) => {
+        /// How a tensor's values are stored: one by one, or quantized in blocks along the innermost axis.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[allow(non_camel_case_types)]
+        #[non_exhaustive]
+        pub enum DType {
+            $($(#[$doc])* $variant,)*
+        }
+
+        impl DType {
+            /// Every type that this release knows.
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            /// The type's number in a GGUF file.
+            pub const fn id(self) -> u32 {
+                match self { $(Self::$variant => $id),* }
+            }
+
+            /// The lower-case name, such as `q4_k`.
+            pub const fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name),* }
+            }
+
+            /// How many values one block holds: 1 for the plain types.
+            pub const fn block_len(self) -> usize {
+                match self { $(Self::$variant => $values),* }
+            }
+
+            /// How many bytes one block takes.
+            pub const fn block_bytes(self) -> usize {
+                match self { $(Self::$variant => $bytes),* }
+            }
+        }
+    };
+}
+
+dtypes! {
+    /// IEEE single precision.
+    F32 = 0, "f32", 1 in 4;
+    /// IEEE half precision.
+    F16 = 1, "f16", 1 in 2;
+    /// The upper half of an `f32`.
+    BF16 = 30, "bf16", 1 in 2;
+    /// Signed 32-bit integers: indices and positions.
+    I32 = 26, "i32", 1 in 4;
+    /// Signed 64-bit integers: indices.
+    I64 = 27, "i64", 1 in 8;
+    /// 4-bit codes with a scale.
+    Q4_0 = 2, "q4_0", 32 in 18;
+    /// 4-bit codes with a scale and a minimum.
+    Q4_1 = 3, "q4_1", 32 in 20;
+    /// 5-bit codes with a scale.
+    Q5_0 = 6, "q5_0", 32 in 22;
+    /// 5-bit codes with a scale and a minimum.
+    Q5_1 = 7, "q5_1", 32 in 24;
+    /// 8-bit codes with a scale.
+    Q8_0 = 8, "q8_0", 32 in 34;
+    /// 2-bit codes, with a 4-bit scale and minimum for every 16.
+    Q2_K = 10, "q2_k", 256 in 84;
+    /// 3-bit codes, with a 6-bit scale for every 16.
+    Q3_K = 11, "q3_k", 256 in 110;
+    /// 4-bit codes, with a 6-bit scale and minimum for every 32.
+    Q4_K = 12, "q4_k", 256 in 144;
+    /// 5-bit codes, with a 6-bit scale and minimum for every 32.
+    Q5_K = 13, "q5_k", 256 in 176;
+    /// 6-bit codes, with an 8-bit scale for every 16.
+    Q6_K = 14, "q6_k", 256 in 210;
+    /// 4-bit indices into a fixed table, with a scale.
+    IQ4_NL = 20, "iq4_nl", 32 in 18;
+}
+
+impl DType {
+    /// The type with this number in a GGUF file, if this release knows it.
+    pub fn from_id(id: u32) -> Option<Self> {
+        Self::ALL.iter().copied().find(|dtype| dtype.id() == id)
+    }
+
+    /// Whether values are stored in blocks.
+    pub const fn is_quantized(self) -> bool {
+        self.block_len() > 1
+    }
+
+    /// Whether this is `f32`, `f16` or `bf16`.
+    pub const fn is_float(self) -> bool {
+        matches!(self, Self::F32 | Self::F16 | Self::BF16)
+    }
+
+    /// Whether this is `i32` or `i64`.
+    pub const fn is_integer(self) -> bool {
+        matches!(self, Self::I32 | Self::I64)
+    }
+
+    /// The bytes that a row of `len` values takes. Fails unless `len` is a whole number of blocks.
+    pub fn row_bytes(self, len: usize) -> Result<usize> {
+        let block = self.block_len();
+        ensure!(len.is_multiple_of(block), "a row of {len} values is not a whole number of {self} blocks of {block}");
+        (len / block)
+            .checked_mul(self.block_bytes())
+            .ok_or_else(|| Error::invalid(format!("a row of {len} {self} values is larger than memory")))
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for DType {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        Self::ALL.iter().copied().find(|dtype| dtype.name().eq_ignore_ascii_case(name)).ok_or_else(|| {
+            let known: Vec<_> = Self::ALL.iter().map(|dtype| dtype.name()).collect();
+            Error::invalid(format!("unknown type {name:?}; the types are {}", known.join(", ")))
+        })
+    }
+}

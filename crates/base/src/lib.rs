@@ -1,0 +1,28 @@
+//! Tensorite's vocabulary: data types, ops, programs and the back-end traits.
+//!
+//! A [`Program`] is all that a back end sees: an ordered list of [`Instruction`]s over [`View`]s of storages.
+//! A [`Backend`] lists [`Device`]s, which allocate [`Buffer`]s and open [`Stream`]s that compile and run programs.
+
+#![forbid(unsafe_code)]
+
+mod backend;
+mod dtype;
+mod error;
+mod guid;
+mod op;
+mod program;
+mod shape;
+mod signature;
+mod view;
+
+pub use backend::{
+    Backend, Binding, Buffer, Device, DeviceInfo, DeviceKind, Limits, Plan, PlanInfo, Source, StepInfo, StepTime,
+    Stream, StreamOptions,
+};
+pub use dtype::DType;
+pub use error::{Error, ErrorKind, Result};
+pub use guid::Guid;
+pub use op::{Attention, BinaryOp, Mask, Op, ReduceOp, Rope, RopeLayout, UnaryOp};
+pub use program::{Instruction, Program, Storage, StorageKind};
+pub use shape::{Dims, MAX_RANK, TensorType};
+pub use view::{StorageId, View};

@@ -1,0 +1,237 @@
+//! What each op means. `signature.rs` checks their operands, and the reference back end computes them.
+
+/// An operation. In the shapes below, `..` stands for any number of outer axes.
+///
+/// Unless an op says otherwise, its operands and its output may be of any float type, and it computes in `f32`
+/// or better. An index out of range fails the run with an error.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Op {
+    /// `[x]`, converted to the output's type. Equal types copy the bits. Floats and quantized types convert among
+    /// themselves, rounding to nearest even. Integers convert to and from floats and each other, saturating, and
+    /// toward zero.
+    Copy,
+    /// `[x]`: a function of each value.
+    Unary(UnaryOp),
+    /// `[a, b]` of one shape: a function of each pair. Broadcasting is a view's business.
+    Binary(BinaryOp),
+    /// `[x]`: folds one axis, which keeps a length of 1.
+    Reduce {
+        /// How values combine.
+        op: ReduceOp,
+        /// The axis, counted from the outermost.
+        axis: usize,
+    },
+    /// `[x]`: each innermost row divided by `sqrt(mean(x²) + eps)`.
+    RmsNorm {
+        /// Added to the mean square.
+        eps: f32,
+    },
+    /// `[x]`: the softmax of each innermost row. A row of `-inf` gives zeros.
+    Softmax,
+    /// `[x: [.., n]]` to `i32 [.., k]`: the indices of the largest values, largest first. Values are ordered by
+    /// `f32::total_cmp`, and among equal ones the lower index comes first.
+    TopK {
+        /// How many to keep.
+        k: usize,
+    },
+    /// `[x: [.., m, k], w: [.., n, k]]` to `[.., m, n]`: `x · wᵀ`, summed in `f32` or better.
+    ///
+    /// Both have one rank. Each outer length of `w` divides that of `x`, and with a ratio `r` between them,
+    /// `x[i]` meets `w[i / r]`. `w` may be quantized; then a back end may round `x` to 8 bits, with one scale for
+    /// at most as many values as a block of `w` holds, or to 15 bits with one for at most 256.
+    MatMul,
+    /// `[x: [t, u, k], w: [experts, n, k], ids: [t, u]]` to `[t, u, n]`: each row of `x` times the expert that its id
+    /// names, as in [`MatMul`](Self::MatMul). An id of -1 gives a row of zeros.
+    ExpertMatMul,
+    /// `[table: [batch.., r, rest..], ids: [batch.., n]]` to `[batch.., n, rest..]`: the rows that the ids name.
+    /// `rest` has at least one axis, and the table may be quantized.
+    GetRows,
+    /// `[values: [batch.., n, rest..], ids: [batch.., n], table: [batch.., r, rest..]]`: stores each row of values
+    /// in the table's row that its id names. The output is the table's own view, and its other rows keep their
+    /// bytes. If an id repeats, each value of that row comes from any of the rows that name it.
+    SetRows,
+    /// `[x: [.., t, heads, d], positions: [t]]`, and optionally `factors: f32 [dims / 2]`: rotary position embedding.
+    Rope(Rope),
+    /// `[q: [.., t, heads, d], k: [.., s, kv_heads, d], v: [.., s, kv_heads, e]]`, then the mask if there is one, to
+    /// `[.., t, heads, e]`: `softmax(scale · q · kᵀ + mask) · v`. Head `h` reads key head `h / (heads / kv_heads)`.
+    ///
+    /// A query with every key masked gives zeros. A key that is masked for every query may hold anything, NaN too.
+    Attention(Attention),
+}
+
+/// A function of one value.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum UnaryOp {
+    /// `-x`
+    Neg,
+    /// `|x|`
+    Abs,
+    /// `√x`
+    Sqrt,
+    /// `eˣ`
+    Exp,
+    /// `ln x`
+    Log,
+    /// `tanh x`
+    Tanh,
+    /// `1 / (1 + e⁻ˣ)`
+    Sigmoid,
+    /// `max(x, 0)`
+    Relu,
+    /// `x · sigmoid(x)`
+    Silu,
+    /// GELU in its tanh form.
+    Gelu,
+    /// `x · scale + bias`
+    Affine {
+        /// The factor.
+        scale: f32,
+        /// The addend.
+        bias: f32,
+    },
+    /// `min(max(x, min), max)`
+    Clamp {
+        /// The least result.
+        min: f32,
+        /// The greatest result.
+        max: f32,
+    },
+}
+
+/// A function of two values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum BinaryOp {
+    /// `a + b`
+    Add,
+    /// `a - b`
+    Sub,
+    /// `a · b`
+    Mul,
+    /// `a / b`
+    Div,
+}
+
+/// How an axis is folded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ReduceOp {
+    /// The sum; 0 for an empty axis.
+    Sum,
+    /// The greatest value, passing over NaN; `-inf` for an empty axis.
+    Max,
+}
+
+/// Which values of a head form the pairs that [`Rope`] rotates.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum RopeLayout {
+    /// Pair `i` is `(2i, 2i + 1)`, as in GGUF files of the llama family.
+    Interleaved,
+    /// Pair `i` is `(i, i + dims / 2)`, as in GPT-NeoX and Qwen.
+    Halves,
+}
+
+/// Rotary position embedding.
+///
+/// Pair `i` of each head turns by the angle `position · scale · base^(-2i / dims) / factors[i]`, and is multiplied
+/// by `magnitude`. Values past `dims` are copied.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Rope {
+    /// Which values pair up.
+    pub layout: RopeLayout,
+    /// How many values of each head turn. It is even.
+    pub dims: usize,
+    /// The base of the frequencies.
+    pub base: f32,
+    /// Multiplies positions.
+    pub scale: f32,
+    /// Multiplies the rotated values.
+    pub magnitude: f32,
+}
+
+impl Rope {
+    /// A rotation with a `scale` and a `magnitude` of 1.
+    pub fn new(layout: RopeLayout, dims: usize, base: f32) -> Self {
+        Self { layout, dims, base, scale: 1.0, magnitude: 1.0 }
+    }
+}
+
+/// Which keys a query of [`Attention`] sees.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Mask {
+    /// All of them; there is no fourth input.
+    None,
+    /// The fourth input, floats `[.., t, heads, s]`, is added to the scores; `-inf` masks a key.
+    Additive,
+    /// The fourth input, integers `[.., t]`, is the last key that each query sees: its position, in a causal model.
+    /// A negative one masks every key, and one past the end masks none. So one plan serves a cache at any fill.
+    Causal,
+}
+
+/// Scaled dot-product attention.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Attention {
+    /// Multiplies each score before the mask is added.
+    pub scale: f32,
+    /// Which keys each query sees.
+    pub mask: Mask,
+}
+
+impl Attention {
+    /// Attention with this scale, usually `1 / √d`.
+    pub fn new(scale: f32, mask: Mask) -> Self {
+        Self { scale, mask }
+    }
+}
+
+impl Op {
+    /// The name in messages, profiles and `check --op`.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Copy => "copy",
+            Self::Unary(UnaryOp::Neg) => "neg",
+            Self::Unary(UnaryOp::Abs) => "abs",
+            Self::Unary(UnaryOp::Sqrt) => "sqrt",
+            Self::Unary(UnaryOp::Exp) => "exp",
+            Self::Unary(UnaryOp::Log) => "log",
+            Self::Unary(UnaryOp::Tanh) => "tanh",
+            Self::Unary(UnaryOp::Sigmoid) => "sigmoid",
+            Self::Unary(UnaryOp::Relu) => "relu",
+            Self::Unary(UnaryOp::Silu) => "silu",
+            Self::Unary(UnaryOp::Gelu) => "gelu",
+            Self::Unary(UnaryOp::Affine { .. }) => "affine",
+            Self::Unary(UnaryOp::Clamp { .. }) => "clamp",
+            Self::Binary(BinaryOp::Add) => "add",
+            Self::Binary(BinaryOp::Sub) => "sub",
+            Self::Binary(BinaryOp::Mul) => "mul",
+            Self::Binary(BinaryOp::Div) => "div",
+            Self::Reduce { op: ReduceOp::Sum, .. } => "sum",
+            Self::Reduce { op: ReduceOp::Max, .. } => "max",
+            Self::RmsNorm { .. } => "rms_norm",
+            Self::Softmax => "softmax",
+            Self::TopK { .. } => "top_k",
+            Self::MatMul => "matmul",
+            Self::ExpertMatMul => "expert_matmul",
+            Self::GetRows => "get_rows",
+            Self::SetRows => "set_rows",
+            Self::Rope(_) => "rope",
+            Self::Attention(_) => "attention",
+        }
+    }
+
+    /// Whether the output may be the very same view as this input. No other overlap with an input is allowed.
+    pub fn may_overwrite(&self, input: usize) -> bool {
+        match self {
+            Self::Copy | Self::Unary(_) | Self::Binary(_) => true,
+            Self::RmsNorm { .. } | Self::Softmax | Self::Rope(_) => input == 0,
+            Self::SetRows => input == 2,
+            _ => false,
+        }
+    }
+}

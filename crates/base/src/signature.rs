@@ -1,0 +1,136 @@
+//! The operands that each op accepts, and the result that it gives.
+
+use crate::{Attention, DType, Dims, Error, Mask, Op, Result, Rope, TensorType, ensure};
+
+impl Op {
+    /// Checks the inputs, and gives the output's shape and its usual type.
+    pub fn infer(&self, inputs: &[TensorType]) -> Result<TensorType> {
+        self.infer_unnamed(inputs).map_err(|error| error.context(self.name()))
+    }
+
+    /// Whether the output may have type `dtype`, where [`infer`](Self::infer) gave `usual`.
+    pub(crate) fn can_produce(&self, usual: DType, dtype: DType) -> bool {
+        match self {
+            Self::Copy => !(usual.is_integer() && dtype.is_quantized() || usual.is_quantized() && dtype.is_integer()),
+            _ => dtype == usual || dtype.is_float() && usual.is_float(),
+        }
+    }
+
+    fn infer_unnamed(&self, inputs: &[TensorType]) -> Result<TensorType> {
+        let shape = match (self, inputs) {
+            (Self::Copy, [x]) => return Ok(*x),
+            (Self::Unary(_) | Self::RmsNorm { .. } | Self::Softmax, [x]) => floats(x)?,
+            (Self::Binary(_), [a, b]) => {
+                ensure!(floats(a)? == floats(b)?, "shapes differ: {} and {}", a.shape, b.shape);
+                a.shape
+            }
+            (&Self::Reduce { axis, .. }, [x]) => {
+                let mut shape = floats(x)?;
+                ensure!(axis < shape.len(), "{shape} has no axis {axis}");
+                shape[axis] = 1;
+                shape
+            }
+            (&Self::TopK { k }, [x]) => {
+                let (outer, [n]) = split(&floats(x)?)?;
+                ensure!(k <= n, "cannot take {k} values from rows of {n}");
+                ensure!(i32::try_from(n).is_ok(), "rows of {n} values are too long for i32 indices");
+                return TensorType::new(DType::I32, &[&outer[..], &[k]].concat());
+            }
+            (Self::MatMul, [x, w]) => matmul(floats(x)?, weights(w)?)?,
+            (Self::ExpertMatMul, [x, w, ids]) => match (&floats(x)?[..], &weights(w)?[..], &integers(ids)?[..]) {
+                (&[t, u, k], &[_, n, inner], ids) if k == inner && ids == [t, u] => [t, u, n].into(),
+                (x, w, ids) => {
+                    let wanted = "[t, u, k], [experts, n, k] and [t, u]";
+                    return Err(Error::invalid(format!("needs {wanted}, and got {x:?}, {w:?} and {ids:?}")));
+                }
+            },
+            (Self::GetRows, [table, ids]) => selected_rows(weights(table)?, integers(ids)?)?,
+            (Self::SetRows, [values, ids, table]) => {
+                let rows = selected_rows(weights(table)?, integers(ids)?)?;
+                ensure!(floats(values)? == rows, "the values are {}, and the ids select {rows}", values.shape);
+                return Ok(*table);
+            }
+            (Self::Rope(rope), [x, positions, factors @ ..]) if factors.len() < 2 => {
+                rope.infer(floats(x)?, integers(positions)?, factors.first())?
+            }
+            (Self::Attention(attention), [q, k, v, mask @ ..]) => {
+                attention.infer(floats(q)?, floats(k)?, floats(v)?, mask)?
+            }
+            _ => return Err(Error::invalid(format!("{} is the wrong number of inputs", inputs.len()))),
+        };
+        TensorType::new(DType::F32, &shape)
+    }
+}
+
+fn floats(ty: &TensorType) -> Result<Dims> {
+    ensure!(ty.dtype.is_float(), "needs f32, f16 or bf16, and got {ty}");
+    Ok(ty.shape)
+}
+
+fn weights(ty: &TensorType) -> Result<Dims> {
+    ensure!(!ty.dtype.is_integer(), "needs a float or quantized type, and got {ty}");
+    Ok(ty.shape)
+}
+
+fn integers(ty: &TensorType) -> Result<Dims> {
+    ensure!(ty.dtype.is_integer(), "needs i32 or i64, and got {ty}");
+    Ok(ty.shape)
+}
+
+/// The outer lengths, and the `N` innermost.
+fn split<const N: usize>(shape: &Dims) -> Result<(Dims, [usize; N])> {
+    let (outer, inner) =
+        shape.split_last_chunk().ok_or_else(|| Error::invalid(format!("needs at least {N} axes, and got {shape}")))?;
+    Ok((Dims::new(outer)?, *inner))
+}
+
+fn matmul(x: Dims, w: Dims) -> Result<Dims> {
+    let ((x_outer, [m, k]), (w_outer, [n, inner])) = (split(&x)?, split(&w)?);
+    ensure!(k == inner, "inner sizes differ: {x} x {w}");
+    let repeats = x.len() == w.len() && x_outer.iter().zip(w_outer.iter()).all(|(x, &w)| x.is_multiple_of(w));
+    ensure!(repeats, "each outer length of the weights must divide the input's: {x} x {w}");
+    Dims::new(&[&x_outer[..], &[m, n]].concat())
+}
+
+fn selected_rows(table: Dims, ids: Dims) -> Result<Dims> {
+    let (batch, [n]) = split(&ids)?;
+    ensure!(table.len() > ids.len() && table.starts_with(&batch), "ids {ids} do not fit a table {table}");
+    let mut shape = table;
+    shape[batch.len()] = n;
+    Ok(shape)
+}
+
+impl Rope {
+    fn infer(&self, x: Dims, positions: Dims, factors: Option<&TensorType>) -> Result<Dims> {
+        let (_, [tokens, _, head]) = split(&x)?;
+        let dims = self.dims;
+        ensure!(dims.is_multiple_of(2) && dims <= head, "cannot rotate {dims} values of a head of {head}");
+        ensure!(self.base > 0.0, "the base must be positive, and is {}", self.base);
+        ensure!(positions[..] == [tokens], "{x} needs {tokens} positions, and got {positions}");
+        if let Some(factors) = factors {
+            let wanted = TensorType::new(DType::F32, &[dims / 2])?;
+            ensure!(*factors == wanted, "the factors must be {wanted}, and are {factors}");
+        }
+        Ok(x)
+    }
+}
+
+impl Attention {
+    fn infer(&self, q: Dims, k: Dims, v: Dims, mask: &[TensorType]) -> Result<Dims> {
+        let (outer, [tokens, heads, head]) = split(&q)?;
+        let (k_outer, [keys, kv_heads, k_head]) = split(&k)?;
+        let (v_outer, [values, v_heads, v_head]) = split(&v)?;
+        let fits = outer == k_outer && outer == v_outer && head == k_head && (keys, kv_heads) == (values, v_heads);
+        ensure!(fits, "queries {q}, keys {k} and values {v} do not fit");
+        ensure!(heads.is_multiple_of(kv_heads), "{heads} heads cannot share {kv_heads} key heads");
+        let with = |inner: &[usize]| Dims::new(&[&outer[..], inner].concat());
+        let (found, wanted) = match (self.mask, mask) {
+            (Mask::None, []) => (outer, outer),
+            (Mask::Additive, [mask]) => (floats(mask)?, with(&[tokens, heads, keys])?),
+            (Mask::Causal, [last]) => (integers(last)?, with(&[tokens])?),
+            _ => return Err(Error::invalid(format!("{} is the wrong number of inputs", 3 + mask.len()))),
+        };
+        ensure!(found == wanted, "the mask must be {wanted}, and is {found}");
+        with(&[tokens, heads, v_head])
+    }
+}

@@ -1,0 +1,3 @@
+//! The `tensorite` command.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! The cases that every Tensorite back end must pass.

@@ -1,0 +1,1 @@
+//! Converts safetensors models to GGUF, and quantizes them.

@@ -1,0 +1,1 @@
+//! Tensor graphs, and their lowering to programs.

@@ -1,0 +1,1 @@
+//! Fusion, ordering and memory placement for Tensorite's back ends.

@@ -1,0 +1,1 @@
+//! Finds devices and runs graphs on them.

@@ -1,0 +1,1 @@
+//! A fast tensor library for quantized models.

@@ -1,0 +1,1 @@
+//! Tokenizers, chat templates and samplers for GGUF language models.
