@@ -1,0 +1,92 @@
+//! One file for each format: where its fields lie, and what they mean.
+//!
+//! Decoders round after every `f32` operation, in the order that each file's formula gives. That order is part of the
+//! format: it is what makes the results equal to other readers' bit for bit.
+
+mod float;
+pub(crate) mod iq4_nl;
+mod q2_k;
+mod q3_k;
+mod q4_0;
+mod q4_1;
+mod q4_k;
+mod q5_0;
+mod q5_1;
+mod q5_k;
+mod q6_k;
+mod q8_0;
+
+use crate::search::Target;
+use std::ops::Range;
+use tensorite_base::{DType, Error, Result};
+
+/// Converts rows whose sizes the caller has checked.
+pub(crate) struct Codec {
+    pub(crate) decode: fn(&[u8], &mut [f32]),
+    /// The second argument is each value's importance.
+    pub(crate) encode: fn(&[f32], Option<&[f32]>, &mut [u8]),
+}
+
+pub(crate) fn codec(dtype: DType) -> Result<Codec> {
+    macro_rules! blocks {
+        ($format:ident) => {
+            Codec {
+                decode: |bytes, values| decode_blocks(bytes, values, $format::decode),
+                encode: |values, importance, bytes| encode_blocks(values, importance, bytes, $format::encode),
+            }
+        };
+    }
+    Ok(match dtype {
+        DType::F32 => float::F32,
+        DType::F16 => float::F16,
+        DType::BF16 => float::BF16,
+        DType::Q4_0 => blocks!(q4_0),
+        DType::Q4_1 => blocks!(q4_1),
+        DType::Q5_0 => blocks!(q5_0),
+        DType::Q5_1 => blocks!(q5_1),
+        DType::Q8_0 => blocks!(q8_0),
+        DType::Q2_K => blocks!(q2_k),
+        DType::Q3_K => blocks!(q3_k),
+        DType::Q4_K => blocks!(q4_k),
+        DType::Q5_K => blocks!(q5_k),
+        DType::Q6_K => blocks!(q6_k),
+        DType::IQ4_NL => blocks!(iq4_nl),
+        _ => return Err(Error::unsupported(format!("{dtype} is neither a float nor a quantized type"))),
+    })
+}
+
+fn decode_blocks<const BYTES: usize, const N: usize>(
+    bytes: &[u8],
+    values: &mut [f32],
+    decode: impl Fn(&[u8; BYTES], &mut [f32; N]),
+) {
+    for (block, values) in bytes.as_chunks().0.iter().zip(values.as_chunks_mut().0) {
+        decode(block, values);
+    }
+}
+
+fn encode_blocks<const BYTES: usize, const N: usize>(
+    values: &[f32],
+    importance: Option<&[f32]>,
+    bytes: &mut [u8],
+    encode: impl Fn(&Target<N>, &mut [u8; BYTES]),
+) {
+    for (index, (values, block)) in values.as_chunks().0.iter().zip(bytes.as_chunks_mut().0).enumerate() {
+        *block = [0; BYTES];
+        encode(&Target::new(values, importance.map(|importance| &importance.as_chunks().0[index])), block);
+    }
+}
+
+/// Sets each value to `formula` of its code.
+#[inline(always)]
+fn expand(codes: &[u8], values: &mut [f32], formula: impl Fn(u8) -> f32) {
+    for (value, &code) in values.iter_mut().zip(codes) {
+        *value = formula(code);
+    }
+}
+
+/// The groups of `len` values in a block of 256: each one's number, and where its values lie.
+#[inline(always)]
+fn groups(len: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
+    (0..256 / len).map(move |group| (group, group * len..(group + 1) * len))
+}

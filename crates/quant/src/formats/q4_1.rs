@@ -1,0 +1,27 @@
+//! Q4_1: 32 values in 20 bytes. `value = d * code + m`.
+//!
+//! | Bytes | Field |
+//! |---|---|
+//! | 0..2 | `d`, an `f16` |
+//! | 2..4 | `m`, an `f16` |
+//! | 4..20 | 4-bit codes: the first 16 in the low halves, the rest in the high halves |
+
+use super::expand;
+use crate::bits::{Half, Plane};
+use crate::search::{Integers, Target, shifted};
+
+const D: Half = Half(0);
+const M: Half = Half(2);
+const CODES: Plane<4, 16> = Plane { bytes: 4..20, shift: 0 };
+
+pub(super) fn decode(block: &[u8; 20], values: &mut [f32; 32]) {
+    let (d, m) = (D.read(block), M.read(block));
+    expand(&CODES.read(block, [0; 32]), values, |code| d * f32::from(code) + m);
+}
+
+pub(super) fn encode(target: &Target<32>, block: &mut [u8; 20]) {
+    let fit = shifted::block::<Integers<0, 15>>(target);
+    D.write(block, fit.d);
+    M.write(block, fit.m);
+    CODES.write(block, &fit.codes);
+}

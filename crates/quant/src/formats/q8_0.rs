@@ -1,0 +1,24 @@
+//! Q8_0: 32 values in 34 bytes. `value = d * code`.
+//!
+//! | Bytes | Field |
+//! |---|---|
+//! | 0..2 | `d`, an `f16` |
+//! | 2..34 | Signed 8-bit codes, in order |
+
+use super::expand;
+use crate::bits::Half;
+use crate::search::{Integers, Target, scaled};
+
+const D: Half = Half(0);
+
+pub(super) fn decode(block: &[u8; 34], values: &mut [f32; 32]) {
+    let d = D.read(block);
+    expand(&block[2..], values, |code| d * f32::from(code.cast_signed()));
+}
+
+pub(super) fn encode(target: &Target<32>, block: &mut [u8; 34]) {
+    // Never -128, which a kernel that moves signs between its operands cannot negate.
+    let fit = scaled::block::<Integers<-127, 127>>(target);
+    D.write(block, fit.d);
+    block[2..].copy_from_slice(&fit.codes.map(|code| code.wrapping_sub(127)));
+}

@@ -1,0 +1,159 @@
+//! Chooses a block's scales and codes, so that the weighted squared error is small.
+//!
+//! Once a scale is fixed, each value takes its nearest level; once the levels are fixed, least squares gives the best
+//! scale. The error between the two has many local minima, so every search tries [`LANES`] candidates. They sit in the
+//! lanes of a vector while the loop runs over the values: there is no horizontal sum, so the compiler vectorises it
+//! without reordering any addition, and the result is the same on every machine.
+
+mod grid;
+pub(crate) mod scaled;
+pub(crate) mod shifted;
+
+pub(crate) use grid::{Grid, Integers};
+
+use half::f16;
+use std::array;
+
+/// How many candidates a search tries.
+const LANES: usize = 16;
+/// How many are summed in one pass, so that the sums stay in the registers of the narrowest vector units.
+const PASS: usize = 8;
+
+/// Beyond what any format can hold, yet sums of its square stay far from overflow.
+const LARGEST: f32 = 1e9;
+/// Below what any format can hold, yet its reciprocal stays far from overflow.
+const SMALLEST: f32 = 1e-12;
+/// The importance of a column that has none, as a share of its block's largest. It keeps every fit well posed.
+const LEAST_IMPORTANCE: f32 = 1e-6;
+
+/// A block to approximate: finite values, and for each a positive weight on its squared error.
+pub(crate) struct Target<const N: usize> {
+    values: [f32; N],
+    weights: [f32; N],
+}
+
+impl<const N: usize> Target<N> {
+    pub(crate) fn new(values: &[f32; N], importance: Option<&[f32; N]>) -> Self {
+        let values = values.map(|value| if value.abs() >= SMALLEST { value.clamp(-LARGEST, LARGEST) } else { 0.0 });
+        // Plain least squares clips a block's largest weights, and a model misses those more than their share of the
+        // error says. So a value counts for more the further it stands out.
+        let mean_square = values.iter().map(|value| value * value).sum::<f32>() / N as f32;
+        let emphasis = EMPHASIS / mean_square.max(SMALLEST * SMALLEST);
+        let mut weights = values.map(|value| 1.0 + emphasis * value * value);
+        if let Some(importance) = importance {
+            let largest = importance.iter().copied().fold(f32::MIN_POSITIVE, f32::max);
+            for (weight, importance) in weights.iter_mut().zip(importance) {
+                *weight *= (importance / largest).max(LEAST_IMPORTANCE);
+            }
+        }
+        Self { values, weights }
+    }
+
+    /// One of `count` equal parts.
+    #[inline(always)]
+    fn group(&self, index: usize, count: usize) -> Group<'_> {
+        let span = index * N / count..(index + 1) * N / count;
+        Group { values: &self.values[span.clone()], weights: &self.weights[span] }
+    }
+}
+
+/// How much more a value of its block's root mean square counts than a zero does.
+const EMPHASIS: f32 = 0.25;
+
+/// Values that share a scale.
+#[derive(Clone, Copy)]
+struct Group<'a> {
+    values: &'a [f32],
+    weights: &'a [f32],
+}
+
+/// A way to decode: `value = scale * level + offset`.
+#[derive(Clone, Copy, Default)]
+struct Line {
+    scale: f32,
+    offset: f32,
+}
+
+impl Line {
+    /// Where a value falls among the levels.
+    #[inline(always)]
+    fn position(self, value: f32) -> f32 {
+        (value - self.offset) * reciprocal(self.scale)
+    }
+}
+
+impl Group<'_> {
+    /// For each candidate, rounds every value to its nearest level and sums `terms(level, miss)`, weighted.
+    /// The miss is in levels, and small: sums of it lose no precision to cancellation, as sums of the values would.
+    #[inline(always)]
+    fn sums<G: Grid, const TERMS: usize>(
+        self,
+        candidates: &[Line; LANES],
+        terms: impl Fn(f32, f32) -> [f32; TERMS],
+    ) -> [[f32; LANES]; TERMS] {
+        let mut all = [[0.0; LANES]; TERMS];
+        for (pass, candidates) in candidates.as_chunks::<PASS>().0.iter().enumerate() {
+            let offsets: [f32; PASS] = array::from_fn(|lane| candidates[lane].offset);
+            let inverses: [f32; PASS] = array::from_fn(|lane| reciprocal(candidates[lane].scale));
+            let mut sums = [[0.0; PASS]; TERMS];
+            for (value, weight) in self.values.iter().zip(self.weights) {
+                for lane in 0..PASS {
+                    let position = (value - offsets[lane]) * inverses[lane];
+                    let level = G::nearest(position);
+                    let terms = terms(level, position - level);
+                    for term in 0..TERMS {
+                        sums[term][lane] += weight * terms[term];
+                    }
+                }
+            }
+            for (all, sums) in all.iter_mut().zip(&sums) {
+                all[pass * PASS..][..PASS].copy_from_slice(sums);
+            }
+        }
+        all
+    }
+
+    /// Which of these lines, taken as they are, gives the least error.
+    fn best<G: Grid>(self, candidates: &[Line; LANES]) -> usize {
+        let [misses] = self.sums::<G, 1>(candidates, |_, miss| [miss * miss]);
+        least(array::from_fn(|lane| match candidates[lane] {
+            Line { scale: 0.0, offset } => self.pairs().map(|(value, weight)| weight * (value - offset).powi(2)).sum(),
+            Line { scale, .. } => misses[lane] * scale * scale,
+        }))
+    }
+
+    fn write_codes<G: Grid>(self, line: Line, codes: &mut [u8]) {
+        for (code, &value) in codes.iter_mut().zip(self.values) {
+            *code = G::code(line.position(value));
+        }
+    }
+
+    fn pairs(self) -> impl Iterator<Item = (f32, f32)> {
+        self.values.iter().copied().zip(self.weights.iter().copied())
+    }
+}
+
+/// The first lane with the least error.
+#[inline(always)]
+fn least(errors: [f32; LANES]) -> usize {
+    (1..LANES).fold(0, |best, lane| if errors[lane] < errors[best] { lane } else { best })
+}
+
+/// Zero for zero: with no scale, every value takes the level nearest to zero.
+#[inline(always)]
+fn reciprocal(scale: f32) -> f32 {
+    if scale == 0.0 { 0.0 } else { 1.0 / scale }
+}
+
+/// The nearest finite `f16`.
+fn storable(value: f32) -> f32 {
+    f16::from_f32(value.clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const())).to_f32()
+}
+
+/// The least and the greatest of some finite values.
+#[inline(always)]
+fn range(values: &[f32]) -> (f32, f32) {
+    values.iter().fold((f32::MAX, f32::MIN), |(low, high), &value| {
+        (if value < low { value } else { low }, if value > high { value } else { high })
+    })
+}
