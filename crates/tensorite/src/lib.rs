@@ -1,1 +1,100 @@
 //! A fast tensor library for quantized models.
+//!
+//! Describe a computation as a [`Graph`], compile it in a [`Session`] on a [`Device`], bind [`Tensor`]s to it, and
+//! run it as often as you like. Shapes are written outermost first, as in NumPy.
+//!
+//! ```
+//! # #[cfg(feature = "cpu")] {
+//! use tensorite::{DType, Graph, Registry, Session, Tensor};
+//!
+//! // y = x · wᵀ
+//! let graph = Graph::new();
+//! let x = graph.input("x", DType::F32, &[1, 3])?;
+//! let w = graph.input("w", DType::F32, &[2, 3])?;
+//! graph.output("y", x.matmul(w)?)?;
+//!
+//! let device = Registry::new().best()?;
+//! let mut session = Session::new(&device)?;
+//! let mut product = session.compile(&graph)?;
+//! product.bind("x", &Tensor::from_slice(&device, &[1, 3], &[1.0f32, 2.0, 3.0])?)?;
+//! product.bind("w", &Tensor::from_slice(&device, &[2, 3], &[1.0f32, 0.0, 1.0, 0.0, 10.0, 0.0])?)?;
+//! session.run(&mut product)?;
+//!
+//! assert_eq!(session.read::<f32>(product.output("y")?)?, [4.0, 20.0]);
+//! # }
+//! # Ok::<(), tensorite::Error>(())
+//! ```
+//!
+//! # Features
+//!
+//! | Feature | Device | |
+//! |---|---|---|
+//! | `cpu` (default) | `cpu` | Tuned kernels for the host's processor, chosen at run time |
+//! | `reference` | `reference` | Plain loops with `f64` sums, to check other devices against |
+
+#![forbid(unsafe_code)]
+
+use std::ops::{Deref, DerefMut};
+
+pub use half::{bf16, f16};
+pub use tensorite_base::{
+    Attention, BinaryOp, DType, DeviceInfo, DeviceKind, Dims, Error, ErrorKind, Guid, Limits, MAX_RANK, Mask, Op,
+    PlanInfo, ReduceOp, Result, Rope, RopeLayout, Source, StepInfo, StepTime, StreamOptions, TensorType, UnaryOp,
+    ensure,
+};
+pub use tensorite_gguf as gguf;
+pub use tensorite_graph::{Graph, Port, Role, State, Value};
+pub use tensorite_runtime::{Device, Element, Executable, Origin, ProfiledStep, Session, Skipped, Tensor};
+
+/// What a back end implements, and the programs that it is given.
+pub mod backend {
+    pub use tensorite_base::{
+        Backend, Binding, Buffer, Device, Instruction, Plan, Program, Storage, StorageId, StorageKind, Stream, View,
+    };
+    pub use tensorite_graph::Lowered;
+}
+
+/// The devices of the back ends that this crate's features name, and of any that are registered later.
+#[derive(Clone, Debug)]
+pub struct Registry(tensorite_runtime::Registry);
+
+impl Registry {
+    /// Asks each built-in back end for its devices.
+    pub fn new() -> Self {
+        let built_in: &[&dyn backend::Backend] = &[
+            #[cfg(feature = "cpu")]
+            &tensorite_cpu::CpuBackend::new(),
+            #[cfg(feature = "reference")]
+            &tensorite_reference::ReferenceBackend::new(),
+        ];
+        let mut registry = Self::empty();
+        built_in.iter().for_each(|backend| registry.register(*backend));
+        registry
+    }
+
+    /// A registry with no back ends.
+    pub fn empty() -> Self {
+        Self(tensorite_runtime::Registry::default())
+    }
+}
+
+impl Default for Registry {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+// The runtime cannot name a back end, so this type adds only the constructor that does.
+impl Deref for Registry {
+    type Target = tensorite_runtime::Registry;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl DerefMut for Registry {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.0
+    }
+}

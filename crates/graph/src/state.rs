@@ -1,0 +1,67 @@
+//! Tensors that a graph changes.
+
+use crate::graph::{Graph, Kind, Role, Value};
+use crate::layout::{permutation, permuted, unplaced};
+use crate::ops::check_conversion;
+use std::fmt;
+use tensorite_base::{DType, Op, Result, TensorType, View, ensure};
+
+/// A tensor that keeps its contents between runs, such as an attention cache.
+///
+/// Reads and writes take effect in the order of the calls. A value that was read keeps what it saw: if it is used
+/// after a later write, that costs a copy.
+#[derive(Clone, Copy)]
+pub struct State<'g> {
+    graph: &'g Graph,
+    port: usize,
+    part: View,
+}
+
+impl Graph {
+    /// Declares a tensor that the graph may read and write.
+    pub fn state(&self, name: &str, dtype: DType, shape: &[usize]) -> Result<State<'_>> {
+        let (port, ty) = self.declare(name, Role::State, dtype, shape)?;
+        Ok(State { graph: self, port, part: unplaced(ty) })
+    }
+}
+
+impl<'g> State<'g> {
+    /// The type and shape.
+    pub fn ty(self) -> TensorType {
+        self.part.ty()
+    }
+
+    /// A handle to the same memory with its axes in another order, as in [`Value::permute`].
+    pub fn permute(self, axes: &[usize]) -> Result<Self> {
+        Ok(Self { part: permuted(self.part, permutation(self.ty(), axes)?), ..self })
+    }
+
+    /// The contents after the writes so far.
+    pub fn read(self) -> Result<Value<'g>> {
+        self.graph.add(Kind::Read { port: self.port, part: self.part }, &[], self.ty())
+    }
+
+    /// Replaces the contents with a value of the same shape, converted to the state's type.
+    pub fn assign(self, value: Value<'g>) -> Result<()> {
+        let (own, given) = (self.ty(), value.ty());
+        ensure!(own.shape == given.shape, "assign: the state is {}, and the value {}", own.shape, given.shape);
+        check_conversion(given, own.dtype).map_err(|error| error.context("assign"))?;
+        self.write(Op::Copy, &[value])
+    }
+
+    /// Stores each row of `values` in the row that its id names, converted to the state's type. See [`Op::SetRows`].
+    pub fn set_rows(self, values: Value<'g>, ids: Value<'g>) -> Result<()> {
+        Op::SetRows.infer(&[values.ty(), ids.ty(), self.ty()])?;
+        self.write(Op::SetRows, &[values, ids])
+    }
+
+    fn write(self, op: Op, inputs: &[Value<'g>]) -> Result<()> {
+        self.graph.add(Kind::Write { port: self.port, part: self.part, op }, inputs, self.ty()).map(drop)
+    }
+}
+
+impl fmt::Debug for State<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "State({:?}: {})", self.graph.body.borrow().ports[self.port].name, self.ty())
+    }
+}

@@ -1,0 +1,108 @@
+//! Tensors in a device's memory.
+
+use crate::Device;
+use std::{fmt, sync::Arc};
+use tensorite_base::{Binding, Buffer, DType, Dims, Result, Source, TensorType, ensure};
+
+/// A Rust type that is one value of a tensor.
+pub trait Element: bytemuck::Pod {
+    /// The tensors that hold it.
+    const DTYPE: DType;
+}
+
+macro_rules! elements {
+    ($($rust:ty => $dtype:ident),*) => {
+        $(impl Element for $rust {
+            const DTYPE: DType = DType::$dtype;
+        })*
+    };
+}
+
+elements!(f32 => F32, half::f16 => F16, half::bf16 => BF16, i32 => I32, i64 => I64);
+
+/// A contiguous tensor on a device. Clones share its memory.
+///
+/// Once it exists, the host reads and writes it through a [`Session`](crate::Session), which first waits for its work.
+#[derive(Clone)]
+pub struct Tensor {
+    device: Device,
+    buffer: Arc<dyn Buffer>,
+    ty: TensorType,
+}
+
+impl Tensor {
+    /// A tensor of zeros.
+    pub fn zeros(device: &Device, dtype: DType, shape: &[usize]) -> Result<Self> {
+        let ty = TensorType::new(dtype, shape)?;
+        Ok(Self { device: device.clone(), buffer: device.raw().allocate(ty.bytes()?)?, ty })
+    }
+
+    /// A copy of these values, which are in row-major order.
+    pub fn from_slice<T: Element>(device: &Device, shape: &[usize], values: &[T]) -> Result<Self> {
+        check_values::<T>(TensorType::new(T::DTYPE, shape)?, values.len())?;
+        let tensor = Self::zeros(device, T::DTYPE, shape)?;
+        tensor.write(values)?;
+        Ok(tensor)
+    }
+
+    /// A weight of any type, from bytes in the standard layout. The device may pack it for its kernels, and fetches
+    /// it piece by piece. A GGUF tensor is a [`Source`], and so is a `&[u8]`.
+    pub fn weight(device: &Device, ty: TensorType, source: &dyn Source) -> Result<Self> {
+        let tensor = Self::zeros(device, ty.dtype, &ty.shape)?;
+        tensor.buffer.load_weight(0, ty, source)?;
+        Ok(tensor)
+    }
+
+    /// The first `len` entries of the outermost axis, in the same memory. So one tensor serves graphs of many sizes.
+    pub fn first(&self, len: usize) -> Result<Self> {
+        let mut shape = self.ty.shape;
+        ensure!(shape.first().is_some_and(|&own| len <= own), "cannot take the first {len} entries of {}", self.ty);
+        shape[0] = len;
+        Ok(Self { ty: TensorType::new(self.ty.dtype, &shape)?, ..self.clone() })
+    }
+
+    /// The device that holds it.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// The type and shape.
+    pub fn ty(&self) -> TensorType {
+        self.ty
+    }
+
+    /// How the values are stored.
+    pub fn dtype(&self) -> DType {
+        self.ty.dtype
+    }
+
+    /// The lengths, outermost first.
+    pub fn shape(&self) -> Dims {
+        self.ty.shape
+    }
+
+    pub(crate) fn binding(&self) -> Binding {
+        Arc::clone(&self.buffer).into()
+    }
+
+    pub(crate) fn write<T: Element>(&self, values: &[T]) -> Result<()> {
+        check_values::<T>(self.ty, values.len())?;
+        self.buffer.write(0, bytemuck::cast_slice(values))
+    }
+
+    pub(crate) fn read<T: Element>(&self, values: &mut [T]) -> Result<()> {
+        check_values::<T>(self.ty, values.len())?;
+        self.buffer.read(0, bytemuck::cast_slice_mut(values))
+    }
+}
+
+fn check_values<T: Element>(ty: TensorType, len: usize) -> Result<()> {
+    ensure!(ty.dtype == T::DTYPE && ty.shape.elements() == len, "a tensor {ty} is not {len} values of {}", T::DTYPE);
+    Ok(())
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Tensor({} on {})", self.ty, self.device.name())
+    }
+}
