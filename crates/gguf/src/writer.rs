@@ -1,0 +1,134 @@
+//! Writes a file as a stream.
+
+use crate::value::{Scalar, write_text};
+use crate::{MAGIC, Metadata, limits};
+use std::collections::{HashSet, VecDeque};
+use std::io::{self, BufWriter, Read, Write};
+use std::path::{Path, PathBuf};
+use tempfile::NamedTempFile;
+use tensorite_base::{Error, Result, TensorType, ensure};
+
+const VERSION: u32 = 3;
+
+/// Writes a GGUF file: first the header, then the tensors' bytes in pieces of any size.
+///
+/// The file appears at its path, whole, only when [`finish`](Self::finish) succeeds. Until then, whatever was there stays.
+#[derive(Debug)]
+pub struct Writer {
+    path: PathBuf,
+    out: BufWriter<NamedTempFile>,
+    position: u64,
+    alignment: u64,
+    /// The bytes still due for each tensor that lacks some.
+    due: VecDeque<usize>,
+    /// After a failed write, nobody knows what the file holds.
+    failed: bool,
+}
+
+impl Writer {
+    /// Starts a file with these keys, and tensors of these names and types. `general.alignment` is honoured.
+    pub fn create<N: AsRef<str>>(
+        path: impl AsRef<Path>,
+        metadata: &Metadata,
+        tensors: impl IntoIterator<Item = (N, TensorType)>,
+    ) -> Result<Self> {
+        let tensors: Vec<_> = tensors.into_iter().collect();
+        let tensors: Vec<_> = tensors.iter().map(|(name, ty)| (name.as_ref(), *ty)).collect();
+        Self::start(path.as_ref(), metadata, &tensors).map_err(|error| error.context(path.as_ref().display()))
+    }
+
+    fn start(path: &Path, metadata: &Metadata, tensors: &[(&str, TensorType)]) -> Result<Self> {
+        let alignment = metadata.alignment()?;
+        let header = encode_header(metadata, tensors, alignment)?;
+        let mut due = tensors.iter().map(|(_, ty)| ty.bytes()).collect::<Result<VecDeque<_>>>()?;
+        due.retain(|&bytes| bytes > 0);
+
+        // Renaming would replace a link or a device, where the user meant to write through it.
+        let path = if path.exists() { path.canonicalize()? } else { std::path::absolute(path)? };
+        ensure!(path.is_file() || !path.exists(), "this is not a regular file, so it cannot be replaced");
+        let folder = path.parent().filter(|folder| folder.is_dir());
+        let mut builder = tempfile::Builder::new();
+        builder.prefix("tensorite-").suffix(".partial");
+        #[cfg(unix)] // As for any new file, the umask decides; a temporary file would be private.
+        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
+        let file = builder.tempfile_in(folder.ok_or_else(|| Error::invalid("its folder does not exist"))?)?;
+
+        let mut writer = Self { path, out: BufWriter::new(file), position: 0, alignment, due, failed: false };
+        writer.append(&header, true)?;
+        Ok(writer)
+    }
+
+    /// Appends the tensors' next bytes. Padding between tensors is added here, so a piece may span several.
+    pub fn write(&mut self, mut bytes: &[u8]) -> Result<()> {
+        while !bytes.is_empty() {
+            let Some(due) = self.due.pop_front() else {
+                return Err(Error::invalid(format!("{} bytes are left after the last tensor", bytes.len())));
+            };
+            let piece;
+            (piece, bytes) = bytes.split_at(due.min(bytes.len()));
+            if piece.len() < due {
+                self.due.push_front(due - piece.len());
+            }
+            let appended = self.append(piece, piece.len() == due);
+            self.failed |= appended.is_err();
+            appended.map_err(|error| Error::from(error).context(self.path.display()))?;
+        }
+        Ok(())
+    }
+
+    /// Puts the file at its path. Fails if any tensor lacks bytes.
+    pub fn finish(self) -> Result<()> {
+        let Self { path, out, due, failed, .. } = self;
+        ensure!(!failed, "{}: an earlier write failed", path.display());
+        ensure!(due.is_empty(), "{}: {} tensors have not been written in full", path.display(), due.len());
+        let persist = || {
+            let file = out.into_inner()?;
+            // Otherwise a power cut could leave the new name on a file with holes.
+            file.as_file().sync_all()?;
+            io::Result::Ok(file.persist(&path)?)
+        };
+        persist().map(drop).map_err(|error| Error::from(error).context(path.display()))
+    }
+
+    fn append(&mut self, bytes: &[u8], pad: bool) -> io::Result<()> {
+        self.out.write_all(bytes)?;
+        self.position += bytes.len() as u64;
+        if pad {
+            let padding = self.position.next_multiple_of(self.alignment) - self.position;
+            self.position += io::copy(&mut io::repeat(0).take(padding), &mut self.out)?;
+        }
+        Ok(())
+    }
+}
+
+fn encode_header(metadata: &Metadata, tensors: &[(&str, TensorType)], alignment: u64) -> Result<Vec<u8>> {
+    let mut out = MAGIC.to_vec();
+    VERSION.write(&mut out);
+    for (count, limit, what) in
+        [(tensors.len(), limits::TENSORS, "tensors"), (metadata.iter().len(), limits::KEYS, "keys")]
+    {
+        limits::check(count as u64, limit, what)?;
+        (count as u64).write(&mut out);
+    }
+    for (key, value) in metadata.iter() {
+        write_name(&mut out, key)?;
+        value.write(&mut out)?;
+    }
+    let (mut offset, mut names) = (0u64, HashSet::new());
+    for (name, ty) in tensors {
+        ensure!(names.insert(name), "two tensors are named {name:?}");
+        write_name(&mut out, name)?;
+        (ty.shape.len() as u32).write(&mut out);
+        ty.shape.iter().rev().for_each(|&len| (len as u64).write(&mut out));
+        ty.dtype.id().write(&mut out);
+        offset.write(&mut out);
+        let bytes = ty.bytes().map_err(|error| error.context(format_args!("the tensor {name:?}")))?;
+        offset = (offset.checked_add((bytes as u64).next_multiple_of(alignment)))
+            .ok_or_else(|| Error::invalid("the tensors are larger than any file"))?;
+    }
+    limits::check(out.len() as u64, limits::HEADER_BYTES, "bytes of header").map(|()| out)
+}
+
+fn write_name(out: &mut Vec<u8>, name: &str) -> Result<()> {
+    limits::check(name.len() as u64, limits::NAME_BYTES, "bytes in a name").map(|()| write_text(out, name))
+}
