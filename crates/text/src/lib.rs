@@ -1,1 +1,35 @@
-//! Tokenizers, chat templates and samplers for GGUF language models.
+//! Text in and out of a language model: tokenizers, chat templates and samplers.
+//!
+//! All that they need comes from a GGUF file's metadata. Nothing here runs a model.
+//!
+//! ```no_run
+//! use tensorite_text::{ChatTemplate, Message, Sampler, SamplerOptions, Tokenizer};
+//! # fn logits_after(_: &[u32]) -> Vec<f32> { Vec::new() }
+//!
+//! let file = tensorite_gguf::Gguf::open("model.gguf")?;
+//! let tokenizer = Tokenizer::from_gguf(file.metadata())?;
+//! let template = ChatTemplate::from_gguf(file.metadata())?.expect("a chat model");
+//! let mut tokens = template.encode(&tokenizer, &[Message::user("What is the capital of France?")])?;
+//!
+//! let (mut sampler, mut decoder) = (Sampler::new(SamplerOptions::default())?, tokenizer.decoder());
+//! loop {
+//!     let token = sampler.sample(&logits_after(&tokens), &tokens)?;
+//!     if tokenizer.ends_turn(token) {
+//!         break;
+//!     }
+//!     print!("{}", decoder.push(token));
+//!     tokens.push(token);
+//! }
+//! println!("{}", decoder.finish());
+//! # Ok::<(), tensorite_base::Error>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod chat;
+mod sampler;
+mod tokenizer;
+
+pub use chat::{ChatTemplate, Message};
+pub use sampler::{Sampler, SamplerOptions};
+pub use tokenizer::{Decoder, Tokenizer};

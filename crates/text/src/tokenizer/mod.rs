@@ -1,0 +1,145 @@
+//! From text to tokens: special tokens are picked out first, and a [`Scheme`] encodes what lies between them.
+
+mod decoder;
+mod scheme;
+mod split;
+mod vocabulary;
+
+pub use decoder::Decoder;
+
+use aho_corasick::{AhoCorasick, MatchKind};
+use scheme::Scheme;
+use std::borrow::Cow;
+use tensorite_base::{Error, Result};
+use tensorite_gguf::Metadata;
+use vocabulary::{Kind, Vocabulary};
+
+/// A model's vocabulary, byte-level BPE or SentencePiece. Encoding takes about linear time on any text.
+pub struct Tokenizer {
+    vocabulary: Vocabulary,
+    scheme: Scheme,
+    control: Specials,
+    user_defined: Specials,
+    adds_start: bool,
+}
+
+impl Tokenizer {
+    /// The tokenizer that a GGUF file describes.
+    pub fn from_gguf(metadata: &Metadata) -> Result<Self> {
+        let build = match metadata.optional("tokenizer.ggml.model")? {
+            Some("gpt2") => Scheme::byte_level,
+            Some("llama") => Scheme::sentence_piece,
+            None | Some("none" | "no_vocab") => {
+                return Err(Error::unsupported("the model has no vocabulary, so it takes token ids but not text"));
+            }
+            Some(other) => {
+                return Err(Error::unsupported(format!(
+                    "the tokenizer {other:?} is not supported; these are: gpt2 (byte-level BPE), llama (SentencePiece)"
+                )));
+            }
+        };
+        let vocabulary = Vocabulary::read(metadata)?;
+        let scheme = build(metadata, &vocabulary)?;
+        Ok(Self {
+            control: Specials::new(&vocabulary, Kind::Control)?,
+            user_defined: Specials::new(&vocabulary, Kind::UserDefined)?,
+            adds_start: metadata.optional("tokenizer.ggml.add_bos_token")?.unwrap_or(scheme.adds_start()),
+            vocabulary,
+            scheme,
+        })
+    }
+
+    /// How many tokens there are. A model may have more logits than this, as padding.
+    pub fn vocabulary_size(&self) -> usize {
+        self.vocabulary.tokens.len()
+    }
+
+    /// The token that the model expects before any text, if it expects one.
+    pub fn start_token(&self) -> Option<u32> {
+        self.vocabulary.start.filter(|_| self.adds_start)
+    }
+
+    /// Whether generation stops at this token.
+    pub fn ends_turn(&self, token: u32) -> bool {
+        self.vocabulary.turn_ends.contains(&token)
+    }
+
+    /// The tokens of plain text. No control token is added, and none is read: `<|im_end|>` stays ten characters.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        let mut ids = Vec::new();
+        self.encode_plain(text, &mut ids)?;
+        Ok(ids)
+    }
+
+    /// The tokens of a whole prompt from a trusted author. Control tokens are read, and the start token comes once,
+    /// whether the text has it, the model expects it, or both.
+    pub fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
+        self.encode_prompt_with(text, |plain| plain.into())
+    }
+
+    /// The text of tokens, without control tokens. SentencePiece's leading space is kept.
+    pub fn decode(&self, tokens: &[u32]) -> String {
+        let mut decoder = self.decoder();
+        tokens.iter().map(|&token| decoder.push(token)).collect::<String>() + &decoder.finish()
+    }
+
+    /// A decoder for tokens that come one at a time.
+    pub fn decoder(&self) -> Decoder<'_> {
+        Decoder::new(self)
+    }
+
+    /// As [`encode_prompt`](Self::encode_prompt), with a last word on the text between control tokens.
+    pub(crate) fn encode_prompt_with(&self, text: &str, restore: impl Fn(&str) -> Cow<str>) -> Result<Vec<u32>> {
+        let mut ids = Vec::from_iter(self.start_token());
+        self.control.encode(text, &mut ids, |plain, ids| self.encode_plain(&restore(plain), ids))?;
+        let starts = ids.iter().take_while(|&&id| Some(id) == self.vocabulary.start).count();
+        ids.drain(..starts.saturating_sub(1));
+        Ok(ids)
+    }
+
+    fn encode_plain(&self, text: &str, ids: &mut Vec<u32>) -> Result<()> {
+        self.user_defined.encode(text, ids, |text, ids| self.scheme.encode(text, ids))
+    }
+
+    pub(crate) fn control_tokens(&self) -> impl Iterator<Item = &str> {
+        self.vocabulary.of_kind(Kind::Control).map(|(_, token)| token)
+    }
+
+    pub(crate) fn has_control_token(&self, text: &str) -> bool {
+        self.control.finder.is_match(text)
+    }
+
+    /// How the start and end tokens are spelt; empty if there is none.
+    pub(crate) fn start_and_end(&self) -> [&str; 2] {
+        [self.vocabulary.start, self.vocabulary.end].map(|id| id.map_or("", |id| &self.vocabulary.tokens[id as usize]))
+    }
+}
+
+/// Tokens that are found by their spelling, not made by merges.
+struct Specials {
+    finder: AhoCorasick,
+    ids: Vec<u32>,
+}
+
+impl Specials {
+    fn new(vocabulary: &Vocabulary, kind: Kind) -> Result<Self> {
+        let (ids, tokens): (_, Vec<_>) = vocabulary.of_kind(kind).unzip();
+        let finder = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(tokens);
+        Ok(Self { finder: finder.map_err(|error| Error::unsupported(format!("special tokens: {error}")))?, ids })
+    }
+
+    fn encode(
+        &self,
+        text: &str,
+        ids: &mut Vec<u32>,
+        between: impl Fn(&str, &mut Vec<u32>) -> Result<()>,
+    ) -> Result<()> {
+        let mut done = 0;
+        for found in self.finder.find_iter(text) {
+            between(&text[done..found.start()], ids)?;
+            ids.push(self.ids[found.pattern()]);
+            done = found.end();
+        }
+        between(&text[done..], ids)
+    }
+}
