@@ -1,1 +1,28 @@
-//! Language models on Tensorite.
+//! Language models on Tensorite: the llama, qwen2, qwen3 and qwen3moe families.
+//!
+//! A [`Model`] is a file's weights on a device. A [`Context`] is one sequence of tokens with its attention cache.
+//!
+//! ```no_run
+//! use tensorite::{Registry, gguf::Gguf};
+//! use tensorite_models::{Context, ContextOptions, Logits, Model};
+//!
+//! let model = Model::load(&Gguf::open("model.gguf")?, &Registry::new().best()?)?;
+//! let mut context = Context::new(&model, &ContextOptions::default())?;
+//! let logits = context.feed(&[1, 4093, 198], Logits::Last)?;
+//! assert_eq!(logits.len(), model.config().vocabulary);
+//! # Ok::<(), tensorite::Error>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod config;
+mod context;
+mod decoder;
+mod keys;
+mod model;
+mod rope;
+mod weights;
+
+pub use config::{Config, Experts};
+pub use context::{Context, ContextOptions, Logits};
+pub use model::Model;

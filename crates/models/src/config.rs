@@ -1,0 +1,132 @@
+//! A model's family and sizes, from a GGUF file's metadata.
+
+use crate::keys::{Keys, MAX_SIZE};
+use crate::weights::EMBEDDING;
+use tensorite::{Error, Result, RopeLayout, gguf::Gguf};
+
+/// All that sets a family apart. Biases, a tied output and experts are found in each file.
+#[derive(Debug)]
+pub(crate) struct Family {
+    /// The value of `general.architecture`.
+    name: &'static str,
+    pub(crate) rope_layout: RopeLayout,
+    /// Whether each head's queries and keys are normalised before they turn.
+    pub(crate) head_norm: bool,
+}
+
+const FAMILIES: &[Family] = &[
+    Family { name: "llama", rope_layout: RopeLayout::Interleaved, head_norm: false },
+    Family { name: "qwen2", rope_layout: RopeLayout::Halves, head_norm: false },
+    Family { name: "qwen3", rope_layout: RopeLayout::Halves, head_norm: true },
+    Family { name: "qwen3moe", rope_layout: RopeLayout::Halves, head_norm: true },
+];
+
+impl Family {
+    pub(crate) fn of(gguf: &Gguf) -> Result<&'static Self> {
+        let name: &str = gguf.metadata().require("general.architecture")?;
+        FAMILIES.iter().find(|family| family.name == name).ok_or_else(|| {
+            let known: Vec<_> = FAMILIES.iter().map(|family| family.name).collect();
+            Error::unsupported(format!("cannot run the architecture {name:?}; the families are {}", known.join(", ")))
+        })
+    }
+}
+
+/// A model's sizes.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Config {
+    /// The family, as GGUF names it.
+    pub architecture: &'static str,
+    /// How many tokens there are, and so how many logits a position has.
+    pub vocabulary: usize,
+    /// The longest sequence that the model was trained for.
+    pub trained_context: usize,
+    /// The number of decoder layers.
+    pub layers: usize,
+    /// The values in a token's hidden state.
+    pub width: usize,
+    /// The inner width of the feed-forward block, or of each expert.
+    pub feed_forward: usize,
+    /// The number of query heads.
+    pub heads: usize,
+    /// The number of key and value heads.
+    pub kv_heads: usize,
+    /// The values in a head of queries or keys.
+    pub key_size: usize,
+    /// The values in a head of values.
+    pub value_size: usize,
+    /// What RMS norms add to the mean square.
+    pub norm_eps: f32,
+    /// The routing, if the feed-forward blocks are mixtures of experts.
+    pub experts: Option<Experts>,
+}
+
+/// How tokens are routed to experts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Experts {
+    /// The experts in a layer.
+    pub count: usize,
+    /// How many of them each token uses.
+    pub used: usize,
+    /// Whether the chosen experts' probabilities are scaled to sum to 1.
+    pub normalize: bool,
+}
+
+impl Config {
+    pub(crate) fn read(gguf: &Gguf, family: &Family) -> Result<Self> {
+        let keys = Keys::new(gguf.metadata(), family.name);
+        let width = keys.required("embedding_length", Keys::size)?;
+        let heads = keys.required("attention.head_count", Keys::size)?;
+        let kv_heads = keys.size("attention.head_count_kv")?.unwrap_or(heads);
+        if !heads.is_multiple_of(kv_heads) {
+            return Err(
+                keys.fault("attention.head_count_kv", format_args!("is {kv_heads}, no divisor of {heads} heads"))
+            );
+        }
+        let head_size = |key| match keys.size(key)? {
+            Some(size) => Ok(size),
+            None if width.is_multiple_of(heads) => Ok(width / heads),
+            None => {
+                Err(keys.fault(key, format_args!("is missing, and {heads} heads do not divide a width of {width}")))
+            }
+        };
+        let experts = Experts::read(&keys)?;
+        let expert_width = if experts.is_some() { keys.size("expert_feed_forward_length")? } else { None };
+        Ok(Self {
+            architecture: family.name,
+            vocabulary: vocabulary(gguf)?,
+            trained_context: keys.required("context_length", Keys::size)?,
+            layers: keys.required("block_count", Keys::size)?,
+            width,
+            feed_forward: expert_width.map_or_else(|| keys.required("feed_forward_length", Keys::size), Ok)?,
+            heads,
+            kv_heads,
+            key_size: head_size("attention.key_length")?,
+            value_size: head_size("attention.value_length")?,
+            norm_eps: keys.required("attention.layer_norm_rms_epsilon", Keys::non_negative)?,
+            experts,
+        })
+    }
+}
+
+impl Experts {
+    fn read(keys: &Keys<'_>) -> Result<Option<Self>> {
+        let Some(count @ 1..) = keys.get::<usize>("expert_count")? else { return Ok(None) };
+        let used = keys.required("expert_used_count", Keys::size)?;
+        if used > count {
+            return Err(keys.fault("expert_used_count", format_args!("is {used}, and there are {count} experts")));
+        }
+        Ok(Some(Self { count, used, normalize: keys.get("expert_weights_norm")?.unwrap_or(true) }))
+    }
+}
+
+/// The embedding's rows. Files without a tokenizer have them too, and many files have no `vocab_size`.
+fn vocabulary(gguf: &Gguf) -> Result<usize> {
+    let name = format!("{EMBEDDING}.weight");
+    let tensor = gguf.tensor(&name).ok_or_else(|| Error::malformed(format!("the tensor {name} is missing")))?;
+    match tensor.ty()?.shape[..] {
+        [rows @ 1..=MAX_SIZE, _] => Ok(rows),
+        ref shape => Err(Error::malformed(format!("the tensor {name} is {shape:?}, which is no table of tokens"))),
+    }
+}

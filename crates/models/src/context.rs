@@ -1,0 +1,211 @@
+//! One sequence of tokens: its cache, and the plans that extend it.
+
+use crate::decoder::{self, LOGITS, POSITIONS, TOKENS};
+use crate::{Model, keys::MAX_SIZE};
+use std::{collections::HashMap, fmt};
+use tensorite::{DType, Error, ErrorKind, Executable, Result, Session, StreamOptions, Tensor, ensure};
+
+/// How many compiled graphs a context keeps. A chat needs three at a time: full batches, the rest, and one token.
+const PLANS: usize = 8;
+
+/// Which positions' logits [`Context::feed`] gives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Logits {
+    /// None: the tokens only enter the cache.
+    None,
+    /// Those of the last token, which predict the next.
+    Last,
+    /// Those of every token, as `[tokens, vocabulary]`.
+    All,
+}
+
+impl Logits {
+    fn rows(self, tokens: usize) -> usize {
+        match self {
+            Self::None => 0,
+            Self::Last => 1,
+            Self::All => tokens,
+        }
+    }
+}
+
+/// How a [`Context`] works.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ContextOptions {
+    /// The most tokens that the sequence may hold; 4,096 by default.
+    pub length: usize,
+    /// The most tokens that are computed at once; 512 by default. Working memory grows with it.
+    pub batch: usize,
+    /// Threads, fusion and profiling.
+    pub stream: StreamOptions,
+}
+
+impl Default for ContextOptions {
+    fn default() -> Self {
+        Self { length: 4096, batch: 512, stream: StreamOptions::default() }
+    }
+}
+
+/// A graph for batches of one size, with its own inputs.
+struct Plan {
+    key: (usize, Logits),
+    executable: Executable,
+    tokens: Tensor,
+    positions: Tensor,
+}
+
+/// A sequence of tokens that a [`Model`] has read, with their keys and values in an `f16` cache.
+pub struct Context {
+    model: Model,
+    session: Session,
+    length: usize,
+    batch: usize,
+    tokens: Vec<u32>,
+    cache: HashMap<String, Tensor>,
+    /// The most recently used is last.
+    plans: Vec<Plan>,
+    /// A batch's logits on the device. They are large, so all plans share this tensor.
+    batch_logits: Tensor,
+    logits: Vec<f32>,
+}
+
+impl Context {
+    /// An empty sequence. The cache is reserved whole; on the CPU its pages become resident only as it fills.
+    pub fn new(model: &Model, options: &ContextOptions) -> Result<Self> {
+        let (&ContextOptions { length, batch, .. }, config, device) = (options, model.config(), model.device());
+        ensure!((1..=MAX_SIZE).contains(&length), "a context holds from 1 to {MAX_SIZE} tokens, not {length}");
+        ensure!(batch > 0, "a batch holds at least one token");
+        let mut cache = HashMap::new();
+        for layer in 0..config.layers {
+            for (name, ty) in decoder::cache(config, layer, length)? {
+                let tensor = Tensor::zeros(device, ty.dtype, &ty.shape);
+                cache.insert(name, tensor.map_err(|error| error.context(format_args!("a cache of {length} tokens")))?);
+            }
+        }
+        Ok(Self {
+            model: model.clone(),
+            session: Session::with_options(device, &options.stream)?,
+            length,
+            batch,
+            tokens: Vec::new(),
+            cache,
+            plans: Vec::new(),
+            batch_logits: Tensor::zeros(device, DType::F32, &[1, config.vocabulary])?,
+            logits: Vec::new(),
+        })
+    }
+
+    /// Appends tokens, in batches if there are many, and gives the logits that were asked for.
+    ///
+    /// After an error the sequence is as it was before the call.
+    pub fn feed(&mut self, tokens: &[u32], logits: Logits) -> Result<&[f32]> {
+        let (held, count, length) = (self.tokens.len(), tokens.len(), self.length);
+        let vocabulary = self.model.config().vocabulary;
+        ensure!(count > 0 || logits != Logits::Last, "there are no tokens to read, and so no last token's logits");
+        ensure!(count <= length, "the input is {count} tokens long, and the context holds {length}");
+        ensure!(count <= length - held, "the context holds {length} tokens: {count} more do not fit after {held}");
+        if let Some(id) = tokens.iter().find(|&&id| id as usize >= vocabulary) {
+            return Err(Error::invalid(format!("there is no token {id} in a vocabulary of {vocabulary}")));
+        }
+        let values = logits.rows(count).saturating_mul(vocabulary);
+        self.logits.try_reserve_exact(values.saturating_sub(self.logits.len())).map_err(|_| {
+            Error::new(ErrorKind::OutOfMemory, format!("no memory for {count} tokens' {vocabulary} logits each"))
+        })?;
+        self.logits.resize(values, 0.0);
+
+        for start in (0..count).step_by(self.batch) {
+            let end = count.min(start.saturating_add(self.batch));
+            let wanted = if logits == Logits::Last && end < count { Logits::None } else { logits };
+            let first_row = if logits == Logits::All { start } else { 0 };
+            self.run(&tokens[start..end], held + start, wanted, first_row)?;
+        }
+        self.session.synchronize()?;
+        self.tokens.extend_from_slice(tokens);
+        Ok(&self.logits)
+    }
+
+    /// Computes one batch, and puts its logits into `self.logits` from `first_row` on.
+    fn run(&mut self, tokens: &[u32], position: usize, logits: Logits, first_row: usize) -> Result<()> {
+        let (rows, vocabulary) = (logits.rows(tokens.len()), self.model.config().vocabulary);
+        let index = self.plan(tokens.len(), logits)?;
+        let plan = &mut self.plans[index];
+        // Both fit: the vocabulary and the length are at most `MAX_SIZE`.
+        let ids: Vec<_> = tokens.iter().map(|&id| id as i32).collect();
+        let positions: Vec<_> = (position..position + tokens.len()).map(|position| position as i32).collect();
+        self.session.write(&plan.tokens, &ids)?;
+        self.session.write(&plan.positions, &positions)?;
+        if rows == 0 {
+            return self.session.run(&mut plan.executable);
+        }
+        if rows > self.batch_logits.shape()[0] {
+            // Doubling bounds what plans that are still bound to smaller tensors keep alive.
+            let capacity = rows.next_power_of_two().min(self.batch);
+            self.batch_logits = Tensor::zeros(self.model.device(), DType::F32, &[capacity, vocabulary])?;
+        }
+        let output = self.batch_logits.first(rows)?;
+        plan.executable.bind(LOGITS, &output)?;
+        self.session.run(&mut plan.executable)?;
+        self.session.read_into(&output, &mut self.logits[first_row * vocabulary..][..rows * vocabulary])
+    }
+
+    /// The index of the plan for such a batch, compiled now if it is not among the recent ones.
+    fn plan(&mut self, tokens: usize, logits: Logits) -> Result<usize> {
+        // One token is its own last.
+        let logits = if tokens == 1 && logits == Logits::All { Logits::Last } else { logits };
+        if let Some(index) = self.plans.iter().position(|plan| plan.key == (tokens, logits)) {
+            self.plans[index..].rotate_left(1);
+        } else {
+            if self.plans.len() == PLANS {
+                self.plans.remove(0);
+            }
+            let plan = self.compile(tokens, logits)?;
+            self.plans.push(plan);
+        }
+        Ok(self.plans.len() - 1)
+    }
+
+    fn compile(&mut self, count: usize, logits: Logits) -> Result<Plan> {
+        let mut executable = self.session.compile(&decoder::build(&self.model, self.length, count, logits)?)?;
+        for (name, tensor) in self.model.weights.iter().chain(&self.cache) {
+            executable.bind(name, tensor)?;
+        }
+        let mut input = |name| -> Result<_> {
+            let tensor = Tensor::zeros(self.model.device(), DType::I32, &[count])?;
+            executable.bind(name, &tensor).map(|()| tensor)
+        };
+        Ok(Plan { key: (count, logits), tokens: input(TOKENS)?, positions: input(POSITIONS)?, executable })
+    }
+
+    /// The tokens read so far.
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    /// Forgets all but the first `len` tokens. It costs nothing: attention never looks past a token's position.
+    pub fn truncate(&mut self, len: usize) {
+        self.tokens.truncate(len);
+    }
+
+    /// The most tokens that the sequence may hold.
+    pub fn length(&self) -> usize {
+        self.length
+    }
+
+    /// The model that reads the sequence.
+    pub fn model(&self) -> &Model {
+        &self.model
+    }
+
+    /// The session that computes, for its threads, its limits and its profile.
+    pub fn session(&mut self) -> &mut Session {
+        &mut self.session
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Context({} of {} tokens)", self.tokens.len(), self.length)
+    }
+}

@@ -1,0 +1,149 @@
+//! The transformer that every family shares, as a graph for one batch of tokens.
+//!
+//! Positions are an input and attention sees the whole cache, so a graph serves any point in a sequence.
+
+use crate::weights::{EMBEDDING, OUTPUT};
+use crate::{Config, Experts, Logits, Model, rope};
+use std::collections::HashMap;
+use tensorite::{Attention, DType, Error, Graph, Mask, Result, State, TensorType, Value};
+
+pub(crate) const TOKENS: &str = "tokens";
+pub(crate) const POSITIONS: &str = "positions";
+pub(crate) const LOGITS: &str = "logits";
+
+/// The names and types of a layer's cached keys and values. Heads are outermost, so attention streams each one.
+pub(crate) fn cache(config: &Config, layer: usize, length: usize) -> Result<[(String, TensorType); 2]> {
+    let part = |name, size| -> Result<_> {
+        Ok((format!("blk.{layer}.cache_{name}"), TensorType::new(DType::F16, &[config.kv_heads, length, size])?))
+    };
+    Ok([part("k", config.key_size)?, part("v", config.value_size)?])
+}
+
+/// The graph that puts `tokens` tokens into a cache of `length`. Weights are inputs, named as in the file.
+pub(crate) fn build(model: &Model, length: usize, tokens: usize, logits: Logits) -> Result<Graph> {
+    let graph = Graph::new();
+    let weights = model.weights.iter().map(|(name, tensor)| -> Result<_> {
+        Ok((name.as_str(), graph.input(name, tensor.dtype(), &tensor.shape())?))
+    });
+    let decoder = Decoder {
+        graph: &graph,
+        model,
+        config: model.config(),
+        weights: weights.collect::<Result<_>>()?,
+        positions: graph.input(POSITIONS, DType::I32, &[tokens])?,
+        length,
+    };
+    let result = decoder.logits(graph.input(TOKENS, DType::I32, &[tokens])?, logits)?;
+    // With no output, all that follows the last write to the cache is dead, and lowering drops it.
+    if logits != Logits::None {
+        graph.output(LOGITS, result)?;
+    }
+    Ok(graph)
+}
+
+struct Decoder<'g> {
+    graph: &'g Graph,
+    model: &'g Model,
+    config: &'g Config,
+    weights: HashMap<&'g str, Value<'g>>,
+    positions: Value<'g>,
+    length: usize,
+}
+
+impl<'g> Decoder<'g> {
+    fn logits(&self, tokens: Value<'g>, wanted: Logits) -> Result<Value<'g>> {
+        let mut x = self.weight(EMBEDDING)?.get_rows(tokens)?;
+        for layer in 0..self.config.layers {
+            let name = |part| format!("blk.{layer}.{part}");
+            let mut attended = self.attention(self.norm(x, &name("attn_norm"))?, layer)?;
+            if layer + 1 == self.config.layers && wanted == Logits::Last {
+                // Tokens do not meet again, so only the last need go on.
+                let count = x.shape()[0];
+                (x, attended) = (x.slice(0, count - 1..count)?, attended.slice(0, count - 1..count)?);
+            }
+            x = self.linear(attended, &name("attn_output"))?.add(x)?;
+            let normed = self.norm(x, &name("ffn_norm"))?;
+            let update = match self.config.experts {
+                Some(experts) => self.mixture(normed, layer, experts)?,
+                None => self.feed_forward(normed, layer)?,
+            };
+            x = update.add(x)?;
+        }
+        let head = self.find(OUTPUT, "weight").map_or_else(|| self.weight(EMBEDDING), Ok)?;
+        self.biased(self.norm(x, "output_norm")?.matmul(head)?, OUTPUT)
+    }
+
+    /// `[t, width]` to `[t, heads · value_size]`, adding the tokens to the layer's cache on the way.
+    fn attention(&self, x: Value<'g>, layer: usize) -> Result<Value<'g>> {
+        let &Config { heads, kv_heads, key_size, value_size, .. } = self.config;
+        let tokens = x.shape()[0];
+        let project = |part: &str, heads, size| {
+            self.linear(x, &format!("blk.{layer}.attn_{part}"))?.reshape(&[tokens, heads, size])
+        };
+        let rotated = |part: &str, heads| {
+            let mut y = project(part, heads, key_size)?;
+            if self.model.family.head_norm {
+                y = self.norm(y, &format!("blk.{layer}.attn_{part}_norm"))?;
+            }
+            y.rope(self.model.rope, self.positions, self.weights.get(rope::FACTORS).copied())
+        };
+        let [keys, values] = cache(self.config, layer, self.length)?;
+        let (keys, values) = (self.by_position(keys)?, self.by_position(values)?);
+
+        let queries = rotated("q", heads)?;
+        keys.set_rows(rotated("k", kv_heads)?, self.positions)?;
+        values.set_rows(project("v", kv_heads, value_size)?, self.positions)?;
+        let causal = Attention::new((key_size as f32).sqrt().recip(), Mask::Causal);
+        let attended = queries.attention(causal, keys.read()?, values.read()?, Some(self.positions))?;
+        attended.reshape(&[tokens, heads * value_size])
+    }
+
+    /// Half of a layer's cache, seen as `[position, head, value]`.
+    fn by_position(&self, (name, ty): (String, TensorType)) -> Result<State<'g>> {
+        self.graph.state(&name, ty.dtype, &ty.shape)?.permute(&[1, 0, 2])
+    }
+
+    fn feed_forward(&self, x: Value<'g>, layer: usize) -> Result<Value<'g>> {
+        gated(x, |x, part| self.linear(x, &format!("blk.{layer}.ffn_{part}")))
+    }
+
+    /// Each token's likeliest experts, summed by their probabilities.
+    fn mixture(&self, x: Value<'g>, layer: usize, experts: Experts) -> Result<Value<'g>> {
+        let (tokens, width) = (x.shape()[0], self.config.width);
+        let probabilities = self.linear(x, &format!("blk.{layer}.ffn_gate_inp"))?.softmax()?;
+        let chosen = probabilities.top_k(experts.used)?;
+        let mut shares = probabilities.reshape(&[tokens, experts.count, 1])?.get_rows(chosen)?;
+        if experts.normalize {
+            shares = shares.div(shares.sum(1)?)?;
+        }
+        let x = x.reshape(&[tokens, 1, width])?.broadcast(&[tokens, experts.used, width])?;
+        let answers =
+            gated(x, |x, part| x.expert_matmul(self.weight(&format!("blk.{layer}.ffn_{part}_exps"))?, chosen))?;
+        answers.mul(shares)?.sum(1)?.reshape(&[tokens, width])
+    }
+
+    fn norm(&self, x: Value<'g>, module: &str) -> Result<Value<'g>> {
+        x.rms_norm(self.config.norm_eps)?.mul(self.weight(module)?)
+    }
+
+    fn linear(&self, x: Value<'g>, module: &str) -> Result<Value<'g>> {
+        self.biased(x.matmul(self.weight(module)?)?, module)
+    }
+
+    fn biased(&self, x: Value<'g>, module: &str) -> Result<Value<'g>> {
+        self.find(module, "bias").map_or(Ok(x), |bias| x.add(bias))
+    }
+
+    fn weight(&self, module: &str) -> Result<Value<'g>> {
+        self.find(module, "weight").ok_or_else(|| Error::malformed(format!("the tensor {module}.weight is missing")))
+    }
+
+    fn find(&self, module: &str, parameter: &str) -> Option<Value<'g>> {
+        self.weights.get(format!("{module}.{parameter}").as_str()).copied()
+    }
+}
+
+/// SwiGLU, given a way to multiply by the matrices `gate`, `up` and `down`.
+fn gated<'g>(x: Value<'g>, product: impl Fn(Value<'g>, &str) -> Result<Value<'g>>) -> Result<Value<'g>> {
+    product(product(x, "gate")?.silu()?.mul(product(x, "up")?)?, "down")
+}

@@ -1,0 +1,85 @@
+//! Rotary embedding for long contexts. Every scheme here comes down to a divisor for each pair's frequency.
+
+use crate::config::{Config, Family};
+use crate::keys::Keys;
+use std::f64::consts::TAU;
+use tensorite::{DType, Error, Result, Rope, Source, TensorType, gguf::Gguf};
+
+/// The tensor of divisors in which converters store Llama 3's scaling.
+pub(crate) const FACTORS: &str = "rope_freqs.weight";
+
+/// The model's rotation, and the divisors of its frequencies if it has any.
+pub(crate) fn read(gguf: &Gguf, family: &Family, config: &Config) -> Result<(Rope, Option<Vec<f32>>)> {
+    let keys = Keys::new(gguf.metadata(), config.architecture);
+    let head = config.key_size;
+    let dims = keys.size("rope.dimension_count")?.unwrap_or(head);
+    if !dims.is_multiple_of(2) || dims > head {
+        return Err(keys.fault("rope.dimension_count", format_args!("is {dims}, and must be even and at most {head}")));
+    }
+    let mut rope = Rope::new(family.rope_layout, dims, keys.positive("rope.freq_base")?.unwrap_or(10_000.0));
+    rope.magnitude = keys.positive("rope.scaling.attn_factor")?.unwrap_or(1.0);
+    let mut factors = stored_factors(gguf, dims / 2)?;
+
+    // Old files have the second key, and some write 0 for no scaling.
+    let stretch = keys.non_negative("rope.scaling.factor")?.or(keys.non_negative("rope.scale_linear")?);
+    let stretch = stretch.filter(|&stretch| stretch > 0.0).unwrap_or(1.0);
+    match keys.get("rope.scaling.type")?.unwrap_or("linear") {
+        "none" => {}
+        "linear" => rope.scale = stretch.recip(),
+        "yarn" => {
+            let yarn = Yarn {
+                stretch: stretch.into(),
+                original_context: keys.size("rope.scaling.original_context_length")?.unwrap_or(config.trained_context),
+                fast_turns: keys.positive("rope.scaling.yarn_beta_fast")?.unwrap_or(32.0).into(),
+                slow_turns: keys.positive("rope.scaling.yarn_beta_slow")?.unwrap_or(1.0).into(),
+            };
+            yarn.scale(&rope, factors.get_or_insert_with(|| vec![1.0; dims / 2]));
+            let usual = 1.0 + 0.1 * stretch.max(1.0).ln();
+            rope.magnitude *= keys.positive("rope.scaling.yarn_attn_factor")?.unwrap_or(usual);
+        }
+        other => {
+            return Err(Error::unsupported(format!(
+                "cannot scale rope by {other:?}; the types are none, linear, yarn"
+            )));
+        }
+    }
+    if let Some(factor) = factors.iter().flatten().find(|factor| !factor.is_normal() || **factor < 0.0) {
+        return Err(Error::malformed(format!("{FACTORS} and the rope settings divide a frequency by {factor}")));
+    }
+    Ok((rope, factors))
+}
+
+fn stored_factors(gguf: &Gguf, pairs: usize) -> Result<Option<Vec<f32>>> {
+    let Some(tensor) = gguf.tensor(FACTORS) else { return Ok(None) };
+    let (found, wanted) = (tensor.ty()?, TensorType::new(DType::F32, &[pairs])?);
+    if found != wanted {
+        return Err(Error::malformed(format!("the tensor {FACTORS} is {found}, and the metadata implies {wanted}")));
+    }
+    let mut bytes = vec![[0; 4]; pairs];
+    tensor.read_at(0, bytes.as_flattened_mut())?;
+    Ok(Some(bytes.into_iter().map(f32::from_le_bytes).collect()))
+}
+
+/// YaRN (Peng et al., 2023). Pairs that turn many times within the original context keep their frequency, those that
+/// turn less than once are slowed by the whole stretch, and those between are blended.
+struct Yarn {
+    stretch: f64,
+    original_context: usize,
+    fast_turns: f64,
+    slow_turns: f64,
+}
+
+impl Yarn {
+    fn scale(&self, rope: &Rope, factors: &mut [f32]) {
+        let pair_that_turns = |turns: f64| {
+            let wavelength = self.original_context as f64 / turns;
+            rope.dims as f64 / 2.0 * (wavelength / TAU).log(rope.base.into())
+        };
+        let first = pair_that_turns(self.fast_turns).floor().max(0.0);
+        let last = pair_that_turns(self.slow_turns).ceil().min(rope.dims as f64 - 1.0);
+        for (pair, factor) in factors.iter_mut().enumerate() {
+            let slowed = ((pair as f64 - first) / (last - first).max(1e-3)).clamp(0.0, 1.0);
+            *factor /= (1.0 - slowed + slowed / self.stretch) as f32;
+        }
+    }
+}

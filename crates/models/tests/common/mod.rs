@@ -1,0 +1,102 @@
+//! Tiny random models, written as GGUF files.
+
+use std::{collections::BTreeMap, fmt::Debug};
+use tensorite::gguf::{Gguf, Metadata, Writer};
+use tensorite::{DType, Registry, Result, TensorType};
+use tensorite_models::Model;
+
+pub(crate) const VOCABULARY: usize = 50;
+
+/// A model file that a test can spoil before it is written.
+pub(crate) struct File {
+    pub(crate) metadata: Metadata,
+    pub(crate) tensors: BTreeMap<String, (TensorType, Vec<u8>)>,
+    matrices: DType,
+    rng: fastrand::Rng,
+}
+
+impl File {
+    /// Two layers of width 64, with four heads that share two key heads. Each family has its own peculiarities.
+    pub(crate) fn new(family: &str, matrices: DType) -> Self {
+        let mut file =
+            Self { metadata: Metadata::new(), tensors: BTreeMap::new(), matrices, rng: fastrand::Rng::with_seed(7) };
+        let (width, inner, head) = (64, 96, if family.starts_with("qwen3") { 32 } else { 16 });
+        let experts = if family == "qwen3moe" { 5 } else { 0 };
+        file.metadata.insert("general.architecture", family);
+        file.metadata.insert(format!("{family}.attention.layer_norm_rms_epsilon"), 1e-5f32);
+        for (key, size) in [
+            ("block_count", 2),
+            ("context_length", 128),
+            ("embedding_length", width),
+            (if experts > 0 { "expert_feed_forward_length" } else { "feed_forward_length" }, inner),
+            ("attention.head_count", 4),
+            ("attention.head_count_kv", 2),
+            ("attention.key_length", head),
+            ("attention.value_length", head),
+            ("expert_count", experts),
+            ("expert_used_count", experts.min(2)),
+        ] {
+            file.metadata.insert(format!("{family}.{key}"), size as u32);
+        }
+
+        file.add("token_embd.weight", &[VOCABULARY, width]);
+        file.add("output_norm.weight", &[width]);
+        if family == "llama" {
+            file.add("rope_freqs.weight", &[head / 2]);
+        } else {
+            file.add("output.weight", &[VOCABULARY, width]);
+        }
+        for layer in 0..2 {
+            let mut add = |name: &str, shape: &[usize]| file.add(&format!("blk.{layer}.{name}"), shape);
+            add("attn_norm.weight", &[width]);
+            add("ffn_norm.weight", &[width]);
+            add("attn_output.weight", &[width, 4 * head]);
+            for (part, heads) in [("q", 4), ("k", 2), ("v", 2)] {
+                add(&format!("attn_{part}.weight"), &[heads * head, width]);
+                if family == "qwen2" {
+                    add(&format!("attn_{part}.bias"), &[heads * head]);
+                } else if family.starts_with("qwen3") && part != "v" {
+                    add(&format!("attn_{part}_norm.weight"), &[head]);
+                }
+            }
+            for (part, rows, columns) in [("gate", inner, width), ("up", inner, width), ("down", width, inner)] {
+                match experts {
+                    0 => add(&format!("ffn_{part}.weight"), &[rows, columns]),
+                    _ => add(&format!("ffn_{part}_exps.weight"), &[experts, rows, columns]),
+                }
+            }
+            if experts > 0 {
+                add("ffn_gate_inp.weight", &[experts, width]);
+            }
+        }
+        file
+    }
+
+    /// Adds a vector of values near 1, or a matrix whose rows have a norm near 1.
+    pub(crate) fn add(&mut self, name: &str, shape: &[usize]) {
+        let (dtype, mean, spread) = match shape {
+            [_, .., columns] => (self.matrices, 0.0, (12.0 / *columns as f32).sqrt()),
+            _ => (DType::F32, 1.0, 1.0),
+        };
+        let ty = TensorType::new(dtype, shape).unwrap();
+        let values: Vec<_> = (0..ty.shape.elements()).map(|_| mean + spread * (self.rng.f32() - 0.5)).collect();
+        let mut bytes = vec![0; ty.bytes().unwrap()];
+        tensorite_quant::quantize(dtype, &values, &mut bytes).unwrap();
+        self.tensors.insert(name.to_owned(), (ty, bytes));
+    }
+
+    pub(crate) fn load(&self, device: &str) -> Result<Model> {
+        let folder = tempfile::tempdir()?;
+        let path = folder.path().join("model.gguf");
+        let mut writer = Writer::create(&path, &self.metadata, self.tensors.iter().map(|(name, (ty, _))| (name, *ty)))?;
+        self.tensors.values().try_for_each(|(_, bytes)| writer.write(bytes))?;
+        writer.finish()?;
+        Model::load(&Gguf::open(&path)?, &Registry::new().device(device)?)
+    }
+}
+
+#[track_caller]
+pub(crate) fn says<T: Debug>(result: Result<T>, expected: &str) {
+    let found = result.unwrap_err().to_string();
+    assert!(found.contains(expected), "{found:?} does not say {expected:?}");
+}
