@@ -1,1 +1,130 @@
 //! The cases that every Tensorite back end must pass.
+//!
+//! A case is a small program with its data. The reference back end computes it, and a bound for each result is
+//! derived from the operands. The device must stay within those bounds, change no other byte, and give the same
+//! bits on every run and for any number of threads.
+//!
+//! ```
+//! use tensorite_base::Backend;
+//! use tensorite_conformance::{Options, run};
+//!
+//! let device = tensorite_reference::ReferenceBackend::new().devices()?.remove(0);
+//! let mut options = Options::default();
+//! options.op = Some("gelu".into());
+//! let summary = run(&*device, &options, |case| println!("{}: {:?}", case.name, case.outcome))?;
+//! assert!(summary.passed > 0 && summary.failed == 0);
+//! # Ok::<(), tensorite_base::Error>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod bench;
+mod case;
+mod cases;
+mod data;
+mod oracle;
+mod random;
+mod slack;
+mod tolerance;
+
+use bench::Bench;
+use cases::{Catalog, Work};
+use std::num::NonZeroUsize;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use tensorite_base::{Device, Error, ErrorKind, Result, ensure};
+
+/// Which cases to run, and how.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Options {
+    /// Only the cases of this op, or of the groups `fusion`, `buffer` and `stream`.
+    pub op: Option<String>,
+    /// The threads of the main run. Runs with 1, 2, 3 and 7 are compared with it.
+    pub threads: Option<NonZeroUsize>,
+    /// Only a sample that takes seconds, for emulators and unit tests.
+    pub quick: bool,
+}
+
+/// How a case ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// The device did all that was asked.
+    Passed,
+    /// What the device did wrong.
+    Failed(String),
+    /// Why the case did not run: the device declined an instruction, or memory is too small.
+    Unsupported(String),
+}
+
+/// One finished case.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CaseResult {
+    /// The op or group, as [`Options::op`] names it.
+    pub op: &'static str,
+    /// The op, then what sets the case apart. It also seeds the case's data.
+    pub name: String,
+    /// How it ended.
+    pub outcome: Outcome,
+    /// How many cases the whole run has.
+    pub total: usize,
+}
+
+/// How many cases ended each way.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Summary {
+    /// Cases that held.
+    pub passed: usize,
+    /// Cases with a wrong result, an unexpected error or a panic.
+    pub failed: usize,
+    /// Cases that did not run.
+    pub unsupported: usize,
+}
+
+/// Runs the suite on a device, and reports each case as it ends.
+///
+/// A failing case is counted, not returned. The error is for an unknown op, or a device that opens no stream.
+pub fn run(device: &dyn Device, options: &Options, mut on_case: impl FnMut(&CaseResult)) -> Result<Summary> {
+    let mut entries = Catalog::entries(options.quick);
+    if let Some(op) = &options.op {
+        let mut names: Vec<_> = entries.iter().map(|entry| entry.op).collect();
+        names.sort_unstable();
+        names.dedup();
+        ensure!(names.contains(&op.as_str()), "unknown op {op:?}; the names are {}", names.join(", "));
+        entries.retain(|entry| entry.op == op);
+    }
+    let mut bench = Bench::open(device, options)?;
+    let (mut summary, total) = (Summary::default(), entries.len());
+    for cases::Entry { op, name, work } in entries {
+        let attempt = catch_unwind(AssertUnwindSafe(|| match work {
+            Work::Program(build) => bench.check(&case::Case::build(&name, &*build)?),
+            Work::Scenario(scenario) => scenario(device, options),
+        }));
+        let result = match attempt {
+            Ok(result) => result,
+            Err(panic) => {
+                // The panic may have left a stream in any state.
+                bench = Bench::open(device, options)?;
+                let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
+                Err(failure(format!("panicked: {}", message.unwrap_or("with no message"))))
+            }
+        };
+        let (count, outcome) = match result {
+            Ok(()) => (&mut summary.passed, Outcome::Passed),
+            Err(error) if error.kind() == ErrorKind::Unsupported => {
+                (&mut summary.unsupported, Outcome::Unsupported(error.to_string()))
+            }
+            Err(error) => (&mut summary.failed, Outcome::Failed(error.to_string())),
+        };
+        *count += 1;
+        on_case(&CaseResult { op, name, outcome, total });
+    }
+    Ok(summary)
+}
+
+/// An error that fails the case, whatever kind its cause had.
+fn failure(message: impl ToString) -> Error {
+    Error::new(ErrorKind::Internal, message.to_string())
+}

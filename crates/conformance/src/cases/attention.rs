@@ -1,0 +1,190 @@
+//! Attention. Cache slots that no query sees are left as poison, which is NaN.
+
+use super::{Catalog, FLOATS, Quick, Quick::*};
+use crate::case::{Case, Layout, Layout::*};
+use crate::data::{Fill, Fill::*, slice, swap_axes};
+use tensorite_base::{Attention, DType, DType::*, Dims, Mask, Op, Result, View};
+
+const MASKS: [Mask; 3] = [Mask::None, Mask::Causal, Mask::Additive];
+
+#[derive(Clone, Copy)]
+struct Setup {
+    batch: &'static [usize],
+    tokens: usize,
+    /// The keys in use. With a mask, the cache has `spare` more.
+    keys: usize,
+    spare: usize,
+    /// Of the queries, and of the cache.
+    heads: [usize; 2],
+    /// Of the keys, and of the values.
+    sizes: [usize; 2],
+    mask: Mask,
+    cache: DType,
+    /// How the cache lies, or `None` for one head after another.
+    layout: Option<Layout>,
+    /// The type and layout of the queries and the output.
+    rows: (DType, Layout),
+    queries: Fill<'static>,
+}
+
+const USUAL: Setup = Setup {
+    batch: &[],
+    tokens: 1,
+    keys: 70,
+    spare: 9,
+    heads: [4, 2],
+    sizes: [64, 64],
+    mask: Mask::Causal,
+    cache: F16,
+    layout: Some(Dense),
+    rows: (F32, Dense),
+    queries: Normal(1.0),
+};
+
+impl Setup {
+    fn add(self, cases: &mut Catalog, quick: Quick, what: &str) {
+        let Self { tokens, keys, heads, sizes, mask, .. } = self;
+        let name = format!("{what}: {tokens} tokens, {keys} keys, heads {heads:?} of {sizes:?}, mask {mask:?}");
+        cases.add("attention", quick, name, move |case| {
+            let mask = self.mask(case)?;
+            self.attend(case, mask)
+        });
+    }
+
+    fn shape(&self, inner: &[usize]) -> Vec<usize> {
+        [self.batch, inner].concat()
+    }
+
+    fn slots(&self) -> usize {
+        self.keys + if self.mask == Mask::None { 0 } else { self.spare }
+    }
+
+    /// The tokens are the last ones of the keys. Where there are more tokens than keys, the first see nothing.
+    fn mask(&self, case: &mut Case) -> Result<Option<View>> {
+        let Self { tokens, keys, heads: [heads, _], .. } = *self;
+        let last: Vec<_> = (0..tokens).map(|token| (keys + token) as i64 - tokens as i64).collect();
+        match self.mask {
+            Mask::Causal => case.ids(&self.shape(&[tokens]), &last).map(Some),
+            Mask::Additive => {
+                let own = self.shape(&[tokens, case.random.pick(&[1, heads]), self.slots()]);
+                let mut values = Vec::new();
+                for row in 0..own[..own.len() - 1].iter().product() {
+                    // Some queries see a window only, so that whole tiles at the start are masked; some see nothing.
+                    let first = case.random.pick(&[0, 0, 0, keys / 2, keys.saturating_sub(3), keys]) as i64;
+                    let seen = first..=last[row / own[own.len() - 2] % tokens];
+                    let mut value = |key| {
+                        if seen.contains(&key) && !case.random.one_in(9) {
+                            case.random.normal()
+                        } else {
+                            -f32::INFINITY
+                        }
+                    };
+                    values.extend((0..self.slots() as i64).map(&mut value));
+                }
+                let (dtype, layout) = (case.random.pick(&[F32, F16]), self.rows.1);
+                let mask = case.input(dtype, &own, layout, Floats(&values))?;
+                mask.broadcast(Dims::new(&self.shape(&[tokens, heads, self.slots()]))?).map(Some)
+            }
+            _ => Ok(None),
+        }
+    }
+
+    fn cache(&self, case: &mut Case, size: usize) -> Result<View> {
+        let (axis, slots, heads) = (self.batch.len(), self.slots(), self.heads[1]);
+        let cache = match self.layout {
+            Some(layout) => case.output(self.cache, &self.shape(&[slots, heads, size]), layout)?,
+            None => swap_axes(case.output(self.cache, &self.shape(&[heads, slots, size]), Dense)?, axis, axis + 1),
+        };
+        case.fill(slice(cache, axis, 0..self.keys), Normal(1.0))?;
+        Ok(cache)
+    }
+
+    fn attend(&self, case: &mut Case, mask: Option<View>) -> Result<()> {
+        let ([d, e], (dtype, layout)) = (self.sizes, self.rows);
+        let q = case.input(dtype, &self.shape(&[self.tokens, self.heads[0], d]), layout, self.queries)?;
+        let inputs: Vec<_> = [q, self.cache(case, d)?, self.cache(case, e)?].into_iter().chain(mask).collect();
+        let op = Op::Attention(Attention::new((d.max(1) as f32).sqrt().recip(), self.mask));
+        case.emit_as(op, &inputs, dtype, layout).map(drop)
+    }
+}
+
+pub(super) fn add(cases: &mut Catalog) {
+    for mask in MASKS {
+        // Kernels for few and for many query rows, with tiles of 64 keys and splits of 256.
+        for tokens in [1, 2, 3, 4, 7, 8, 9, 16, 17, 33, 70] {
+            for keys in [1, 5, 63, 64, 65, 129, 255, 256, 257, 600] {
+                let quick = if tokens * keys < 2500 { OneIn(10) } else { Never };
+                let heads = [[2, 1], [3, 1], [2, 2]][(tokens + keys) % 3];
+                Setup { tokens, keys, heads, mask, ..USUAL }.add(cases, quick, "lengths");
+            }
+        }
+        Setup { keys: 4100, mask, ..USUAL }.add(cases, Never, "a long cache");
+        Setup { tokens: 300, keys: 300, heads: [2, 1], mask, ..USUAL }.add(cases, Never, "a long prompt");
+        for tokens in [1, 3, 21] {
+            let usual = Setup { tokens, mask, ..USUAL };
+            usual.add(cases, Always, "usual");
+            Setup { spare: 700, ..usual }.add(cases, OneIn(3), "a mostly empty cache");
+            Setup { spare: 0, ..usual }.add(cases, OneIn(3), "a full cache");
+            Setup { queries: Normal(60.0), keys: 300, ..usual }.add(cases, OneIn(4), "large scores");
+            for sizes in
+                [[1, 1], [7, 5], [32, 32], [40, 40], [80, 80], [128, 128], [256, 256], [96, 64], [0, 8], [8, 0]]
+            {
+                Setup { sizes, ..usual }.add(cases, OneIn(6), "head sizes");
+            }
+            for heads in [[1, 1], [9, 3], [8, 1], [14, 2], [32, 8], [20, 1], [0, 1]] {
+                Setup { heads, ..usual }.add(cases, if tokens < 9 { OneIn(6) } else { Never }, "groups");
+            }
+            for (cache, layout) in FLOATS.into_iter().flat_map(|cache| {
+                [Some(Dense), Some(Padded), Some(Gapped), Some(Reversed), None].map(|layout| (cache, layout))
+            }) {
+                let name =
+                    layout.map_or(format!("{cache} cache by heads"), |layout| format!("{cache} cache {layout:?}"));
+                Setup { cache, layout, ..usual }.add(cases, OneIn(12), &name);
+            }
+            for rows in [(F32, Padded), (F32, Reversed), (F16, Dense), (BF16, Gapped)] {
+                Setup { rows, ..usual }.add(cases, OneIn(6), &format!("{} queries {:?}", rows.0, rows.1));
+            }
+            for batch in [&[3][..], &[2, 2], &[0]] {
+                Setup { batch, sizes: [16, 16], ..usual }.add(cases, OneIn(3), &format!("batch {batch:?}"));
+            }
+            Setup { keys: 0, spare: 0, ..usual }.add(cases, Always, "no cache");
+        }
+        Setup { tokens: 0, mask, ..USUAL }.add(cases, Always, "empty");
+    }
+    for tokens in [1, 6, 24] {
+        cases.add(
+            "attention",
+            Always,
+            format!("{tokens} positions in no order, some outside the cache"),
+            move |case| {
+                let setup = Setup { batch: &[2], tokens, keys: 270, spare: 0, sizes: [16, 16], ..USUAL };
+                let last = case.input(
+                    I64,
+                    &[2, tokens],
+                    Dense,
+                    Integers(&[i64::MAX, -1, 269, 0, 270, i64::MIN, 64, 1 << 32, 255, 3, 63]),
+                )?;
+                setup.attend(case, Some(last))
+            },
+        );
+        cases.add(
+            "attention",
+            Always,
+            format!("{tokens} tokens, with NaN in masked slots amid the cache"),
+            move |case| {
+                let seen = |key: usize| !key.is_multiple_of(5) && !(60..140).contains(&key);
+                let mask: Vec<_> = (0..150).map(|key| if seen(key) { 0.0 } else { f32::NEG_INFINITY }).collect();
+                let mask = case.repeated(&[150], &[tokens, 4, 150], Floats(&mask))?;
+                let mut cache = || {
+                    let cache = case.output(F16, &[150, 2, 32], Dense)?;
+                    (0..150)
+                        .filter(|&key| seen(key))
+                        .try_for_each(|key| case.fill(slice(cache, 0, key..key + 1), Normal(1.0)).map(drop))?;
+                    Result::<View>::Ok(cache)
+                };
+                let (k, v, q) = (cache()?, cache()?, case.floats(&[tokens, 4, 32], Normal(1.0))?);
+                case.emit(Op::Attention(Attention::new(0.2, Mask::Additive)), &[q, k, v, mask]).map(drop)
+            },
+        );
+    }
+}

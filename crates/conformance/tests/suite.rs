@@ -1,0 +1,190 @@
+//! The suite passes a right device, and fails each kind of wrong one.
+
+use std::{any::Any, sync::Arc};
+use tensorite_base::*;
+use tensorite_conformance::{Options, Outcome, Summary, run};
+use tensorite_reference::ReferenceBackend;
+
+fn reference() -> Arc<dyn Device> {
+    ReferenceBackend::new().devices().unwrap().remove(0)
+}
+
+/// The counts of a quick run, and its failures.
+fn check(device: &dyn Device, op: Option<&str>) -> Result<(Summary, Vec<String>)> {
+    let (mut options, mut failures) = (Options::default(), Vec::new());
+    (options.op, options.quick) = (op.map(String::from), true);
+    let summary = run(device, &options, |case| {
+        if let Outcome::Failed(message) = &case.outcome {
+            failures.push(format!("{}: {message}", case.name));
+        }
+    })?;
+    Ok((summary, failures))
+}
+
+#[test]
+fn the_reference_passes() {
+    let (summary, failures) = check(&*reference(), None).unwrap();
+    assert_eq!(failures, [""; 0]);
+    assert!(summary.passed > 500 && summary.unsupported == 0, "{summary:?}");
+}
+
+#[test]
+fn an_unknown_op_is_refused_with_the_names() {
+    let message = check(&*reference(), Some("matmull")).unwrap_err().to_string();
+    assert!(message.contains("\"matmull\"") && message.contains("log, matmul, max"), "{message}");
+}
+
+/// A run of the reference, for a fault to tamper with.
+struct Run<'a> {
+    program: &'a Program,
+    bindings: &'a [Binding],
+    options: &'a StreamOptions,
+    /// How many runs the stream has made.
+    count: usize,
+}
+
+impl Run<'_> {
+    fn honestly(&self) -> Result<()> {
+        self.instead(|instruction| Some(instruction.clone()))
+    }
+
+    /// Runs the program with its instructions changed or left out.
+    fn instead(&self, change: impl FnMut(&Instruction) -> Option<Instruction>) -> Result<()> {
+        let mut program = Program::new();
+        self.program.storages().iter().for_each(|storage| _ = program.add_storage(storage.kind, storage.bytes));
+        for Instruction { op, inputs, output } in self.program.instructions().iter().filter_map(change) {
+            program.push(op, &inputs, output)?;
+        }
+        let mut stream = reference().open_stream(self.options)?;
+        let plan = stream.compile(&program)?;
+        stream.run(&*plan, self.bindings)
+    }
+
+    fn last(&self) -> &Instruction {
+        self.program.instructions().last().unwrap()
+    }
+
+    /// Flips bits of the byte at some distance from an external view's start.
+    fn flip(&self, view: &View, distance: isize, bits: u8) -> Result<()> {
+        let Binding { buffer, offset } =
+            &self.bindings[self.program.externals().position(|id| id == view.storage).unwrap()];
+        let (at, mut byte) = ((offset + view.offset).strict_add_signed(distance), [0]);
+        buffer.read(at, &mut byte)?;
+        buffer.write(at, &[byte[0] ^ bits])
+    }
+
+    /// Runs, then flips bits of the last output if the condition holds.
+    fn then_flip(&self, condition: bool, distance: isize, bits: u8) -> Result<()> {
+        self.honestly()?;
+        if condition { self.flip(&self.last().output, distance, bits) } else { Ok(()) }
+    }
+}
+
+type Fault = fn(&Run) -> Result<()>;
+
+struct Faulty(Arc<dyn Device>, Fault);
+struct FaultyStream(StreamOptions, Fault, usize);
+struct FaultyPlan(Program, PlanInfo);
+
+impl Device for Faulty {
+    fn info(&self) -> &DeviceInfo {
+        self.0.info()
+    }
+
+    fn supports(&self, instruction: &Instruction) -> Result<()> {
+        if instruction.op.name() == "log" { Err(Error::unsupported("no logarithms")) } else { Ok(()) }
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Arc<dyn Buffer>> {
+        self.0.allocate(bytes)
+    }
+
+    fn open_stream(&self, options: &StreamOptions) -> Result<Box<dyn Stream>> {
+        Ok(Box::new(FaultyStream(options.clone(), self.1, 0)))
+    }
+}
+
+impl Plan for FaultyPlan {
+    fn info(&self) -> &PlanInfo {
+        &self.1
+    }
+}
+
+impl Stream for FaultyStream {
+    fn compile(&mut self, program: &Program) -> Result<Box<dyn Plan>> {
+        Ok(Box::new(FaultyPlan(program.clone(), PlanInfo::default())))
+    }
+
+    fn run(&mut self, plan: &dyn Plan, bindings: &[Binding]) -> Result<()> {
+        let FaultyPlan(program, _) = (plan as &dyn Any).downcast_ref().unwrap();
+        self.2 += 1;
+        self.1(&Run { program, bindings, options: &self.0, count: self.2 })
+    }
+
+    fn threads(&self) -> usize {
+        self.0.threads.map_or(1, usize::from)
+    }
+}
+
+fn failures(op: &str, fault: Fault) -> Vec<String> {
+    check(&Faulty(reference(), fault), Some(op)).unwrap().1
+}
+
+#[test]
+fn each_kind_of_fault_is_named() {
+    let faults: [(&str, Fault, &str); 12] = [
+        // 64 units in the last place.
+        (
+            "silu",
+            |run| run.then_flip(true, 0, 0x40),
+            "silu f32 [15]: instruction 0, silu to %1 f32 [15]: at [0]: found",
+        ),
+        ("neg", |run| run.instead(|_| None), "found NaN, expected"),
+        ("neg", |run| run.then_flip(true, run.last().output.span().len() as isize, 1), "0 bytes past the end of %1"),
+        ("neg", |run| run.then_flip(true, -1, 1), "1 bytes before the start of %1"),
+        ("copy", |run| run.then_flip(!run.last().output.has_dense_rows(), 4, 1), "in a gap of the output"),
+        ("abs", |run| run.honestly().and(run.flip(&run.last().inputs[0], 0, 1)), "byte 0 of the input %0"),
+        ("exp", |run| run.then_flip(run.count % 2 == 0, 0, 1), "run again: byte 0 of %1 differs"),
+        ("exp", |run| run.then_flip(run.options.threads == 7.try_into().ok(), 0, 1), "threads = 7: byte 0"),
+        ("get_rows", |run| run.honestly().or(Ok(())), "no error came"),
+        ("set_rows", |run| run.then_flip(true, 0, 1), "bound 0"),
+        ("sqrt", |_| Err(Error::unsupported("it said that it could")), "it said that it could"),
+        ("top_k", |_| panic!("a kernel's bug"), "panicked: a kernel's bug"),
+    ];
+    for (op, fault, wanted) in faults {
+        let found = failures(op, fault);
+        assert!(found.iter().any(|message| message.contains(wanted)), "no {wanted:?} in {found:#?}");
+    }
+}
+
+#[test]
+fn a_declined_case_is_no_failure() {
+    let (summary, _) = check(&Faulty(reference(), |_| panic!()), Some("log")).unwrap();
+    assert!(summary.unsupported > 0 && summary.passed + summary.failed == 0, "{summary:?}");
+}
+
+#[test]
+fn one_wrong_bit_of_one_weight_fails_in_every_format() {
+    let found = failures("matmul", |run| {
+        // Byte 16 is a code in every block format, and the low byte of a value in the 16-bit ones.
+        let w = run.last().inputs[1];
+        if w.shape.len() != 2 || w.shape[0] != 80 {
+            return run.honestly();
+        }
+        run.flip(&w, 16, 1).and(run.honestly()).and(run.flip(&w, 16, 1))
+    });
+    for dtype in DType::ALL.iter().filter(|dtype| dtype.is_quantized() || dtype.block_bytes() == 2) {
+        assert!(found.iter().any(|message| message.contains(&format!("by {dtype} [80"))), "{dtype}: {found:#?}");
+    }
+}
+
+#[test]
+fn a_fusion_that_loses_an_overwrite_fails() {
+    let found = failures("fusion", |run| {
+        let in_place = |i: &Instruction| matches!(i.op, Op::Unary(UnaryOp::Affine { .. })) && i.inputs[0] == i.output;
+        let is_temporary = |view: &View| run.program.storages()[view.storage.0].kind == StorageKind::Temporary;
+        run.instead(|i| (!(run.options.fuse && in_place(i) && is_temporary(&i.output))).then(|| i.clone()))
+    });
+    assert!(found.iter().any(|message| message.contains("quantized, twisted")), "{found:#?}");
+    assert!(found.iter().all(|message| !message.contains("unfused")), "{found:#?}");
+}
