@@ -1,1 +1,92 @@
 //! Converts safetensors models to GGUF, and quantizes them.
+//!
+//! An input is read as metadata and a list of weights that have not been loaded. A [`Mix`] gives each weight its type,
+//! and all cores then encode them piece by piece, so that memory does not grow with the model.
+//!
+//! ```no_run
+//! let mut options = tensorite_convert::Options::default();
+//! options.mix = "q4_k_m".parse()?;
+//! tensorite_convert::convert("SmolLM2-135M".as_ref(), "smollm2.gguf".as_ref(), &options, &|_done, _total| ())?;
+//! # Ok::<(), tensorite_base::Error>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod encode;
+mod folder;
+mod json;
+mod mix;
+mod vocabulary;
+
+pub use mix::Mix;
+
+use std::{num::NonZeroUsize, path::Path, thread};
+use tensorite_base::{DType, Result, Source, TensorType};
+use tensorite_gguf::{Gguf, Metadata, Writer};
+
+/// How to convert.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Options {
+    /// The types of the weights. `q8_0` by default.
+    pub mix: Mix,
+    /// How many threads encode. By default, as many as affinity and quotas allow. The output does not depend on it.
+    pub threads: Option<NonZeroUsize>,
+}
+
+/// Converts a GGUF file, or a folder with `config.json` and safetensors, to a GGUF file that appears whole or not at all.
+///
+/// `progress` is called on this thread with the bytes of weights written so far, and their total.
+pub fn convert(input: &Path, output: &Path, options: &Options, progress: &dyn Fn(u64, u64)) -> Result<()> {
+    let gguf;
+    let model = if input.is_dir() {
+        folder::read(input)
+    } else {
+        gguf = Gguf::open(input)?;
+        Model::of_gguf(&gguf)
+    };
+    let Model { mut metadata, weights } = model.map_err(|error| error.context(input.display()))?;
+    metadata.insert("general.quantization_version", QUANTIZATION_VERSION);
+    metadata.insert("general.file_type", options.mix.file_type());
+
+    let dtypes = options.mix.choose(&metadata, &weights);
+    let table = weights.iter().zip(&dtypes).map(|(weight, &dtype)| (&weight.name, TensorType { dtype, ..weight.ty }));
+    let mut writer = Writer::create(output, &metadata, table)?;
+    let threads = options.threads.or_else(|| thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
+    encode::write_all(&weights, &dtypes, threads, &mut writer, progress)?;
+    writer.finish()
+}
+
+/// ggml's number for today's block layouts.
+const QUANTIZATION_VERSION: u32 = 2;
+
+/// An input, in GGUF's terms.
+struct Model<'a> {
+    metadata: Metadata,
+    weights: Vec<Weight<'a>>,
+}
+
+/// A tensor that has not been read yet.
+struct Weight<'a> {
+    name: String,
+    /// What `source` holds.
+    ty: TensorType,
+    /// The type to write if the mix leaves this tensor alone, as it does norms and biases.
+    plain: DType,
+    source: Box<dyn Source + 'a>,
+}
+
+impl<'a> Model<'a> {
+    fn of_gguf(gguf: &'a Gguf) -> Result<Self> {
+        let describes_file = |key: &str| key.starts_with("split.") || key == "general.alignment";
+        let kept = gguf.metadata().iter().filter(|(key, _)| !describes_file(key));
+        let weights = gguf.tensors().map(|tensor| {
+            let ty = tensor.ty()?;
+            Ok(Weight { name: tensor.name().to_owned(), ty, plain: ty.dtype, source: Box::new(tensor) })
+        });
+        Ok(Self {
+            metadata: kept.map(|(key, value)| (key, value.clone())).collect(),
+            weights: weights.collect::<Result<_>>()?,
+        })
+    }
+}

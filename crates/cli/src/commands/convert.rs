@@ -1,0 +1,44 @@
+//! `tensorite convert`: converts and quantizes a model.
+
+use crate::{
+    locate::ModelArg,
+    progress::{Bar, note},
+};
+use anyhow::{Result, ensure};
+use indicatif::HumanBytes;
+use std::{fs, num::NonZeroUsize, path::PathBuf};
+use tensorite_convert::{Mix, Options, convert};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    model: ModelArg,
+    /// The GGUF file to write
+    #[arg(value_name = "OUT.gguf")]
+    output: PathBuf,
+    #[arg(long = "type", value_name = "TYPE", help = type_help())]
+    mix: Mix,
+    /// How many threads quantize [default: as many as this process may use]
+    #[arg(short, long, value_name = "N")]
+    threads: Option<NonZeroUsize>,
+}
+
+fn type_help() -> String {
+    let names: Vec<_> = Mix::ALL.iter().map(|mix| mix.name()).collect();
+    format!("The weights' types: {}", names.join(", "))
+}
+
+pub(crate) fn run(args: Args) -> Result<()> {
+    let (input, output) = (args.model.original()?, &args.output);
+    let same = output.canonicalize().is_ok_and(|output| input.canonicalize().is_ok_and(|input| input == output));
+    ensure!(!same, "{} is the model itself, which converting would destroy; name another file", output.display());
+
+    let mut options = Options::default();
+    (options.mix, options.threads) = (args.mix, args.threads);
+    // Made at the first progress, so that a model that is refused prints its error and nothing else.
+    let bar = std::cell::LazyCell::new(|| Bar::bytes(format_args!("Converting to {}", args.mix)));
+    convert(&input, output, &options, &|done, total| bar.set(done, total))?;
+    drop(bar);
+    note(format_args!("Wrote {} ({})", output.display(), HumanBytes(fs::metadata(output)?.len())));
+    Ok(())
+}

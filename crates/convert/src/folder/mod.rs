@@ -1,0 +1,33 @@
+//! Reads a model as the Transformers library saves it: `config.json`, safetensors and a tokenizer.
+
+mod config;
+mod layout;
+mod rope;
+mod shards;
+mod weights;
+
+use crate::{Model, json::Object, vocabulary};
+use config::Config;
+use std::path::Path;
+use tensorite_base::{Result, ensure};
+use tensorite_gguf::Metadata;
+
+pub(crate) fn read(folder: &Path) -> Result<Model<'static>> {
+    ensure!(folder.join("config.json").exists(), "this folder has no config.json");
+    let json = Object::read(folder, "config.json")?;
+    let config = Config::new(&json)?;
+    // The weights come first: they prove the sizes that the rest allocates by.
+    let mut weights = weights::gather(&config, shards::read(folder)?)?;
+
+    let mut metadata = Metadata::new();
+    metadata.insert("general.architecture", config.family.architecture);
+    metadata.insert("general.type", "model");
+    metadata.insert("general.name", folder.canonicalize()?.file_name().unwrap_or_default().to_string_lossy().as_ref());
+    let mut keys = config.keys();
+    weights.extend(rope::describe(&json, &config, &mut keys)?);
+    for (key, value) in keys.iter() {
+        metadata.insert(format!("{}.{key}", config.family.architecture), value.clone());
+    }
+    vocabulary::describe(folder, &json, config.vocabulary as usize, &mut metadata)?;
+    Ok(Model { metadata, weights })
+}

@@ -1,0 +1,124 @@
+//! Finds the tensors in a folder's safetensors files.
+//!
+//! The files are read, not mapped, so that converting a model does not make it resident.
+
+use crate::json::{self, Object};
+use safetensors::{Dtype, tensor::Metadata};
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File};
+use std::io::{Read, Seek, SeekFrom};
+use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
+use tensorite_base::{DType, Error, Result, Source, ensure};
+
+const INDEX: &str = "model.safetensors.index.json";
+const SINGLE: &str = "model.safetensors";
+
+/// A tensor in a shard.
+#[derive(Clone)]
+pub(super) struct Stored {
+    shard: Arc<Shard>,
+    start: u64,
+    dtype: Dtype,
+    pub(super) shape: Vec<usize>,
+}
+
+struct Shard {
+    name: String,
+    file: Mutex<File>,
+}
+
+impl Stored {
+    pub(super) fn dtype(&self) -> Result<DType> {
+        match self.dtype {
+            Dtype::F32 => Ok(DType::F32),
+            Dtype::F16 => Ok(DType::F16),
+            Dtype::BF16 => Ok(DType::BF16),
+            other => Err(Error::unsupported(format!("its type is {other:?}; only F32, F16 and BF16 can be converted"))),
+        }
+    }
+
+    /// The same tensor, without its first bytes.
+    pub(super) fn skip(&self, bytes: usize) -> Self {
+        Self { start: self.start + bytes as u64, ..self.clone() }
+    }
+}
+
+impl Source for Stored {
+    fn read_at(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        let mut file = self.shard.file.lock().unwrap_or_else(PoisonError::into_inner);
+        let read = file.seek(SeekFrom::Start(self.start + offset as u64)).and_then(|_| file.read_exact(into));
+        read.map_err(|error| Error::from(error).context(&self.shard.name))
+    }
+}
+
+/// Every tensor, by its name without the `model.` that a model saved with its head has before most.
+pub(super) fn read(folder: &Path) -> Result<BTreeMap<String, Stored>> {
+    let mut tensors = BTreeMap::new();
+    for file in file_names(folder)? {
+        for (name, stored) in read_shard(folder, &file).map_err(|error| error.context(&file))? {
+            if let Some(other) = tensors.insert(name.strip_prefix("model.").unwrap_or(&name).to_owned(), stored) {
+                return Err(Error::malformed(format!("both {} and {file} hold {name:?}", other.shard.name)));
+            }
+        }
+    }
+    Ok(tensors)
+}
+
+/// Repositories often hold a second copy of the weights under other names, so the usual names come first.
+fn file_names(folder: &Path) -> Result<BTreeSet<String>> {
+    if folder.join(SINGLE).exists() {
+        return Ok([SINGLE.to_owned()].into());
+    }
+    let index = Object::read(folder, INDEX)?;
+    if let Some(map) = index.optional::<BTreeMap<&str, &str>>("weight_map")? {
+        let beside = |file: &str| match Path::new(file).file_name() {
+            Some(name) if name == file => Ok(file.to_owned()),
+            _ => Err(index.fault("weight_map", format_args!("names {file:?}, which is not a file in this folder"))),
+        };
+        return map.into_values().map(beside).collect();
+    }
+    let mut names = BTreeSet::new();
+    for entry in fs::read_dir(folder)? {
+        let name = entry?.file_name().into_string().ok();
+        names.extend(name.filter(|name| name.ends_with(".safetensors") && !name.starts_with('.')));
+    }
+    ensure!(!names.is_empty(), "this folder has no .safetensors file; PyTorch's .bin files cannot be converted");
+    Ok(names)
+}
+
+/// A file is the length of its header as a `u64`, the header in JSON, and the tensors' bytes.
+fn read_shard(folder: &Path, name: &str) -> Result<Vec<(String, Stored)>> {
+    let about = fs::metadata(folder.join(name))?;
+    ensure!(about.is_file(), "this is not a regular file");
+    let (mut file, len) = (File::open(folder.join(name))?, about.len());
+    let cut_short = |needed: u64| {
+        Error::malformed(format!("the file is cut short or damaged: it has {len} bytes, and claims {needed}"))
+    };
+
+    let mut start = Vec::new();
+    file.by_ref().take(32).read_to_end(&mut start)?;
+    json::refuse_pointer(&start)?;
+    let header_bytes = start.first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes));
+    let data = header_bytes.saturating_add(8);
+    if data > len {
+        return Err(cut_short(data));
+    }
+    ensure!(header_bytes <= json::MAX_BYTES, "its header has {header_bytes} bytes; the limit is {}", json::MAX_BYTES);
+    let mut header = vec![0; header_bytes as usize];
+    file.seek(SeekFrom::Start(8))?;
+    file.read_exact(&mut header)?;
+    // Parsing checks that the tensors follow each other, and that each has the size of its shape.
+    let header: Metadata = json::parse("its header", &header)?;
+    let end = data.saturating_add(header.data_len() as u64);
+    if end > len {
+        return Err(cut_short(end));
+    }
+
+    let shard = Arc::new(Shard { name: name.to_owned(), file: Mutex::new(file) });
+    let tensors = header.tensors().into_iter().map(|(name, info)| {
+        let start = data + info.data_offsets.0 as u64;
+        (name, Stored { shard: shard.clone(), start, dtype: info.dtype, shape: info.shape.clone() })
+    });
+    Ok(tensors.collect())
+}

@@ -1,0 +1,90 @@
+//! The small files of a model's folder, with errors that name the file and the key.
+
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::{Map, Value};
+use std::{fmt::Display, fs, path::Path};
+use tensorite_base::{Error, Result};
+
+/// The most that a file other than the weights may hold. The largest real tokenizers are an eighth of this.
+pub(crate) const MAX_BYTES: u64 = 256 << 20;
+
+/// A file's bytes, if it exists.
+pub(crate) fn read_bytes(folder: &Path, name: &str) -> Result<Option<Vec<u8>>> {
+    let path = folder.join(name);
+    let read = || {
+        let about = fs::metadata(&path)?;
+        if !about.is_file() || about.len() > MAX_BYTES {
+            return Err(Error::unsupported(format!("this should be a file of at most {MAX_BYTES} bytes")));
+        }
+        let bytes = fs::read(&path)?;
+        refuse_pointer(&bytes).map(|()| bytes)
+    };
+    // A dangling link is a file that failed to download, not one that the model lacks.
+    path.symlink_metadata().is_ok().then(read).transpose().map_err(|error: Error| error.context(name))
+}
+
+pub(crate) fn refuse_pointer(start: &[u8]) -> Result<()> {
+    if start.starts_with(b"version https://git-lfs") {
+        return Err(Error::malformed("this is a Git LFS pointer, not the file itself; fetch it with `git lfs pull`"));
+    }
+    Ok(())
+}
+
+pub(crate) fn parse<T: DeserializeOwned>(name: &str, bytes: &[u8]) -> Result<T> {
+    serde_json::from_slice(bytes).map_err(|error| Error::malformed(format!("{name}: {error}")))
+}
+
+/// A JSON object. A key whose value is `null` counts as missing.
+pub(crate) struct Object {
+    name: String,
+    fields: Map<String, Value>,
+}
+
+impl Object {
+    /// A file that does not exist has no keys.
+    pub(crate) fn read(folder: &Path, name: &str) -> Result<Self> {
+        let fields = read_bytes(folder, name)?.map(|bytes| parse(name, &bytes)).transpose()?;
+        Ok(Self { name: name.to_owned(), fields: fields.unwrap_or_default() })
+    }
+
+    pub(crate) fn optional<'a, T: Deserialize<'a>>(&'a self, key: &str) -> Result<Option<T>> {
+        let value = self.fields.get(key).filter(|value| !value.is_null());
+        value.map(T::deserialize).transpose().map_err(|error| self.fault(key, format_args!("is wrong: {error}")))
+    }
+
+    pub(crate) fn require<'a, T: Deserialize<'a>>(&'a self, key: &str) -> Result<T> {
+        self.optional(key)?.ok_or_else(|| self.fault(key, "is missing"))
+    }
+
+    /// A count of at least one.
+    pub(crate) fn size(&self, key: &str, default: Option<u32>) -> Result<u32> {
+        match self.optional(key)?.or(default) {
+            None => Err(self.fault(key, "is missing")),
+            Some(0) => Err(self.fault(key, "is 0")),
+            Some(size) => Ok(size),
+        }
+    }
+
+    /// A finite number above zero.
+    pub(crate) fn positive(&self, key: &str) -> Result<Option<f32>> {
+        match self.optional::<f32>(key)? {
+            Some(value) if !(value > 0.0 && value.is_finite()) => {
+                Err(self.fault(key, format_args!("is {value}, and must be finite and above 0")))
+            }
+            value => Ok(value),
+        }
+    }
+
+    pub(crate) fn object(&self, key: &str) -> Result<Option<Self>> {
+        Ok(self.optional(key)?.map(|fields| Self { name: format!("{}: {key}", self.name), fields }))
+    }
+
+    pub(crate) fn fault(&self, key: &str, problem: impl Display) -> Error {
+        Error::malformed(format!("{}: {key} {problem}", self.name))
+    }
+
+    pub(crate) fn unsupported(&self, key: &str, advice: &str) -> Error {
+        let value = self.fields.get(key).unwrap_or(&Value::Null).to_string();
+        Error::unsupported(format!("{}: cannot convert a model whose {key} is {value:.80}; {advice}", self.name))
+    }
+}
