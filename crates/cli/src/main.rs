@@ -1,3 +1,76 @@
 //! The `tensorite` command.
+//!
+//! Results go to standard output, and everything else to standard error. Commands return their failures here.
 
-fn main() {}
+#![forbid(unsafe_code)]
+
+mod commands;
+mod compute;
+mod files;
+mod generate;
+mod hub;
+mod locate;
+mod profile;
+mod progress;
+
+use anyhow::Context;
+use clap::Parser;
+use std::{env, fmt, io, process::ExitCode};
+use tracing_subscriber::EnvFilter;
+
+/// Runs, measures and converts language models.
+#[derive(Parser)]
+#[command(name = "tensorite", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: commands::Command,
+
+    /// Log what is being done (-vv for more); TENSORITE_LOG takes any tracing filter
+    #[arg(short, long, global = true, action = clap::ArgAction::Count, display_order = 100)]
+    verbose: u8,
+}
+
+/// Wrong usage that the parser cannot see, which exits with the same status as what it can.
+#[derive(Debug)]
+struct Usage(String);
+
+impl fmt::Display for Usage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Usage {}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    match start_logging(cli.verbose).and_then(|()| cli.command.run()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) => {
+            progress::note(format_args!("error: {error:#}"));
+            ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+        }
+    }
+}
+
+fn start_logging(verbose: u8) -> anyhow::Result<()> {
+    let default = ["warn", "debug", "trace"][usize::from(verbose.min(2))];
+    let filter = EnvFilter::try_new(env::var("TENSORITE_LOG").unwrap_or_else(|_| default.into()))
+        .map_err(|error| anyhow::anyhow!("{error}"))
+        .context("TENSORITE_LOG is not a tracing filter")?;
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_timer(tracing_subscriber::fmt::time::uptime())
+        .with_writer(io::stderr)
+        .log_internal_errors(false)
+        .init();
+    Ok(())
+}
+
+/// Whether the reader of our output left, as `head` does, which is no failure.
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
+    let kind = kind.or_else(|| error.downcast_ref::<serde_json::Error>()?.io_error_kind());
+    kind == Some(io::ErrorKind::BrokenPipe)
+}

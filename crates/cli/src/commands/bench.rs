@@ -1,0 +1,153 @@
+//! `tensorite bench`: times the same work as llama-bench.
+
+use crate::{Usage, compute::ComputeArgs, locate::ModelArg, profile::measure_limits};
+use anyhow::{Result, ensure};
+use serde_json::json;
+use std::{
+    fmt,
+    io::{self, Write},
+    num::NonZeroUsize,
+    time::Instant,
+};
+use tensorite_models::{Context, Logits, Model};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    model: ModelArg,
+
+    /// Lengths of prompts to read; 0 skips the test
+    #[arg(short = 'p', long, value_name = "N", value_delimiter = ',', default_value = "512")]
+    n_prompt: Vec<usize>,
+
+    /// Numbers of tokens to generate; 0 skips the test
+    #[arg(short = 'n', long, value_name = "N", value_delimiter = ',', default_value = "128")]
+    n_gen: Vec<usize>,
+
+    /// Numbers of tokens that are in the cache before each test
+    #[arg(short = 'd', long, alias = "n-depth", value_name = "N", value_delimiter = ',', default_value = "0")]
+    depth: Vec<usize>,
+
+    /// Timed runs of each test
+    #[arg(short, long, value_name = "RUNS", default_value = "5")]
+    repetitions: NonZeroUsize,
+
+    /// The most tokens that are computed at once [default: 512]
+    #[arg(short, long, value_name = "N")]
+    batch: Option<NonZeroUsize>,
+
+    /// Skip the untimed run before each test
+    #[arg(long)]
+    no_warmup: bool,
+
+    /// Print one JSON object for each test, and do not measure the bandwidth
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    compute: ComputeArgs,
+}
+
+#[derive(Clone, Copy)]
+enum Test {
+    /// All the tokens at once, until the last one's logits are on the host.
+    Prompt(usize),
+    /// One token at a time, each until its logits are on the host.
+    Generation(usize),
+}
+
+impl Test {
+    fn tokens(self) -> usize {
+        let (Self::Prompt(tokens) | Self::Generation(tokens)) = self;
+        tokens
+    }
+
+    fn warm_up(self) -> Self {
+        match self {
+            Self::Prompt(_) => self,
+            Self::Generation(_) => Self::Generation(1),
+        }
+    }
+
+    /// Appends random tokens to the context, and gives the tokens a second.
+    fn run(self, context: &mut Context, random: &mut fastrand::Rng) -> Result<f64> {
+        let vocabulary = context.model().config().vocabulary as u32;
+        let tokens: Vec<_> = (0..self.tokens()).map(|_| random.u32(..vocabulary)).collect();
+        let started = Instant::now();
+        for piece in tokens.chunks(if let Self::Prompt(all) = self { all } else { 1 }) {
+            context.feed(piece, Logits::Last)?;
+        }
+        Ok(tokens.len() as f64 / started.elapsed().as_secs_f64())
+    }
+}
+
+impl fmt::Display for Test {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{}{}", if let Self::Prompt(_) = self { "pp" } else { "tg" }, self.tokens()))
+    }
+}
+
+pub(crate) fn run(args: Args) -> Result<()> {
+    let tests = args.n_prompt.iter().copied().map(Test::Prompt).chain(args.n_gen.iter().copied().map(Test::Generation));
+    let tests: Vec<_> = tests.filter(|test| test.tokens() > 0).collect();
+    ensure!(!tests.is_empty(), Usage("-p 0 and -n 0 leave nothing to measure".into()));
+    let (device, mut profile) = (args.compute.device()?, args.compute.profiler()?);
+    let model = Model::load(&args.model.open()?, &device)?;
+
+    let (mut out, mut limits) = (io::stdout(), None);
+    if !args.json || args.compute.profile.is_some() {
+        let mut context = args.compute.context(&model, 1, None)?;
+        limits = measure_limits(context.session());
+        if !args.json {
+            let (threads, read) = (context.session().threads(), model.bytes_per_token() as f64 / 1e6);
+            writeln!(out, "{} ({}), threads: {threads}", device.name(), device.info().description)?;
+            let bandwidth = limits.map(|limits| format!("; memory gives {:.1} GB/s", limits.bytes_per_second / 1e9));
+            writeln!(out, "A generated token reads {read:.1} MB of weights{}.\n", bandwidth.unwrap_or_default())?;
+            writeln!(out, "test       depth    tokens/s     slowest     fastest     GB/s  of bandwidth")?;
+        }
+    }
+
+    for (&depth, &test) in args.depth.iter().flat_map(|depth| tests.iter().map(move |test| (depth, test))) {
+        let mut context = args.compute.context(&model, depth.saturating_add(test.tokens()), args.batch)?;
+        let samples = sample(&args, &mut context, test, depth)?;
+        profile.record(&format!("{test} at depth {depth}"), context.session());
+
+        let mut sorted = samples.clone();
+        sorted.sort_by(f64::total_cmp);
+        let median = sorted[sorted.len() / 2].midpoint(sorted[(sorted.len() - 1) / 2]);
+        if args.json {
+            let row = json!({
+                "test": test.to_string(), "depth": depth, "device": device.name(),
+                "threads": context.session().threads(), "tokens_per_second": median, "samples": samples,
+            });
+            writeln!(out, "{row}")?;
+            continue;
+        }
+        write!(out, "{test:<9} {depth:>6} {median:>11.2} {:>11.2} {:>11.2}", sorted[0], sorted[sorted.len() - 1])?;
+        // A prompt shares each read of a weight among its tokens, so bandwidth says little about it.
+        if let Test::Generation(_) = test {
+            let read = median * model.bytes_per_token() as f64;
+            let share = limits.map(|limits| format!(" {:>12.0}%", 100.0 * read / limits.bytes_per_second));
+            write!(out, " {:>8.1}{}", read / 1e9, share.unwrap_or_default())?;
+        }
+        writeln!(out)?;
+    }
+    profile.finish(limits)
+}
+
+/// The speed of each timed run. Only their steps are left in the session's profile.
+fn sample(args: &Args, context: &mut Context, test: Test, depth: usize) -> Result<Vec<f64>> {
+    let random = &mut fastrand::Rng::with_seed(0);
+    if depth > 0 {
+        Test::Prompt(depth).run(context, random)?;
+    }
+    if !args.no_warmup {
+        test.warm_up().run(context, random)?;
+    }
+    context.session().take_profile();
+    let mut timed = || {
+        context.truncate(depth);
+        test.run(context, random)
+    };
+    (0..args.repetitions.get()).map(|_| timed()).collect()
+}

@@ -1,0 +1,45 @@
+//! `tensorite devices`: what can compute here, and what was passed over.
+
+use anyhow::Result;
+use serde_json::{Map, Value, json};
+use std::io::{self, Write};
+use tensorite::{Device, Registry};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) fn run(args: Args) -> Result<()> {
+    let (registry, mut out) = (Registry::new(), io::stdout().lock());
+    let best = registry.best().ok();
+    let is_default = |device: &Device| best.as_ref() == Some(device);
+    if args.json {
+        let devices: Vec<_> = registry.devices().iter().map(|device| describe(device, is_default(device))).collect();
+        let skipped = registry.skipped().iter();
+        let skipped: Vec<_> = skipped.map(|it| json!({"path": it.origin.to_string(), "reason": it.reason})).collect();
+        return Ok(writeln!(out, "{}", json!({"devices": devices, "skipped": skipped}))?);
+    }
+    for device in registry.devices() {
+        let default = if is_default(device) { " (default)" } else { "" };
+        writeln!(out, "{}{default}: {}", device.name(), device.info().description)?;
+        writeln!(out, "  back end: {} ({}), {}", device.backend(), device.origin(), device.guid())?;
+        device.info().capabilities.iter().try_for_each(|(name, value)| writeln!(out, "  {name}: {value}"))?;
+    }
+    Ok(registry.skipped().iter().try_for_each(|it| writeln!(out, "passed over ({}): {}", it.origin, it.reason))?)
+}
+
+fn describe(device: &Device, is_default: bool) -> Value {
+    let capabilities = device.info().capabilities.iter().map(|(name, value)| (name.clone(), json!(value)));
+    json!({
+        "name": device.name(),
+        "backend": device.backend(),
+        "guid": device.guid().to_string(),
+        "origin": device.origin().to_string(),
+        "description": device.info().description,
+        "default": is_default,
+        "capabilities": Map::from_iter(capabilities),
+    })
+}

@@ -1,0 +1,45 @@
+//! One module for each command, with its `Args` and a `run` function.
+
+mod bench;
+mod convert;
+mod devices;
+mod inspect;
+mod logits;
+mod perplexity;
+mod run;
+mod tokenize;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Answer a prompt, or chat
+    Run(run::Args),
+    /// Measure how fast a model reads prompts and generates
+    Bench(bench::Args),
+    /// List the devices that can compute
+    Devices(devices::Args),
+    /// Show a GGUF file's metadata and tensors
+    Inspect(inspect::Args),
+    /// Convert a model to GGUF, and quantize it
+    Convert(convert::Args),
+    /// Print a text's token ids
+    Tokenize(tokenize::Args),
+    /// Write the logits that follow each of some token ids
+    Logits(logits::Args),
+    /// Measure how well a model predicts a text
+    Perplexity(perplexity::Args),
+}
+
+impl Command {
+    pub(crate) fn run(self) -> anyhow::Result<()> {
+        match self {
+            Self::Run(args) => run::run(args),
+            Self::Bench(args) => bench::run(args),
+            Self::Logits(args) => logits::run(args),
+            Self::Perplexity(args) => perplexity::run(args),
+            Self::Devices(args) => devices::run(args),
+            Self::Inspect(args) => inspect::run(args),
+            Self::Convert(args) => convert::run(args),
+            Self::Tokenize(args) => tokenize::run(args),
+        }
+    }
+}

@@ -1,0 +1,94 @@
+use crate::{
+    fixture::{START, VOCABULARY, Weights, bare, base, write_gguf},
+    *,
+};
+
+use serde_json::json;
+
+fn sandbox() -> Sandbox {
+    let sandbox = Sandbox::new();
+    write_gguf(&sandbox.path("bare"), &bare(), Weights::Random(2));
+    write_gguf(&sandbox.path("base"), &base(), Weights::Random(2));
+    sandbox
+}
+
+#[test]
+fn devices_are_listed() {
+    let listing = json(&Sandbox::new().succeeds("devices --json").stdout);
+    let cpu = listing["devices"].as_array().unwrap().iter().find(|device| device["name"] == "cpu").unwrap();
+    assert!(cpu["origin"] == "built in" && cpu["default"] == true && cpu["guid"].as_str().unwrap().len() == 36);
+    assert!(listing["skipped"].is_array());
+    assert!(Sandbox::new().succeeds("devices").stdout.contains("cpu (default): "));
+}
+
+#[test]
+fn bench_reports_every_test_at_every_depth() {
+    let sandbox = sandbox();
+    let done = sandbox.succeeds("bench bare -p 0,5 -n 2,3 -d 0,4 -r 3 -t 1 --json");
+    let rows: Vec<_> = done.stdout.lines().map(json).collect();
+    let names: Vec<_> = rows.iter().map(|row| format!("{}@{}", row["test"].as_str().unwrap(), row["depth"])).collect();
+    assert_eq!(names, ["pp5@0", "tg2@0", "tg3@0", "pp5@4", "tg2@4", "tg3@4"]);
+    for row in rows {
+        let mut samples: Vec<_> = row["samples"].as_array().unwrap().iter().map(|x| x.as_f64().unwrap()).collect();
+        samples.sort_by(f64::total_cmp);
+        assert!(samples.len() == 3 && row["tokens_per_second"] == samples[1], "{row}");
+        assert!(row["device"] == "cpu" && row["threads"] == 1, "{row}");
+    }
+    sandbox.fails("bench bare -p 0 -n 0", 2, "nothing to measure");
+    sandbox.fails("bench bare -p 99999999999999 --json", 1, "99999999999999");
+}
+
+#[test]
+fn a_profile_holds_the_timed_runs_and_no_others() {
+    let sandbox = sandbox();
+    let done = sandbox.succeeds("bench bare -p 5 -n 3 -d 2 -r 2 --profile trace.json");
+    assert!(done.stdout.lines().any(|line| line.starts_with("tg3") && line.ends_with('%')), "{}", done.stdout);
+    assert!(done.stderr.contains("Profile of pp5 at depth 2") && done.stderr.contains("Limits: "), "{}", done.stderr);
+    let trace = json(&String::from_utf8(sandbox.read("trace.json")).unwrap());
+    let steps = trace["traceEvents"].as_array().unwrap().iter().filter(|event| event["ph"] == "X");
+    let mut runs: Vec<_> = steps.map(|step| (step["tid"].as_u64().unwrap(), step["args"]["run"].as_u64())).collect();
+    runs.dedup();
+    assert_eq!(Vec::from_iter(runs.iter().map(|run| run.0)), [1, 1, 2, 2, 2, 2, 2, 2]);
+}
+
+#[test]
+fn logits_agree_across_batches_and_devices() {
+    let sandbox = sandbox();
+    let oracle = sandbox.logits("bare --tokens 1,2,3,4,5 --device reference");
+    let header = b"\x93NUMPY\x01\x00\x76\x00{'descr': '<f4', 'fortran_order': False, 'shape': (5, 259), } ";
+    assert!(sandbox.read("out.npy").starts_with(header) && oracle.len() == 5 * VOCABULARY);
+    for batch in ["", " --batch 1", " --batch 2"] {
+        let logits = sandbox.logits(&format!("bare --tokens 1,2,3,4,5{batch}"));
+        // The logits are about 1, and attention rounds to f16's three digits.
+        assert!(logits.len() == oracle.len() && logits.iter().zip(&oracle).all(|(a, b)| (a - b).abs() < 1e-2));
+    }
+}
+
+#[test]
+fn a_failure_leaves_the_output_as_it_was() {
+    let sandbox = sandbox();
+    sandbox.write("out.npy", "old");
+    sandbox.fails("logits bare --tokens 1,259 -o out.npy", 1, "259");
+    sandbox.fails("logits bare --tokens 1,x -o out.npy", 2, "--tokens");
+    sandbox.fails("logits bare --tokens 1 -o .", 1, "folder");
+    assert_eq!(sandbox.read("out.npy"), b"old");
+    assert_eq!(fs::read_dir(sandbox.path("")).unwrap().count(), 3);
+}
+
+#[test]
+fn perplexity_scores_the_second_half_of_each_chunk() {
+    let (sandbox, text) = (sandbox(), "abcdefghijklmnopqrs");
+    sandbox.write("text", text);
+    let mut loss = 0.0;
+    for chunk in [&text[..7], &text[8..15]] {
+        let ids: Vec<_> = [START].into_iter().chain(chunk.bytes().map(usize::from)).collect();
+        let logits = sandbox.logits(&format!("base --tokens {}", json!(ids).to_string().trim_matches(['[', ']'])));
+        for (row, &next) in logits.chunks(VOCABULARY).zip(&ids[1..]).skip(4) {
+            loss += row.iter().map(|logit| logit.exp()).sum::<f32>().ln() - row[next];
+        }
+    }
+    let result = json(&sandbox.succeeds("perplexity base -f text -c 8 --json").stdout);
+    assert!(result["chunks"] == 2 && result["tokens"] == 6, "{result}");
+    assert!((result["perplexity"].as_f64().unwrap().ln() - f64::from(loss) / 6.0).abs() < 1e-3, "{result}");
+    sandbox.fails("perplexity base -f text", 1, "has 20 tokens, but one chunk needs 512");
+}
