@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod backend;
+mod codec;
 mod dtype;
 mod error;
 mod guid;

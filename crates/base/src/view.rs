@@ -153,7 +153,9 @@ impl View {
         let align = if self.dtype.is_quantized() { 2 } else { self.dtype.block_bytes() };
         let mut distances = self.moving_axes().map(|(_, stride)| stride).chain([self.offset]);
         ensure!(distances.all(|bytes| bytes.is_multiple_of(align)), "{self} is not aligned to {align} bytes");
-        ensure!(self.span().end <= bytes, "{self} reaches past the {bytes} bytes of its storage");
+        // A span that overflows ends at `usize::MAX`, which must not pass for the end of a storage of that size.
+        let end = self.span().end;
+        ensure!(end <= bytes && end < usize::MAX, "{self} reaches past the {bytes} bytes of its storage");
         Ok(())
     }
 }
