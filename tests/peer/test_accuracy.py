@@ -1,0 +1,51 @@
+"""SmolLM2 as llama-quantize makes it: we must be as close to the original model as llama.cpp is."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from engines import our_logits, peer_logits
+from float64 import Decoder, log_softmax
+
+TEXT = Path(__file__).with_name("english.txt")
+LENGTH = 320
+
+
+@pytest.fixture(scope="module")
+def tokens(tensorite, smollm2_f16):
+    ids = json.loads(tensorite("tokenize", smollm2_f16, "-f", TEXT).stdout)
+    assert len(ids) >= LENGTH
+    return ids[:LENGTH]
+
+
+@pytest.fixture(scope="module")
+def mean_kl(smollm2, tokens):
+    exact = log_softmax(Decoder(smollm2).logits(tokens))
+    probabilities = np.exp(exact)
+    return lambda logits: (probabilities * (exact - log_softmax(logits))).sum(-1).mean()
+
+
+@pytest.mark.parametrize("mix", ["f16", "q8_0", "q4_0", "q4_k_m", "q5_k_m", "iq4_nl"])
+def test_divergence_from_float64_is_no_worse_than_the_peers(mix, tensorite, smollm2_by_peer, tokens, mean_kl, capsys):
+    model = smollm2_by_peer(mix)
+    pairs = [
+        (mean_kl(our_logits(tensorite, model, tokens, batch)), mean_kl(peer_logits(model, tokens, batch)))
+        for batch in (LENGTH, 7, 1)
+    ]
+    with capsys.disabled():
+        cells = " | ".join(f"{ours:.3g} | {theirs:.3g}" for ours, theirs in pairs)
+        print(f"\nmean KL, ours and the peer's, at once, by 7 and singly: | {mix} | {cells} |")
+    for ours, theirs in pairs:
+        assert ours <= 1.15 * theirs + 0.0002
+
+
+def test_perplexity_agrees_with_the_peers(tensorite, llama, smollm2_f16, capsys):
+    ours = tensorite("perplexity", smollm2_f16, "-f", TEXT, "-c", 128).stdout
+    theirs = llama("perplexity", "-m", smollm2_f16, "-f", TEXT, "-c", 128)
+    estimate = re.compile(r"(\d+\.\d+) (?:\+/-|±) (\d+\.\d+)")
+    ours, theirs = ([float(x) for x in estimate.findall(text)[-1]] for text in (ours, theirs.stdout + theirs.stderr))
+    with capsys.disabled():
+        print(f"\nperplexity and its standard error: ours {ours}, the peer's {theirs}")
+    assert ours == pytest.approx(theirs, rel=2e-3)
