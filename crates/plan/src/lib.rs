@@ -1,1 +1,53 @@
-//! Fusion, ordering and memory placement for Tensorite's back ends.
+//! Fusion, ordering and memory placement for Tensorite's back ends: pure functions over a [`Program`].
+//!
+//! [`schedule`] fuses first and places memory second, because fusion changes lifetimes. It offers a back end the
+//! widest [`Kernel`] that it can form, and narrows the offer until the back end accepts. [`verify`] then proves the
+//! result safe, with code of its own.
+
+#![forbid(unsafe_code)]
+
+mod dependencies;
+mod describe;
+mod fuse;
+mod kernel;
+mod pattern;
+mod place;
+mod verify;
+
+pub use kernel::{Chain, Gate, Kernel, Product, Products, Sink, Stage};
+pub use verify::verify;
+
+use tensorite_base::{Error, ErrorKind, Program, Result};
+
+/// One launch: a kernel, and the instructions that it stands for.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Step {
+    /// Indices into the program, ascending.
+    pub instructions: Vec<usize>,
+    /// What the back end runs.
+    pub kernel: Kernel,
+}
+
+/// A program, ready to run.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Schedule {
+    /// The steps, in order. Instructions with an empty output are in none.
+    pub steps: Vec<Step>,
+    /// Each storage's place in the arena: `None` if it is external or was fused away.
+    pub offsets: Vec<Option<usize>>,
+    /// The bytes that all temporaries need together.
+    pub arena: usize,
+}
+
+/// Plans a program for a back end that `accepts` some fused kernels. With one that accepts none, each instruction
+/// is a step. A kernel of one instruction is never offered: it cannot be narrowed.
+pub fn schedule(program: &Program, accepts: impl Fn(&Kernel) -> bool) -> Result<Schedule> {
+    let steps = fuse::fuse(program, &accepts);
+    let (offsets, arena) = place::place(program, &steps)?;
+    let order: Vec<_> = steps.iter().map(|step| step.instructions.clone()).collect();
+    verify(program, &order, &offsets, arena)
+        .map_err(|error| Error::new(ErrorKind::Internal, format!("the planner made an unsafe plan: {error}")))?;
+    Ok(Schedule { steps, offsets, arena })
+}

@@ -1,0 +1,146 @@
+//! Buffers, which keep weights packed in panels and show only the standard layout.
+
+use crate::kernels::matmul::Packing;
+use crate::region::Region;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use tensorite_base::{Buffer, Error, ErrorKind, Result, Source, TensorType, ensure};
+
+/// Weights are fetched and packed in pieces that stay in the second-level cache.
+const LOAD_PIECE: usize = 128 << 10;
+/// Less than this for each thread, and starting one costs more than it saves.
+const LOAD_PER_THREAD: usize = 1 << 20;
+
+pub(crate) struct CpuBuffer {
+    size: usize,
+    contents: RwLock<Contents>,
+}
+
+pub(crate) struct Contents {
+    pub bytes: Region,
+    /// The packed ranges, by their start. They never overlap.
+    packed: BTreeMap<usize, Packed>,
+}
+
+/// Whole panels, one after another.
+#[derive(Clone, Copy)]
+pub(crate) struct Packed {
+    pub packing: Packing,
+    pub len: usize,
+}
+
+impl CpuBuffer {
+    pub(crate) fn new(size: usize) -> Result<Self> {
+        Ok(Self { size, contents: RwLock::new(Contents { bytes: Region::new(size)?, packed: BTreeMap::new() }) })
+    }
+
+    // Any bytes are valid contents, so a lock that a panic poisoned is still good.
+    pub(crate) fn shared(&self) -> RwLockReadGuard<'_, Contents> {
+        self.contents.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn exclusive(&self) -> RwLockWriteGuard<'_, Contents> {
+        self.contents.write().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn range(&self, offset: usize, len: usize) -> Result<Range<usize>> {
+        let end = offset.saturating_add(len);
+        ensure!(end <= self.size, "{len} bytes at {offset} do not fit in a buffer of {}", self.size);
+        Ok(offset..end)
+    }
+}
+
+impl Contents {
+    /// The packed ranges that overlap `range`, with their starts.
+    pub(crate) fn packed_in(&self, range: Range<usize>) -> impl Iterator<Item = (usize, Packed)> + '_ {
+        let before_end = self.packed.range(..if range.is_empty() { 0 } else { range.end }).rev();
+        before_end
+            .map(|(&start, &packed)| (start, packed))
+            .take_while(move |(start, packed)| start + packed.len > range.start)
+    }
+
+    /// Restores the standard layout of all that overlaps `range`.
+    pub(crate) fn unpack(&mut self, range: Range<usize>) {
+        for (start, Packed { packing, len }) in self.packed_in(range).collect::<Vec<_>>() {
+            tracing::debug!(bytes = len, "unpacking a weight");
+            let mut packed = vec![0; packing.panel_bytes()];
+            for panel in self.bytes[start..][..len].chunks_exact_mut(packed.len()) {
+                packed.copy_from_slice(panel);
+                packing.unpack(&packed, panel);
+            }
+            self.packed.remove(&start);
+        }
+    }
+}
+
+impl Buffer for CpuBuffer {
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        let range = self.range(offset, bytes.len())?;
+        let mut contents = self.exclusive();
+        contents.unpack(range.clone());
+        contents.bytes[range].copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        let range = self.range(offset, bytes.len())?;
+        let contents = self.shared();
+        bytes.copy_from_slice(&contents.bytes[range.clone()]);
+        for (start, Packed { packing, len }) in contents.packed_in(range.clone()) {
+            let size = packing.panel_bytes();
+            let mut rows = vec![0; size];
+            let first = start + offset.saturating_sub(start) / size * size;
+            for panel in (first..range.end.min(start + len)).step_by(size) {
+                packing.unpack(&contents.bytes[panel..][..size], &mut rows);
+                let (from, to) = (panel.max(offset), (panel + size).min(range.end));
+                bytes[from - offset..to - offset].copy_from_slice(&rows[from - panel..to - panel]);
+            }
+        }
+        Ok(())
+    }
+
+    fn load_weight(&self, offset: usize, ty: TensorType, source: &dyn Source) -> Result<()> {
+        let range = self.range(offset, ty.bytes()?)?;
+        let mut contents = self.exclusive();
+        contents.unpack(range.clone());
+        contents.bytes.prefer_huge_pages(range.clone());
+        let Some(packing) = Packing::of_weight(ty) else { return source.read_at(0, &mut contents.bytes[range]) };
+        let len = range.len() / packing.panel_bytes() * packing.panel_bytes();
+        contents.packed.insert(offset, Packed { packing, len });
+        let (panels, last_rows) = contents.bytes[range].split_at_mut(len);
+        source.read_at(len, last_rows)?;
+        load_in_parallel(packing, source, panels)
+    }
+}
+
+fn load_in_parallel(packing: Packing, source: &dyn Source, panels: &mut [u8]) -> Result<()> {
+    let wanted = panels.len() / LOAD_PER_THREAD;
+    let threads = if wanted > 1 { wanted.min(crate::pool::default_threads()) } else { 1 };
+    let share = panels.len().div_ceil(threads).next_multiple_of(packing.panel_bytes());
+    let (own, others) = panels.split_at_mut(share);
+    std::thread::scope(|scope| {
+        let spawn = |(index, panels)| {
+            std::thread::Builder::new().spawn_scoped(scope, move || load(packing, source, (index + 1) * share, panels))
+        };
+        let helpers: Vec<_> = others.chunks_mut(share).enumerate().map(spawn).collect();
+        let panicked = |_| Error::new(ErrorKind::Internal, "a thread panicked while loading a weight");
+        let own = load(packing, source, 0, own);
+        helpers.into_iter().map(|helper| helper?.join().map_err(panicked)?).fold(own, Result::and)
+    })
+}
+
+fn load(packing: Packing, source: &dyn Source, offset: usize, panels: &mut [u8]) -> Result<()> {
+    let size = packing.panel_bytes();
+    let piece = LOAD_PIECE.next_multiple_of(size).min(panels.len());
+    let mut fetched = vec![0; piece];
+    for (index, panels) in panels.chunks_mut(piece).enumerate() {
+        source.read_at(offset + index * piece, &mut fetched[..panels.len()])?;
+        fetched.chunks(size).zip(panels.chunks_mut(size)).for_each(|(rows, panel)| packing.pack(rows, panel));
+    }
+    Ok(())
+}

@@ -1,0 +1,216 @@
+//! Attention for a few rows over an `f16` cache, bound by reading the cache.
+//!
+//! A task takes one key head and one split of the keys, and reads each key and value once for up to four rows. It
+//! leaves a partial result for each row, and a second pass merges them. Splits have a fixed length, so the order of
+//! the sums does not depend on the number of threads.
+
+use super::{Cache, Problem};
+use crate::kernels::{Context, CpuKernel, Needs, VALUES_PER_TASK, for_each_piece, pieces};
+use crate::memory::Disjoint;
+use crate::pool::Pool;
+use crate::region::Scratch;
+use crate::simd::{Floats, Halves, LANES, Simd, math, prefetch};
+use std::ops::Range;
+use tensorite_base::{DType, Result};
+
+/// Keys in a split.
+const SPLIT: usize = 256;
+/// Rows that share one reading of the cache.
+const TOGETHER: usize = 4;
+/// From this many rows on, they fill a vector well enough for the other kernel.
+const MANY_ROWS: usize = 13;
+/// How many keys ahead the cache is fetched.
+const AHEAD: usize = 12;
+
+pub(super) struct Decode(pub Problem);
+
+/// One head's keys or values within a split.
+#[derive(Clone, Copy)]
+struct Rows<'a> {
+    bytes: &'a [u8],
+    stride: usize,
+    vectors: usize,
+}
+
+impl<'a> Rows<'a> {
+    fn new(context: Context<'a>, cache: &Cache, first: usize, count: usize) -> Self {
+        let stride = cache.view.strides[cache.view.rank() - 3];
+        let (offset, _) = cache.layout.locate(context.memory, first * cache.width);
+        let bytes = context.memory.read(cache.view.storage, offset, (count - 1) * stride + 2 * cache.width);
+        Self { bytes, stride, vectors: cache.width / LANES }
+    }
+
+    #[inline(always)]
+    fn get(&self, key: usize) -> &'a [Halves] {
+        self.bytes[key * self.stride..][..self.vectors * size_of::<Halves>()].as_chunks().0
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, key: usize) {
+        for line in 0..self.vectors.div_ceil(2) {
+            prefetch(self.bytes.as_ptr().wrapping_add(key * self.stride + 64 * line));
+        }
+    }
+}
+
+impl Decode {
+    pub(super) fn suits(problem: &Problem) -> bool {
+        let streams = |cache: &Cache| {
+            cache.view.dtype == DType::F16
+                && cache.view.has_dense_rows()
+                && cache.width.is_multiple_of(LANES)
+                && cache.width > 0
+        };
+        problem.rows() < MANY_ROWS && streams(&problem.keys) && streams(&problem.values)
+    }
+
+    /// A partial result is the weighted sum of values, then one vector that holds the peak score and the weights' sum.
+    fn partial_len(&self) -> usize {
+        self.0.values.width / LANES + 1
+    }
+
+    fn attend(&self, context: Context, head: usize, keys: Range<usize>, partials: &mut [Floats], mut scratch: Scratch) {
+        let problem = &self.0;
+        let vectors = problem.keys.width / LANES;
+        let queries: &mut [Floats] = scratch.take(TOGETHER * vectors);
+        let scores: &mut [[f32; SPLIT]] = bytemuck::cast_slice_mut(scratch.take::<f32>(TOGETHER * SPLIT));
+        let seen: &mut [u16] = scratch.take(SPLIT);
+        let first = head * problem.key_count + keys.start;
+        let caches = [&problem.keys, &problem.values].map(|cache| Rows::new(context, cache, first, keys.len()));
+        for (rows, partials) in
+            pieces(0..problem.rows(), TOGETHER).zip(partials.chunks_mut(TOGETHER * self.partial_len()))
+        {
+            for (index, row) in rows.clone().enumerate() {
+                let query = problem.query(head, row);
+                problem.load_query(context, query, queries[index * vectors..][..vectors].as_flattened_mut());
+                problem.bias(context, query, keys.clone(), &mut scores[index]);
+            }
+            // Keys that no row sees are never read: they may hold NaN.
+            let mut count = 0;
+            for key in 0..keys.len() {
+                seen[count] = key as u16;
+                count += usize::from(scores[..rows.len()].iter().any(|biases| biases[key] != f32::NEG_INFINITY));
+            }
+            let seen = &seen[..count];
+            with_simd!(context.token, |s| match rows.len() {
+                1 => vectorized!(s, attend_rows::<_, 1>(s, queries, caches, seen, scores, partials)),
+                2 => vectorized!(s, attend_rows::<_, 2>(s, queries, caches, seen, scores, partials)),
+                3 => vectorized!(s, attend_rows::<_, 3>(s, queries, caches, seen, scores, partials)),
+                _ => vectorized!(s, attend_rows::<_, 4>(s, queries, caches, seen, scores, partials)),
+            });
+        }
+    }
+
+    /// Merges one row's partial results.
+    fn merge<'a>(partials: impl Iterator<Item = &'a [Floats]> + Clone, into: &mut [f32]) {
+        let peak_and_total = |partial: &[Floats]| (partial[partial.len() - 1][0], partial[partial.len() - 1][1]);
+        let peak = partials.clone().map(|partial| peak_and_total(partial).0).fold(f32::MIN, f32::max);
+        let mut total = 0.0;
+        into.fill(0.0);
+        for partial in partials {
+            let (own_peak, own_total) = peak_and_total(partial);
+            let weight = (own_peak - peak).exp();
+            total += weight * own_total;
+            into.iter_mut().zip(partial.as_flattened()).for_each(|(sum, value)| *sum += weight * value);
+        }
+        let scale = if total == 0.0 { 0.0 } else { 1.0 / total };
+        into.iter_mut().for_each(|value| *value *= scale);
+    }
+}
+
+/// `scores` arrive holding the biases.
+#[inline(always)]
+fn attend_rows<S: Simd, const R: usize>(
+    s: S,
+    queries: &[Floats],
+    [keys, values]: [Rows; 2],
+    seen: &[u16],
+    scores: &mut [[f32; SPLIT]],
+    partials: &mut [Floats],
+) {
+    let scores = &mut scores[..R];
+    let queries: [&[Floats]; R] = std::array::from_fn(|row| &queries[row * keys.vectors..][..keys.vectors]);
+    for key in seen.iter().map(|&key| usize::from(key) % SPLIT) {
+        keys.prefetch(key + AHEAD);
+        values.prefetch(key);
+        let mut sums = [s.zero(); TOGETHER];
+        for (vector, halves) in keys.get(key).iter().enumerate() {
+            for row in 0..R {
+                sums[row] = s.mul_add(s.load(&queries[row][vector]), s.load_f16(halves), sums[row]);
+            }
+        }
+        let products = s.sum_each(sums);
+        for row in 0..R {
+            let bias = scores[row][key];
+            scores[row][key] = if bias == f32::NEG_INFINITY { bias } else { bias + products[row] };
+        }
+    }
+
+    let used = seen.last().map_or(0, |&key| (usize::from(key) + 1).next_multiple_of(LANES));
+    let partial_len = values.vectors + 1;
+    for row in 0..R {
+        let scores = &mut scores[row][..used];
+        let peak = math::greatest(s, scores).max(f32::MIN);
+        math::map(
+            s,
+            scores,
+            #[inline(always)]
+            |score| math::exp(s, s.sub(score, s.splat(peak))),
+        );
+        partials[row * partial_len + values.vectors][..2]
+            .copy_from_slice(&[peak, math::sum_of(s, scores, |x| x) as f32]);
+    }
+
+    for vector in 0..values.vectors {
+        let mut sums = [s.zero(); R];
+        for key in seen.iter().map(|&key| usize::from(key) % SPLIT) {
+            let value = s.load_f16(&values.get(key)[vector]);
+            for row in 0..R {
+                sums[row] = s.mul_add(s.splat(scores[row][key]), value, sums[row]);
+            }
+        }
+        for row in 0..R {
+            partials[row * partial_len + vector] = s.store(sums[row]);
+        }
+    }
+}
+
+impl CpuKernel for Decode {
+    fn needs(&self) -> Needs {
+        let problem = &self.0;
+        let partials = problem.all_heads * problem.rows() * self.partial_len();
+        let floats = [TOGETHER * problem.keys.width, TOGETHER * SPLIT, SPLIT, problem.values.width];
+        Needs {
+            shared: Scratch::size::<Floats>(partials.saturating_mul(problem.key_count.div_ceil(SPLIT))),
+            per_thread: floats.map(Scratch::size::<f32>).iter().sum(),
+        }
+    }
+
+    fn run(&self, context: Context, pool: &mut Pool, mut shared: Scratch) -> Result<()> {
+        let problem = &self.0;
+        let (heads, rows, width) = (problem.all_heads, problem.rows(), problem.values.width);
+        let tokens = (0..heads * rows).step_by(problem.kv_heads * problem.group);
+        let reach = tokens.map(|query| problem.reach(context, query)).max().unwrap_or(0);
+        let (splits, task_len) = (reach.div_ceil(SPLIT), rows * self.partial_len());
+        let partials: &mut [Floats] = shared.take(heads * splits * task_len);
+        let parts = Disjoint::new(partials);
+        pool.run(heads * splits, &|task, scratch| {
+            let first = task % splits * SPLIT;
+            // SAFETY: each task has a part of its own.
+            let own = unsafe { parts.part(task * task_len..(task + 1) * task_len) };
+            self.attend(context, task / splits, first..reach.min(first + SPLIT), own, scratch);
+        });
+
+        let partials = &*partials;
+        for_each_piece(pool, heads * rows, VALUES_PER_TASK.div_ceil(width * splits.max(1)), |all_rows, mut scratch| {
+            let merged = scratch.take(width);
+            for (head, row) in all_rows.map(|index| (index / rows, index % rows)) {
+                let start = |split| (head * splits + split) * task_len + row * self.partial_len();
+                Self::merge((0..splits).map(|split| &partials[start(split)..][..self.partial_len()]), merged);
+                // SAFETY: each task has queries of its own.
+                unsafe { problem.output.store(context, problem.query(head, row) * width, merged) };
+            }
+        });
+        Ok(())
+    }
+}

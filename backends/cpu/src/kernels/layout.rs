@@ -1,0 +1,208 @@
+//! Reads and writes a view's values as `f32`, by their index in row-major order, whatever its strides and type.
+
+use super::Context;
+use crate::memory::Memory;
+use crate::region::Scratch;
+use crate::simd::{LANES, Simd, Token};
+use bytemuck::{cast_slice, cast_slice_mut, pod_read_unaligned};
+use std::ops::Range;
+use tensorite_base::{DType, Result, StorageId, View, ensure};
+
+/// A view with its axes merged wherever they step evenly, so that most are one long run.
+#[derive(Clone)]
+pub(super) struct Layout {
+    pub storage: StorageId,
+    pub dtype: DType,
+    pub len: usize,
+    offset: usize,
+    /// The values in the innermost run, and the bytes from one of its blocks to the next.
+    run: (usize, usize),
+    /// The other axes' lengths and strides, innermost first.
+    outer: Vec<(usize, usize)>,
+    rows: Option<Box<Rows>>,
+}
+
+/// The choice of a table's rows by ids.
+#[derive(Clone)]
+struct Rows {
+    ids: Layout,
+    /// Ids that choose from the same table.
+    ids_per_batch: usize,
+    row_len: usize,
+    stride: usize,
+    count: usize,
+}
+
+/// Values that lie at even distances.
+pub(super) struct Run {
+    /// Their indices, counted from the start of the request.
+    pub values: Range<usize>,
+    pub offset: usize,
+    pub stride: usize,
+}
+
+impl Layout {
+    pub(super) fn of(view: &View) -> Self {
+        let (block_len, block_bytes) = (view.dtype.block_len(), view.dtype.block_bytes());
+        let mut axes: Vec<(usize, usize)> = Vec::new();
+        for (depth, (&len, &stride)) in view.shape.iter().zip(view.strides.iter()).rev().enumerate() {
+            let steps = if depth == 0 { len / block_len } else { len };
+            match axes.last_mut() {
+                _ if steps <= 1 => {}
+                Some(inner) if inner.0.checked_mul(inner.1) == Some(stride) => inner.0 *= steps,
+                _ => axes.push((steps, stride)),
+            }
+        }
+        let (blocks, stride) = if axes.is_empty() { (1, block_bytes) } else { axes.remove(0) };
+        let View { storage, dtype, offset, .. } = *view;
+        let len = view.shape.elements();
+        Self { storage, dtype, len, offset, run: (blocks * block_len, stride), outer: axes, rows: None }
+    }
+
+    /// The rows of a table that `ids` name. [`check_ids`](Self::check_ids) must pass before any is touched.
+    pub(super) fn of_rows(table: &View, ids: &View) -> Self {
+        let axis = ids.rank() - 1;
+        let mut chosen = *table;
+        (chosen.shape[axis], chosen.strides[axis]) = (ids.shape[axis], 0);
+        let rows = Rows {
+            ids: Self::of(ids),
+            ids_per_batch: ids.shape[axis],
+            row_len: table.shape[axis + 1..].iter().product(),
+            stride: table.strides[axis],
+            count: table.shape[axis],
+        };
+        Self { rows: Some(rows.into()), ..Self::of(&chosen) }
+    }
+
+    /// The bytes of scratch that [`check_ids`](Self::check_ids) needs.
+    pub(super) fn check_bytes(&self) -> usize {
+        Scratch::size::<i64>(self.rows.as_ref().map_or(0, |rows| rows.ids_per_batch))
+    }
+
+    /// Fails if an id is out of range. Otherwise says whether they all differ, so that tasks may write at once.
+    pub(super) fn check_ids(&self, memory: &Memory, scratch: &mut Scratch) -> Result<bool> {
+        let Some(rows) = self.rows.as_ref().filter(|rows| rows.ids.len > 0) else { return Ok(true) };
+        let batch: &mut [i64] = scratch.take(rows.ids_per_batch);
+        let mut distinct = true;
+        for first in (0..rows.ids.len).step_by(batch.len()) {
+            for (index, id) in batch.iter_mut().enumerate() {
+                *id = rows.ids.integer(memory, first + index);
+                ensure!((0..rows.count as i64).contains(id), "row {id} is not in a table of {} rows", rows.count);
+            }
+            batch.sort_unstable();
+            distinct &= batch.windows(2).all(|pair| pair[0] != pair[1]);
+        }
+        Ok(distinct)
+    }
+
+    /// The byte offset of a value, and how many from there on are in the same run.
+    #[inline]
+    pub(super) fn locate(&self, memory: &Memory, index: usize) -> (usize, usize) {
+        let (run_len, stride) = self.run;
+        let (mut rest, within) = if index < run_len { (0, index) } else { (index / run_len, index % run_len) };
+        let mut offset = self.offset + (within >> self.dtype.block_len().trailing_zeros()) * stride;
+        for &(len, stride) in &self.outer {
+            let (above, here) = if rest < len { (0, rest) } else { (rest / len, rest % len) };
+            (offset, rest) = (offset + here * stride, above);
+        }
+        match &self.rows {
+            None => (offset, run_len - within),
+            Some(rows) => {
+                let id = rows.ids.integer(memory, index / rows.row_len) as usize;
+                (offset + id * rows.stride, (run_len - within).min(rows.row_len - index % rows.row_len))
+            }
+        }
+    }
+
+    /// The runs of the `len` values from `start`, which lie on the edges of blocks.
+    #[inline]
+    pub(super) fn runs<'a>(&'a self, memory: &'a Memory, start: usize, len: usize) -> impl Iterator<Item = Run> + 'a {
+        let mut done = 0;
+        std::iter::from_fn(move || {
+            let (offset, left) = (done < len).then(|| self.locate(memory, start + done))?;
+            let values = done..len.min(done + left);
+            done = values.end;
+            Some(Run { values, offset, stride: self.run.1 })
+        })
+    }
+
+    /// One value of an integer view.
+    pub(super) fn integer(&self, memory: &Memory, index: usize) -> i64 {
+        let bytes = memory.read(self.storage, self.locate(memory, index).0, self.dtype.block_bytes());
+        if self.dtype == DType::I32 { pod_read_unaligned::<i32>(bytes).into() } else { pod_read_unaligned(bytes) }
+    }
+
+    /// The values from `start`: borrowed if they are dense `f32`, and otherwise loaded into `spare`.
+    #[inline]
+    pub(super) fn fetch<'a>(&self, context: Context<'a>, start: usize, spare: &'a mut [f32]) -> &'a [f32] {
+        let (offset, left) = self.locate(context.memory, start);
+        if self.dtype == DType::F32 && self.run.1 == size_of::<f32>() && left >= spare.len() {
+            return cast_slice(context.memory.read(self.storage, offset, size_of_val(spare)));
+        }
+        self.load(context, start, spare);
+        spare
+    }
+
+    pub(super) fn load(&self, Context { token, memory, .. }: Context, start: usize, into: &mut [f32]) {
+        let (block_len, block_bytes) = (self.dtype.block_len(), self.dtype.block_bytes());
+        for Run { values, offset, stride } in self.runs(memory, start, into.len()) {
+            let into = &mut into[values];
+            let read =
+                |block: usize, blocks: usize| memory.read(self.storage, offset + block * stride, blocks * block_bytes);
+            if stride == block_bytes {
+                decode(token, self.dtype, read(0, into.len() >> block_len.trailing_zeros()), into);
+            } else if self.dtype == DType::F32 {
+                into.iter_mut().enumerate().for_each(|(index, value)| *value = pod_read_unaligned(read(index, 1)));
+            } else {
+                let blocks = into.chunks_exact_mut(block_len).enumerate();
+                blocks.for_each(|(index, block)| decode(token, self.dtype, read(index, 1), block));
+            }
+        }
+    }
+
+    /// # Safety
+    /// No other task of the step may touch these values.
+    pub(super) unsafe fn store(&self, Context { token, memory, .. }: Context, start: usize, from: &[f32]) {
+        let (block_len, block_bytes) = (self.dtype.block_len(), self.dtype.block_bytes());
+        for Run { values, offset, stride } in self.runs(memory, start, from.len()) {
+            let together = if stride == block_bytes { values.len() } else { block_len };
+            let bytes = (together >> block_len.trailing_zeros()) * block_bytes;
+            for (index, from) in from[values].chunks(together).enumerate() {
+                // SAFETY: these are the bytes of the caller's values, and an output's values share no bytes.
+                encode(token, self.dtype, from, unsafe { memory.write(self.storage, offset + index * stride, bytes) });
+            }
+        }
+    }
+}
+
+const WHOLE_BLOCKS: &str = "a checked program has whole blocks of a float or quantized type here";
+
+#[inline]
+pub(super) fn decode(token: Token, dtype: DType, bytes: &[u8], into: &mut [f32]) {
+    match dtype {
+        DType::F32 => cast_slice_mut(into).copy_from_slice(bytes),
+        DType::F16 if into.len().is_multiple_of(LANES) => with_simd!(token, |s| {
+            vectorized!(s, {
+                for (into, halves) in into.as_chunks_mut().0.iter_mut().zip(bytes.as_chunks().0) {
+                    *into = s.store(s.load_f16(halves));
+                }
+            })
+        }),
+        _ => tensorite_quant::dequantize(dtype, bytes, into).expect(WHOLE_BLOCKS),
+    }
+}
+
+#[inline]
+fn encode(token: Token, dtype: DType, from: &[f32], bytes: &mut [u8]) {
+    match dtype {
+        DType::F32 => bytes.copy_from_slice(cast_slice(from)),
+        DType::F16 if from.len().is_multiple_of(LANES) => with_simd!(token, |s| {
+            vectorized!(s, {
+                for (halves, from) in bytes.as_chunks_mut().0.iter_mut().zip(from.as_chunks().0) {
+                    *halves = s.store_f16(s.load(from));
+                }
+            })
+        }),
+        _ => tensorite_quant::quantize(dtype, from, bytes).expect(WHOLE_BLOCKS),
+    }
+}

@@ -1,0 +1,160 @@
+//! The K-quants: blocks of 256 values, with a small integer scale for each run.
+
+#![allow(non_camel_case_types)]
+
+use super::{Block, Fields, Quantized};
+use crate::simd::Simd;
+use std::ops::Range;
+use tensorite_base::DType;
+
+macro_rules! formats {
+    ($($name:ident: $halves:expr;)+) => {$(
+        pub(in super::super) struct $name;
+
+        impl Fields for $name {
+            const DTYPE: DType = DType::$name;
+            const HALVES: Range<usize> = $halves;
+        }
+    )+};
+}
+
+formats! {
+    Q2_K: 80..84;
+    Q3_K: 108..110;
+    Q4_K: 0..4;
+    Q5_K: 0..4;
+    Q6_K: 208..210;
+}
+
+/// Where a group of a run of 16 lies: which 32 values of the block, and which byte among 32.
+#[inline(always)]
+fn in_thirty_two(run: usize, group: usize) -> (usize, usize) {
+    (run / 2, 16 * (run % 2) + 4 * group)
+}
+
+/// Of 64 bytes at `offset`, each 32 hold two bits of four times 32 values.
+#[inline(always)]
+fn two_bits<S: Simd>(block: Block<S>, offset: usize, run: usize, group: usize, to: usize) -> S::Int {
+    let (part, byte) = in_thirty_two(run, group);
+    block.bits(offset + 32 * (part / 4) + byte, 2 * (part % 4), 2, to)
+}
+
+/// Of 128 bytes at `offset`, each 32 hold the nibbles of two runs of 32.
+#[inline(always)]
+fn nibbles<S: Simd>(block: Block<S>, offset: usize, run: usize, group: usize) -> S::Int {
+    block.bits(offset + 32 * (run / 2) + 4 * group, 4 * (run % 2), 4, 0)
+}
+
+/// Q4_K's and Q5_K's 6-bit scales (`kind` 0) or minimums (1). The last four borrow the first four's top bits.
+#[inline(always)]
+fn six_bits<S: Simd>(block: Block<S>, kind: usize, quad: usize) -> S::Int {
+    let first_four = 4 + 4 * kind;
+    match quad {
+        0 => block.bits(first_four, 0, 6, 0),
+        _ => block.s.or(block.bits(12, 4 * kind, 4, 0), block.bits(first_four, 6, 2, 4)),
+    }
+}
+
+/// A block stores its minimums as multiples of a second scale, to be subtracted.
+#[inline(always)]
+fn negated<S: Simd>(block: Block<S>, scale_offset: usize, multiples: S::Int, run: usize) -> S::Float {
+    let s = block.s;
+    s.mul(s.sub(s.zero(), block.half(scale_offset)), s.byte_to_float(multiples, run % 4))
+}
+
+impl Quantized for Q2_K {
+    const RUN: usize = 16;
+    const HAS_MINIMUM: bool = true;
+
+    #[inline(always)]
+    fn codes<S: Simd>(block: Block<S>, run: usize, group: usize) -> S::Int {
+        two_bits(block, 16, run, group, 0)
+    }
+
+    #[inline(always)]
+    fn run_scales<S: Simd>(block: Block<S>, quad: usize) -> S::Int {
+        block.bits(4 * quad, 0, 4, 0)
+    }
+
+    #[inline(always)]
+    fn minimum<S: Simd>(block: Block<S>, run: usize) -> S::Float {
+        negated(block, 82, block.bits(run / 4 * 4, 4, 4, 0), run)
+    }
+}
+
+impl Quantized for Q3_K {
+    const RUN: usize = 16;
+    const OFFSET: i32 = 4;
+
+    #[inline(always)]
+    fn codes<S: Simd>(block: Block<S>, run: usize, group: usize) -> S::Int {
+        let (part, byte) = in_thirty_two(run, group);
+        block.s.or(two_bits(block, 32, run, group, 0), block.bits(byte, part, 1, 2))
+    }
+
+    #[inline(always)]
+    fn run_scales<S: Simd>(block: Block<S>, quad: usize) -> S::Int {
+        let s = block.s;
+        let unsigned = s.or(block.bits(96 + 4 * (quad % 2), 4 * (quad / 2), 4, 0), block.bits(104, 2 * quad, 2, 4));
+        s.add_bytes(unsigned, s.repeat([-32i8 as u8; 16]))
+    }
+}
+
+impl Quantized for Q4_K {
+    const HAS_MINIMUM: bool = true;
+
+    #[inline(always)]
+    fn codes<S: Simd>(block: Block<S>, run: usize, group: usize) -> S::Int {
+        nibbles(block, 16, run, group)
+    }
+
+    #[inline(always)]
+    fn run_scales<S: Simd>(block: Block<S>, quad: usize) -> S::Int {
+        six_bits(block, 0, quad)
+    }
+
+    #[inline(always)]
+    fn minimum<S: Simd>(block: Block<S>, run: usize) -> S::Float {
+        negated(block, 2, six_bits(block, 1, run / 4), run)
+    }
+}
+
+impl Quantized for Q5_K {
+    // The format has no offset, but uncentred codes would overflow a word. The minimum puts it back.
+    const OFFSET: i32 = 16;
+    const HAS_MINIMUM: bool = true;
+
+    #[inline(always)]
+    fn codes<S: Simd>(block: Block<S>, run: usize, group: usize) -> S::Int {
+        block.s.or(nibbles(block, 48, run, group), block.bits(16 + 4 * group, run, 1, 4))
+    }
+
+    #[inline(always)]
+    fn run_scales<S: Simd>(block: Block<S>, quad: usize) -> S::Int {
+        six_bits(block, 0, quad)
+    }
+
+    #[inline(always)]
+    fn minimum<S: Simd>(block: Block<S>, run: usize) -> S::Float {
+        let s = block.s;
+        let offset = s.mul(Self::scale(block), s.splat(Self::OFFSET as f32));
+        s.mul_add(offset, s.byte_to_float(Self::run_scales(block, run / 4), run % 4), Q4_K::minimum(block, run))
+    }
+}
+
+impl Quantized for Q6_K {
+    const RUN: usize = 16;
+    const OFFSET: i32 = 32;
+
+    #[inline(always)]
+    fn codes<S: Simd>(block: Block<S>, run: usize, group: usize) -> S::Int {
+        let (part, byte) = in_thirty_two(run, group);
+        let low = block.bits(64 * (part / 4) + 32 * (part % 2) + byte, 4 * (part / 2 % 2), 4, 0);
+        block.s.or(low, two_bits(block, 128, run, group, 4))
+    }
+
+    #[inline(always)]
+    fn run_scales<S: Simd>(block: Block<S>, quad: usize) -> S::Int {
+        block.word(192 + 4 * quad)
+    }
+}

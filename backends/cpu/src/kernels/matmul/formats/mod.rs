@@ -1,0 +1,108 @@
+//! What the kernels need to know of each weight format: how to get its codes and scales out of a packed block.
+//!
+//! Every quantized format is `scale · run scale · (code - OFFSET) + minimum`. A *run* is the 16 or 32 values that
+//! share all but their code, and a *group* is four values of a run: the bytes of one lane. The layouts themselves
+//! are described in `tensorite-quant`.
+
+pub(super) mod floats;
+pub(super) mod k_quants;
+pub(super) mod simple;
+
+use crate::simd::{LANES, Simd};
+use std::ops::Range;
+use tensorite_base::DType;
+
+/// Evaluates an expression with a type named after a weight's format: the first for floats, the second for the rest.
+macro_rules! with_format {
+    ($dtype:expr, |$format:ident| $body:expr) => {
+        with_format!($dtype, |$format| $body, $body)
+    };
+    ($dtype:expr, |$format:ident| $float:expr, $quantized:expr) => {
+        with_format!(@ $dtype, $format,
+            $float => floats: F32 F16 BF16;
+            $quantized => simple: Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 IQ4_NL;
+            $quantized => k_quants: Q2_K Q3_K Q4_K Q5_K Q6_K;)
+    };
+    (@ $dtype:expr, $format:ident, $($body:expr => $module:ident: $($name:ident)+;)+) => {
+        match $dtype {
+            $($(tensorite_base::DType::$name => {
+                #[allow(dead_code)]
+                type $format = $crate::kernels::matmul::formats::$module::$name;
+                Some($body)
+            })+)+
+            _ => None,
+        }
+    };
+}
+
+/// How a format's blocks are cut into fields for packing.
+pub(super) trait Fields {
+    const DTYPE: DType;
+    /// The bytes that are 16-bit floats, at a block's start or end. The others are taken four at a time.
+    const HALVES: Range<usize>;
+    /// The offset of 32 single bits, one for each value, which packing sorts by byte to match the codes.
+    const HIGH_BITS: Option<usize> = None;
+
+    const LEN: usize = Self::DTYPE.block_len();
+    const BYTES: usize = Self::DTYPE.block_bytes();
+}
+
+/// A format whose products are computed in integers.
+pub(super) trait Quantized: Fields {
+    /// Values in a run.
+    const RUN: usize = 32;
+    /// Subtracted from each code. The centred codes of a run, times 127, must sum to less than 2¹⁶ in magnitude, as
+    /// AVX2 keeps half of that sum in each of two words.
+    const OFFSET: i32 = 0;
+    /// Whether codes are signed, and use their whole byte.
+    const SIGNED: bool = false;
+    const HAS_MINIMUM: bool = false;
+
+    fn codes<S: Simd>(block: Block<S>, run: usize, group: usize) -> S::Int;
+
+    #[inline(always)]
+    fn scale<S: Simd>(block: Block<S>) -> S::Float {
+        block.half(Self::HALVES.start)
+    }
+
+    /// For blocks of several runs: the scales of runs `4 * quad..`, as four signed bytes.
+    #[inline(always)]
+    fn run_scales<S: Simd>(block: Block<S>, _quad: usize) -> S::Int {
+        block.s.splat_int(0x0101_0101)
+    }
+
+    #[inline(always)]
+    fn minimum<S: Simd>(block: Block<S>, _run: usize) -> S::Float {
+        block.s.zero()
+    }
+}
+
+/// One block of each row of a panel. Fields are named by their offset in a standard block.
+#[derive(Clone, Copy)]
+pub(super) struct Block<'a, S> {
+    pub s: S,
+    pub bytes: &'a [u8],
+}
+
+impl<S: Simd> Block<'_, S> {
+    #[inline(always)]
+    pub(super) fn field<const N: usize>(&self, offset: usize) -> &[u8; N] {
+        self.bytes[LANES * offset..].first_chunk().expect("a field lies within its block")
+    }
+
+    #[inline(always)]
+    pub(super) fn half(self, offset: usize) -> S::Float {
+        self.s.load_f16(self.field(offset))
+    }
+
+    #[inline(always)]
+    pub(super) fn word(self, offset: usize) -> S::Int {
+        self.s.load_int(self.field(offset))
+    }
+
+    /// Bits `from..from + width` of each of the four bytes at `offset`, moved to bit `to`.
+    #[inline(always)]
+    pub(super) fn bits(self, offset: usize, from: usize, width: usize, to: usize) -> S::Int {
+        self.s.bit_field(self.word(offset), from, width, to)
+    }
+}

@@ -1,0 +1,237 @@
+//! Matrix products, plain and with experts, with their prologue and epilogues.
+//!
+//! A step has two passes. The first runs the prologue on each input row and stores it as [`activations`]. In the
+//! second, a task takes a block of those rows and a strip of one weight's rows, sums their products into a tile in
+//! the cache ([`integer`] or [`float`]), and sends each row of the tile through the epilogue to memory.
+
+#[macro_use]
+mod formats;
+
+mod activations;
+mod float;
+mod integer;
+mod panel;
+mod routing;
+mod slab;
+mod strip;
+mod weight;
+
+pub(crate) use panel::Packing;
+
+use super::layout::Layout;
+use super::stages::{Piece, Stages, sink_layout};
+use super::{Context, CpuKernel, Needs, VALUES_PER_TASK, for_each_piece, least_common_multiple, pieces, rope};
+use crate::memory::Disjoint;
+use crate::pool::Pool;
+use crate::region::Scratch;
+use crate::simd::{Floats, LANES, Token};
+use activations::Form;
+use panel::SLAB;
+use routing::{Routes, Routing};
+use std::ops::Range;
+use strip::{Tile, Tokens};
+use tensorite_base::{Error, Result, View};
+use tensorite_plan::Products;
+use weight::Weight;
+
+/// The rows of weights in a task are a multiple of this: four panels, the most that a kernel takes at once.
+const STRIP: usize = 4 * LANES;
+/// An epilogue that needs wider strips than this is declined: its tile would leave the cache.
+const WIDEST_STRIP: usize = 512;
+/// The most rows by which a kernel's last tile overshoots its block.
+const SPARE_ROWS: usize = 5;
+
+pub(crate) struct MatMul {
+    input: Layout,
+    prologue: Stages,
+    depth: usize,
+    routing: Routing,
+    /// The forms in which the weights want the input.
+    forms: Vec<Form>,
+    products: Vec<Product>,
+    tables: rope::Tables,
+}
+
+struct Product {
+    weight: Weight,
+    gate: Option<(Weight, Stages)>,
+    epilogue: Stages,
+    sink: Layout,
+    /// The rows of weights in a task.
+    strip: usize,
+}
+
+/// The prepared input, with one list of records for each form.
+struct Prepared<'a> {
+    routes: Routes<'a>,
+    records: &'a [i32],
+}
+
+impl MatMul {
+    pub(crate) fn new(all: &Products, token: Token) -> Result<Self> {
+        let (shape, mut tables) = (all.shape, rope::Tables::default());
+        let depth = shape.row_len();
+        // With experts, the matrices are the weights' own; without, the input's batches choose among them.
+        let batches =
+            if all.experts.is_some() { &all.products[0].weight.shape[..1] } else { &shape[..shape.len() - 2] };
+        let rows = shape[..shape.len() - 1].iter().product();
+        let routing =
+            Routing { rows, matrices: batches.iter().product(), experts: all.experts.as_ref().map(Layout::of) };
+        let prologue = Stages::new(&all.prologue, &mut tables)?;
+        let mut fits = depth.is_multiple_of(prologue.granule);
+        let mut products = Vec::new();
+        for product in &all.products {
+            let weight = Weight::new(&product.weight, batches, token)?;
+            let gate = match &product.gate {
+                Some(gate) => {
+                    Some((Weight::new(&gate.weight, batches, token)?, Stages::new(&gate.stages, &mut tables)?))
+                }
+                None => None,
+            };
+            let (epilogue, sink) =
+                (Stages::new(&product.epilogue.stages, &mut tables)?, sink_layout(&product.epilogue.sink));
+            let edges = [epilogue.granule, gate.as_ref().map_or(1, |gate| gate.1.granule), sink.dtype.block_len()];
+            let granule = edges.into_iter().fold(1, least_common_multiple);
+            let strip = least_common_multiple(granule, STRIP);
+            fits &= strip <= WIDEST_STRIP && weight.rows.is_multiple_of(granule);
+            fits &= all.experts.is_none() || product.weight.shape[..1] == *batches;
+            products.push(Product { weight, gate, epilogue, sink, strip });
+        }
+        if !fits {
+            return Err(Error::unsupported("a stage needs more values at once than one task of the product has"));
+        }
+        let mut forms = Vec::new();
+        for weight in products.iter().flat_map(Product::weights) {
+            forms.extend(Some(weight.form).filter(|form| !forms.contains(form)));
+        }
+        Ok(Self { input: Layout::of(&all.input), prologue, depth, routing, forms, products, tables })
+    }
+
+    /// Where a form's records start, or with `None` where all end.
+    fn records_start(&self, form: Option<Form>) -> usize {
+        let records = self.depth.div_ceil(SLAB).saturating_mul(self.routing.rows).saturating_add(SPARE_ROWS);
+        let earlier = self.forms.iter().take_while(|&&other| Some(other) != form);
+        records.saturating_mul(earlier.map(|form| form.record_len()).sum())
+    }
+
+    fn prepare(&self, context: Context, pool: &mut Pool, routes: &Routes, records: &mut [i32]) {
+        let (depth, rows, records) = (self.depth, self.routing.rows, Disjoint::new(records));
+        for_each_piece(pool, rows, 2 * VALUES_PER_TASK / depth + 1, |slots, mut scratch| {
+            let (row, spare) = (scratch.take(depth), scratch.take(depth));
+            for slot in slots {
+                let start = routes.rows[slot] * depth;
+                let values = if self.prologue.is_empty() {
+                    self.input.fetch(context, start, row)
+                } else {
+                    self.input.load(context, start, row);
+                    self.prologue.apply(context, Piece { start, values: row, gate: &[], spare });
+                    &*row
+                };
+                for &form in &self.forms {
+                    let (first, len) = (self.records_start(Some(form)), form.record_len());
+                    for (slab, values) in values.chunks(SLAB).enumerate() {
+                        let at = first + (slab * rows + slot) * len;
+                        // SAFETY: each task has slots of its own.
+                        form.prepare(context.token, values, unsafe { records.part(at..at + len) });
+                    }
+                }
+            }
+        });
+    }
+
+    /// Computes and stores one block's products with some rows of one weight.
+    fn compute(
+        &self,
+        context: Context,
+        input: &Prepared,
+        block: usize,
+        product: &Product,
+        strip: Range<usize>,
+        mut scratch: Scratch,
+    ) {
+        let [matrix, first, count] = input.routes.blocks[block];
+        let stride = product.strip / LANES;
+        let [sums, gates] = [(); 2].map(|()| scratch.take::<Floats>((count + SPARE_ROWS) * stride));
+        let spare = scratch.take(product.strip);
+        for (weight, sums) in product.weights().zip([&mut *sums, &mut *gates]) {
+            sums.fill([0.0; LANES]);
+            if matrix < self.routing.matrices && self.depth > 0 {
+                let len = weight.form.record_len();
+                let records = &input.records[self.records_start(Some(weight.form)) + first * len..];
+                let tokens = Tokens { records, slab_stride: self.routing.rows * len, count };
+                weight.multiply(context, matrix, strip.clone(), tokens, Tile { sums, stride }, Scratch(scratch.0));
+            }
+        }
+        let tile_rows = sums.chunks_exact_mut(stride).zip(gates.chunks_exact_mut(stride));
+        for (row, (values, gate)) in input.routes.rows[first..][..count].iter().zip(tile_rows) {
+            let start = row * product.weight.rows + strip.start;
+            let [values, gate] = [values, gate].map(|vectors| &mut vectors.as_flattened_mut()[..strip.len()]);
+            if let Some((_, stages)) = &product.gate {
+                stages.apply(context, Piece { start, values: gate, gate: &[], spare });
+            }
+            product.epilogue.apply(context, Piece { start, values, gate, spare });
+            // SAFETY: each task has a block and a strip of its own, and there is one task if two ids name one row.
+            unsafe { product.sink.store(context, start, values) };
+        }
+    }
+}
+
+impl Product {
+    fn weights(&self) -> impl Iterator<Item = &Weight> {
+        [&self.weight].into_iter().chain(self.gate.as_ref().map(|gate| &gate.0))
+    }
+
+    fn strips(&self) -> usize {
+        self.weight.rows.div_ceil(self.strip)
+    }
+}
+
+impl CpuKernel for MatMul {
+    fn needs(&self) -> Needs {
+        let checks: usize = self.products.iter().map(|product| product.sink.check_bytes()).sum();
+        let strip = self.products.iter().map(|product| product.strip).fold(0, usize::max);
+        let tiles =
+            2 * Scratch::size::<f32>((self.routing.block_rows() + SPARE_ROWS) * strip) + Scratch::size::<f32>(strip);
+        Needs {
+            shared: checks + self.routing.scratch_bytes() + Scratch::size::<i32>(self.records_start(None)),
+            per_thread: (tiles + weight::SCRATCH_BYTES).max(2 * Scratch::size::<f32>(self.depth)),
+        }
+    }
+
+    fn packed_views(&self) -> Vec<(View, Packing)> {
+        let views = self.products.iter().flat_map(Product::weights).map(|weight| weight.view);
+        views.filter_map(|view| Some((view, Packing::of_view(&view)?))).collect()
+    }
+
+    fn tables(&self) -> Option<&rope::Tables> {
+        Some(&self.tables)
+    }
+
+    fn run(&self, context: Context, pool: &mut Pool, mut shared: Scratch) -> Result<()> {
+        let mut distinct = true;
+        for product in &self.products {
+            distinct &= product.sink.check_ids(context.memory, &mut shared)?;
+        }
+        let routes = self.routing.route(context.memory, &mut shared)?;
+        let records = shared.take(self.records_start(None));
+        if self.depth > 0 {
+            self.prepare(context, pool, &routes, records);
+        }
+        let input = Prepared { routes, records };
+        let strips: usize = self.products.iter().map(Product::strips).sum();
+        let tasks = input.routes.blocks.len() * strips;
+        for_each_piece(pool, tasks, if distinct { 1 } else { tasks }, |tasks, scratch| {
+            for task in tasks {
+                let (mut products, mut index) = (&self.products[..], task % strips);
+                while index >= products[0].strips() {
+                    (products, index) = (&products[1..], index - products[0].strips());
+                }
+                let product = &products[0];
+                let strip =
+                    pieces(index * product.strip..product.weight.rows, product.strip).next().unwrap_or_default();
+                self.compute(context, &input, task / strips, product, strip, Scratch(scratch.0));
+            }
+        });
+        Ok(())
+    }
+}

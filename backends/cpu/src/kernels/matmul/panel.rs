@@ -1,0 +1,125 @@
+//! Packing: 16 rows of weights become a *panel*, in which each row is one lane.
+//!
+//! A packed block is the standard block with every field, a 16-bit float or four bytes, replaced by that field of
+//! all 16 rows. So the field at offset `o` lies at `16 * o`, the size is unchanged, and one load gives a vector that
+//! needs no shuffle and whose sums need no horizontal addition. Rows that fill no panel keep the standard layout.
+
+use super::formats::Fields;
+use crate::memory::Memory;
+use crate::simd::LANES;
+use tensorite_base::{DType, StorageId, TensorType, View};
+
+/// The columns that the kernels take at once. A panel's part of this depth is a *slab*.
+pub(super) const SLAB: usize = 256;
+
+/// The most bytes that a slab takes.
+pub(super) const SLAB_BYTES: usize = LANES * SLAB * size_of::<f32>();
+
+/// What one panel holds.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Packing {
+    dtype: DType,
+    row_bytes: usize,
+}
+
+impl Packing {
+    fn of_rows(ty: TensorType) -> Option<Self> {
+        let row_bytes = ty.dtype.row_bytes(ty.shape.row_len()).ok().filter(|&bytes| bytes > 0)?;
+        with_format!(ty.dtype, |F| Self { dtype: ty.dtype, row_bytes }).filter(|_| ty.shape.len() >= 2)
+    }
+
+    /// How to pack a whole weight, unless it has no panel or one would straddle two matrices.
+    pub(crate) fn of_weight(ty: TensorType) -> Option<Self> {
+        let packing = Self::of_view(&View::contiguous(StorageId(0), ty))?;
+        (ty.shape.elements() / ty.shape.row_len() >= LANES).then_some(packing)
+    }
+
+    /// The packing of its storage in which a view's matrices are runs of panels, if there is one.
+    pub(crate) fn of_view(view: &View) -> Option<Self> {
+        let packing = Self::of_rows(view.ty())?;
+        let rows = view.rank() - 2;
+        let moving = (0..rows).filter(|&axis| view.shape[axis] > 1);
+        let mut starts = moving.map(|axis| view.strides[axis]).chain([view.offset]);
+        let dense = view.has_dense_rows() && (view.shape[rows] <= 1 || view.strides[rows] == packing.row_bytes);
+        (dense && starts.all(|bytes| bytes.is_multiple_of(packing.panel_bytes()))).then_some(packing)
+    }
+
+    pub(crate) fn panel_bytes(self) -> usize {
+        LANES.saturating_mul(self.row_bytes)
+    }
+
+    pub(crate) fn pack(self, rows: &[u8], panel: &mut [u8]) {
+        // Slab by slab, so that the 16 passes over it stay in the first-level cache.
+        let piece = SLAB / self.dtype.block_len() * self.dtype.block_bytes();
+        for (index, slab) in panel.chunks_mut(LANES * piece).enumerate() {
+            for (lane, row) in rows.chunks_exact(self.row_bytes).enumerate() {
+                pack_row(self.dtype, &row[index * piece..][..slab.len() / LANES], lane, slab);
+            }
+        }
+    }
+
+    pub(crate) fn unpack(self, panel: &[u8], rows: &mut [u8]) {
+        for (lane, row) in rows.chunks_exact_mut(self.row_bytes).enumerate() {
+            with_format!(self.dtype, |F| from_lane::<F>(panel, lane, row));
+        }
+    }
+
+    /// The standard bytes of the row at `offset`, unpacked into `spare` if need be.
+    pub(crate) fn row<'a>(
+        self,
+        memory: &'a Memory,
+        storage: StorageId,
+        offset: usize,
+        spare: &'a mut [u8],
+    ) -> &'a [u8] {
+        if !memory.is_packed(storage, offset) {
+            return memory.read(storage, offset, self.row_bytes);
+        }
+        let (within, row) = (offset % self.panel_bytes(), &mut spare[..self.row_bytes]);
+        let panel = memory.read(storage, offset - within, self.panel_bytes());
+        with_format!(self.dtype, |F| from_lane::<F>(panel, within / self.row_bytes, row));
+        row
+    }
+}
+
+/// Writes whole standard blocks into one lane of as many packed ones.
+pub(super) fn pack_row(dtype: DType, row: &[u8], lane: usize, packed: &mut [u8]) {
+    with_format!(dtype, |F| into_lane::<F>(row, lane, packed));
+}
+
+/// The offsets of a block's 16-bit fields, and of its four-byte fields.
+#[inline(always)]
+fn fields<F: Fields>() -> [impl Iterator<Item = usize>; 2] {
+    let words = if F::HALVES.start == 0 { F::HALVES.end..F::BYTES } else { 0..F::HALVES.start };
+    [(F::HALVES, 2), (words, 4)]
+        .map(|(range, size)| (0..range.len() / size).map(move |index| range.start + size * index))
+}
+
+fn into_lane<F: Fields>(row: &[u8], lane: usize, packed: &mut [u8]) {
+    let lane = lane % LANES;
+    for (block, packed) in row.chunks_exact(F::BYTES).zip(packed.chunks_exact_mut(LANES * F::BYTES)) {
+        let [halves, words] = fields::<F>();
+        halves.for_each(|at| packed[LANES * at + 2 * lane..][..2].copy_from_slice(&block[at..][..2]));
+        words.for_each(|at| packed[LANES * at + 4 * lane..][..4].copy_from_slice(&block[at..][..4]));
+        if let Some(at) = F::HIGH_BITS {
+            // Bit `4 * group + byte` moves to bit `group` of that byte. The product spreads four bits over four bytes.
+            let bits: u32 = bytemuck::pod_read_unaligned(&block[at..][..4]);
+            let spread = |group: u32| (((bits >> (4 * group) & 0xf) * 0x0020_4081) & 0x0101_0101) << group;
+            packed[LANES * at + 4 * lane..][..4].copy_from_slice(&(0..8).map(spread).sum::<u32>().to_le_bytes());
+        }
+    }
+}
+
+fn from_lane<F: Fields>(packed: &[u8], lane: usize, row: &mut [u8]) {
+    let lane = lane % LANES;
+    for (block, packed) in row.chunks_exact_mut(F::BYTES).zip(packed.chunks_exact(LANES * F::BYTES)) {
+        let [halves, words] = fields::<F>();
+        halves.for_each(|at| block[at..][..2].copy_from_slice(&packed[LANES * at + 2 * lane..][..2]));
+        words.for_each(|at| block[at..][..4].copy_from_slice(&packed[LANES * at + 4 * lane..][..4]));
+        if let Some(at) = F::HIGH_BITS {
+            let sorted: u32 = bytemuck::pod_read_unaligned(&block[at..][..4]);
+            let bits: u32 = (0..32).map(|bit| (sorted >> (8 * (bit % 4) + bit / 4) & 1) << bit).sum();
+            block[at..][..4].copy_from_slice(&bits.to_le_bytes());
+        }
+    }
+}

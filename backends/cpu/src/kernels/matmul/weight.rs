@@ -1,0 +1,65 @@
+//! A product's weights, and the kernel for their format.
+
+use super::activations::Form;
+use super::panel::SLAB_BYTES;
+use super::strip::{Strip, Tile, Tokens};
+use super::{float, integer, slab};
+use crate::kernels::Context;
+use crate::region::Scratch;
+use crate::simd::{Simd, Token};
+use std::ops::Range;
+use tensorite_base::{DType, Dims, Error, Result, View};
+
+/// The most scratch that any kernel takes: four slabs of `f32`, packed on the fly.
+pub(super) const SCRATCH_BYTES: usize = 4 * SLAB_BYTES;
+
+type Kernel = Box<dyn Fn(Strip, Tokens, Tile, Scratch) + Send + Sync>;
+
+pub(super) struct Weight {
+    pub view: View,
+    /// The rows of one matrix.
+    pub rows: usize,
+    pub form: Form,
+    /// The lengths of the input's batch axes, each a multiple of the view's.
+    batches: Dims,
+    kernel: Kernel,
+}
+
+fn select<S: Simd>(s: S, dtype: DType) -> Option<(Form, Kernel)> {
+    fn bind<S: Simd>(s: S, kernel: fn(S, Strip, Tokens, Tile, Scratch)) -> Kernel {
+        Box::new(move |strip, tokens, tile, scratch| kernel(s, strip, tokens, tile, scratch))
+    }
+    with_format!(
+        dtype,
+        |F| (Form::Floats, bind(s, float::run::<S, F>)),
+        (slab::form::<S, F>(), bind(s, integer::run::<S, F>))
+    )
+}
+
+impl Weight {
+    pub(super) fn new(view: &View, batches: &[usize], token: Token) -> Result<Self> {
+        let (form, kernel) = with_simd!(token, |s| select(s, view.dtype)).ok_or_else(|| {
+            Error::unsupported(format!("the CPU back end has no product with {} weights", view.dtype))
+        })?;
+        Ok(Self { view: *view, rows: view.shape[view.rank() - 2], form, batches: Dims::new(batches)?, kernel })
+    }
+
+    /// Adds to a tile the tokens' products with some `rows` of the matrix that their batch meets.
+    pub(super) fn multiply(
+        &self,
+        context: Context,
+        mut batch: usize,
+        rows: Range<usize>,
+        tokens: Tokens,
+        tile: Tile,
+        scratch: Scratch,
+    ) {
+        let view = &self.view;
+        let mut offset = view.offset + rows.start * view.strides[self.batches.len()];
+        for (axis, &len) in self.batches.iter().enumerate().rev() {
+            offset += batch % len / (len / view.shape[axis]) * view.strides[axis];
+            batch /= len;
+        }
+        (self.kernel)(Strip { memory: context.memory, view, offset, rows: rows.len() }, tokens, tile, scratch);
+    }
+}

@@ -1,0 +1,29 @@
+//! The one place that picks a kernel. What the device supports and which fusions it accepts both follow from it.
+
+use crate::kernels::{CpuKernel, attention, copy, map, matmul, reduce};
+use crate::simd::Token;
+use tensorite_base::{Error, Instruction, Op, ReduceOp, Result};
+use tensorite_plan::Kernel;
+
+/// The kernel for a step whose output is not empty, or why there is none.
+pub(crate) fn select(kernel: &Kernel, token: Token) -> Result<Box<dyn CpuKernel>> {
+    let Instruction { op, inputs, output } = match kernel {
+        Kernel::Chain { input, chain } => return Ok(Box::new(map::Map::chain(input, chain)?)),
+        Kernel::Products(products) => return Ok(Box::new(matmul::MatMul::new(products, token)?)),
+        Kernel::Single(instruction) => instruction,
+    };
+    let x = &inputs[0];
+    Ok(match *op {
+        Op::Copy if x.dtype == output.dtype || x.dtype.is_integer() || output.dtype.is_integer() => {
+            Box::new(copy::ExactCopy::new(x, output))
+        }
+        Op::Copy => Box::new(map::Map::convert(x, output)),
+        Op::GetRows => Box::new(map::Map::gather(x, &inputs[1], output)),
+        Op::Reduce { op: op @ (ReduceOp::Sum | ReduceOp::Max), axis } => {
+            Box::new(reduce::Reduce::new(op, axis, x, output))
+        }
+        Op::TopK { .. } => Box::new(reduce::TopK::new(x, output)),
+        Op::Attention(params) => attention::select(params, inputs, output)?,
+        _ => return Err(Error::unsupported(format!("the CPU back end has no kernel for {}", op.name()))),
+    })
+}

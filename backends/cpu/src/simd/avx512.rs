@@ -1,0 +1,105 @@
+//! AVX-512 with VNNI. A vector is one register.
+
+use super::{Bytes, Floats, Halves, Simd, avx2};
+use bytemuck::cast;
+use std::arch::x86_64::*;
+
+/// Proof of AVX-512 F, BW, VL and VNNI.
+#[derive(Clone, Copy)]
+pub(crate) struct Avx512(());
+
+impl Avx512 {
+    /// The standard library also asks whether the operating system saves the registers.
+    pub(crate) fn detect() -> Option<Self> {
+        let found = avx2::Avx2::<false>::detect().is_some()
+            && is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vnni");
+        found.then_some(Self(()))
+    }
+}
+
+/// Defines methods whose bodies are intrinsics that touch no memory.
+macro_rules! methods {
+    ($(fn $name:ident($($argument:ident: $ty:ty),*) -> $result:ty = $body:expr;)+) => {$(
+        #[inline(always)]
+        #[allow(unused_unsafe)]
+        fn $name(self, $($argument: $ty),*) -> $result {
+            // SAFETY: the token proves that the processor has the instructions.
+            unsafe { $body }
+        }
+    )+};
+}
+
+impl Simd for Avx512 {
+    type Float = __m512;
+    type Int = __m512i;
+
+    const WIDE_SUMS: bool = true;
+    const REGISTERS: usize = 32;
+
+    #[inline(always)]
+    fn enter<R>(self, body: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
+        fn avx512<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: the token proves these features.
+        unsafe { avx512(body) }
+    }
+
+    methods! {
+        fn splat(value: f32) -> __m512 = _mm512_set1_ps(value);
+        fn load(from: &Floats) -> __m512 = cast(*from);
+        fn load_f16(from: &Halves) -> __m512 = _mm512_cvtph_ps(cast(*from));
+        fn load_bf16(from: &Halves) -> __m512 = cast(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(cast(*from))));
+        fn store(a: __m512) -> Floats = cast(a);
+        fn store_f16(a: __m512) -> Halves = cast(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a));
+
+        fn add(a: __m512, b: __m512) -> __m512 = _mm512_add_ps(a, b);
+        fn sub(a: __m512, b: __m512) -> __m512 = _mm512_sub_ps(a, b);
+        fn mul(a: __m512, b: __m512) -> __m512 = _mm512_mul_ps(a, b);
+        fn div(a: __m512, b: __m512) -> __m512 = _mm512_div_ps(a, b);
+        fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 = _mm512_fmadd_ps(a, b, c);
+        fn max(a: __m512, b: __m512) -> __m512 = _mm512_max_ps(a, b);
+        fn min(a: __m512, b: __m512) -> __m512 = _mm512_min_ps(a, b);
+        fn if_less(a: __m512, b: __m512, then: __m512, otherwise: __m512) -> __m512 =
+            _mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b), otherwise, then);
+        fn sum_each(all: [__m512; 4]) -> [f32; 4] =
+            avx2::sum_eights([fold(all[0]), fold(all[1]), fold(all[2]), fold(all[3])]);
+
+        fn to_bits(a: __m512) -> __m512i = _mm512_castps_si512(a);
+        fn as_float(bits: __m512i) -> __m512 = _mm512_castsi512_ps(bits);
+        fn to_float(a: __m512i) -> __m512 = _mm512_cvtepi32_ps(a);
+
+        fn splat_int(value: i32) -> __m512i = _mm512_set1_epi32(value);
+        fn load_int(from: &Bytes) -> __m512i = cast(*from);
+        fn store_int(a: __m512i) -> Bytes = cast(a);
+
+        fn and(a: __m512i, b: __m512i) -> __m512i = _mm512_and_si512(a, b);
+        fn or(a: __m512i, b: __m512i) -> __m512i = _mm512_or_si512(a, b);
+        fn add_bytes(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi8(a, b);
+        fn add_words(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi16(a, b);
+        fn add_lanes(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi32(a, b);
+        fn sub_lanes(a: __m512i, b: __m512i) -> __m512i = _mm512_sub_epi32(a, b);
+        fn shift_left(a: __m512i, bits: usize) -> __m512i = _mm512_sllv_epi32(a, _mm512_set1_epi32(bits as i32));
+        fn shift_right(a: __m512i, bits: usize) -> __m512i = _mm512_srlv_epi32(a, _mm512_set1_epi32(bits as i32));
+        fn shift_right_signed(a: __m512i, bits: usize) -> __m512i =
+            _mm512_srav_epi32(a, _mm512_set1_epi32(bits as i32));
+        fn upper_bytes(a: __m512i) -> __m512i = _mm512_srai_epi16::<8>(a);
+        fn shuffle(table: __m512i, indices: __m512i) -> __m512i = _mm512_shuffle_epi8(table, indices);
+
+        fn dot_bytes(sum: __m512i, codes: __m512i, values: __m512i) -> __m512i =
+            _mm512_dpbusd_epi32(sum, codes, values);
+        fn dot_words(sum: __m512i, a: __m512i, b: __m512i) -> __m512i = _mm512_dpwssd_epi32(sum, a, b);
+    }
+}
+
+/// The sum of a register's two halves.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn fold(a: __m512) -> __m256 {
+    let upper = _mm256_castpd_ps(_mm512_extractf64x4_pd::<1>(_mm512_castps_pd(a)));
+    _mm256_add_ps(_mm512_castps512_ps256(a), upper)
+}

@@ -1,0 +1,90 @@
+//! Functions of vectors and of slices, built on [`Simd`].
+
+use super::{Floats, LANES, Simd};
+
+/// Adding this to a float below 2²² rounds it to the nearest integer, which then lies in the sum's low bits.
+pub(crate) const ROUNDER: f32 = 12_582_912.0;
+
+/// `eˣ`, within 2 units in the last place. Results below `1e-37` become zero, which keeps slow subnormal numbers
+/// out of the sums that follow.
+#[inline(always)]
+pub(crate) fn exp<S: Simd>(s: S, x: S::Float) -> S::Float {
+    const LEAST: f32 = -86.0;
+    const OVERFLOWS: f32 = 89.0;
+    // ln 2 in two parts; the first has so few bits that its multiples are exact.
+    const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+
+    // x = n ln 2 + r, so eˣ = 2ⁿ eʳ with a small r.
+    let clamped = s.min(s.splat(OVERFLOWS), s.max(s.splat(LEAST), x));
+    let rounded = s.mul_add(clamped, s.splat(std::f32::consts::LOG2_E), s.splat(ROUNDER));
+    let n = s.sub(rounded, s.splat(ROUNDER));
+    let r = s.mul_add(n, s.splat(-LN_2[1]), s.mul_add(n, s.splat(-LN_2[0]), clamped));
+    // 2ⁿ itself may not be a float, so this multiplies 2ⁿ⁻¹ by the Taylor series of 2eʳ.
+    let mut series = s.splat(2.0 / 5040.0);
+    for factorial in [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
+        series = s.mul_add(series, r, s.splat(2.0 / factorial));
+    }
+    let power = s.as_float(s.shift_left(s.add_lanes(s.to_bits(rounded), s.splat_int(126)), 23));
+    s.if_less(x, s.splat(LEAST), s.zero(), s.mul(series, power))
+}
+
+/// `numerator / (1 + e⁻ˣ)`
+#[inline(always)]
+pub(crate) fn times_sigmoid<S: Simd>(s: S, numerator: S::Float, x: S::Float) -> S::Float {
+    s.div(numerator, s.add(s.splat(1.0), exp(s, s.sub(s.zero(), x))))
+}
+
+/// The sum of a vector's lanes.
+#[inline(always)]
+pub(crate) fn sum<S: Simd>(s: S, a: S::Float) -> f32 {
+    s.sum_each([a; 4])[0]
+}
+
+/// A slice's last values that fill no whole vector, followed by `fill`.
+#[inline(always)]
+fn padded(rest: &[f32], fill: f32) -> Floats {
+    let mut lanes = [fill; LANES];
+    lanes[..rest.len()].copy_from_slice(rest);
+    lanes
+}
+
+/// Replaces each value by a function of it.
+#[inline(always)]
+pub(crate) fn map<S: Simd>(s: S, values: &mut [f32], function: impl Fn(S::Float) -> S::Float) {
+    let (vectors, rest) = values.as_chunks_mut();
+    for vector in vectors {
+        *vector = s.store(function(s.load(vector)));
+    }
+    if !rest.is_empty() {
+        let lanes = s.store(function(s.load(&padded(rest, 0.0))));
+        rest.copy_from_slice(&lanes[..rest.len()]);
+    }
+}
+
+/// The sum of a function of each value. The function must map 0 to 0.
+#[inline(always)]
+pub(crate) fn sum_of<S: Simd>(s: S, values: &[f32], function: impl Fn(S::Float) -> S::Float) -> f64 {
+    // Rounding errors grow only within a piece.
+    const PIECE: usize = 64 * LANES;
+    let mut total = 0.0;
+    for piece in values.chunks(PIECE) {
+        let (vectors, rest) = piece.as_chunks();
+        let mut sums = if rest.is_empty() { s.zero() } else { function(s.load(&padded(rest, 0.0))) };
+        for vector in vectors {
+            sums = s.add(sums, function(s.load(vector)));
+        }
+        total += f64::from(sum(s, sums));
+    }
+    total
+}
+
+/// The greatest value that is not NaN, or `-inf`.
+#[inline(always)]
+pub(crate) fn greatest<S: Simd>(s: S, values: &[f32]) -> f32 {
+    let (vectors, rest) = values.as_chunks();
+    let mut lanes = s.splat(f32::NEG_INFINITY);
+    for vector in vectors {
+        lanes = s.max(s.load(vector), lanes);
+    }
+    s.store(lanes).iter().chain(rest).fold(f32::NEG_INFINITY, |most, &value| if value > most { value } else { most })
+}

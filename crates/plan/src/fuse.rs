@@ -1,0 +1,125 @@
+//! Groups instructions into steps, and orders the steps.
+//!
+//! Each instruction has a position, at first its index. A group moves to the index of one of its members, which is
+//! legal if all that it depends on is then before it, and all that depends on it after. That holds for every group
+//! at all times, so sorting by position gives a valid order.
+
+use crate::dependencies::Dependencies;
+use crate::pattern::{Flow, Path};
+use crate::{Kernel, Step};
+use tensorite_base::Program;
+
+/// The most products in one step: room for queries, keys, values and a gate.
+const MAX_PRODUCTS: usize = 4;
+
+struct Fuser<'a> {
+    flow: Flow<'a>,
+    dependencies: Dependencies,
+    accepts: &'a dyn Fn(&Kernel) -> bool,
+    positions: Vec<usize>,
+    free: Vec<bool>,
+}
+
+pub(crate) fn fuse(program: &Program, accepts: &dyn Fn(&Kernel) -> bool) -> Vec<Step> {
+    let count = program.instructions().len();
+    let mut fuser = Fuser {
+        flow: Flow::of(program),
+        dependencies: Dependencies::of(program),
+        accepts,
+        positions: (0..count).collect(),
+        free: program.instructions().iter().map(|instruction| !instruction.output.is_empty()).collect(),
+    };
+    let mut steps = Vec::new();
+    for index in 0..count {
+        if !fuser.free[index] {
+            continue;
+        }
+        let step = fuser.widest(index);
+        let position = fuser.position(&step.instructions).unwrap_or(index);
+        for &member in &step.instructions {
+            (fuser.free[member], fuser.positions[member]) = (false, position);
+        }
+        steps.push(step);
+    }
+    steps.sort_by_key(|step| fuser.positions[step.instructions[0]]);
+    steps
+}
+
+impl Fuser<'_> {
+    /// The widest acceptable step that starts with this instruction.
+    fn widest(&self, index: usize) -> Step {
+        let fused = if self.flow.is_product(index) {
+            self.products(None, self.siblings(index)).or_else(|| self.products(None, vec![index]))
+        } else {
+            let path = self.flow.follow(index, |user| self.free[user]);
+            self.products_after(&path).or_else(|| self.narrow(path, |path| self.flow.chain_step(path)).1)
+        };
+        fused.unwrap_or_else(|| Step {
+            instructions: vec![index],
+            kernel: Kernel::unfused(self.flow.instruction(index)),
+        })
+    }
+
+    fn siblings(&self, product: usize) -> Vec<usize> {
+        self.flow.siblings(product, MAX_PRODUCTS).filter(|&sibling| self.free[sibling]).collect()
+    }
+
+    /// A path as the prologue of the products that are its only users.
+    fn products_after(&self, prologue: &Path) -> Option<Step> {
+        let users = self.flow.users(prologue.last())?;
+        let first = users.first().map(|link| link.0).filter(|&user| self.flow.is_product(user))?;
+        let siblings = self.siblings(first);
+        (siblings.len() == users.len()).then(|| self.products(Some(prologue), siblings))?
+    }
+
+    /// Products together, each with the longest epilogue that is acceptable for it alone.
+    fn products(&self, prologue: Option<&Path>, heads: Vec<usize>) -> Option<Step> {
+        let longest = |head| {
+            let path = self.flow.follow(head, |user| self.free[user]);
+            self.narrow(path, |path| self.flow.products_step(None, std::slice::from_ref(path))).0
+        };
+        let paths: Vec<_> = heads.into_iter().map(longest).collect();
+        self.flow.products_step(prologue, &paths).filter(|step| self.is_acceptable(step))
+    }
+
+    /// Shortens a path until its step is acceptable, or it has no links left.
+    fn narrow(&self, mut path: Path, step_of: impl Fn(&Path) -> Option<Step>) -> (Path, Option<Step>) {
+        while !path.links.is_empty() {
+            if let Some(step) = step_of(&path).filter(|step| self.is_acceptable(step)) {
+                return (path, Some(step));
+            }
+            path.links.pop();
+        }
+        (path, None)
+    }
+
+    fn is_acceptable(&self, step: &Step) -> bool {
+        step.instructions.len() > 1
+            && self.is_self_contained(step)
+            && self.position(&step.instructions).is_some()
+            && (self.accepts)(&step.kernel)
+    }
+
+    /// A step's members run interleaved, so what one of them stores in memory, no other may touch; and what they
+    /// pass on in registers, the kernel must not look for in memory.
+    fn is_self_contained(&self, step: &Step) -> bool {
+        let in_memory = step.kernel.views();
+        step.instructions.iter().all(|&member| {
+            let output = &self.flow.instruction(member).output;
+            let mut others = step.instructions.iter().filter(|&&other| other != member);
+            !in_memory.iter().any(|view| view.storage == output.storage)
+                || others.all(|&other| self.flow.instruction(other).views().all(|view| !view.overlaps(output)))
+        })
+    }
+
+    /// The latest position at which these instructions can run together.
+    fn position(&self, members: &[usize]) -> Option<usize> {
+        let outside = |edges: &[Vec<usize>]| -> Vec<usize> {
+            let neighbours = members.iter().flat_map(|&member| &edges[member]);
+            neighbours.filter(|other| !members.contains(other)).map(|&other| self.positions[other]).collect()
+        };
+        let after = outside(&self.dependencies.before).into_iter().max();
+        let before = outside(&self.dependencies.after).into_iter().min().unwrap_or(usize::MAX);
+        members.iter().copied().rfind(|&position| Some(position) > after && position < before)
+    }
+}
