@@ -21,10 +21,13 @@ const PASS: usize = 8;
 
 /// Beyond what any format can hold, yet sums of its square stay far from overflow.
 const LARGEST: f32 = 1e9;
-/// Below what any format can hold, yet its reciprocal stays far from overflow.
-const SMALLEST: f32 = 1e-12;
+/// Every format holds only multiples of the smallest `f16`, so what is below half of that is best taken as zero.
+const SMALLEST: f32 = f16::MIN_POSITIVE_SUBNORMAL.to_f32_const() / 2.0;
 /// The importance of a column that has none, as a share of its block's largest. It keeps every fit well posed.
 const LEAST_IMPORTANCE: f32 = 1e-6;
+/// How much more a value of its block's root mean square counts than a zero does. On SmolLM2, 0 and 1 both gave 4-bit
+/// models further from the original.
+const EMPHASIS: f32 = 0.25;
 
 /// A block to approximate: finite values, and for each a positive weight on its squared error.
 pub(crate) struct Target<const N: usize> {
@@ -56,9 +59,6 @@ impl<const N: usize> Target<N> {
         Group { values: &self.values[span.clone()], weights: &self.weights[span] }
     }
 }
-
-/// How much more a value of its block's root mean square counts than a zero does.
-const EMPHASIS: f32 = 0.25;
 
 /// Values that share a scale.
 #[derive(Clone, Copy)]
@@ -148,6 +148,16 @@ fn reciprocal(scale: f32) -> f32 {
 /// The nearest finite `f16`.
 fn storable(value: f32) -> f32 {
     f16::from_f32(value.clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const())).to_f32()
+}
+
+/// A finite `f16` for a scale. The tiniest ones are far apart, and rounding down to one would clip the block: round up.
+fn storable_scale(scale: f32) -> f32 {
+    let (spacing, first_normal) = (f16::MIN_POSITIVE_SUBNORMAL.to_f32_const(), f16::MIN_POSITIVE.to_f32_const());
+    if scale.abs() < first_normal {
+        ((scale.abs() / spacing).ceil() * spacing).copysign(scale)
+    } else {
+        storable(scale)
+    }
 }
 
 /// The least and the greatest of some finite values.

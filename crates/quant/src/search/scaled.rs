@@ -1,6 +1,6 @@
 //! Formats where `value = scale * level`, with levels on both sides of zero.
 
-use super::{Grid, Group, LANES, Line, Target, least, reciprocal, storable};
+use super::{Grid, Group, LANES, Line, Target, least, reciprocal, storable_scale};
 use std::array;
 
 /// 32 values with an `f16` scale.
@@ -11,7 +11,7 @@ pub(crate) struct Block {
 
 pub(crate) fn block<G: Grid>(target: &Target<32>) -> Block {
     let group = target.group(0, 1);
-    let mut block = Block { d: storable(free_scale::<G>(group)), codes: [0; 32] };
+    let mut block = Block { d: storable_scale(free_scale::<G>(group)), codes: [0; 32] };
     group.write_codes::<G>(through_zero(block.d), &mut block.codes);
     block
 }
@@ -25,7 +25,7 @@ pub(crate) struct SuperBlock {
 
 pub(crate) fn super_block<G: Grid, Scales: Grid>(target: &Target<256>) -> SuperBlock {
     let wanted: [f32; 16] = array::from_fn(|index| free_scale::<G>(target.group(index, 16)));
-    let mut block = SuperBlock { d: storable(peak(&wanted) / Scales::LOW), scales: [0; 16], codes: [0; 256] };
+    let mut block = SuperBlock { d: storable_scale(peak(&wanted) / Scales::LOW), scales: [0; 16], codes: [0; 256] };
     for (index, codes) in block.codes.chunks_exact_mut(16).enumerate() {
         // Rounding a scale moves every level, so the nearest scale is often not the best. Try those around it, and
         // their negatives, which mirror the grid.

@@ -1,6 +1,6 @@
 //! Formats where `value = scale * level + offset`, with levels that start at zero.
 
-use super::{Grid, Group, LANES, Line, Target, least, range, reciprocal, storable};
+use super::{Grid, Group, LANES, Line, Target, least, range, reciprocal, storable, storable_scale};
 use std::array;
 
 /// 32 values with an `f16` scale and offset.
@@ -13,7 +13,7 @@ pub(crate) struct Block {
 pub(crate) fn block<G: Grid>(target: &Target<32>) -> Block {
     let group = target.group(0, 1);
     let line = free_line::<G>(group, f32::INFINITY);
-    let mut block = Block { d: storable(line.scale), m: storable(line.offset), codes: [0; 32] };
+    let mut block = Block { d: storable_scale(line.scale), m: storable(line.offset), codes: [0; 32] };
     group.write_codes::<G>(Line { scale: block.d, offset: block.m }, &mut block.codes);
     block
 }
@@ -29,8 +29,8 @@ pub(crate) struct SuperBlock<const GROUPS: usize> {
 
 pub(crate) fn super_block<G: Grid, Scales: Grid, const GROUPS: usize>(target: &Target<256>) -> SuperBlock<GROUPS> {
     let wanted: [Line; GROUPS] = array::from_fn(|index| free_line::<G>(target.group(index, GROUPS), 0.0));
-    let d = storable(range(&wanted.map(|line| line.scale)).1 / Scales::HIGH);
-    let dmin = storable(range(&wanted.map(|line| line.offset.abs())).1 / Scales::HIGH);
+    let d = storable_scale(range(&wanted.map(|line| line.scale)).1 / Scales::HIGH);
+    let dmin = storable_scale(range(&wanted.map(|line| line.offset.abs())).1 / Scales::HIGH);
     let mut block = SuperBlock { d, dmin, scales: [0; GROUPS], mins: [0; GROUPS], codes: [0; 256] };
     for (index, codes) in block.codes.chunks_exact_mut(256 / GROUPS).enumerate() {
         // Rounding the scale and the offset moves every level, so try the two neighbours on each side of both.
@@ -56,35 +56,30 @@ fn free_line<G: Grid>(group: Group<'_>, max_offset: f32) -> Line {
     }
     // Each candidate lets the least and the greatest value overhang the grid's ends by some share of a step.
     let overhangs = if G::HIGH < 8.0 { [0.0, 0.25, 0.5, 0.8] } else { [0.0, 0.25, 0.5, -0.3] };
-    let mut candidates = square(overhangs).map(|(below, above)| {
+    let candidates = square(overhangs).map(|(below, above)| {
         let scale = (high - low) / (G::HIGH + below + above);
         Line { scale, offset: (low + below * scale).min(max_offset) }
     });
-    let mut errors = [0.0; LANES];
     let total: f32 = group.weights.iter().sum();
-    for _ in 0..ROUNDS {
-        let [levels, misses, level_level, level_miss, miss_miss] =
-            group.sums::<G, 5>(&candidates, |level, miss| [level, miss, level * level, level * miss, miss * miss]);
-        for (lane, line) in candidates.iter_mut().enumerate() {
-            // Least squares of the misses on the levels: `miss = stretch * level + shift`. Where every value took one
-            // level there is no slope to find, and where the offset hits its bound the slope makes up for it.
-            let spread = total * level_level[lane] - levels[lane] * levels[lane];
-            let sloped = spread > 1e-5 * total * level_level[lane];
-            let slope = if sloped { (total * level_miss[lane] - levels[lane] * misses[lane]) / spread } else { 0.0 };
-            let shift = ((misses[lane] - slope * levels[lane]) / total).min((max_offset - line.offset) / line.scale);
-            let stretch = ((level_miss[lane] - shift * levels[lane]) * reciprocal(level_level[lane])).max(-0.5);
-            let left = miss_miss[lane]
-                + stretch * (stretch * level_level[lane] + 2.0 * (shift * levels[lane] - level_miss[lane]))
-                + shift * (shift * total - 2.0 * misses[lane]);
-            errors[lane] = left * line.scale * line.scale;
-            *line = Line { scale: line.scale * (1.0 + stretch), offset: line.offset + line.scale * shift };
-        }
+    let [levels, misses, level_level, level_miss, miss_miss] =
+        group.sums::<G, 5>(&candidates, |level, miss| [level, miss, level * level, level * miss, miss * miss]);
+    let (mut fitted, mut errors) = (candidates, [0.0; LANES]);
+    for (lane, line) in candidates.into_iter().enumerate() {
+        // Least squares of the misses on the levels: `miss = stretch * level + shift`. Where every value took one
+        // level there is no slope to find, and where the offset hits its bound the slope makes up for it.
+        let spread = total * level_level[lane] - levels[lane] * levels[lane];
+        let sloped = spread > 1e-5 * total * level_level[lane];
+        let slope = if sloped { (total * level_miss[lane] - levels[lane] * misses[lane]) / spread } else { 0.0 };
+        let shift = ((misses[lane] - slope * levels[lane]) / total).min((max_offset - line.offset) / line.scale);
+        let stretch = ((level_miss[lane] - shift * levels[lane]) * reciprocal(level_level[lane])).max(-0.5);
+        let left = miss_miss[lane]
+            + stretch * (stretch * level_level[lane] + 2.0 * (shift * levels[lane] - level_miss[lane]))
+            + shift * (shift * total - 2.0 * misses[lane]);
+        errors[lane] = left * line.scale * line.scale;
+        fitted[lane] = Line { scale: line.scale * (1.0 + stretch), offset: line.offset + line.scale * shift };
     }
-    candidates[least(errors)]
+    fitted[least(errors)]
 }
-
-/// How often every candidate is refitted to the levels that it chose.
-const ROUNDS: usize = 1;
 
 /// Every pair of four numbers.
 #[inline(always)]

@@ -1,0 +1,6 @@
+//! Converts small models that are made here.
+
+mod fixture;
+mod mixes;
+mod vocabularies;
+mod weights;

@@ -1,0 +1,129 @@
+use crate::fixture::{Folder, assert_fails, assert_keys};
+use serde_json::{Value, json};
+use std::fs;
+
+const PREFIX: &str = "tokenizer.ggml";
+const LLAMA3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+
+fn folder(tokenizer: &Value) -> Folder {
+    let folder = Folder::new(json!({"vocab_size": 6, "bos_token_id": 0, "pad_token_id": -1}));
+    folder.write("tokenizer.json", tokenizer);
+    folder
+}
+
+fn byte_level() -> Value {
+    json!({
+        "added_tokens": [{"id": 3, "content": "<end>", "special": true}, {"id": 4, "content": "<think>"}],
+        "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": false},
+        "model": {"type": "BPE", "vocab": {"ab": 2, "a": 0, "b": 1}, "merges": [["a", "b"]]},
+    })
+}
+
+fn split(pattern: &str) -> Value {
+    json!({"type": "Sequence", "pretokenizers": [
+        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false},
+        {"type": "ByteLevel", "add_prefix_space": false, "use_regex": false},
+    ]})
+}
+
+#[test]
+fn no_tokenizer_gives_no_vocabulary() {
+    let folder = Folder::new(json!({}));
+    let gguf = folder.convert("f32").unwrap();
+    assert_keys(&gguf, PREFIX, &[("model", "\"no_vocab\""), ("tokens", "absent")]);
+    assert_keys(&gguf, "llama", &[("vocab_size", "12")]);
+    folder.write("vocab.json", &json!({}));
+    assert_fails(folder.convert("f32"), "add the model's tokenizer.json");
+}
+
+#[test]
+fn byte_level_tokens_are_ordered_typed_and_padded() {
+    let folder = folder(&byte_level());
+    folder.write("tokenizer_config.json", &json!({"eos_token": {"content": "<end>"}, "chat_template": "old"}));
+    folder.write("generation_config.json", &json!({"eos_token_id": [4, 3]}));
+    let gguf = folder.convert("f32").unwrap();
+    let expected = [
+        ("model", "\"gpt2\""),
+        ("pre", "\"gpt-2\""),
+        ("tokens", r#"["a", "b", "ab", "<end>", "<think>", "[PAD5]"]"#),
+        ("token_type", "[1, 1, 1, 3, 4, 5]"),
+        ("merges", r#"["a b"]"#),
+        ("bos_token_id", "0"),
+        ("eos_token_id", "3"),
+        ("eom_token_id", "4"),
+        ("padding_token_id", "absent"),
+        ("add_bos_token", "false"),
+    ];
+    assert_keys(&gguf, PREFIX, &expected);
+    assert_keys(&gguf, "tokenizer", &[("chat_template", "\"old\"")]);
+
+    let named = json!([{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "plain"}]);
+    folder.write("tokenizer_config.json", &json!({"chat_template": named}));
+    let expected = [("chat_template", "\"plain\""), ("chat_template.tool_use", "\"tools\"")];
+    assert_keys(&folder.convert("f32").unwrap(), "tokenizer", &expected);
+    fs::write(folder.path("chat_template.jinja"), "new").unwrap();
+    assert_keys(&folder.convert("f32").unwrap(), "tokenizer", &[("chat_template", "\"new\"")]);
+}
+
+#[test]
+fn the_pre_tokenizer_is_named_by_its_structure() {
+    let mut llama = byte_level();
+    (llama["pre_tokenizer"], llama["model"]["ignore_merges"]) = (split(LLAMA3), true.into());
+    llama["post_processor"] = json!({"type": "Sequence", "processors": [
+        {"type": "ByteLevel"},
+        {"type": "TemplateProcessing", "single": [{"SpecialToken": {"id": "a"}}, {"Sequence": {"id": "A"}}]},
+    ]});
+    let expected = [("pre", "\"llama-bpe\""), ("add_bos_token", "true"), ("add_eos_token", "false")];
+    assert_keys(&folder(&llama).convert("f32").unwrap(), PREFIX, &expected);
+
+    let mut qwen = byte_level();
+    (qwen["pre_tokenizer"], qwen["normalizer"]) = (split(&LLAMA3.replace("{1,3}", "")), json!({"type": "NFC"}));
+    assert_keys(&folder(&qwen).convert("f32").unwrap(), PREFIX, &[("pre", "\"qwen2\"")]);
+}
+
+#[test]
+fn a_tokenizer_that_would_change_is_refused() {
+    for (pointer, value, words) in [
+        ("/pre_tokenizer", split(r"\w+"), "no GGUF name is known for the pre-tokenizer"),
+        ("/pre_tokenizer", json!(7), "no GGUF name"),
+        ("/pre_tokenizer/add_prefix_space", json!(true), "no GGUF name"),
+        ("/model", json!({"type": "Unigram", "vocab": [["a", 0.0]]}), "Unigram"),
+        ("/model/vocab/b", json!(0), "two tokens have the id 0"),
+        ("/model/vocab/b", json!(u32::MAX), "vocab_size is 6"),
+        ("/model/merges", json!(["ab"]), "not two tokens"),
+        ("/model/merges", json!([3]), "tokenizer.json: a merge should be"),
+    ] {
+        let mut tokenizer = byte_level();
+        *tokenizer.pointer_mut(pointer).unwrap() = value;
+        assert_fails(folder(&tokenizer).convert("f32"), words);
+    }
+}
+
+#[test]
+fn sentencepiece_scores_come_from_its_own_file_or_else_from_the_merges() {
+    let folder = folder(&json!({
+        "added_tokens": [{"id": 0, "content": "<unk>", "special": true}],
+        "pre_tokenizer": {"type": "Metaspace", "prepend_scheme": "first"},
+        "model": {
+            "byte_fallback": true, "unk_token": "<unk>", "merges": ["a a", "▁ a"],
+            "vocab": {"<unk>": 0, "<0x0A>": 1, "▁a": 2, "aa": 3, "a": 4, "▁": 5},
+        },
+    }));
+    let expected = [
+        ("model", "\"llama\""),
+        ("token_type", "[2, 6, 1, 1, 1, 1]"),
+        ("scores", "[-2.0, -2.0, -1.0, -0.0, -2.0, -2.0]"),
+        ("add_space_prefix", "true"),
+    ];
+    assert_keys(&folder.convert("f32").unwrap(), PREFIX, &expected);
+
+    // Two pieces, "<unk>" of type 2 and "a" with the score -1.5; then the algorithm, 2 for BPE.
+    let model = b"\x0a\x09\x0a\x05<unk>\x18\x02\x0a\x08\x0a\x01a\x15\0\0\xc0\xbf\x12\x02\x18\x02";
+    fs::write(folder.path("tokenizer.model"), model).unwrap();
+    let scores = ("scores", "[0.0, -1.5, -1000.0, -1000.0, -1000.0, -1000.0]");
+    assert_keys(&folder.convert("f32").unwrap(), PREFIX, &[scores, ("token_type", "[2, 1, 5, 5, 5, 5]")]);
+    fs::remove_file(folder.path("tokenizer.json")).unwrap();
+    assert_keys(&folder.convert("f32").unwrap(), PREFIX, &[scores, ("add_bos_token", "true")]);
+    fs::write(folder.path("tokenizer.model"), &model[..15]).unwrap();
+    assert_fails(folder.convert("f32"), "tokenizer.model: not a SentencePiece model");
+}

@@ -1,0 +1,151 @@
+use crate::fixture::{Folder, assert_fails, assert_keys, values};
+use serde_json::{Value, json};
+use std::fs;
+use tensorite_gguf::Gguf;
+
+const QUERY: &str = "model.layers.0.self_attn.q_proj.weight";
+
+fn contents(gguf: &Gguf) -> Vec<(String, Vec<u8>)> {
+    gguf.tensors().map(|tensor| (format!("{tensor:?}"), tensor.bytes().unwrap().to_vec())).collect()
+}
+
+#[test]
+fn only_llama_interleaves_its_queries_and_keys() {
+    for (family, order) in [("mistral", [0, 4, 1, 5, 2, 6, 3, 7]), ("qwen2", [0, 1, 2, 3, 4, 5, 6, 7])] {
+        // Wide enough that a piece of work ends inside a row.
+        let mut folder = Folder::new(json!({"model_type": family, "hidden_size": 4100, "intermediate_size": 1}));
+        let bias = (vec![16], (0..16).map(|i| i as f32).collect());
+        folder.tensors.insert("model.layers.0.self_attn.k_proj.bias".into(), bias);
+        let gguf = folder.convert("f32").unwrap();
+        let source = |row: usize| row / 8 * 8 + order[row % 8];
+        let rows: Vec<_> = folder.tensors[QUERY].1.chunks(4100).collect();
+        assert!(values(&gguf, "blk.0.attn_q.weight").chunks(4100).eq((0..32).map(|row| rows[source(row)])));
+        assert!(values(&gguf, "blk.0.attn_k.bias").into_iter().eq((0..16).map(|row| source(row) as f32)));
+        assert!(values(&gguf, "blk.0.attn_v.weight") == folder.tensors[&QUERY.replace("q_", "v_")].1);
+    }
+}
+
+#[test]
+fn experts_stack_in_numerical_order_whether_or_not_they_were_fused() {
+    let mut folder = Folder::with_experts();
+    let apart = folder.convert("f32").unwrap();
+    let mut take = |parts: &[&str]| {
+        let names = (0..11)
+            .flat_map(|i| parts.iter().map(move |part| format!("model.layers.0.mlp.experts.{i}.{part}_proj.weight")));
+        names.flat_map(|name| folder.tensors.remove(&name).unwrap().1).collect::<Vec<_>>()
+    };
+    let (gate_up, down) = (take(&["gate", "up"]), take(&["down"]));
+    assert!(values(&apart, "blk.0.ffn_down_exps.weight") == down);
+    assert_eq!(apart.tensor("blk.0.ffn_down_exps.weight").unwrap().shape(), [11, 32, 64]);
+
+    folder.tensors.insert("model.layers.0.mlp.experts.gate_up_proj".into(), (vec![11, 128, 32], gate_up));
+    folder.tensors.insert("model.layers.0.mlp.experts.down_proj".into(), (vec![11, 32, 64], down));
+    assert!(contents(&apart) == contents(&folder.convert("f32").unwrap()));
+    assert_eq!(folder.convert("q4_0").unwrap().tensor("blk.0.ffn_gate_inp.weight").unwrap().type_name(), "f32");
+}
+
+#[test]
+fn shards_give_the_same_file() {
+    let mut folder = Folder::new(json!({}));
+    let whole = contents(&folder.convert("q8_0").unwrap());
+    fs::rename(folder.path("model.safetensors"), folder.path("consolidated.safetensors")).unwrap();
+    let second = folder.tensors.split_off(QUERY);
+    folder.write_shard("1.safetensors", &folder.tensors);
+    folder.write_shard("2.safetensors", &second);
+    assert_fails(folder.convert_as_saved("q8_0"), "both ");
+
+    let index = |second| json!({"weight_map": {"lm_head.weight": "1.safetensors", QUERY: second}});
+    folder.write("model.safetensors.index.json", &index("2.safetensors"));
+    assert!(contents(&folder.convert_as_saved("q8_0").unwrap()) == whole);
+    for (name, words) in [("3.safetensors", "3.safetensors: "), ("../2.safetensors", "not a file in this folder")] {
+        folder.write("model.safetensors.index.json", &index(name));
+        assert_fails(folder.convert_as_saved("q8_0"), words);
+    }
+}
+
+#[test]
+fn a_tied_head_is_stored_once() {
+    let tied = Folder::new(json!({"tie_word_embeddings": true})).convert("f16").unwrap();
+    assert!(tied.tensor("output.weight").is_none());
+    let mut untied = Folder::new(json!({"tie_word_embeddings": false}));
+    untied.tensors.remove("lm_head.weight");
+    assert_fails(untied.convert("f16"), "lm_head.weight is missing");
+}
+
+#[test]
+fn rope_settings_become_keys() {
+    let check = |changes: Value, keys: &[_]| assert_keys(&Folder::new(changes).convert("f32").unwrap(), "llama", keys);
+    check(json!({"rope_scaling": null}), &[("rope.freq_base", "10000.0"), ("rope.scaling.type", "absent")]);
+    check(json!({"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}), &[("rope.freq_base", "500000.0")]);
+    check(json!({"rope_scaling": {"type": "linear", "factor": 2}}), &[("rope.scaling.factor", "2.0")]);
+    check(json!({"model_type": "mistral", "sliding_window": 64}), &[("context_length", "64")]);
+    check(
+        json!({"rope_scaling": {"rope_type": "yarn", "factor": 4, "attention_factor": 1}}),
+        &[
+            ("context_length", "512"),
+            ("rope.scaling.original_context_length", "128"),
+            ("rope.scaling.attn_factor", "0.8782489"),
+        ],
+    );
+}
+
+#[test]
+fn llama_3_scaling_becomes_a_tensor() {
+    let scaling = json!({
+        "rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4,
+        "original_max_position_embeddings": 128,
+    });
+    let divisors = values(&Folder::new(json!({"rope_scaling": scaling})).convert("q4_0").unwrap(), "rope_freqs.weight");
+    // The frequencies 1, 0.1, 0.01 and 0.001 turn 20.4, 2.037, 0.2 and 0.02 times in 128 positions.
+    let expected = [1.0, 1.0 / (0.345728 + (1.0 - 0.345728) / 8.0), 8.0, 8.0];
+    assert!(divisors.len() == 4 && divisors.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-5), "{divisors:?}");
+}
+
+#[test]
+fn a_wrong_configuration_is_named() {
+    for (key, value, words) in [
+        ("model_type", json!("gemma"), r#"model_type is "gemma"; the families are llama"#),
+        ("hidden_size", json!(null), "config.json: hidden_size is missing"),
+        ("hidden_size", json!("32"), "config.json: hidden_size is wrong"),
+        ("hidden_size", json!(48), "is [12, 32], and config.json implies [12, 48]"),
+        ("num_attention_heads", json!(0), "num_attention_heads is 0"),
+        ("num_key_value_heads", json!(3), "does not divide"),
+        ("head_dim", json!(4_000_000_000u32), "config.json implies"),
+        ("num_hidden_layers", json!(4_000_000_000u32), "layers.1.input_layernorm.weight is missing"),
+        ("vocab_size", json!(4_000_000_000u32), "the limit is"),
+        ("rms_norm_eps", json!(-1), "above 0"),
+        ("hidden_act", json!("gelu"), "silu"),
+        ("quantization_config", json!({"quant_method": "awq"}), "awq"),
+        ("rope_scaling", json!({"rope_type": "longrope"}), "longrope"),
+        ("rope_scaling", json!({"rope_type": "linear"}), "rope_scaling: factor is missing"),
+    ] {
+        let mut folder = Folder::new(json!({}));
+        folder.config[key] = value;
+        assert_fails(folder.convert("f16"), words);
+    }
+}
+
+#[test]
+fn damaged_weights_are_named_and_leave_no_file() {
+    let mut folder = Folder::new(json!({}));
+    for (value, mix, words) in [(f32::NAN, "q4_0", "attn_q.weight\" holds NaN"), (7e4, "f16", "use bf16")] {
+        folder.tensors.get_mut(QUERY).unwrap().1[5] = value;
+        assert_fails(folder.convert(mix), words);
+    }
+    folder.tensors.insert("model.extra.weight".into(), (vec![1], vec![0.0]));
+    assert_fails(folder.convert("f32"), "\"extra.weight\" has no place");
+
+    let whole = fs::read(folder.path("model.safetensors")).unwrap();
+    let pointer = b"version https://git-lfs.github.com/spec/v1\n";
+    for (bytes, words) in [
+        (&whole[..whole.len() - 1], "cut short"),
+        (&whole[..100], "cut short"),
+        (&[], "cut short"),
+        (&[0xFF; 64], "cut short"),
+        (pointer, "model.safetensors: this is a Git LFS pointer"),
+    ] {
+        fs::write(folder.path("model.safetensors"), bytes).unwrap();
+        assert_fails(folder.convert_as_saved("f32"), words);
+    }
+    assert_eq!(fs::read_dir(folder.path("")).unwrap().count(), 2);
+}

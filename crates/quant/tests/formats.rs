@@ -1,0 +1,193 @@
+//! Every format's decoder against another implementation's results, and every quantizer against its promises.
+
+use tensorite_base::DType;
+use tensorite_quant::{dequantize, quantize, quantize_with_importance};
+
+/// Knuth's 64-bit linear congruential generator.
+struct Random(u64);
+
+impl Random {
+    fn byte(&mut self) -> u8 {
+        self.0 = self.0.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        (self.0 >> 56) as u8
+    }
+
+    /// Near enough to normal, with a deviation of `sigma`.
+    fn weights(&mut self, len: usize, sigma: f32) -> Vec<f32> {
+        (0..len).map(|_| ((0..12).map(|_| f32::from(self.byte())).sum::<f32>() - 1530.0) / 256.0 * sigma).collect()
+    }
+}
+
+fn quantized_types() -> impl Iterator<Item = DType> {
+    DType::ALL.iter().copied().filter(|dtype| dtype.is_quantized())
+}
+
+fn round_trip(dtype: DType, values: &[f32], importance: Option<&[f32]>) -> Vec<f32> {
+    // Dirty and misaligned, as a caller's buffer may be.
+    let mut buffer = vec![0xA5; dtype.row_bytes(values.len()).unwrap() + 1];
+    match importance {
+        Some(importance) => quantize_with_importance(dtype, values, importance, &mut buffer[1..]).unwrap(),
+        None => quantize(dtype, values, &mut buffer[1..]).unwrap(),
+    }
+    let mut decoded = vec![f32::NAN; values.len()];
+    dequantize(dtype, &buffer[1..], &mut decoded).unwrap();
+    decoded
+}
+
+fn relative_error<'a>(pairs: impl Iterator<Item = (&'a f32, &'a f32)>) -> f32 {
+    let (error, size) = pairs.fold((0.0, 0.0), |(error, size), (a, b)| (error + (a - b).powi(2), size + a * a));
+    f32::sqrt(error / size)
+}
+
+/// The digests are of what the Python package `gguf` 0.19 decodes from the same bytes.
+#[test]
+fn random_bytes_decode_as_in_the_python_package() {
+    for (dtype, expected) in [
+        (DType::F16, 0x7739ced633a6ae02),
+        (DType::BF16, 0xe4a9b0e384b818e5),
+        (DType::Q4_0, 0xb4450260d7c37445),
+        (DType::Q4_1, 0xce506baa0e9e5eae),
+        (DType::Q5_0, 0xd4119df53ebb50e5),
+        (DType::Q5_1, 0x0784b8cf181b8c00),
+        (DType::Q8_0, 0x642e5c3f3701b8c5),
+        (DType::Q2_K, 0xf02be856d246a0a8),
+        (DType::Q3_K, 0x6a2fccaa14e0f5a5),
+        (DType::Q4_K, 0x269570dc2634bbb9),
+        (DType::Q5_K, 0xf0497384751da7f1),
+        (DType::Q6_K, 0x98c618ffcc449e6d),
+        (DType::IQ4_NL, 0x384237ac5261a185),
+    ] {
+        let (mut random, mut values) = (Random(1), vec![0.0; 16384]);
+        let bytes: Vec<_> = (0..dtype.row_bytes(values.len()).unwrap()).map(|_| random.byte()).collect();
+        dequantize(dtype, &bytes, &mut values).unwrap();
+        // FNV-1a over words. Which NaN an operation gives depends on the processor.
+        let words = values.iter().map(|value| if value.is_nan() { u32::MAX } else { value.to_bits() });
+        let digest =
+            words.fold(0xcbf29ce484222325u64, |hash, word| (hash ^ u64::from(word)).wrapping_mul(0x100000001b3));
+        assert_eq!(digest, expected, "{dtype}");
+    }
+}
+
+/// The bounds are the errors of ggml 1.0's quantizers on the same values.
+#[test]
+fn normal_weights_come_back_closer_than_from_ggml() {
+    let values = Random(2).weights(1 << 15, 0.02);
+    for (dtype, bound) in [
+        (DType::Q8_0, 0.005282),
+        (DType::Q4_0, 0.08495),
+        (DType::Q4_1, 0.07757),
+        (DType::Q5_0, 0.04219),
+        (DType::Q5_1, 0.03758),
+        (DType::IQ4_NL, 0.07562),
+        (DType::Q2_K, 0.2936),
+        (DType::Q3_K, 0.1487),
+        (DType::Q4_K, 0.07083),
+        (DType::Q5_K, 0.03573),
+        (DType::Q6_K, 0.01753),
+    ] {
+        let error = relative_error(values.iter().zip(&round_trip(dtype, &values, None)));
+        assert!(error < bound, "{dtype}: {error}");
+    }
+}
+
+#[test]
+fn floats_round_to_nearest_even() {
+    let values: Vec<_> = [1.0 + 1.0 / 2048.0, 1.0 + 3.0 / 2048.0, 1.0 + 3.0 / 256.0, -7e4, -0.0].repeat(27);
+    assert_eq!(round_trip(DType::F32, &values, None), values);
+    let f16 = [1.0, 1.0 + 4.0 / 2048.0, 1.0 + 3.0 / 256.0, f32::NEG_INFINITY, 0.0];
+    assert_eq!(round_trip(DType::F16, &values, None), f16.repeat(27));
+    assert_eq!(round_trip(DType::BF16, &values, None), [1.0, 1.0, 1.0 + 4.0 / 256.0, -70144.0, 0.0].repeat(27));
+}
+
+#[test]
+fn zeros_stay_zeros() {
+    for dtype in quantized_types() {
+        for importance in [None, Some(&[0.0; 256][..]), Some(&[1.0; 256])] {
+            assert_eq!(round_trip(dtype, &[0.0; 256], importance), [0.0; 256], "{dtype}");
+        }
+        // Also beside groups that are not zero, and share their block's scale.
+        let mut values = Random(3).weights(256, 1.0);
+        values[64..96].fill(0.0);
+        assert_eq!(round_trip(dtype, &values, None)[64..96], [0.0; 32], "{dtype}");
+    }
+}
+
+#[test]
+fn any_magnitude_decodes_to_finite_values_no_worse_than_zeros() {
+    for dtype in quantized_types() {
+        for exponent in -44..=37 {
+            let values = Random(4).weights(256, 10f64.powi(exponent) as f32);
+            let decoded = round_trip(dtype, &values, None);
+            let squares =
+                |of: &dyn Fn(usize) -> f64| (0..256).map(|i| (f64::from(values[i]) - of(i)).powi(2)).sum::<f64>();
+            // IQ4_NL has no level for zero: under the smallest scale, 6e-8, a value may be five of those from a level.
+            let floor =
+                if dtype == DType::IQ4_NL && (-8..=-7).contains(&exponent) { 256.0 * 3e-7f64.powi(2) } else { 0.0 };
+            assert!(squares(&|i| decoded[i].into()) <= squares(&|_| 0.0) + floor, "{dtype} at 1e{exponent}");
+        }
+    }
+}
+
+#[test]
+fn small_weights_lose_little_to_subnormal_scales() {
+    for dtype in quantized_types() {
+        let [usual, small] = [0.02, 1e-4].map(|sigma| {
+            let values = Random(7).weights(4096, sigma);
+            relative_error(values.iter().zip(&round_trip(dtype, &values, None)))
+        });
+        // So coarse a scale undoes the search, whose gain is up to a sixth. Clipping would cost far more.
+        assert!(small < 1.25 * usual, "{dtype}: {small} against {usual}");
+    }
+}
+
+#[test]
+fn constant_and_one_sided_blocks_survive() {
+    let ramp: Vec<_> = (0..256).map(|i| 3.0 + (i % 16) as f32 / 64.0).collect();
+    for dtype in quantized_types() {
+        for values in [vec![0.75; 256], vec![-0.75; 256], ramp.iter().map(|value| -value).collect(), ramp.clone()] {
+            let error = relative_error(values.iter().zip(&round_trip(dtype, &values, None)));
+            assert!(error < 0.03, "{dtype}: {error} near {}", values[0]);
+        }
+    }
+}
+
+#[test]
+fn values_that_are_not_numbers_decode_to_finite_ones() {
+    let mut random = Random(5);
+    for dtype in quantized_types() {
+        for odd in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY, f32::MAX, f32::MIN] {
+            let mut values = random.weights(512, 1.0);
+            values[7] = odd;
+            values[256..].fill(odd);
+            assert!(round_trip(dtype, &values, None).iter().all(|value| value.is_finite()), "{dtype} with {odd}");
+        }
+        let any: Vec<_> = (0..4096).map(|_| f32::from_le_bytes([(); 4].map(|()| random.byte()))).collect();
+        let importance: Vec<_> =
+            any.iter().rev().map(|value| if value.is_finite() { value.abs() } else { 0.0 }).collect();
+        assert!(round_trip(dtype, &any, Some(&importance)).iter().all(|value| value.is_finite()), "{dtype}");
+    }
+}
+
+#[test]
+fn importance_moves_the_error_away_and_none_at_all_changes_nothing() {
+    let values = Random(6).weights(4096, 0.02);
+    let importance: Vec<_> = (0..512).map(|column| if column % 8 == 0 { 100.0 } else { 0.0 }).collect();
+    for dtype in quantized_types() {
+        let error =
+            |importance, step| relative_error(values.iter().zip(&round_trip(dtype, &values, importance)).step_by(step));
+        assert!(error(Some(&importance), 8) < 0.8 * error(None, 8), "{dtype}");
+        assert!((error(Some(&[0.0; 512]), 1) / error(None, 1) - 1.0).abs() < 0.01, "{dtype}");
+    }
+}
+
+#[test]
+fn wrong_sizes_and_types_are_errors() {
+    let message = |result: tensorite_base::Result<()>| result.unwrap_err().to_string();
+    assert_eq!(message(dequantize(DType::Q4_0, &[0; 17], &mut [0.0; 32])), "32 q4_0 values take 18 bytes, not 17");
+    assert!(message(quantize(DType::Q4_K, &[0.0; 32], &mut [0; 18])).contains("blocks of 256"));
+    assert!(message(quantize(DType::I32, &[0.0], &mut [0; 4])).contains("i32"));
+    for importance in [&[][..], &[1.0; 16], &[1.0; 64], &[-1.0; 32], &[f32::NAN; 32]] {
+        assert!(quantize_with_importance(DType::Q4_0, &[0.0; 32], importance, &mut [0; 18]).is_err());
+    }
+    quantize_with_importance(DType::Q4_0, &[], &[], &mut []).unwrap();
+}
