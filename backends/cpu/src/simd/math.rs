@@ -5,11 +5,10 @@ use super::{Floats, LANES, Simd};
 /// Adding this to a float below 2²² rounds it to the nearest integer, which then lies in the sum's low bits.
 pub(crate) const ROUNDER: f32 = 12_582_912.0;
 
-/// `eˣ`, within 2 units in the last place. Results below `1e-37` become zero, which keeps slow subnormal numbers
-/// out of the sums that follow.
+/// `eˣ`, within 2 units in the last place. Results that would be subnormal, and so slow, become zero.
 #[inline(always)]
 pub(crate) fn exp<S: Simd>(s: S, x: S::Float) -> S::Float {
-    const LEAST: f32 = -86.0;
+    const LEAST: f32 = -87.336;
     const OVERFLOWS: f32 = 89.0;
     // ln 2 in two parts; the first has so few bits that its multiples are exact.
     const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
@@ -19,13 +18,15 @@ pub(crate) fn exp<S: Simd>(s: S, x: S::Float) -> S::Float {
     let rounded = s.mul_add(clamped, s.splat(std::f32::consts::LOG2_E), s.splat(ROUNDER));
     let n = s.sub(rounded, s.splat(ROUNDER));
     let r = s.mul_add(n, s.splat(-LN_2[1]), s.mul_add(n, s.splat(-LN_2[0]), clamped));
-    // 2ⁿ itself may not be a float, so this multiplies 2ⁿ⁻¹ by the Taylor series of 2eʳ.
-    let mut series = s.splat(2.0 / 5040.0);
+    let mut series = s.splat(1.0 / 5040.0);
     for factorial in [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
-        series = s.mul_add(series, r, s.splat(2.0 / factorial));
+        series = s.mul_add(series, r, s.splat(1.0 / factorial));
     }
-    let power = s.as_float(s.shift_left(s.add_lanes(s.to_bits(rounded), s.splat_int(126)), 23));
-    s.if_less(x, s.splat(LEAST), s.zero(), s.mul(series, power))
+    // 2¹²⁸ is no float, so the power comes in two halves, each built from its exponent's bits.
+    let biased = s.add_lanes(s.to_bits(rounded), s.splat_int(2 * 127));
+    let half = s.shift_right(biased, 1);
+    let (first, second) = (s.shift_left(half, 23), s.shift_left(s.sub_lanes(biased, half), 23));
+    s.if_less(x, s.splat(LEAST), s.zero(), s.mul(s.mul(series, s.as_float(first)), s.as_float(second)))
 }
 
 /// `numerator / (1 + e⁻ˣ)`

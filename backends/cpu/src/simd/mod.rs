@@ -13,8 +13,6 @@ mod avx2;
 mod avx512;
 pub(crate) mod math;
 mod portable;
-#[cfg(test)]
-mod tests;
 
 pub(crate) use portable::Portable;
 #[cfg(target_arch = "x86_64")]
@@ -194,3 +192,7 @@ pub(crate) fn prefetch(address: *const u8) {
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;
 }
+
+// Declared last, to see the macros above.
+#[cfg(test)]
+mod tests;

@@ -60,7 +60,7 @@ fn every_instruction_set_agrees_with_plain_rust() {
 #[test]
 fn exp_is_accurate_over_its_whole_range() {
     let edges = [f32::NEG_INFINITY, -200.0, 88.7, 88.8, 1e30, f32::INFINITY, f32::NAN];
-    let inputs: Vec<f32> = (-8500..8800).map(|i| i as f32 * 0.010_03).chain(edges).collect();
+    let inputs: Vec<f32> = (-8700..8800).map(|i| i as f32 * 0.010_03).chain(edges).collect();
     for (isa, token) in tokens() {
         let mut outputs = inputs.clone();
         with_simd!(token, |s| math::map(s, &mut outputs, |x| math::exp(s, x)));
