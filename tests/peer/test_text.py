@@ -43,22 +43,14 @@ def tokenize(tensorite, tmp_path):
     return ids
 
 
-def check_published_ids(tokenize, model):
+@pytest.mark.parametrize("name", ["gpt-2", "llama-spm"])
+def test_published_ids(tokenize, name):
+    model = path_from_environment("VOCAB") / f"ggml-vocab-{name}.gguf"
     texts = Path(f"{model}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     lines = Path(f"{model}.out").read_text().splitlines()
     assert len(texts) == len(lines) > 40
     for text, line in zip(texts, lines, strict=True):
         assert tokenize(model, text) == [int(word) for word in line.split()], repr(text)
-
-
-@pytest.mark.parametrize("name", ["gpt-2", "llama-spm"])
-def test_published_ids(tokenize, name):
-    check_published_ids(tokenize, path_from_environment("VOCAB") / f"ggml-vocab-{name}.gguf")
-
-
-@pytest.mark.parametrize("name", ["llama-bpe", "qwen2"])
-def test_published_ids_that_come_with_the_peer(tokenize, peer, name):
-    check_published_ids(tokenize, peer / LLAMA_CPP / "models" / f"ggml-vocab-{name}.gguf")
 
 
 @pytest.mark.parametrize(

@@ -17,12 +17,12 @@ pub(crate) struct Bar(ProgressBar);
 impl Bar {
     /// A bar that counts bytes.
     pub(crate) fn bytes(what: impl Display) -> Self {
-        Self::new(what, "{msg} {wide_bar} {bytes} / {total_bytes}, {bytes_per_sec}, {eta} left")
+        Self::new(what, "{msg}\n{wide_bar} {bytes} / {total_bytes}, {bytes_per_sec}, {eta} left")
     }
 
     /// A bar that counts anything else.
     pub(crate) fn count(what: impl Display) -> Self {
-        Self::new(what, "{msg} {wide_bar} {pos} / {len}, {eta} left")
+        Self::new(what, "{msg}\n{wide_bar} {pos} / {len}, {eta} left")
     }
 
     fn new(what: impl Display, template: &str) -> Self {

@@ -8,6 +8,7 @@ mod client;
 
 pub(crate) use choose::Wanted;
 
+use crate::files::Output;
 use anyhow::{Context, Result, ensure};
 use choose::{Choice, SIDE_FILES, WEIGHTS, WEIGHTS_INDEX, choose};
 use client::{Client, Refused};
@@ -54,9 +55,7 @@ impl<'a> Repository<'a> {
             ty.parse::<tensorite_convert::Mix>()?;
         }
         choice.files().iter().try_for_each(|name| self.download(&client, name))?;
-        let file = tempfile::NamedTempFile::new_in(&self.folder)?;
-        serde_json::to_writer(&file, &listing)?;
-        file.persist(self.folder.join(LISTING))?;
+        Output::new(&self.folder.join(LISTING))?.write(|out| Ok(serde_json::to_writer(out, &listing)?))?;
         Ok(self.entry(&choice))
     }
 
