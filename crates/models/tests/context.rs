@@ -129,3 +129,18 @@ fn bad_input_is_refused_and_changes_nothing() -> Result<()> {
     assert_eq!(context.tokens(), &TOKENS[..8]);
     Ok(())
 }
+
+#[test]
+fn a_dense_layer_is_five_steps_on_the_cpu() -> Result<()> {
+    let mut options = ContextOptions::default();
+    (options.length, options.stream.profile) = (32, true);
+    for family in ["llama", "qwen2", "qwen3"] {
+        let mut context = Context::new(&File::new(family, DType::Q8_0).load("cpu")?, &options)?;
+        for tokens in [&TOKENS[..], &TOKENS[..1]] {
+            context.feed(tokens, Logits::Last)?;
+            let steps: Vec<_> = context.session().take_profile().iter().map(|step| step.info.label.clone()).collect();
+            assert_eq!(steps.len(), 1 + 2 * 5 + 1, "the embedding, two layers and the head of {family}: {steps:#?}");
+        }
+    }
+    Ok(())
+}
