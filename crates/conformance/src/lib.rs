@@ -83,6 +83,17 @@ pub struct Summary {
     pub unsupported: usize,
 }
 
+impl Summary {
+    /// Adds one case.
+    pub fn count(&mut self, outcome: &Outcome) {
+        match outcome {
+            Outcome::Passed => self.passed += 1,
+            Outcome::Failed(_) => self.failed += 1,
+            Outcome::Unsupported(_) => self.unsupported += 1,
+        }
+    }
+}
+
 /// Runs the suite on a device, and reports each case as it ends.
 ///
 /// A failing case is counted, not returned. The error is for an unknown op, or a device that opens no stream.
@@ -111,14 +122,12 @@ pub fn run(device: &dyn Device, options: &Options, mut on_case: impl FnMut(&Case
                 Err(failure(format!("panicked: {}", message.unwrap_or("with no message"))))
             }
         };
-        let (count, outcome) = match result {
-            Ok(()) => (&mut summary.passed, Outcome::Passed),
-            Err(error) if error.kind() == ErrorKind::Unsupported => {
-                (&mut summary.unsupported, Outcome::Unsupported(error.to_string()))
-            }
-            Err(error) => (&mut summary.failed, Outcome::Failed(error.to_string())),
+        let outcome = match result {
+            Ok(()) => Outcome::Passed,
+            Err(error) if error.kind() == ErrorKind::Unsupported => Outcome::Unsupported(error.to_string()),
+            Err(error) => Outcome::Failed(error.to_string()),
         };
-        *count += 1;
+        summary.count(&outcome);
         on_case(&CaseResult { op, name, outcome, total });
     }
     Ok(summary)

@@ -172,16 +172,21 @@ fn magnitude_dot(a: &[f32], b: &[f32]) -> f64 {
 /// A row's slack after the rounding that weights in blocks of `block` allow: 8 bits a block, or 15 for 256 values.
 ///
 /// Zero and the largest magnitude are on every such grid, so a value moves no further than to the nearer of them.
+/// Values of one magnitude round alike, so their errors add up and do not cancel: `n` of them count `√n` times each.
 fn rounded((x, slack): Row, block: usize) -> Vec<Slack> {
+    let mut sorted: Vec<_> = x.iter().map(|x| x.abs()).filter(|&x| x > 0.0).collect();
+    sorted.sort_unstable_by(f32::total_cmp);
+    let alike = |x: f32| sorted.partition_point(|&other| other <= x) - sorted.partition_point(|&other| other < x);
     let mut rounded = Vec::with_capacity(x.len());
     for (x, slack) in x.chunks(256).zip(slack.chunks(256)) {
         let (top, drift) = (f64::from(largest(x)), slack.iter().map(|slack| slack.bound()).fold(0.0, f64::max));
         for (x, slack) in x.chunks(block).zip(slack.chunks(block)) {
             let half_step = 0.5 * ((f64::from(largest(x)) + drift) / 127.0).max((top + drift) / 16383.0);
             rounded.extend(x.iter().zip(slack).map(|(&x, &slack)| {
-                let (x, spread) = (f64::from(x.abs()), Slack::up_to(half_step));
+                let deviation = Slack::up_to(half_step).deviation * (alike(x.abs()).max(1) as f64).sqrt();
+                let x = f64::from(x.abs());
                 let to_grid = x.min(top - x) + 2.0 * drift;
-                slack + Slack { worst: spread.worst.min(to_grid), deviation: spread.deviation.min(to_grid) }
+                slack + Slack { worst: half_step.min(to_grid), deviation: deviation.min(to_grid) }
             }));
         }
     }

@@ -1,6 +1,7 @@
 //! One module for each command, with its `Args` and a `run` function.
 
 mod bench;
+mod check;
 mod convert;
 mod devices;
 mod inspect;
@@ -27,6 +28,8 @@ pub(crate) enum Command {
     Logits(logits::Args),
     /// Measure how well a model predicts a text
     Perplexity(perplexity::Args),
+    /// Check every op of a device against the reference
+    Check(check::Args),
 }
 
 impl Command {
@@ -40,6 +43,7 @@ impl Command {
             Self::Inspect(args) => inspect::run(args),
             Self::Convert(args) => convert::run(args),
             Self::Tokenize(args) => tokenize::run(args),
+            Self::Check(args) => check::run(args),
         }
     }
 }
