@@ -31,7 +31,10 @@ pub(crate) fn refuse_pointer(start: &[u8]) -> Result<()> {
 }
 
 pub(crate) fn parse<T: DeserializeOwned>(name: &str, bytes: &[u8]) -> Result<T> {
-    serde_json::from_slice(bytes).map_err(|error| Error::malformed(format!("{name}: {error}")))
+    serde_json::from_slice(bytes).map_err(|error| {
+        let problem = if error.is_data() { "" } else { " is not valid JSON" };
+        Error::malformed(format!("{name}{problem}: {error}"))
+    })
 }
 
 /// A JSON object. A key whose value is `null` counts as missing.

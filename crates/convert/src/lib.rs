@@ -34,7 +34,7 @@ pub struct Options {
     pub threads: Option<NonZeroUsize>,
 }
 
-/// Converts a GGUF file, or a folder with `config.json` and safetensors, to a GGUF file that appears whole or not at all.
+/// Converts a GGUF file, or a folder with `config.json` and safetensors, to a GGUF file, whole or not at all.
 ///
 /// `progress` is called on this thread with the bytes of weights written so far, and their total.
 pub fn convert(input: &Path, output: &Path, options: &Options, progress: &dyn Fn(u64, u64)) -> Result<()> {

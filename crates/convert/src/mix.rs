@@ -73,7 +73,11 @@ const MIXES: &[Mix] = &[
     mix("q4_1", 3, Q4_1, &[]),
     mix("q4_0", 2, Q4_0, &[]),
     mix("iq4_nl", 25, IQ4_NL, &[MIXTRAL, (Value, Grouped, Q5_K), (Down, FirstShare(8), Q5_K)]),
-    mix("q3_k_l", 13, Q3_K, &[(Value, Always, Q5_K), (Down, Always, Q5_K), (AttentionOut, Always, Q5_K)]),
+    mix("q3_k_l", 13, Q3_K, &[
+        // Narrower than in the smaller mixes, but it is what llama-quantize writes.
+        (AttentionOut, EightExperts, Q3_K),
+        (Value, Always, Q5_K), (Down, Always, Q5_K), (AttentionOut, Always, Q5_K),
+    ]),
     mix("q3_k_m", 12, Q3_K, &[
         MIXTRAL, (Value, First(2), Q5_K), (Down, FirstShare(16), Q5_K),
         (Value, Always, Q4_K), (Down, Always, Q4_K), (AttentionOut, Always, Q4_K),

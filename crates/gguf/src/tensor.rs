@@ -6,8 +6,8 @@ use tensorite_base::{Error, Result, Source, TensorType, ensure};
 
 /// A tensor in an open file.
 ///
-/// Its bytes can be had two ways. [`bytes`](Self::bytes) maps them, with no copy. As a [`Source`] it reads them from the
-/// file, which leaves no page resident in this process: the way to load a weight that a device keeps its own copy of.
+/// Its bytes can be had two ways. [`bytes`](Self::bytes) maps them, with no copy. As a [`Source`] it reads them from
+/// the file, which leaves no page resident here: the way to load a weight that a device keeps its own copy of.
 #[derive(Clone, Copy)]
 pub struct Tensor<'a> {
     pub(crate) part: &'a Part,

@@ -12,7 +12,7 @@ const VERSION: u32 = 3;
 
 /// Writes a GGUF file: first the header, then the tensors' bytes in pieces of any size.
 ///
-/// The file appears at its path, whole, only when [`finish`](Self::finish) succeeds. Until then, whatever was there stays.
+/// The file appears at its path, whole, only when [`finish`](Self::finish) succeeds. Until then, what was there stays.
 #[derive(Debug)]
 pub struct Writer {
     path: PathBuf,

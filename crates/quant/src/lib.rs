@@ -48,8 +48,8 @@ pub fn quantize(dtype: DType, values: &[f32], bytes: &mut [u8]) -> Result<()> {
 
 /// Like [`quantize`], but spends a block's precision where it matters most.
 ///
-/// `values` holds rows as long as `importance`, which says for each column what a squared error there costs: usually the
-/// mean square of the activation that the column multiplies. Only ratios within a block count.
+/// `values` holds rows as long as `importance`, which says for each column what a squared error there costs: usually
+/// the mean square of the activation that the column multiplies. Only ratios within a block count.
 pub fn quantize_with_importance(dtype: DType, values: &[f32], importance: &[f32], bytes: &mut [u8]) -> Result<()> {
     let codec = formats::codec(dtype)?;
     check_sizes(dtype, values.len(), bytes.len())?;

@@ -62,9 +62,9 @@ impl Folder {
     }
 
     pub(crate) fn with_experts() -> Self {
-        Self::new(
-            json!({"model_type": "qwen3_moe", "num_experts": 11, "num_experts_per_tok": 2, "moe_intermediate_size": 64}),
-        )
+        Self::new(json!({
+            "model_type": "qwen3_moe", "num_experts": 11, "num_experts_per_tok": 2, "moe_intermediate_size": 64,
+        }))
     }
 
     pub(crate) fn path(&self, name: &str) -> PathBuf {
