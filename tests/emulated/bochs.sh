@@ -31,7 +31,7 @@ libraries=$tools/usr/lib/x86_64-linux-gnu
 loader=("$libraries/ld-linux-x86-64.so.2" --library-path "$libraries:$libraries/pulseaudio")
 mkdir -p "$cache"
 work=$(mktemp -d "$cache/bochs-run.XXXXXX")
-trap 'rm -rf "$work"' EXIT
+trap 'jobs -pr | xargs -r kill; rm -rf "$work"' EXIT
 
 # Unpacks the tools into the cache. This apt has a state of its own, so the system's packages are left alone.
 fetch_tools() (
@@ -124,15 +124,16 @@ error: action=ignore
 info: action=ignore
 CONFIG
 touch kernel.log output status
-TERM=dumb LTDL_LIBRARY_PATH=$libraries/bochs/plugins timeout --signal=KILL --foreground "$seconds" \
+TERM=dumb LTDL_LIBRARY_PATH=$libraries/bochs/plugins timeout --kill-after=1 --foreground "$seconds" \
     "${loader[@]}" "$tools/usr/bin/bochs-bin" -q -f bochsrc </dev/null >bochs.log 2>&1 &
 emulator=$!
-tail -n +1 -s 0.2 -f --pid="$emulator" output
+tail -n +1 -s 0.2 -f --pid="$emulator" output &
 ended=0
 wait "$emulator" || ended=$?
+wait
 
 status=$(tr -dc 0-9 <status)
 [[ -z $status ]] || exit "$status"
 tail -n 20 kernel.log bochs.log >&2
-[[ $ended != 137 ]] || fail "no result after $seconds seconds" 124
+[[ $ended != 124 && $ended != 137 ]] || fail "no result after $seconds seconds" 124
 fail "the emulator stopped before the program ended"
