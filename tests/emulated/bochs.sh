@@ -37,8 +37,9 @@ trap 'jobs -pr | xargs -r kill; rm -rf "$work"' EXIT
 fetch_tools() (
     mkdir -p "$work"/apt/{lists,archives}/partial
     cd "$work/apt"
-    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] http://deb.debian.org/debian $suite main" \
-        >sources.list
+    # shellcheck disable=SC2016 # The format is apt's own.
+    mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | sed -n '/security/!{p;q}')
+    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $suite main" >sources.list
     apt=(-qq -o Dir::Etc::SourceList="$PWD/sources.list" -o Dir::Etc::SourceParts=- -o Dir::State::Lists="$PWD/lists"
         -o Dir::State::Status=/dev/null -o Dir::Cache="$PWD" -o APT::Sandbox::User="$(id -un)")
     apt-get "${apt[@]}" update --error-on=any
@@ -93,6 +94,7 @@ make_cd() {
         panic=-1 reboot=triple # A kernel panic stops Bochs at once.
         noxsaves # Linux turns AVX off if it doubts Bochs's XSAVES sizes.
         no5lvl   # With five-level paging, Bochs fails on the return from the BIOS's SMM handler.
+        tsc_early_khz=100000 # The rate given to Bochs below. At the model's own, each delay is many times longer.
         mitigations=off cryptomgr.notests nokaslr # These only shorten the boot.
     )
     echo "default linux initrd=initrd ${options[*]}" >"$work/cd/isolinux.cfg"
