@@ -8,7 +8,8 @@
 #[non_exhaustive]
 pub enum Op {
     /// `[x]`, converted to the output's type. Equal types copy the bits. Floats and quantized types convert among
-    /// themselves, rounding to nearest even. Integers convert to and from floats and each other, saturating, and
+    /// themselves: to a float by rounding to nearest even, and to blocks as `tensorite-quant` does.
+    /// Integers convert to and from floats and each other, saturating, and
     /// toward zero.
     Copy,
     /// `[x]`: a function of each value.
@@ -39,7 +40,8 @@ pub enum Op {
     ///
     /// Both have one rank. Each outer length of `w` divides that of `x`, and with a ratio `r` between them,
     /// `x[i]` meets `w[i / r]`. `w` may be quantized; then a back end may round `x` to 8 bits, with one scale for
-    /// at most as many values as a block of `w` holds, or to 15 bits with one for at most 256.
+    /// at most as many values as a block of `w` holds, or to 15 bits or more with one for at most 256. A scale is
+    /// an `f32` that maps the greatest magnitude to the greatest integer.
     MatMul,
     /// `[x: [t, u, k], w: [experts, n, k], ids: [t, u]]` to `[t, u, n]`: each row of `x` times the expert that its id
     /// names, as in [`MatMul`](Self::MatMul). An id of -1 gives a row of zeros.

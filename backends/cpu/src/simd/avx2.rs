@@ -17,6 +17,9 @@ impl<const VNNI: bool> Avx2<VNNI> {
     }
 }
 
+/// Packing works within each half of a register, and this permutation puts the quarters back in order.
+const IN_ORDER: i32 = 0b11_01_10_00;
+
 /// Applies an intrinsic to both registers of its operands.
 macro_rules! both {
     ($intrinsic:expr, $($operand:expr),+) => {{
@@ -69,8 +72,8 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     binary!(Float: add = _mm256_add_ps, sub = _mm256_sub_ps, mul = _mm256_mul_ps, div = _mm256_div_ps);
     binary!(Float: max = _mm256_max_ps, min = _mm256_min_ps);
     binary!(Int: and = _mm256_and_si256, or = _mm256_or_si256, shuffle = _mm256_shuffle_epi8);
-    binary!(Int: add_bytes = _mm256_add_epi8, add_words = _mm256_add_epi16, add_lanes = _mm256_add_epi32);
-    binary!(Int: sub_lanes = _mm256_sub_epi32);
+    binary!(Int: add_bytes = _mm256_add_epi8, add_lanes = _mm256_add_epi32);
+    binary!(Int: sub_lanes = _mm256_sub_epi32, max_lanes = _mm256_max_epi32);
     shifts!(shift_left = _mm256_sllv_epi32, shift_right = _mm256_srlv_epi32, shift_right_signed = _mm256_srav_epi32);
 
     #[inline(always)]
@@ -154,6 +157,18 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 
     #[inline(always)]
+    fn narrow_lanes(self, a: Self::Int, b: Self::Int) -> Self::Int {
+        let packed = both!(_mm256_packs_epi32, [a[0], b[0]], [a[1], b[1]]);
+        both!(_mm256_permute4x64_epi64::<IN_ORDER>, packed)
+    }
+
+    #[inline(always)]
+    fn narrow_words(self, a: Self::Int) -> Halves {
+        // SAFETY: the token proves AVX2.
+        cast(unsafe { _mm256_permute4x64_epi64::<IN_ORDER>(_mm256_packs_epi16(a[0], a[1])) })
+    }
+
+    #[inline(always)]
     fn upper_bytes(self, a: Self::Int) -> Self::Int {
         both!(_mm256_srai_epi16::<8>, a)
     }
@@ -163,7 +178,8 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         if const { VNNI } {
             both!(_mm256_dpbusd_avx_epi32, sum, codes, values)
         } else {
-            self.add_words(sum, both!(_mm256_maddubs_epi16, codes, values))
+            let pairs = both!(_mm256_maddubs_epi16, codes, values);
+            both!(_mm256_add_epi16, sum, pairs)
         }
     }
 
@@ -182,10 +198,10 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         #[target_feature(enable = "avx")]
         fn opaque(mut a: __m256i) -> __m256i {
             // SAFETY: there is no instruction.
-            unsafe { std::arch::asm!("/* {0} */", inout(ymm_reg) a, options(nomem, nostack, preserves_flags)) };
+            unsafe { std::arch::asm!("/* {0} */", inout(ymm_reg) a, options(nostack, preserves_flags)) };
             a
         }
-        if const { VNNI } { a } else { both!(opaque, a) }
+        both!(opaque, a)
     }
 }
 

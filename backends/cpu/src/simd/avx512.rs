@@ -80,9 +80,12 @@ impl Simd for Avx512 {
         fn and(a: __m512i, b: __m512i) -> __m512i = _mm512_and_si512(a, b);
         fn or(a: __m512i, b: __m512i) -> __m512i = _mm512_or_si512(a, b);
         fn add_bytes(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi8(a, b);
-        fn add_words(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi16(a, b);
         fn add_lanes(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi32(a, b);
         fn sub_lanes(a: __m512i, b: __m512i) -> __m512i = _mm512_sub_epi32(a, b);
+        fn max_lanes(a: __m512i, b: __m512i) -> __m512i = _mm512_max_epi32(a, b);
+        fn narrow_lanes(a: __m512i, b: __m512i) -> __m512i =
+            _mm512_inserti64x4::<1>(_mm512_castsi256_si512(_mm512_cvtepi32_epi16(a)), _mm512_cvtepi32_epi16(b));
+        fn narrow_words(a: __m512i) -> Halves = cast(_mm512_cvtepi16_epi8(a));
         fn shift_left(a: __m512i, bits: usize) -> __m512i = _mm512_sllv_epi32(a, _mm512_set1_epi32(bits as i32));
         fn shift_right(a: __m512i, bits: usize) -> __m512i = _mm512_srlv_epi32(a, _mm512_set1_epi32(bits as i32));
         fn shift_right_signed(a: __m512i, bits: usize) -> __m512i =
@@ -92,8 +95,17 @@ impl Simd for Avx512 {
 
         fn dot_bytes(sum: __m512i, codes: __m512i, values: __m512i) -> __m512i =
             _mm512_dpbusd_epi32(sum, codes, values);
+        fn pin(a: __m512i) -> __m512i = opaque(a);
         fn dot_words(sum: __m512i, a: __m512i, b: __m512i) -> __m512i = _mm512_dpwssd_epi32(sum, a, b);
     }
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn opaque(mut a: __m512i) -> __m512i {
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("/* {0} */", inout(zmm_reg) a, options(nostack, preserves_flags)) };
+    a
 }
 
 /// The sum of a register's two halves.

@@ -129,9 +129,13 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn and(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn or(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn add_bytes(self, a: Self::Int, b: Self::Int) -> Self::Int;
-    fn add_words(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn add_lanes(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn sub_lanes(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    fn max_lanes(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    /// The lanes of both, in order, as words. They must fit.
+    fn narrow_lanes(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    /// The words, in order, as bytes. They must fit.
+    fn narrow_words(self, a: Self::Int) -> Halves;
     fn shift_left(self, a: Self::Int, bits: usize) -> Self::Int;
     /// Shifts zeros into each lane.
     fn shift_right(self, a: Self::Int, bits: usize) -> Self::Int;
@@ -149,11 +153,16 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// Adds to each lane of `sum` the products of its two signed words in `a` and in `b`.
     fn dot_words(self, sum: Self::Int, a: Self::Int, b: Self::Int) -> Self::Int;
 
-    /// Hides a sum's origin from the compiler, which would otherwise regroup a long chain of integer additions
-    /// into a tree that needs more registers than there are.
+    /// Makes the compiler finish a sum here. Left alone, it regroups and delays an unrolled loop's operations
+    /// until they need more registers than there are.
     #[inline(always)]
     fn pin(self, a: Self::Int) -> Self::Int {
         a
+    }
+
+    #[inline(always)]
+    fn pin_float(self, a: Self::Float) -> Self::Float {
+        self.as_float(self.pin(self.to_bits(a)))
     }
 
     #[inline(always)]

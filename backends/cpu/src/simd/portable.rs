@@ -52,9 +52,9 @@ impl Simd for Portable {
         fn and(a, b): Ints as Ints = a & b;
         fn or(a, b): Ints as Ints = a | b;
         fn add_bytes(a, b): Ints as Bytes = a.wrapping_add(b);
-        fn add_words(a, b): Ints as [i16; 2 * LANES] = a.wrapping_add(b);
         fn add_lanes(a, b): Ints as Ints = a.wrapping_add(b);
         fn sub_lanes(a, b): Ints as Ints = a.wrapping_sub(b);
+        fn max_lanes(a, b): Ints as Ints = a.max(b);
         fn upper_bytes(a): Ints as [i16; 2 * LANES] = a >> 8;
     }
 
@@ -121,6 +121,16 @@ impl Simd for Portable {
     #[inline]
     fn store_int(self, a: Ints) -> Bytes {
         cast(a)
+    }
+
+    #[inline]
+    fn narrow_lanes(self, a: Ints, b: Ints) -> Ints {
+        cast([a, b].map(|lanes| lanes.map(|lane| lane as i16)))
+    }
+
+    #[inline]
+    fn narrow_words(self, a: Ints) -> Halves {
+        cast::<_, [i16; 2 * LANES]>(a).map(|word| word as u8)
     }
 
     #[inline]

@@ -16,9 +16,9 @@ use tensorite_base::Result;
 const VECTORS: usize = 4;
 const ROWS: usize = VECTORS * LANES;
 /// Keys in a tile.
-const KEYS: usize = 64;
-/// Results that the inner loop computes for each vector of rows.
-const STEP: usize = 4;
+const KEYS: usize = 48;
+/// Results that the inner loop computes for each vector of rows: with AVX2, twelve of the sixteen registers.
+const STEP: usize = 6;
 
 /// One number for each row of a task.
 type Line = [Floats; VECTORS];
@@ -38,6 +38,17 @@ struct Tile<'a> {
     /// Each row's greatest score so far, which its `sums` and `totals` are relative to.
     peaks: Line,
     totals: Line,
+    /// How many keys each row may see.
+    reaches: [usize; ROWS],
+}
+
+/// What stands between a tile's scores and its softmax.
+#[derive(Clone, Copy)]
+enum Masked<'a> {
+    No,
+    /// Each row sees this many of the tile's keys.
+    After(&'a Line),
+    ByBiases,
 }
 
 impl CpuKernel for Prompt {
@@ -75,22 +86,32 @@ impl Prompt {
             row: scratch.take(KEYS + d + e),
             peaks: [[f32::MIN; LANES]; VECTORS],
             totals: Line::default(),
+            reaches: [0; ROWS],
         };
         tile.queries.fill(Line::default());
         tile.sums.fill(Line::default());
         let queries = || rows.clone().map(|row| problem.query(head, row));
-        let (mut unmasked, mut reach) = (usize::MAX, 0);
         for (lane, query) in queries().enumerate() {
             problem.load_query(context, query, &mut tile.row[..d]);
             set_lane(tile.queries, lane, tile.row);
-            let own = problem.reach(context, query);
-            (unmasked, reach) = (unmasked.min(own), reach.max(own));
+            tile.reaches[lane] = problem.reach(context, query);
         }
+        let reaches = tile.reaches[..rows.len()].iter();
+        let (unmasked, reach) = reaches.fold((usize::MAX, 0), |(least, most), &own| (least.min(own), most.max(own)));
 
         for keys in pieces(0..reach, KEYS) {
             let padded = keys.len().next_multiple_of(STEP);
-            let biased = matches!(problem.mask, Masking::Additive(_)) || keys.start + padded > unmasked;
-            let seen = if biased { self.load_biases(context, queries(), keys.clone(), &mut tile) } else { u64::MAX };
+            let mut seen = (1 << keys.len()) - 1;
+            let visible: Line;
+            let masked = if matches!(problem.mask, Masking::Additive(_)) {
+                seen = self.load_biases(context, queries(), keys.clone(), &mut tile);
+                Masked::ByBiases
+            } else if keys.start + padded > unmasked {
+                visible = bytemuck::cast(tile.reaches.map(|own| own.saturating_sub(keys.start).min(KEYS) as f32));
+                Masked::After(&visible)
+            } else {
+                Masked::No
+            };
             if seen == 0 {
                 continue;
             }
@@ -102,7 +123,7 @@ impl Prompt {
                 tile.keys[key * d..][..d].fill(0.0);
                 tile.values[key * e..][..e].fill(0.0);
             }
-            with_simd!(context.token, |s| tile.absorb(s, padded, e, biased));
+            with_simd!(context.token, |s| tile.absorb(s, padded, e, &masked));
         }
 
         for (lane, query) in queries().enumerate() {
@@ -144,27 +165,27 @@ fn set_lane(lines: &mut [Line], lane: usize, values: &[f32]) {
 
 impl Tile<'_> {
     /// Adds the first `count` keys of the tile to the sums.
-    fn absorb<S: Simd>(&mut self, s: S, count: usize, e: usize, biased: bool) {
-        // Two vectors at once make eight chains of sums, which a single one makes where it is two registers.
+    fn absorb<S: Simd>(&mut self, s: S, count: usize, e: usize, masked: &Masked) {
+        // Two vectors at once make twelve chains of sums, which a single one makes where it is two registers.
         let mut vector = 0;
         while S::REGISTERS >= 32 && vector + 2 <= self.vectors {
-            vectorized!(s, self.absorb_vectors::<S, 2>(s, vector, count, e, biased));
+            vectorized!(s, self.absorb_vectors::<S, 2>(s, vector, count, e, masked));
             vector += 2;
         }
         for vector in vector..self.vectors {
-            vectorized!(s, self.absorb_vectors::<S, 1>(s, vector, count, e, biased));
+            vectorized!(s, self.absorb_vectors::<S, 1>(s, vector, count, e, masked));
         }
     }
 
     #[inline(always)]
-    fn absorb_vectors<S: Simd, const V: usize>(&mut self, s: S, first: usize, count: usize, e: usize, biased: bool) {
+    fn absorb_vectors<S: Simd, const V: usize>(&mut self, s: S, first: usize, count: usize, e: usize, masked: &Masked) {
         assert!(first + V <= VECTORS);
         let d = self.queries.len();
         for (step, scores) in self.scores[..count].as_chunks_mut::<STEP>().0.iter_mut().enumerate() {
             let keys: [&[f32]; STEP] = std::array::from_fn(|key| &self.keys[(step * STEP + key) * d..][..d]);
             let mut sums = [[s.zero(); V]; STEP];
             for value in 0..d {
-                let numbers = [keys[0][value], keys[1][value], keys[2][value], keys[3][value]];
+                let numbers = std::array::from_fn(|key| keys[key][value]);
                 add_products(s, &mut sums, &self.queries[value][first..], numbers);
             }
             store(s, sums, scores, first);
@@ -172,7 +193,7 @@ impl Tile<'_> {
 
         let mut shrinks = [s.zero(); V];
         for vector in 0..V {
-            shrinks[vector] = self.soften(s, first + vector, count, biased);
+            shrinks[vector] = self.soften(s, first + vector, count, masked);
         }
 
         for (step, results) in self.sums.as_chunks_mut::<STEP>().0.iter_mut().enumerate() {
@@ -184,7 +205,7 @@ impl Tile<'_> {
             }
             for (key, weights) in self.scores[..count].iter().enumerate() {
                 let numbers = &self.values[key * e + step * STEP..][..STEP];
-                add_products(s, &mut sums, &weights[first..], [numbers[0], numbers[1], numbers[2], numbers[3]]);
+                add_products(s, &mut sums, &weights[first..], std::array::from_fn(|value| numbers[value]));
             }
             store(s, sums, results, first);
         }
@@ -192,16 +213,23 @@ impl Tile<'_> {
 
     /// Turns one vector's scores into weights, and gives the factor by which its earlier sums shrink.
     #[inline(always)]
-    fn soften<S: Simd>(&mut self, s: S, vector: usize, count: usize, biased: bool) -> S::Float {
+    fn soften<S: Simd>(&mut self, s: S, vector: usize, count: usize, masked: &Masked) -> S::Float {
         let old_peak = s.load(&self.peaks[vector]);
         let mut peak = old_peak;
-        for (scores, biases) in self.scores[..count].iter_mut().zip(&*self.biases) {
-            let mut score = s.load(&scores[vector]);
-            if biased {
-                let bias = s.load(&biases[vector]);
-                score = s.if_less(bias, s.splat(f32::MIN), bias, s.add(score, bias));
-                scores[vector] = s.store(score);
-            }
+        for (key, (scores, biases)) in self.scores[..count].iter_mut().zip(&*self.biases).enumerate() {
+            let score = s.load(&scores[vector]);
+            // A masked score is replaced, not added to, since it may be NaN.
+            let score = match masked {
+                Masked::No => score,
+                Masked::After(keys) => {
+                    s.if_less(s.splat(key as f32), s.load(&keys[vector]), score, s.splat(f32::NEG_INFINITY))
+                }
+                Masked::ByBiases => {
+                    let bias = s.load(&biases[vector]);
+                    s.if_less(bias, s.splat(f32::MIN), bias, s.add(score, bias))
+                }
+            };
+            scores[vector] = s.store(score);
             peak = s.max(score, peak);
         }
         let shrink = math::exp(s, s.sub(old_peak, peak));

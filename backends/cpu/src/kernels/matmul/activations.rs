@@ -5,7 +5,7 @@
 
 use super::panel::SLAB;
 use crate::simd::math::ROUNDER;
-use crate::simd::{Simd, Token};
+use crate::simd::{Floats, Halves, LANES, Simd, Token};
 use bytemuck::{cast, cast_slice, cast_slice_mut};
 
 /// Where the parts of a record start, in 32-bit units: a scale for each 32 values,
@@ -17,9 +17,6 @@ pub(super) const SUMS: usize = 24;
 /// and the values.
 pub(super) const VALUES: usize = 40;
 
-/// The greatest magnitude of a 16-bit value: 32 products of two such still fit 31 bits.
-pub(super) const WORD_LIMIT: f32 = 8191.0;
-
 /// The form of the values.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Form {
@@ -30,7 +27,7 @@ pub(super) enum Form {
         run: usize,
         offset: i32,
     },
-    /// 16 bits, with one scale for every 32. Each four are ordered 0, 2, 1, 3, as the weights' bytes widen.
+    /// 16 bits, with one scale for all. Each four are ordered 0, 2, 1, 3, as the weights' bytes widen.
     Words,
 }
 
@@ -57,57 +54,56 @@ impl Form {
     }
 }
 
-/// The greatest magnitude's bits. As integers they order like the floats, with NaN above all, so it is not lost.
-#[inline(always)]
-fn peak_bits(values: &[f32; 32]) -> u32 {
-    let mut peak = 0;
-    for value in values {
-        peak = peak.max(value.abs().to_bits());
-    }
-    peak
+/// 32 values.
+type Part = [Floats; 2];
+
+fn parts(values: &[f32]) -> &[Part] {
+    values.as_chunks().0.as_chunks().0
 }
 
-/// The scale that maps a peak to `limit`, and its inverse.
+/// The scale that maps the greatest magnitude to `limit`, and its inverse.
 #[inline(always)]
-fn scale_and_inverse(peak_bits: u32, limit: f32) -> (f32, f32) {
+fn scale_and_inverse<S: Simd>(s: S, parts: &[Part], limit: f32) -> (f32, S::Float) {
     // Below this the inverse would overflow, and the values count as zeros.
-    const NEGLIGIBLE: f32 = 1e-34;
-    let peak = f32::from_bits(peak_bits);
-    (peak * (1.0 / limit), if peak > NEGLIGIBLE { limit / peak } else { 0.0 })
+    const NEGLIGIBLE: f32 = 1e-33;
+    // Magnitudes order like their bits, with NaN above all, so it is not lost.
+    let mut peaks = s.splat_int(0);
+    for values in parts.as_flattened() {
+        peaks = s.max_lanes(peaks, s.and(s.to_bits(s.load(values)), s.splat_int(i32::MAX)));
+    }
+    let peak: f32 = cast(cast::<_, [i32; LANES]>(s.store_int(peaks)).into_iter().fold(0, i32::max));
+    (peak * (1.0 / limit), s.splat(if peak > NEGLIGIBLE { limit / peak } else { 0.0 }))
 }
 
+/// The nearest integers to the scaled values, as words.
 #[inline(always)]
-fn round(values: &[f32; 32], inverse: f32) -> [i32; 32] {
-    let mut rounded = [0; 32];
-    for index in 0..32 {
-        rounded[index] = ((values[index] * inverse + ROUNDER).to_bits()).wrapping_sub(ROUNDER.to_bits()) as i32;
+fn round<S: Simd>(s: S, part: &Part, inverse: S::Float) -> S::Int {
+    let (rounder, mut lanes) = (s.splat(ROUNDER), [s.splat_int(0); 2]);
+    for half in 0..2 {
+        lanes[half] = s.sub_lanes(s.to_bits(s.mul_add(s.load(&part[half]), inverse, rounder)), s.to_bits(rounder));
     }
-    rounded
+    s.narrow_lanes(lanes[0], lanes[1])
 }
 
 #[inline(always)]
 fn to_bytes<S: Simd>(s: S, values: &[f32], block: usize, run: usize, offset: i32, record: &mut [i32]) {
     let (header, bytes) = record.split_at_mut(VALUES);
-    let parts = values.as_chunks::<32>().0;
-    let mut peaks = [0; SLAB / 32];
-    for (peak, part) in peaks.iter_mut().zip(parts) {
-        *peak = peak_bits(part);
-    }
-    if block > 32 {
-        peaks = [peaks.into_iter().fold(0, u32::max); SLAB / 32];
-    }
-    let mut scales = [(0.0, 0.0); SLAB / 32];
-    for index in 0..SLAB / 32 {
-        scales[index] = scale_and_inverse(peaks[index], 127.0);
-        header[SCALES + index] = cast(scales[index].0);
-    }
-    let groups: &mut [[i8; 32]] = cast_slice_mut(&mut bytes[..SLAB / 4]);
-    for ((part, bytes), (_, inverse)) in parts.iter().zip(&mut *groups).zip(scales) {
-        let rounded = round(part, inverse);
-        for index in 0..32 {
-            bytes[index] = rounded[index] as i8;
+    let groups: &mut [Halves] = cast_slice_mut(&mut bytes[..SLAB / 4]);
+    let mut scales = [0.0; SLAB / 32];
+    if block == SLAB {
+        let (scale, inverse) = scale_and_inverse(s, parts(values), 127.0);
+        scales.fill(scale);
+        for (part, bytes) in parts(values).iter().zip(&mut *groups) {
+            *bytes = s.narrow_words(round(s, part, inverse));
+        }
+    } else {
+        for ((part, bytes), scale) in parts(values).iter().zip(&mut *groups).zip(&mut scales) {
+            let inverse;
+            (*scale, inverse) = scale_and_inverse(s, &[*part], 127.0);
+            *bytes = s.narrow_words(round(s, part, inverse));
         }
     }
+    header[SCALES..STARTS].copy_from_slice(cast_slice(&scales));
 
     // Multiplying by ones gives each group's sum in the form in which the kernels keep theirs.
     let mut sums = [[0u8; 64]; SLAB / 64];
@@ -130,7 +126,7 @@ fn to_bytes<S: Simd>(s: S, values: &[f32], block: usize, run: usize, offset: i32
         };
         header[STARTS + index] = start;
         // Runs of 16 occur only in blocks of 256, whose scales are all the same.
-        header[SUMS + index] = cast(sum as f32 * scales[index % (SLAB / 32)].0);
+        header[SUMS + index] = cast(sum as f32 * scales[index % (SLAB / 32)]);
     }
 }
 
@@ -142,18 +138,12 @@ fn add<S: Simd>(a: i32, b: i32) -> i32 {
 }
 
 #[inline(always)]
-fn to_words<S: Simd>(_: S, values: &[f32], record: &mut [i32]) {
-    let (header, words) = record.split_at_mut(VALUES);
-    for (run, (part, words)) in values.as_chunks().0.iter().zip(words.as_chunks_mut::<16>().0).enumerate() {
-        let (scale, inverse) = scale_and_inverse(peak_bits(part), WORD_LIMIT);
-        let rounded = round(part, inverse);
-        let mut neighbours = 0i32;
-        for pair in 0..16 {
-            let first = pair / 2 * 4 + pair % 2;
-            words[pair] = rounded[first] & 0xffff | rounded[first + 2] << 16;
-            neighbours = neighbours.wrapping_add(rounded[2 * pair].wrapping_mul(rounded[2 * pair + 1]));
-        }
-        header[SCALES + run] = cast(scale);
-        header[STARTS + run] = neighbours.wrapping_neg();
+fn to_words<S: Simd>(s: S, values: &[f32], record: &mut [i32]) {
+    let (header, record) = record.split_at_mut(VALUES);
+    let order = s.repeat([0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15]);
+    let (scale, inverse) = scale_and_inverse(s, parts(values), i16::MAX.into());
+    header[SCALES] = cast(scale);
+    for (part, into) in parts(values).iter().zip(cast_slice_mut(record)) {
+        *into = s.store_int(s.shuffle(round(s, part, inverse), order));
     }
 }

@@ -2,73 +2,131 @@
 
 use super::activations::{Form, VALUES};
 use super::formats::{Block, floats::Float};
-use super::integer::accumulate;
 use super::panel::{SLAB, SLAB_BYTES};
 use super::slab::PREFETCH_BYTES;
-use super::strip::{Strip, Tile, Tokens};
+use super::strip::{Strip, Sums, Target, Tokens, prefetch_after};
 use crate::region::Scratch;
 use crate::simd::{LANES, Simd, prefetch};
+use std::array::from_fn;
 
-pub(super) fn run<S: Simd, F: Float>(s: S, strip: Strip, tokens: Tokens, tile: Tile, scratch: Scratch) {
-    match tokens.count {
-        // Several panels give one token enough independent sums to cover the latency of each.
-        1 => tiles::<S, F, 4, 1>(s, strip, tokens, tile, scratch),
-        2 => tiles::<S, F, 2, 2>(s, strip, tokens, tile, scratch),
-        _ if const { S::REGISTERS >= 32 } => tiles::<S, F, 4, 6>(s, strip, tokens, tile, scratch),
-        _ if const { S::REGISTERS < 8 } => tiles::<S, F, 2, 2>(s, strip, tokens, tile, scratch),
-        3 | 4 | 7 | 8 => tiles::<S, F, 1, 4>(s, strip, tokens, tile, scratch),
-        _ => tiles::<S, F, 1, 6>(s, strip, tokens, tile, scratch),
-    }
+const RECORD: usize = Form::Floats.record_len();
+/// Columns in one round of the inner loop.
+const ROUND: usize = 4;
+
+pub(super) fn run<S: Simd, F: Float>(s: S, strip: &Strip, tokens: Tokens, tile: &mut [Sums], scratch: Scratch) {
+    let kernel = match tokens.count {
+        // Several panels give few tokens enough independent sums, and several streams from memory.
+        1 => stream::<S, F, 4, 1>,
+        2 => stream::<S, F, 2, 2>,
+        _ if const { S::REGISTERS < 8 } => gemm::<S, F, 2, 2>,
+        3 | 4 => stream::<S, F, 1, 4>,
+        _ if const { S::REGISTERS >= 32 } => gemm::<S, F, 4, 6>,
+        7 | 8 => gemm::<S, F, 1, 4>,
+        _ => gemm::<S, F, 1, 6>,
+    };
+    kernel(s, strip, tokens, tile, scratch);
 }
 
-fn tiles<S: Simd, F: Float, const P: usize, const R: usize>(
+/// For at most `R` tokens: reads each panel from its start to its end.
+fn stream<S: Simd, F: Float, const P: usize, const R: usize>(
     s: S,
-    strip: Strip,
+    strip: &Strip,
     tokens: Tokens,
-    mut tile: Tile,
+    tile: &mut [Sums],
     mut scratch: Scratch,
 ) {
-    let spares: &mut [u8] = scratch.take(P * SLAB_BYTES);
+    let mut spares: [&mut [u8]; P] = from_fn(|_| scratch.take(SLAB_BYTES));
     vectorized!(s, {
-        for panel in (0..strip.panels()).step_by(P) {
+        for panels in strip.groups::<P>() {
             for slab in 0..strip.slabs() {
-                // A last group with too few panels repeats one, into the tile's spare columns.
                 let mut weights: [&[u8]; P] = [&[]; P];
-                for (index, spare) in spares.chunks_exact_mut(SLAB_BYTES).take(P).enumerate() {
-                    weights[index] = strip.slab((panel + index).min(strip.panels() - 1), slab, spare);
+                for (p, spare) in spares.iter_mut().enumerate() {
+                    weights[p] = panels[p].slab::<F>(slab, spare);
                 }
-                for first in (0..tokens.count).step_by(R) {
-                    let records = tokens.records(slab, first, R, Form::Floats.record_len());
-                    accumulate(s, multiply::<S, F, P, R>(s, weights, records), &mut tile, first, panel);
+                let records = tokens.records(slab, 0, R, RECORD);
+                Target::<P, R>::new(tile, 0, &panels).add(s, multiply::<S, F, P, R>(s, weights, records, P == 1));
+            }
+        }
+    });
+}
+
+/// Goes slab by slab, so that the tokens' records come from the second-level cache for all panels but the first.
+fn gemm<S: Simd, F: Float, const P: usize, const R: usize>(
+    s: S,
+    strip: &Strip,
+    tokens: Tokens,
+    tile: &mut [Sums],
+    mut scratch: Scratch,
+) {
+    let mut spares: [&mut [u8]; P] = from_fn(|_| scratch.take(SLAB_BYTES));
+    let tiles = tokens.count.div_ceil(R);
+    vectorized!(s, {
+        for slab in 0..strip.slabs() {
+            for (group, panels) in strip.groups::<P>().enumerate() {
+                let mut weights: [&[u8]; P] = [&[]; P];
+                for (p, spare) in spares.iter_mut().enumerate() {
+                    weights[p] = panels[p].slab::<F>(slab, spare);
+                }
+                for index in 0..tiles {
+                    panels.iter().for_each(|panel| panel.prefetch::<F>(slab + 1, index, tiles));
+                    let records = tokens.records(slab, index * R, R, RECORD);
+                    if group == 0 {
+                        prefetch_after(records, 0..size_of_val(records) / 64);
+                    }
+                    Target::<P, R>::new(tile, index * R, &panels)
+                        .add(s, multiply::<S, F, P, R>(s, weights, records, false));
                 }
             }
         }
     });
 }
 
+/// The products of `P` slabs of weights with `R` tokens' records.
 #[inline(always)]
 fn multiply<S: Simd, F: Float, const P: usize, const R: usize>(
     s: S,
     weights: [&[u8]; P],
     records: &[i32],
+    prefetches: bool,
 ) -> [[S::Float; P]; R] {
     let size = LANES * F::BYTES;
-    let depth = (weights[0].len() / size).min(SLAB);
-    let weights: [_; P] = std::array::from_fn(|p| &weights[p][..depth * size]);
     let mut sums = [[s.zero(); P]; R];
-    for column in 0..depth {
-        let mut vectors = [s.zero(); P];
-        for p in 0..P {
-            let bytes = &weights[p][column * size..][..size];
-            prefetch(bytes.as_ptr().wrapping_add(PREFETCH_BYTES / P));
-            vectors[p] = F::value(Block { s, bytes });
+    let mut first = 0;
+    if weights[0].len() == SLAB * size {
+        let weights: [_; P] = from_fn(|p| &weights[p][..SLAB * size]);
+        for round in 0..SLAB / ROUND {
+            unroll!(column < ROUND => {
+                if prefetches && (column * size).is_multiple_of(64) {
+                    prefetch(weights[0].as_ptr().wrapping_add((round * ROUND + column) * size + PREFETCH_BYTES));
+                }
+                add_column::<S, F, P, R>(s, weights, records, round * ROUND + column, &mut sums);
+            });
         }
-        for r in 0..R {
-            let value = s.splat(bytemuck::cast(records[r * Form::Floats.record_len() + VALUES + column]));
-            for p in 0..P {
-                sums[r][p] = s.mul_add(vectors[p], value, sums[r][p]);
-            }
-        }
+        first = SLAB;
+    }
+    for column in first..weights[0].len() / size {
+        add_column::<S, F, P, R>(s, weights, records, column, &mut sums);
     }
     sums
+}
+
+#[inline(always)]
+fn add_column<S: Simd, F: Float, const P: usize, const R: usize>(
+    s: S,
+    weights: [&[u8]; P],
+    records: &[i32],
+    column: usize,
+    sums: &mut [[S::Float; P]; R],
+) {
+    let size = LANES * F::BYTES;
+    let mut vectors = [s.zero(); P];
+    for p in 0..P {
+        vectors[p] = F::value(Block { s, bytes: &weights[p][column * size..][..size] });
+    }
+    for r in 0..R {
+        let value = s.splat(bytemuck::cast(records[r * RECORD + VALUES + column % SLAB]));
+        for p in 0..P {
+            sums[r][p] = s.pin_float(s.mul_add(vectors[p], value, sums[r][p]));
+        }
+    }
 }

@@ -8,43 +8,51 @@ use super::activations::{Form, SCALES, STARTS, SUMS, VALUES};
 use super::formats::Quantized;
 use super::panel::{SLAB, SLAB_BYTES};
 use super::slab::{Packed, Slab, Unpacked, form};
-use super::strip::{Strip, Tile, Tokens};
+use super::strip::{Strip, Sums, Target, Tokens, prefetch_after};
 use crate::region::Scratch;
-use crate::simd::{Simd, prefetch};
+use crate::simd::Simd;
 use bytemuck::cast;
+use std::array::from_fn;
 
 /// Up to this many tokens, unpacking again for each tile costs less than a trip through the cache.
 const FEW_TOKENS: usize = 16;
 
-pub(super) fn run<S: Simd, F: Quantized>(s: S, strip: Strip, tokens: Tokens, tile: Tile, scratch: Scratch) {
-    match tokens.count {
-        1 => stream::<S, F, 1>(s, strip, tokens, tile, scratch),
-        2 if const { S::REGISTERS >= 8 } => stream::<S, F, 2>(s, strip, tokens, tile, scratch),
-        3..=FEW_TOKENS if const { S::REGISTERS >= 8 } => stream::<S, F, 4>(s, strip, tokens, tile, scratch),
-        // The largest tiles whose sums, operands and temporaries fit the registers.
-        _ if const { S::REGISTERS >= 32 } => gemm::<S, F, 2, 6>(s, strip, tokens, tile, scratch),
-        _ if const { S::REGISTERS >= 8 && S::WIDE_SUMS } => gemm::<S, F, 1, 6>(s, strip, tokens, tile, scratch),
-        _ if const { S::REGISTERS >= 8 } => gemm::<S, F, 1, 4>(s, strip, tokens, tile, scratch),
-        _ => gemm::<S, F, 2, 1>(s, strip, tokens, tile, scratch),
-    }
+pub(super) fn run<S: Simd, F: Quantized>(s: S, strip: &Strip, tokens: Tokens, tile: &mut [Sums], scratch: Scratch) {
+    let kernel = match tokens.count {
+        1 if const { S::REGISTERS < 8 } => stream::<S, F, 1, 1>,
+        _ if const { S::REGISTERS < 8 } => gemm::<S, F, 2, 1>,
+        // The processor's own prefetcher, following four streams, reads a quarter faster than any hints can make one.
+        1 => stream::<S, F, 4, 1>,
+        2 => stream::<S, F, 1, 2>,
+        3..=FEW_TOKENS => stream::<S, F, 1, 4>,
+        // The largest tiles that fit the registers.
+        _ if const { S::REGISTERS >= 32 } => gemm::<S, F, 2, 6>,
+        _ if const { S::WIDE_SUMS } => gemm::<S, F, 1, 6>,
+        _ if const { matches!(form::<S, F>(), Form::Words) } => gemm::<S, F, 1, 4>,
+        _ => gemm::<S, F, 1, 3>,
+    };
+    kernel(s, strip, tokens, tile, scratch);
 }
 
-fn stream<S: Simd, F: Quantized, const R: usize>(
+fn stream<S: Simd, F: Quantized, const P: usize, const R: usize>(
     s: S,
-    strip: Strip,
+    strip: &Strip,
     tokens: Tokens,
-    mut tile: Tile,
+    tile: &mut [Sums],
     mut scratch: Scratch,
 ) {
-    let spare = scratch.take(SLAB_BYTES);
+    let mut spares: [&mut [u8]; P] = from_fn(|_| scratch.take(SLAB_BYTES));
     vectorized!(s, {
-        for panel in 0..strip.panels() {
+        for panels in strip.groups::<P>() {
             for slab in 0..strip.slabs() {
-                let weights = Packed::<S, F>::new(s, strip.slab(panel, slab, spare));
-                for first in (0..tokens.count).step_by(R) {
+                let mut weights = [Packed::<S, F>::new(s, &[]); P];
+                for (p, spare) in spares.iter_mut().enumerate() {
+                    weights[p] = Packed::new(s, panels[p].slab::<F>(slab, spare));
+                }
+                for first in (0..if R < 4 { R } else { tokens.count }).step_by(R) {
                     let records = tokens.records(slab, first, R, const { form::<S, F>().record_len() });
-                    let products = multiply::<S, F, _, 1, R>(s, [weights], records, weights.runs());
-                    accumulate(s, products, &mut tile, first, panel);
+                    Target::<P, R>::new(tile, first, &panels)
+                        .add(s, multiply::<S, F, _, P, R>(s, weights, records, weights[0].runs()));
                 }
             }
         }
@@ -53,54 +61,36 @@ fn stream<S: Simd, F: Quantized, const R: usize>(
 
 fn gemm<S: Simd, F: Quantized, const P: usize, const R: usize>(
     s: S,
-    strip: Strip,
+    strip: &Strip,
     tokens: Tokens,
-    mut tile: Tile,
+    tile: &mut [Sums],
     mut scratch: Scratch,
 ) {
     let spare = scratch.take(SLAB_BYTES);
     let unpacked: &mut [Unpacked] = scratch.take(P);
+    let tiles = tokens.count.div_ceil(R);
     vectorized!(s, {
-        let tiles = tokens.count.div_ceil(R);
         for slab in 0..strip.slabs() {
-            for panel in (0..strip.panels()).step_by(P) {
-                let (mut runs, mut next, mut lines) = (0, [std::ptr::null(); P], 0);
-                for index in 0..P {
-                    // A last group with too few panels repeats one, into the tile's spare columns.
-                    let bytes = strip.slab((panel + index).min(strip.panels() - 1), slab, spare);
-                    let packed = Packed::<S, F>::new(s, bytes);
-                    packed.unpack(&mut unpacked[index]);
-                    (runs, next[index], lines) =
-                        (packed.runs(), bytes.as_ptr_range().end, bytes.len().div_ceil(64 * tiles));
+            for (group, panels) in strip.groups::<P>().enumerate() {
+                let mut runs = 0;
+                for p in 0..P {
+                    let packed = Packed::<S, F>::new(s, panels[p].slab::<F>(slab, spare));
+                    packed.unpack(&mut unpacked[p]);
+                    runs = packed.runs();
                 }
-                let weights: [_; P] = std::array::from_fn(|index| (s, &unpacked[index]));
+                let weights: [_; P] = from_fn(|p| (s, &unpacked[p]));
                 for index in 0..tiles {
-                    // The panels' next slabs arrive in the second-level cache while these are multiplied.
-                    for line in index * lines..(index + 1) * lines {
-                        next.iter().for_each(|next: &*const u8| prefetch(next.wrapping_add(64 * line)));
-                    }
+                    panels.iter().for_each(|panel| panel.prefetch::<F>(slab + 1, index, tiles));
                     let records = tokens.records(slab, index * R, R, const { form::<S, F>().record_len() });
-                    accumulate(s, multiply::<S, F, _, P, R>(s, weights, records, runs), &mut tile, index * R, panel);
+                    if group == 0 {
+                        prefetch_after(records, 0..size_of_val(records) / 64);
+                    }
+                    Target::<P, R>::new(tile, index * R, &panels)
+                        .add(s, multiply::<S, F, _, P, R>(s, weights, records, runs));
                 }
             }
         }
     });
-}
-
-#[inline(always)]
-pub(super) fn accumulate<S: Simd, const P: usize, const R: usize>(
-    s: S,
-    products: [[S::Float; P]; R],
-    tile: &mut Tile,
-    token: usize,
-    panel: usize,
-) {
-    for r in 0..R {
-        let sums = tile.at::<P>(token + r, panel);
-        for p in 0..P {
-            sums[p] = s.store(s.add(s.load(&sums[p]), products[r][p]));
-        }
-    }
 }
 
 /// Writes a loop over a tile's tokens and panels. Both counts are constants, so the compiler unrolls it.
@@ -127,30 +117,19 @@ fn multiply<S: Simd, F: Quantized, W: Slab<S>, const P: usize, const R: usize>(
     let float = |token: usize, at: usize| cast::<i32, f32>(records[token * len + at]);
     let mut totals = [[s.zero(); P]; R];
     let mut exact = [[s.splat_int(0); P]; R];
-    for run in 0..runs {
-        for p in 0..P {
-            weights[p].prefetch(run);
+    // Runs alternate between the halves of a byte, or of 32 bytes. Taken in pairs, each knows which is its own.
+    if const { W::PACKED && F::LEN == SLAB && R <= 2 && S::REGISTERS >= 8 } {
+        for pair in 0..runs / 2 {
+            unroll!(run < 2 => { add_run::<S, F, W, P, R>(s, weights, records, 2 * pair + run, &mut totals, &mut exact); });
         }
-        let sums = match const { form::<S, F>() } {
-            Form::Words => dot_words::<S, W, P, R>(s, weights, records, run),
-            _ => dot_bytes::<S, F, W, P, R>(s, weights, records, run),
-        };
-        each!(r < R, p < P => {
-            let (sum, total) = (sums[r][p], totals[r][p]);
-            if F::LEN != SLAB {
-                let in_words = !S::WIDE_SUMS && const { !matches!(form::<S, F>(), Form::Words) };
-                let sum = if in_words { s.dot_words(s.splat_int(0), sum, s.splat_int(0x0001_0001)) } else { sum };
-                let scale = s.mul(weights[p].scale(run), s.splat(float(r, SCALES + run)));
-                totals[r][p] = s.mul_add(s.to_float(sum), scale, total);
-            } else if S::WIDE_SUMS {
-                totals[r][p] = s.mul_add(s.to_float(sum), s.as_float(weights[p].run_scale(run)), total);
-            } else {
-                // One instruction both widens the sum and scales it.
-                exact[r][p] = s.dot_words(exact[r][p], sum, weights[p].run_scale(run));
-            }
-        });
+    } else {
+        for run in 0..runs {
+            add_run::<S, F, W, P, R>(s, weights, records, run, &mut totals, &mut exact);
+        }
     }
-    if F::LEN == SLAB {
+    if const { matches!(form::<S, F>(), Form::Words) } {
+        each!(r < R, p < P => totals[r][p] = s.mul(totals[r][p], s.splat(float(r, SCALES))));
+    } else if F::LEN == SLAB {
         each!(r < R, p < P => {
             let total = if S::WIDE_SUMS { totals[r][p] } else { s.to_float(exact[r][p]) };
             totals[r][p] = s.mul(total, s.mul(weights[p].scale(0), s.splat(float(r, SCALES))));
@@ -164,6 +143,42 @@ fn multiply<S: Simd, F: Quantized, W: Slab<S>, const P: usize, const R: usize>(
         }
     }
     totals
+}
+
+/// Adds one run to `totals`, or to `exact` where sums are words and the run's scale is an integer.
+#[inline(always)]
+fn add_run<S: Simd, F: Quantized, W: Slab<S>, const P: usize, const R: usize>(
+    s: S,
+    weights: [W; P],
+    records: &[i32],
+    run: usize,
+    totals: &mut [[S::Float; P]; R],
+    exact: &mut [[S::Int; P]; R],
+) {
+    let len = const { form::<S, F>().record_len() };
+    if P == 1 {
+        weights[0].prefetch(run);
+    }
+    let mut sums;
+    if const { matches!(form::<S, F>(), Form::Words) } {
+        sums = dot_words::<S, W, P, R>(s, weights, records, run);
+    } else {
+        sums = dot_bytes::<S, F, W, P, R>(s, weights, records, run);
+        if !S::WIDE_SUMS && F::LEN != SLAB {
+            each!(r < R, p < P => sums[r][p] = s.dot_words(s.splat_int(0), sums[r][p], s.splat_int(0x0001_0001)));
+        }
+    }
+    each!(r < R, p < P => if const { matches!(form::<S, F>(), Form::Words) } {
+        totals[r][p] = s.mul_add(s.to_float(sums[r][p]), weights[p].scale(run), totals[r][p]);
+    } else if F::LEN != SLAB {
+        let scale = s.mul(weights[p].scale(run), s.splat(cast(records[r * len + SCALES + run])));
+        totals[r][p] = s.mul_add(s.to_float(sums[r][p]), scale, totals[r][p]);
+    } else if S::WIDE_SUMS {
+        totals[r][p] = s.mul_add(s.to_float(sums[r][p]), s.as_float(weights[p].run_scale(run)), totals[r][p]);
+    } else {
+        // One instruction both widens the sum and scales it.
+        exact[r][p] = s.pin(s.dot_words(exact[r][p], sums[r][p], weights[p].run_scale(run)));
+    });
 }
 
 /// One run's sums of centred codes times 8-bit values. In words they may wrap on the way, but the result fits.
@@ -193,9 +208,6 @@ fn dot_bytes<S: Simd, F: Quantized, W: Slab<S>, const P: usize, const R: usize>(
 }
 
 /// One run's sums of 16-bit codes times 16-bit values.
-///
-/// It uses Winograd's inner product of 1968: `w₀x₀ + w₁x₁ = (w₀ + x₁)(w₁ + x₀) - w₀w₁ - x₀x₁`, whose last two terms
-/// are known beforehand. That trades every other multiplication for an addition, which more ports can run.
 #[inline(always)]
 fn dot_words<S: Simd, W: Slab<S>, const P: usize, const R: usize>(
     s: S,
@@ -203,23 +215,14 @@ fn dot_words<S: Simd, W: Slab<S>, const P: usize, const R: usize>(
     records: &[i32],
     run: usize,
 ) -> [[S::Int; P]; R] {
-    let len = Form::Words.record_len();
-    // With one or two tokens, the weights' term would cost what it saves.
-    let winograd = const { !S::WIDE_SUMS && R > 2 };
     let mut sums = [[s.splat_int(0); P]; R];
-    if winograd {
-        each!(r < R, p < P => sums[r][p] = s.sub_lanes(s.splat_int(records[r * len + STARTS + run]), weights[p].neighbours(run)));
-    }
     unroll!(group < 8 => {
         for p in 0..P {
-            let [even, odd] = weights[p].words(run, group);
-            for r in 0..R {
-                let at = r * len + VALUES + 16 * run + 2 * group;
-                let (first, second) = (s.splat_int(records[at]), s.splat_int(records[at + 1]));
-                sums[r][p] = s.pin(match winograd {
-                    true => s.dot_words(sums[r][p], s.add_words(even, second), s.add_words(odd, first)),
-                    false => s.dot_words(s.dot_words(sums[r][p], even, first), odd, second),
-                });
+            for (half, codes) in weights[p].words(run, group).into_iter().enumerate() {
+                for r in 0..R {
+                    let values = s.splat_int(records[r * Form::Words.record_len() + VALUES + 16 * run + 2 * group + half]);
+                    sums[r][p] = s.pin(s.dot_words(sums[r][p], codes, values));
+                }
             }
         }
     });

@@ -20,24 +20,24 @@ pub(crate) use panel::Packing;
 
 use super::layout::Layout;
 use super::stages::{Piece, Stages, sink_layout};
-use super::{Context, CpuKernel, Needs, VALUES_PER_TASK, for_each_piece, least_common_multiple, pieces, rope};
+use super::{Context, CpuKernel, Needs, VALUES_PER_TASK, for_each_piece, least_common_multiple, rope};
 use crate::memory::Disjoint;
 use crate::pool::Pool;
 use crate::region::Scratch;
-use crate::simd::{Floats, LANES, Token};
+use crate::simd::{LANES, Token};
 use activations::Form;
 use panel::SLAB;
 use routing::{Routes, Routing};
 use std::ops::Range;
-use strip::{Tile, Tokens};
+use strip::{PANELS, Sums, Tokens};
 use tensorite_base::{Error, Result, View};
 use tensorite_plan::Products;
 use weight::Weight;
 
-/// The rows of weights in a task are a multiple of this: four panels, the most that a kernel takes at once.
-const STRIP: usize = 4 * LANES;
-/// An epilogue that needs wider strips than this is declined: its tile would leave the cache.
-const WIDEST_STRIP: usize = 512;
+/// The most rows of weights in a task. An epilogue that needs more values at once is declined.
+const STRIP: usize = PANELS * LANES;
+/// With this many tasks each, threads finish close together.
+const TASKS_PER_THREAD: usize = 8;
 /// The most rows by which a kernel's last tile overshoots its block.
 const SPARE_ROWS: usize = 5;
 
@@ -57,8 +57,8 @@ struct Product {
     gate: Option<(Weight, Stages)>,
     epilogue: Stages,
     sink: Layout,
-    /// The rows of weights in a task.
-    strip: usize,
+    /// A strip's width is a multiple of this.
+    unit: usize,
 }
 
 /// The prepared input, with one list of records for each form.
@@ -92,10 +92,10 @@ impl MatMul {
                 (Stages::new(&product.epilogue.stages, &mut tables)?, sink_layout(&product.epilogue.sink));
             let edges = [epilogue.granule, gate.as_ref().map_or(1, |gate| gate.1.granule), sink.dtype.block_len()];
             let granule = edges.into_iter().fold(1, least_common_multiple);
-            let strip = least_common_multiple(granule, STRIP);
-            fits &= strip <= WIDEST_STRIP && weight.rows.is_multiple_of(granule);
+            let unit = least_common_multiple(granule, LANES);
+            fits &= unit <= STRIP && weight.rows.is_multiple_of(granule);
             fits &= all.experts.is_none() || product.weight.shape[..1] == *batches;
-            products.push(Product { weight, gate, epilogue, sink, strip });
+            products.push(Product { weight, gate, epilogue, sink, unit });
         }
         if !fits {
             return Err(Error::unsupported("a stage needs more values at once than one task of the product has"));
@@ -150,20 +150,18 @@ impl MatMul {
         mut scratch: Scratch,
     ) {
         let [matrix, first, count] = input.routes.blocks[block];
-        let stride = product.strip / LANES;
-        let [sums, gates] = [(); 2].map(|()| scratch.take::<Floats>((count + SPARE_ROWS) * stride));
-        let spare = scratch.take(product.strip);
+        let [sums, gates] = [(); 2].map(|()| scratch.take::<Sums>(count + SPARE_ROWS));
+        let spare = scratch.take(STRIP);
         for (weight, sums) in product.weights().zip([&mut *sums, &mut *gates]) {
-            sums.fill([0.0; LANES]);
+            sums.fill(Sums::default());
             if matrix < self.routing.matrices && self.depth > 0 {
                 let len = weight.form.record_len();
                 let records = &input.records[self.records_start(Some(weight.form)) + first * len..];
                 let tokens = Tokens { records, slab_stride: self.routing.rows * len, count };
-                weight.multiply(context, matrix, strip.clone(), tokens, Tile { sums, stride }, Scratch(scratch.0));
+                weight.multiply(context, matrix, strip.clone(), tokens, sums, Scratch(scratch.0));
             }
         }
-        let tile_rows = sums.chunks_exact_mut(stride).zip(gates.chunks_exact_mut(stride));
-        for (row, (values, gate)) in input.routes.rows[first..][..count].iter().zip(tile_rows) {
+        for (row, (values, gate)) in input.routes.rows[first..][..count].iter().zip(sums.iter_mut().zip(gates)) {
             let start = row * product.weight.rows + strip.start;
             let [values, gate] = [values, gate].map(|vectors| &mut vectors.as_flattened_mut()[..strip.len()]);
             if let Some((_, stages)) = &product.gate {
@@ -181,17 +179,17 @@ impl Product {
         [&self.weight].into_iter().chain(self.gate.as_ref().map(|gate| &gate.0))
     }
 
-    fn strips(&self) -> usize {
-        self.weight.rows.div_ceil(self.strip)
+    /// The strips' width and number, if they may be about `most` wide.
+    fn strips(&self, most: usize) -> (usize, usize) {
+        let width = self.unit * (most / self.unit).max(1);
+        (width, self.weight.rows.div_ceil(width))
     }
 }
 
 impl CpuKernel for MatMul {
     fn needs(&self) -> Needs {
         let checks: usize = self.products.iter().map(|product| product.sink.check_bytes()).sum();
-        let strip = self.products.iter().map(|product| product.strip).fold(0, usize::max);
-        let tiles =
-            2 * Scratch::size::<f32>((self.routing.block_rows() + SPARE_ROWS) * strip) + Scratch::size::<f32>(strip);
+        let tiles = 2 * Scratch::size::<Sums>(self.routing.block_rows() + SPARE_ROWS) + Scratch::size::<f32>(STRIP);
         Needs {
             shared: checks + self.routing.scratch_bytes() + Scratch::size::<i32>(self.records_start(None)),
             per_thread: (tiles + weight::SCRATCH_BYTES).max(2 * Scratch::size::<f32>(self.depth)),
@@ -218,18 +216,23 @@ impl CpuKernel for MatMul {
             self.prepare(context, pool, &routes, records);
         }
         let input = Prepared { routes, records };
-        let strips: usize = self.products.iter().map(Product::strips).sum();
-        let tasks = input.routes.blocks.len() * strips;
-        for_each_piece(pool, tasks, if distinct { 1 } else { tasks }, |tasks, scratch| {
+        let blocks = input.routes.blocks.len();
+        let count = |most| self.products.iter().map(|product| product.strips(most).1).sum::<usize>();
+        // Wide strips read memory faster, and narrow ones share a small product out more evenly.
+        let most = if blocks * count(STRIP) >= TASKS_PER_THREAD * pool.threads() { STRIP } else { STRIP / 2 };
+        let strips = count(most);
+        for_each_piece(pool, blocks * strips, if distinct { 1 } else { blocks * strips }, |tasks, scratch| {
             for task in tasks {
-                let (mut products, mut index) = (&self.products[..], task % strips);
-                while index >= products[0].strips() {
-                    (products, index) = (&products[1..], index - products[0].strips());
+                let mut index = task % strips;
+                for product in &self.products {
+                    let (width, count) = product.strips(most);
+                    if index < count {
+                        let strip = index * width..product.weight.rows.min((index + 1) * width);
+                        self.compute(context, &input, task / strips, product, strip, Scratch(scratch.0));
+                        break;
+                    }
+                    index -= count;
                 }
-                let product = &products[0];
-                let strip =
-                    pieces(index * product.strip..product.weight.rows, product.strip).next().unwrap_or_default();
-                self.compute(context, &input, task / strips, product, strip, Scratch(scratch.0));
             }
         });
         Ok(())

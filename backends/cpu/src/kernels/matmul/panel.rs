@@ -15,6 +15,9 @@ pub(super) const SLAB: usize = 256;
 /// The most bytes that a slab takes.
 pub(super) const SLAB_BYTES: usize = LANES * SLAB * size_of::<f32>();
 
+/// No format's block takes more bytes.
+const LARGEST_BLOCK: usize = 256;
+
 /// What one panel holds.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Packing {
@@ -96,30 +99,27 @@ fn fields<F: Fields>() -> [impl Iterator<Item = usize>; 2] {
 }
 
 fn into_lane<F: Fields>(row: &[u8], lane: usize, packed: &mut [u8]) {
-    let lane = lane % LANES;
-    for (block, packed) in row.chunks_exact(F::BYTES).zip(packed.chunks_exact_mut(LANES * F::BYTES)) {
+    let (lane, spare) = (lane % LANES, &mut [0; LARGEST_BLOCK][..F::BYTES]);
+    for (mut block, packed) in row.chunks_exact(F::BYTES).zip(packed.chunks_exact_mut(LANES * F::BYTES)) {
+        if let Some([rearrange, _]) = F::REARRANGED {
+            rearrange(block, spare);
+            block = spare;
+        }
         let [halves, words] = fields::<F>();
         halves.for_each(|at| packed[LANES * at + 2 * lane..][..2].copy_from_slice(&block[at..][..2]));
         words.for_each(|at| packed[LANES * at + 4 * lane..][..4].copy_from_slice(&block[at..][..4]));
-        if let Some(at) = F::HIGH_BITS {
-            // Bit `4 * group + byte` moves to bit `group` of that byte. The product spreads four bits over four bytes.
-            let bits: u32 = bytemuck::pod_read_unaligned(&block[at..][..4]);
-            let spread = |group: u32| (((bits >> (4 * group) & 0xf) * 0x0020_4081) & 0x0101_0101) << group;
-            packed[LANES * at + 4 * lane..][..4].copy_from_slice(&(0..8).map(spread).sum::<u32>().to_le_bytes());
-        }
     }
 }
 
 fn from_lane<F: Fields>(packed: &[u8], lane: usize, row: &mut [u8]) {
-    let lane = lane % LANES;
+    let (lane, spare) = (lane % LANES, &mut [0; LARGEST_BLOCK][..F::BYTES]);
     for (block, packed) in row.chunks_exact_mut(F::BYTES).zip(packed.chunks_exact(LANES * F::BYTES)) {
         let [halves, words] = fields::<F>();
-        halves.for_each(|at| block[at..][..2].copy_from_slice(&packed[LANES * at + 2 * lane..][..2]));
-        words.for_each(|at| block[at..][..4].copy_from_slice(&packed[LANES * at + 4 * lane..][..4]));
-        if let Some(at) = F::HIGH_BITS {
-            let sorted: u32 = bytemuck::pod_read_unaligned(&block[at..][..4]);
-            let bits: u32 = (0..32).map(|bit| (sorted >> (8 * (bit % 4) + bit / 4) & 1) << bit).sum();
-            block[at..][..4].copy_from_slice(&bits.to_le_bytes());
+        halves.for_each(|at| spare[at..][..2].copy_from_slice(&packed[LANES * at + 2 * lane..][..2]));
+        words.for_each(|at| spare[at..][..4].copy_from_slice(&packed[LANES * at + 4 * lane..][..4]));
+        match F::REARRANGED {
+            Some([_, restore]) => restore(spare, block),
+            None => block.copy_from_slice(spare),
         }
     }
 }

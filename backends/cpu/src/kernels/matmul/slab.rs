@@ -7,8 +7,8 @@ use crate::simd::{Bytes, Floats, LANES, Simd, prefetch};
 use bytemuck::{Pod, Zeroable};
 use std::marker::PhantomData;
 
-/// How far ahead of its use a packed weight is fetched: memory's latency times one core's bandwidth, and a margin.
-pub(super) const PREFETCH_BYTES: usize = 3072;
+/// How far ahead a single stream of weights is fetched: memory's latency times one core's bandwidth, and a margin.
+pub(super) const PREFETCH_BYTES: usize = 2048;
 
 /// The form of activations that a format multiplies with. Without VNNI, a product of whole bytes saturates its
 /// 16-bit sum, so signed codes widen to words. With it, they move up by 128 to be unsigned.
@@ -22,12 +22,12 @@ pub(super) const fn form<S: Simd, F: Quantized>() -> Form {
 
 /// A slab's parts, as vectors with one row in each lane.
 pub(super) trait Slab<S: Simd>: Copy {
+    const PACKED: bool;
+
     /// A group's unsigned codes.
     fn bytes(self, run: usize, group: usize) -> S::Int;
     /// A group's signed codes: the first and third, then the second and fourth.
     fn words(self, run: usize, group: usize) -> [S::Int; 2];
-    /// The sum over a run's groups of the product of their two [`words`](Self::words).
-    fn neighbours(self, run: usize) -> S::Int;
     /// The scale of the run's block.
     fn scale(self, run: usize) -> S::Float;
     /// The run's own scale: a float's bits where sums are wide, and otherwise in both words.
@@ -87,7 +87,6 @@ impl<'a, S: Simd, F: Quantized> Packed<'a, S, F> {
                     into.codes.as_flattened_mut()[16 * run + 2 * group] = s.store_int(even);
                     into.codes.as_flattened_mut()[16 * run + 2 * group + 1] = s.store_int(odd);
                 });
-                into.run_scales[run] = s.store_int(self.neighbours(run));
             } else {
                 unroll!(group < F::RUN / 4 => {
                     into.codes[run][group] = s.store_int(self.bytes(run, group));
@@ -107,6 +106,8 @@ impl<'a, S: Simd, F: Quantized> Packed<'a, S, F> {
 }
 
 impl<S: Simd, F: Quantized> Slab<S> for Packed<'_, S, F> {
+    const PACKED: bool = true;
+
     #[inline(always)]
     fn bytes(self, run: usize, group: usize) -> S::Int {
         let codes = self.codes(run, group);
@@ -117,16 +118,6 @@ impl<S: Simd, F: Quantized> Slab<S> for Packed<'_, S, F> {
     fn words(self, run: usize, group: usize) -> [S::Int; 2] {
         let (s, codes) = (self.s, self.codes(run, group));
         [s.upper_bytes(s.shift_left(codes, 8)), s.upper_bytes(codes)]
-    }
-
-    #[inline(always)]
-    fn neighbours(self, run: usize) -> S::Int {
-        let mut sum = self.s.splat_int(0);
-        unroll!(group < 8 => {
-            let [even, odd] = self.words(run, group);
-            sum = self.s.dot_words(sum, even, odd);
-        });
-        sum
     }
 
     #[inline(always)]
@@ -163,10 +154,9 @@ impl<S: Simd, F: Quantized> Slab<S> for Packed<'_, S, F> {
 #[repr(C)]
 pub(super) struct Unpacked {
     /// Words take two rows for each run.
-    pub codes: [[Bytes; 8]; 16],
-    pub scales: [Floats; 16],
-    /// With words, the neighbours' products.
-    pub run_scales: [Bytes; 16],
+    codes: [[Bytes; 8]; 16],
+    scales: [Floats; 16],
+    run_scales: [Bytes; 16],
     minimums: [Floats; 16],
 }
 
@@ -176,6 +166,8 @@ unsafe impl Zeroable for Unpacked {}
 unsafe impl Pod for Unpacked {}
 
 impl<S: Simd> Slab<S> for (S, &Unpacked) {
+    const PACKED: bool = false;
+
     #[inline(always)]
     fn bytes(self, run: usize, group: usize) -> S::Int {
         self.0.load_int(&self.1.codes[run][group])
@@ -185,11 +177,6 @@ impl<S: Simd> Slab<S> for (S, &Unpacked) {
     fn words(self, run: usize, group: usize) -> [S::Int; 2] {
         let words = &self.1.codes[2 * run + group / 4][2 * (group % 4)..];
         [self.0.load_int(&words[0]), self.0.load_int(&words[1])]
-    }
-
-    #[inline(always)]
-    fn neighbours(self, run: usize) -> S::Int {
-        self.run_scale(run)
     }
 
     #[inline(always)]

@@ -1,9 +1,14 @@
 //! What a product kernel is given: some rows of one weight matrix, some tokens, and a tile to add their products to.
 
+use super::formats::Fields;
 use super::panel::{SLAB, pack_row};
 use crate::memory::Memory;
-use crate::simd::{Floats, LANES};
+use crate::simd::{Floats, LANES, Simd, prefetch};
+use std::ops::Range;
 use tensorite_base::View;
+
+/// The most panels in a strip. It is a multiple of what any kernel takes at once.
+pub(super) const PANELS: usize = 8;
 
 /// Rows of one weight matrix.
 #[derive(Clone, Copy)]
@@ -25,56 +30,92 @@ pub(super) struct Tokens<'a> {
     pub count: usize,
 }
 
-/// Sums, one row for each token and one vector for each panel, with spare rows to fill the kernels' last tile.
-pub(super) struct Tile<'a> {
-    pub sums: &'a mut [Floats],
-    /// Vectors in a row.
-    pub stride: usize,
+/// One token's sums, with a vector for each panel.
+pub(super) type Sums = [Floats; PANELS];
+
+/// Up to 16 rows of a strip.
+#[derive(Clone, Copy)]
+pub(super) struct Panel<'a> {
+    strip: &'a Strip<'a>,
+    index: usize,
+    /// Where its sums go in the tile.
+    column: usize,
+    /// Empty unless the weight is packed.
+    packed: &'a [u8],
 }
 
 impl<'a> Strip<'a> {
-    #[inline(always)]
-    pub(super) fn panels(&self) -> usize {
-        self.rows.div_ceil(LANES)
-    }
-
     #[inline(always)]
     pub(super) fn slabs(&self) -> usize {
         self.view.shape.row_len().div_ceil(SLAB)
     }
 
+    /// The panels, `P` at a time. Each place in the groups goes through neighbouring panels, so it reads one long
+    /// stream. Places left over repeat the last panel, into the tile's spare columns.
+    #[inline(always)]
+    pub(super) fn groups<const P: usize>(&'a self) -> impl Iterator<Item = [Panel<'a>; P]> {
+        let groups = self.rows.div_ceil(LANES * P);
+        (0..groups).map(move |group| std::array::from_fn(|place| self.panel(place * groups + group)))
+    }
+
+    fn panel(&'a self, column: usize) -> Panel<'a> {
+        let index = column.min((self.rows - 1) / LANES);
+        let View { storage, dtype, shape, .. } = self.view;
+        let (offset, bytes) =
+            (self.row_offset(index * LANES), LANES * (shape.row_len() / dtype.block_len()) * dtype.block_bytes());
+        let packed =
+            if self.memory.is_packed(*storage, offset) { self.memory.read(*storage, offset, bytes) } else { &[] };
+        Panel { strip: self, index, column, packed }
+    }
+
+    fn row_offset(&self, row: usize) -> usize {
+        self.offset + row * self.view.strides[self.view.rank() - 2]
+    }
+}
+
+impl<'a> Panel<'a> {
     /// One packed slab: from memory if the weight is packed, and otherwise packed into `spare`.
-    #[inline]
-    pub(super) fn slab<'b>(&self, panel: usize, slab: usize, spare: &'b mut [u8]) -> &'b [u8]
+    #[inline(always)]
+    pub(super) fn slab<'b, F: Fields>(&self, slab: usize, spare: &'b mut [u8]) -> &'b [u8]
     where
         'a: 'b,
     {
-        let View { storage, dtype, shape, strides, .. } = self.view;
-        let bytes = |values: usize| (values >> dtype.block_len().trailing_zeros()) * dtype.block_bytes();
-        let depth = SLAB.min(shape.row_len() - slab * SLAB);
-        let offset = self.offset + panel * LANES * strides[shape.len() - 2];
-        if self.memory.is_packed(*storage, offset) {
-            return self.memory.read(*storage, offset + LANES * bytes(slab * SLAB), LANES * bytes(depth));
+        let bytes = LANES * SLAB / F::LEN * F::BYTES;
+        match self.packed.get(slab * bytes..) {
+            Some(rest) if !rest.is_empty() => &rest[..bytes.min(rest.len())],
+            _ => self.pack(slab, spare),
         }
-        let packed = &mut spare[..LANES * bytes(depth)];
-        self.pack(offset, LANES.min(self.rows - panel * LANES), slab * SLAB / dtype.block_len(), packed);
-        packed
     }
 
-    #[inline(never)]
-    fn pack(&self, offset: usize, rows: usize, first_block: usize, packed: &mut [u8]) {
-        let View { storage, dtype, strides, .. } = *self.view;
-        let (row_stride, stride) = (strides[strides.len() - 2], strides[strides.len() - 1]);
-        let together = if self.view.has_dense_rows() { packed.len() / LANES } else { dtype.block_bytes() };
-        if rows < LANES {
+    /// Asks for one of `shares` equal parts of a slab, so that it reaches the cache while another is multiplied.
+    #[inline(always)]
+    pub(super) fn prefetch<F: Fields>(&self, slab: usize, share: usize, shares: usize) {
+        let bytes = LANES * SLAB / F::LEN * F::BYTES;
+        let mut offset = 64 * share;
+        while offset < bytes {
+            prefetch(self.packed.as_ptr().wrapping_add(slab * bytes + offset));
+            offset += 64 * shares;
+        }
+    }
+
+    #[cold]
+    fn pack<'b>(&self, slab: usize, spare: &'b mut [u8]) -> &'b [u8] {
+        let Strip { memory, view, rows, .. } = *self.strip;
+        let (dtype, stride) = (view.dtype, view.strides[view.rank() - 1]);
+        let blocks = SLAB.min(view.shape.row_len() - slab * SLAB) / dtype.block_len();
+        let packed = &mut spare[..LANES * blocks * dtype.block_bytes()];
+        let together = if view.has_dense_rows() { packed.len() / LANES } else { dtype.block_bytes() };
+        let lanes = LANES.min(rows - self.index * LANES);
+        if lanes < LANES {
             packed.fill(0);
         }
-        for lane in 0..rows {
+        for lane in 0..lanes {
+            let start = self.strip.row_offset(self.index * LANES + lane) + slab * SLAB / dtype.block_len() * stride;
             for (index, packed) in packed.chunks_exact_mut(LANES * together).enumerate() {
-                let start = offset + lane * row_stride + (first_block + index) * stride;
-                pack_row(dtype, self.memory.read(storage, start, together), lane, packed);
+                pack_row(dtype, memory.read(view.storage, start + index * stride, together), lane, packed);
             }
         }
+        packed
     }
 }
 
@@ -86,10 +127,37 @@ impl<'a> Tokens<'a> {
     }
 }
 
-impl Tile<'_> {
-    /// `P` panels' sums of one token.
+/// Where a kernel adds the products of `R` tokens and `P` panels.
+///
+/// Making it checks all bounds. A check between the sums and their stores would have the compiler move each
+/// token's last operations behind it, and spill their operands.
+pub(super) struct Target<'a, const P: usize, const R: usize> {
+    rows: &'a mut [Sums; R],
+    panels: [usize; P],
+}
+
+impl<'a, const P: usize, const R: usize> Target<'a, P, R> {
     #[inline(always)]
-    pub(super) fn at<const P: usize>(&mut self, token: usize, panel: usize) -> &mut [Floats; P] {
-        self.sums[token * self.stride + panel..].first_chunk_mut().expect("the tile has room for whole groups")
+    pub(super) fn new(tile: &'a mut [Sums], token: usize, panels: &[Panel; P]) -> Self {
+        let rows = tile[token..].first_chunk_mut().expect("a tile has spare rows to fill the last group of tokens");
+        Self { rows, panels: std::array::from_fn(|p| panels[p].column % PANELS) }
+    }
+
+    #[inline(always)]
+    pub(super) fn add<S: Simd>(self, s: S, products: [[S::Float; P]; R]) {
+        for r in 0..R {
+            for p in 0..P {
+                let sum = &mut self.rows[r][self.panels[p]];
+                *sum = s.store(s.add(s.load(sum), products[r][p]));
+            }
+        }
+    }
+}
+
+/// Asks for some of the cache lines that follow a slice.
+#[inline(always)]
+pub(super) fn prefetch_after<T>(slice: &[T], lines: Range<usize>) {
+    for line in lines {
+        prefetch(slice.as_ptr_range().end.cast::<u8>().wrapping_add(64 * line));
     }
 }

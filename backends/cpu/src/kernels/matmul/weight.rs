@@ -2,7 +2,7 @@
 
 use super::activations::Form;
 use super::panel::SLAB_BYTES;
-use super::strip::{Strip, Tile, Tokens};
+use super::strip::{Strip, Sums, Tokens};
 use super::{float, integer, slab};
 use crate::kernels::Context;
 use crate::region::Scratch;
@@ -13,7 +13,7 @@ use tensorite_base::{DType, Dims, Error, Result, View};
 /// The most scratch that any kernel takes: four slabs of `f32`, packed on the fly.
 pub(super) const SCRATCH_BYTES: usize = 4 * SLAB_BYTES;
 
-type Kernel = Box<dyn Fn(Strip, Tokens, Tile, Scratch) + Send + Sync>;
+type Kernel = Box<dyn Fn(&Strip, Tokens, &mut [Sums], Scratch) + Send + Sync>;
 
 pub(super) struct Weight {
     pub view: View,
@@ -26,7 +26,7 @@ pub(super) struct Weight {
 }
 
 fn select<S: Simd>(s: S, dtype: DType) -> Option<(Form, Kernel)> {
-    fn bind<S: Simd>(s: S, kernel: fn(S, Strip, Tokens, Tile, Scratch)) -> Kernel {
+    fn bind<S: Simd>(s: S, kernel: fn(S, &Strip, Tokens, &mut [Sums], Scratch)) -> Kernel {
         Box::new(move |strip, tokens, tile, scratch| kernel(s, strip, tokens, tile, scratch))
     }
     with_format!(
@@ -51,7 +51,7 @@ impl Weight {
         mut batch: usize,
         rows: Range<usize>,
         tokens: Tokens,
-        tile: Tile,
+        tile: &mut [Sums],
         scratch: Scratch,
     ) {
         let view = &self.view;
@@ -60,6 +60,6 @@ impl Weight {
             offset += batch % len / (len / view.shape[axis]) * view.strides[axis];
             batch /= len;
         }
-        (self.kernel)(Strip { memory: context.memory, view, offset, rows: rows.len() }, tokens, tile, scratch);
+        (self.kernel)(&Strip { memory: context.memory, view, offset, rows: rows.len() }, tokens, tile, scratch);
     }
 }

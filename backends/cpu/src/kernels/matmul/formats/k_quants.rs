@@ -1,29 +1,42 @@
-//! The K-quants: blocks of 256 values, with a small integer scale for each run.
+//! The K-quants up to five bits: blocks of 256 values, with a small integer scale for each run.
 
 #![allow(non_camel_case_types)]
 
-use super::{Block, Fields, Quantized};
+use super::{Block, Fields, Quantized, Rearrange};
 use crate::simd::Simd;
 use std::ops::Range;
 use tensorite_base::DType;
 
 macro_rules! formats {
-    ($($name:ident: $halves:expr;)+) => {$(
+    ($($name:ident: $halves:expr, $rearranged:expr;)+) => {$(
         pub(in super::super) struct $name;
 
         impl Fields for $name {
             const DTYPE: DType = DType::$name;
             const HALVES: Range<usize> = $halves;
+            const REARRANGED: Option<[Rearrange; 2]> = $rearranged;
         }
     )+};
 }
 
 formats! {
-    Q2_K: 80..84;
-    Q3_K: 108..110;
-    Q4_K: 0..4;
-    Q5_K: 0..4;
-    Q6_K: 208..210;
+    Q2_K: 80..84, None;
+    Q3_K: 0..2, Some([scales_first, scales_last]);
+    Q4_K: 0..4, None;
+    Q5_K: 0..4, None;
+}
+
+/// Q3_K ends with its run scales and its scale. Reading them from there would defeat the processor's prefetcher.
+fn scales_first(from: &[u8], to: &mut [u8]) {
+    to[..2].copy_from_slice(&from[108..]);
+    to[2..14].copy_from_slice(&from[96..108]);
+    to[14..].copy_from_slice(&from[..96]);
+}
+
+fn scales_last(from: &[u8], to: &mut [u8]) {
+    to[108..].copy_from_slice(&from[..2]);
+    to[96..108].copy_from_slice(&from[2..14]);
+    to[..96].copy_from_slice(&from[14..]);
 }
 
 /// Where a group of a run of 16 lies: which 32 values of the block, and which byte among 32.
@@ -34,9 +47,9 @@ fn in_thirty_two(run: usize, group: usize) -> (usize, usize) {
 
 /// Of 64 bytes at `offset`, each 32 hold two bits of four times 32 values.
 #[inline(always)]
-fn two_bits<S: Simd>(block: Block<S>, offset: usize, run: usize, group: usize, to: usize) -> S::Int {
+fn two_bits<S: Simd>(block: Block<S>, offset: usize, run: usize, group: usize) -> S::Int {
     let (part, byte) = in_thirty_two(run, group);
-    block.bits(offset + 32 * (part / 4) + byte, 2 * (part % 4), 2, to)
+    block.bits(offset + 32 * (part / 4) + byte, 2 * (part % 4), 2, 0)
 }
 
 /// Of 128 bytes at `offset`, each 32 hold the nibbles of two runs of 32.
@@ -68,7 +81,7 @@ impl Quantized for Q2_K {
 
     #[inline(always)]
     fn codes<S: Simd>(block: Block<S>, run: usize, group: usize) -> S::Int {
-        two_bits(block, 16, run, group, 0)
+        two_bits(block, 16, run, group)
     }
 
     #[inline(always)]
@@ -89,13 +102,13 @@ impl Quantized for Q3_K {
     #[inline(always)]
     fn codes<S: Simd>(block: Block<S>, run: usize, group: usize) -> S::Int {
         let (part, byte) = in_thirty_two(run, group);
-        block.s.or(two_bits(block, 32, run, group, 0), block.bits(byte, part, 1, 2))
+        block.s.or(two_bits(block, 46, run, group), block.bits(14 + byte, part, 1, 2))
     }
 
     #[inline(always)]
     fn run_scales<S: Simd>(block: Block<S>, quad: usize) -> S::Int {
         let s = block.s;
-        let unsigned = s.or(block.bits(96 + 4 * (quad % 2), 4 * (quad / 2), 4, 0), block.bits(104, 2 * quad, 2, 4));
+        let unsigned = s.or(block.bits(2 + 4 * (quad % 2), 4 * (quad / 2), 4, 0), block.bits(10, 2 * quad, 2, 4));
         s.add_bytes(unsigned, s.repeat([-32i8 as u8; 16]))
     }
 }
@@ -139,22 +152,5 @@ impl Quantized for Q5_K {
         let s = block.s;
         let offset = s.mul(Self::scale(block), s.splat(Self::OFFSET as f32));
         s.mul_add(offset, s.byte_to_float(Self::run_scales(block, run / 4), run % 4), Q4_K::minimum(block, run))
-    }
-}
-
-impl Quantized for Q6_K {
-    const RUN: usize = 16;
-    const OFFSET: i32 = 32;
-
-    #[inline(always)]
-    fn codes<S: Simd>(block: Block<S>, run: usize, group: usize) -> S::Int {
-        let (part, byte) = in_thirty_two(run, group);
-        let low = block.bits(64 * (part / 4) + 32 * (part % 2) + byte, 4 * (part / 2 % 2), 4, 0);
-        block.s.or(low, two_bits(block, 128, run, group, 4))
-    }
-
-    #[inline(always)]
-    fn run_scales<S: Simd>(block: Block<S>, quad: usize) -> S::Int {
-        block.word(192 + 4 * quad)
     }
 }

@@ -6,6 +6,7 @@
 
 pub(super) mod floats;
 pub(super) mod k_quants;
+pub(super) mod q6_k;
 pub(super) mod simple;
 
 use crate::simd::{LANES, Simd};
@@ -21,7 +22,8 @@ macro_rules! with_format {
         with_format!(@ $dtype, $format,
             $float => floats: F32 F16 BF16;
             $quantized => simple: Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 IQ4_NL;
-            $quantized => k_quants: Q2_K Q3_K Q4_K Q5_K Q6_K;)
+            $quantized => k_quants: Q2_K Q3_K Q4_K Q5_K;
+            $quantized => q6_k: Q6_K;)
     };
     (@ $dtype:expr, $format:ident, $($body:expr => $module:ident: $($name:ident)+;)+) => {
         match $dtype {
@@ -35,16 +37,21 @@ macro_rules! with_format {
     };
 }
 
+/// Writes one block's bits in another order.
+pub(super) type Rearrange = fn(&[u8], &mut [u8]);
+
 /// How a format's blocks are cut into fields for packing.
 pub(super) trait Fields {
     const DTYPE: DType;
     /// The bytes that are 16-bit floats, at a block's start or end. The others are taken four at a time.
     const HALVES: Range<usize>;
-    /// The offset of 32 single bits, one for each value, which packing sorts by byte to match the codes.
-    const HIGH_BITS: Option<usize> = None;
 
     const LEN: usize = Self::DTYPE.block_len();
     const BYTES: usize = Self::DTYPE.block_bytes();
+
+    /// For a format whose standard order of bits is slow to unpack: a better one of the same size, and the way back.
+    /// All offsets then refer to the better one.
+    const REARRANGED: Option<[Rearrange; 2]> = None;
 }
 
 /// A format whose products are computed in integers.
@@ -77,7 +84,7 @@ pub(super) trait Quantized: Fields {
     }
 }
 
-/// One block of each row of a panel. Fields are named by their offset in a standard block.
+/// One block of each row of a panel. Fields are named by their offset in one row's block.
 #[derive(Clone, Copy)]
 pub(super) struct Block<'a, S> {
     pub s: S,

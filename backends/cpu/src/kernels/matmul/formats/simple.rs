@@ -2,19 +2,19 @@
 
 #![allow(non_camel_case_types)]
 
-use super::{Block, Fields, Quantized};
+use super::{Block, Fields, Quantized, Rearrange};
 use crate::simd::Simd;
 use std::ops::Range;
 use tensorite_base::DType;
 
 macro_rules! formats {
-    ($($name:ident: $halves:expr, $high_bits:expr;)+) => {$(
+    ($($name:ident: $halves:expr, $rearranged:expr;)+) => {$(
         pub(in super::super) struct $name;
 
         impl Fields for $name {
             const DTYPE: DType = DType::$name;
             const HALVES: Range<usize> = $halves;
-            const HIGH_BITS: Option<usize> = $high_bits;
+            const REARRANGED: Option<[Rearrange; 2]> = $rearranged;
         }
     )+};
 }
@@ -22,10 +22,25 @@ macro_rules! formats {
 formats! {
     Q4_0: 0..2, None;
     Q4_1: 0..4, None;
-    Q5_0: 0..2, Some(2);
-    Q5_1: 0..4, Some(4);
+    Q5_0: 0..2, Some([sort_fifth_bits::<2>, unsort_fifth_bits::<2>]);
+    Q5_1: 0..4, Some([sort_fifth_bits::<4>, unsort_fifth_bits::<4>]);
     Q8_0: 0..2, None;
     IQ4_NL: 0..2, None;
+}
+
+/// Moves bit `4 * group + byte` of the 32 at `AT` to bit `group` of that byte, where the group's codes need it.
+fn sort_fifth_bits<const AT: usize>(from: &[u8], to: &mut [u8]) {
+    let bits: u32 = bytemuck::pod_read_unaligned(&from[AT..][..4]);
+    // The product spreads four bits over four bytes.
+    let spread = |group: u32| (((bits >> (4 * group) & 0xf) * 0x0020_4081) & 0x0101_0101) << group;
+    to.copy_from_slice(from);
+    to[AT..][..4].copy_from_slice(&(0..8).map(spread).sum::<u32>().to_le_bytes());
+}
+
+fn unsort_fifth_bits<const AT: usize>(from: &[u8], to: &mut [u8]) {
+    let bits: u32 = (0..32).map(|bit| u32::from(from[AT + bit % 4] >> (bit / 4) & 1) << bit).sum();
+    to.copy_from_slice(from);
+    to[AT..][..4].copy_from_slice(&bits.to_le_bytes());
 }
 
 /// Of 16 bytes at `offset`, the low nibbles are the first 16 values and the high nibbles the rest.
