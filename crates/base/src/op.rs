@@ -7,10 +7,9 @@
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Op {
-    /// `[x]`, converted to the output's type. Equal types copy the bits. Floats and quantized types convert among
-    /// themselves: to a float by rounding to nearest even, and to blocks as `tensorite-quant` does.
-    /// Integers convert to and from floats and each other, saturating, and
-    /// toward zero.
+    /// `[x]`, converted to the output's type. Equal types copy the bits. Anything becomes a float by way of `f32`,
+    /// rounding to nearest even, and floats become blocks as `tensorite-quant` makes them. Floats and integers
+    /// become integers by saturating, toward zero.
     Copy,
     /// `[x]`: a function of each value.
     Unary(UnaryOp),

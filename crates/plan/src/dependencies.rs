@@ -4,6 +4,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use tensorite_base::Program;
 
+/// More pieces and readers than any fusion looks at together.
+const CROWD: usize = 32;
+
 /// For each instruction, those that must run before and after it. Orders that follow from others may be left out.
 pub(crate) struct Dependencies {
     pub before: Vec<Vec<usize>>,
@@ -33,9 +36,20 @@ impl History {
         self.0.range_mut(span).map(|(_, users)| users)
     }
 
-    fn overwrite(&mut self, span: Range<usize>, writer: usize) {
-        self.0.extract_if(span.clone(), |_, _| true).for_each(drop);
-        self.0.insert(span.start, Users { writer: Some(writer), readers: Vec::new() });
+    /// Records an access, and adds the instructions that it must follow to `before`.
+    fn access(&mut self, span: Range<usize>, index: usize, writes: bool, before: &mut Vec<usize>) {
+        // A read that meets a crowd counts as a write. That only adds order, and it clears the crowd, which keeps
+        // the work linear.
+        let crowd: usize = self.within(span.clone()).map(|users| 1 + users.readers.len()).sum();
+        let writes = writes || crowd > CROWD;
+        for users in self.within(span.clone()) {
+            before.extend(users.writer);
+            if writes { before.append(&mut users.readers) } else { users.readers.push(index) }
+        }
+        if writes {
+            self.0.extract_if(span.clone(), |_, _| true).for_each(drop);
+            self.0.insert(span.start, Users { writer: Some(index), readers: Vec::new() });
+        }
     }
 }
 
@@ -51,16 +65,10 @@ impl Dependencies {
             }
             let before = &mut found.before[index];
             for input in instruction.inputs.iter().filter(|input| program.writes(input.storage) && !input.is_empty()) {
-                for users in histories[input.storage.0].within(input.span()) {
-                    before.extend(users.writer);
-                    users.readers.push(index);
-                }
+                histories[input.storage.0].access(input.span(), index, false, before);
             }
-            let history = &mut histories[output.storage.0];
-            for users in history.within(output.span()) {
-                before.extend(users.readers.iter().chain(&users.writer).filter(|&&user| user != index));
-            }
-            history.overwrite(output.span(), index);
+            histories[output.storage.0].access(output.span(), index, true, before);
+            before.retain(|&earlier| earlier != index);
             before.sort_unstable();
             before.dedup();
             before.iter().for_each(|&earlier| found.after[earlier].push(index));

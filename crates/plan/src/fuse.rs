@@ -69,7 +69,8 @@ impl Fuser<'_> {
         let users = self.flow.users(prologue.last())?;
         let first = users.first().map(|link| link.0).filter(|&user| self.flow.is_product(user))?;
         let siblings = self.siblings(first);
-        (siblings.len() == users.len()).then(|| self.products(Some(prologue), siblings))?
+        let as_input = siblings.iter().map(|&sibling| (sibling, 0));
+        as_input.eq(users.iter().copied()).then(|| self.products(Some(prologue), siblings))?
     }
 
     /// Products together, each with the longest epilogue that is acceptable for it alone.

@@ -17,7 +17,8 @@ mod verify;
 pub use kernel::{Chain, Gate, Kernel, Product, Products, Sink, Stage};
 pub use verify::verify;
 
-use tensorite_base::{Error, ErrorKind, Program, Result};
+use std::collections::HashSet;
+use tensorite_base::{Error, ErrorKind, Program, Result, StorageKind, View, ensure};
 
 /// One launch: a kernel, and the instructions that it stands for.
 #[derive(Clone, Debug)]
@@ -27,6 +28,24 @@ pub struct Step {
     pub instructions: Vec<usize>,
     /// What the back end runs.
     pub kernel: Kernel,
+}
+
+impl Step {
+    /// [`verify`] proves things of instructions. They hold for the kernel if it touches the very same memory.
+    fn check_views(&self, program: &Program, offsets: &[Option<usize>]) -> Result<()> {
+        let in_memory = |view: &View| {
+            offsets[view.storage.0].is_some() || program.storages()[view.storage.0].kind == StorageKind::External
+        };
+        let views = self.instructions.iter().flat_map(|&index| program.instructions()[index].views().copied());
+        let (wanted, found): (HashSet<_>, HashSet<_>) =
+            (views.filter(in_memory).collect(), self.kernel.views().into_iter().collect());
+        ensure!(
+            wanted == found,
+            "the kernel of instructions {:?} touches other memory than they do",
+            self.instructions
+        );
+        Ok(())
+    }
 }
 
 /// A program, ready to run.
@@ -48,6 +67,7 @@ pub fn schedule(program: &Program, accepts: impl Fn(&Kernel) -> bool) -> Result<
     let (offsets, arena) = place::place(program, &steps)?;
     let order: Vec<_> = steps.iter().map(|step| step.instructions.clone()).collect();
     verify(program, &order, &offsets, arena)
+        .and_then(|()| steps.iter().try_for_each(|step| step.check_views(program, &offsets)))
         .map_err(|error| Error::new(ErrorKind::Internal, format!("the planner made an unsafe plan: {error}")))?;
     Ok(Schedule { steps, offsets, arena })
 }

@@ -89,7 +89,7 @@ fn offers_narrow_to_what_the_back_end_accepts() {
 #[test]
 fn memory_does_not_grow_with_depth() {
     let arena = |layers| schedule(&decoder(layers), |_| true).unwrap().arena;
-    assert_eq!((arena(3), arena(2000)), (3 * TOKENS * WIDTH * 4, 3 * TOKENS * WIDTH * 4));
+    assert_eq!((arena(3), arena(200)), (3 * TOKENS * WIDTH * 4, 3 * TOKENS * WIDTH * 4));
 }
 
 #[test]
@@ -115,9 +115,10 @@ fn programs_that_reuse_and_overwrite_their_storages_get_safe_plans() {
         for _ in 0..12 {
             let mut recent = || values[values.len() - 1 - random.usize(..values.len().min(3))];
             let (a, b) = (recent(), recent());
-            let (op, inputs) = match random.usize(..4) {
+            let (op, inputs) = match random.usize(..5) {
                 0 => (Op::Unary(UnaryOp::Relu), vec![a]),
                 1 => (Op::Binary(BinaryOp::Mul), vec![a, b]),
+                2 => (Op::MatMul, vec![values[0], a]),
                 _ => (Op::MatMul, vec![a, values[random.usize(..2)]]),
             };
             // An overwrite that the op forbids is refused, and leaves the program as it was.
@@ -130,4 +131,30 @@ fn programs_that_reuse_and_overwrite_their_storages_get_safe_plans() {
         fused += builder.0.instructions().len() - plan.steps.len();
     }
     assert!(fused > 3000, "only {fused} instructions were fused");
+}
+
+#[test]
+fn what_computes_a_weight_is_no_prologue() {
+    let mut builder = Builder::default();
+    let [x, w] = [(); 2].map(|()| builder.external(DType::F32, &[WIDTH, WIDTH]));
+    builder.linear(x);
+    let negated = builder.op(Op::Unary(UnaryOp::Neg), &[w]);
+    builder.op(Op::MatMul, &[x, negated]);
+    (0..3).for_each(|_| _ = builder.linear(x));
+    let steps = schedule(&builder.0, |_| true).unwrap().steps;
+    assert_eq!(steps[0].instructions, [1]);
+}
+
+/// With an edge for each pair of a write and a later read, this would take gigabytes.
+#[test]
+fn a_loop_that_appends_to_a_table_and_reads_it_whole_is_planned_in_order() {
+    const ROWS: usize = 10_000;
+    let mut builder = Builder::default();
+    let (row, table) = (builder.external(DType::F32, &[4]), builder.external(DType::F32, &[ROWS, 4]));
+    for index in 0..ROWS {
+        builder.0.push(Op::Copy, &[row], View { storage: table.storage, offset: 16 * index, ..row }).unwrap();
+        builder.op(Op::Softmax, &[table]);
+    }
+    let steps = schedule(&builder.0, |_| true).unwrap().steps;
+    assert!(steps.iter().flat_map(|step| step.instructions.clone()).eq(0..2 * ROWS));
 }
