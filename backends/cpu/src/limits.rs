@@ -2,7 +2,7 @@
 
 use crate::pool::Pool;
 use crate::region::Region;
-use crate::simd::{LANES, Simd, Token, prefetch};
+use crate::simd::{LANES, Simd, Token};
 use std::hint::black_box;
 use std::time::Instant;
 use tensorite_base::{Limits, Result};
@@ -48,9 +48,7 @@ fn read<S: Simd>(s: S, bytes: &[u8]) {
         let mut seen = s.splat_int(0);
         for index in 0..share {
             for stream in 0..STREAMS {
-                let line = &lines[stream * share + index];
-                prefetch(line.as_ptr().wrapping_add(1024));
-                seen = s.or(seen, s.load_int(line));
+                seen = s.or(seen, s.load_int(&lines[stream * share + index]));
             }
         }
         black_box(s.store_int(seen));

@@ -64,8 +64,9 @@ pub(crate) struct Scratch<'a>(pub &'a mut [u8]);
 impl<'a> Scratch<'a> {
     /// The bytes that [`take`](Self::take) uses up, or too many to allocate if that overflows.
     pub(crate) fn size<T>(count: usize) -> usize {
-        // The cap leaves room to add up the sizes of one kernel.
-        count.saturating_mul(size_of::<T>()).min(usize::MAX / 64).next_multiple_of(CACHE_LINE)
+        // The cap is beyond any memory, and leaves room to add up the sizes of one kernel.
+        let cap = usize::try_from(1u64 << 56).unwrap_or(isize::MAX as usize);
+        count.saturating_mul(size_of::<T>()).min(cap).next_multiple_of(CACHE_LINE)
     }
 
     #[inline]

@@ -12,6 +12,9 @@ use super::{Context, CpuKernel};
 use std::ops::Range;
 use tensorite_base::{Attention, Error, Mask, Result, View};
 
+/// The most values in a head, of which each thread keeps a few hundred in scratch.
+const MAX_WIDTH: usize = 1 << 16;
+
 pub(crate) fn select(params: Attention, inputs: &[View], output: &View) -> Result<Box<dyn CpuKernel>> {
     let problem = Problem::new(params, inputs, output)?;
     Ok(if decode::Decode::suits(&problem) {
@@ -64,6 +67,12 @@ impl Problem {
     fn new(params: Attention, inputs: &[View], output: &View) -> Result<Self> {
         let (axis, keys) = (output.rank() - 3, &inputs[1]);
         let kv_heads = keys.shape[axis + 1];
+        let width = keys.shape.row_len().max(output.shape.row_len());
+        if width > MAX_WIDTH {
+            return Err(Error::unsupported(format!(
+                "attention: a head has {width} values, and the limit is {MAX_WIDTH}"
+            )));
+        }
         Ok(Self {
             queries: Layout::of(&inputs[0]),
             keys: Cache::new(keys),

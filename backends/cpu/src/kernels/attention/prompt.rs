@@ -9,6 +9,7 @@ use crate::kernels::{Context, CpuKernel, Needs, pieces};
 use crate::pool::Pool;
 use crate::region::Scratch;
 use crate::simd::{Floats, LANES, Simd, math};
+use std::array::from_fn;
 use std::ops::Range;
 use tensorite_base::Result;
 
@@ -19,6 +20,8 @@ const ROWS: usize = VECTORS * LANES;
 const KEYS: usize = 48;
 /// Results that the inner loop computes for each vector of rows: with AVX2, twelve of the sixteen registers.
 const STEP: usize = 6;
+/// Values of a key in one round of the inner loop.
+const ROUND: usize = 4;
 
 /// One number for each row of a task.
 type Line = [Floats; VECTORS];
@@ -182,11 +185,17 @@ impl Tile<'_> {
         assert!(first + V <= VECTORS);
         let d = self.queries.len();
         for (step, scores) in self.scores[..count].as_chunks_mut::<STEP>().0.iter_mut().enumerate() {
-            let keys: [&[f32]; STEP] = std::array::from_fn(|key| &self.keys[(step * STEP + key) * d..][..d]);
+            let keys: [&[f32]; STEP] = from_fn(|key| &self.keys[(step * STEP + key) * d..][..d]);
             let mut sums = [[s.zero(); V]; STEP];
-            for value in 0..d {
-                let numbers = std::array::from_fn(|key| keys[key][value]);
-                add_products(s, &mut sums, &self.queries[value][first..], numbers);
+            let (rounds, rest) = self.queries.as_chunks::<ROUND>();
+            let key_rounds: [&[[f32; ROUND]]; STEP] = from_fn(|key| &keys[key].as_chunks().0[..rounds.len()]);
+            for round in 0..rounds.len() {
+                unroll!(value < ROUND => {
+                    add_products(s, &mut sums, &rounds[round][value][first..], from_fn(|key| &key_rounds[key][round][value]));
+                });
+            }
+            for (value, line) in (d - rest.len()..).zip(rest) {
+                add_products(s, &mut sums, &line[first..], from_fn(|key| &keys[key][value]));
             }
             store(s, sums, scores, first);
         }
@@ -203,9 +212,12 @@ impl Tile<'_> {
                     sums[value][vector] = s.mul(s.load(&results[value][first + vector]), shrinks[vector]);
                 }
             }
-            for (key, weights) in self.scores[..count].iter().enumerate() {
-                let numbers = &self.values[key * e + step * STEP..][..STEP];
-                add_products(s, &mut sums, &weights[first..], std::array::from_fn(|value| numbers[value]));
+            for (round, weights) in self.scores[..count].as_chunks::<STEP>().0.iter().enumerate() {
+                let values: [&[f32]; STEP] =
+                    from_fn(|key| &self.values[(round * STEP + key) * e + step * STEP..][..STEP]);
+                unroll!(key < STEP => {
+                    add_products(s, &mut sums, &weights[key][first..], from_fn(|value| &values[key][value]));
+                });
             }
             store(s, sums, results, first);
         }
@@ -250,11 +262,16 @@ fn add_products<S: Simd, const V: usize>(
     s: S,
     sums: &mut [[S::Float; V]; STEP],
     line: &[Floats],
-    numbers: [f32; STEP],
+    numbers: [&f32; STEP],
 ) {
+    let mut vectors = [s.zero(); V];
+    for vector in 0..V {
+        vectors[vector] = s.load(&line[vector]);
+    }
     for index in 0..STEP {
+        let number = s.splat(*numbers[index]);
         for vector in 0..V {
-            sums[index][vector] = s.mul_add(s.load(&line[vector]), s.splat(numbers[index]), sums[index][vector]);
+            sums[index][vector] = s.pin_float(s.mul_add(vectors[vector], number, sums[index][vector]));
         }
     }
 }

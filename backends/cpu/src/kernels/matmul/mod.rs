@@ -27,7 +27,7 @@ use crate::region::Scratch;
 use crate::simd::{LANES, Token};
 use activations::Form;
 use panel::SLAB;
-use routing::{Routes, Routing};
+use routing::{BLOCK_ROWS, Routes, Routing};
 use std::ops::Range;
 use strip::{PANELS, Sums, Tokens};
 use tensorite_base::{Error, Result, View};
@@ -38,6 +38,8 @@ use weight::Weight;
 const STRIP: usize = PANELS * LANES;
 /// With this many tasks each, threads finish close together.
 const TASKS_PER_THREAD: usize = 8;
+/// The most memory for prepared rows, unless one block needs more. Further rows follow in another wave.
+const WAVE_BYTES: usize = 32 << 20;
 /// The most rows by which a kernel's last tile overshoots its block.
 const SPARE_ROWS: usize = 5;
 
@@ -48,6 +50,8 @@ pub(crate) struct MatMul {
     routing: Routing,
     /// The forms in which the weights want the input.
     forms: Vec<Form>,
+    /// The most rows that are prepared at once.
+    wave: usize,
     products: Vec<Product>,
     tables: rope::Tables,
 }
@@ -61,9 +65,10 @@ struct Product {
     unit: usize,
 }
 
-/// The prepared input, with one list of records for each form.
+/// One wave of the input, with one list of records for each form.
 struct Prepared<'a> {
     routes: Routes<'a>,
+    first_slot: usize,
     records: &'a [i32],
 }
 
@@ -104,22 +109,24 @@ impl MatMul {
         for weight in products.iter().flat_map(Product::weights) {
             forms.extend(Some(weight.form).filter(|form| !forms.contains(form)));
         }
-        Ok(Self { input: Layout::of(&all.input), prologue, depth, routing, forms, products, tables })
+        let record_bytes: usize = forms.iter().map(|form| form.record_len() * size_of::<i32>()).sum();
+        let wave = (WAVE_BYTES / record_bytes / depth.div_ceil(SLAB).max(1)).max(BLOCK_ROWS).min(rows);
+        Ok(Self { input: Layout::of(&all.input), prologue, depth, routing, forms, wave, products, tables })
     }
 
     /// Where a form's records start, or with `None` where all end.
     fn records_start(&self, form: Option<Form>) -> usize {
-        let records = self.depth.div_ceil(SLAB).saturating_mul(self.routing.rows).saturating_add(SPARE_ROWS);
+        let records = self.depth.div_ceil(SLAB).saturating_mul(self.wave).saturating_add(SPARE_ROWS);
         let earlier = self.forms.iter().take_while(|&&other| Some(other) != form);
         records.saturating_mul(earlier.map(|form| form.record_len()).sum())
     }
 
-    fn prepare(&self, context: Context, pool: &mut Pool, routes: &Routes, records: &mut [i32]) {
-        let (depth, rows, records) = (self.depth, self.routing.rows, Disjoint::new(records));
-        for_each_piece(pool, rows, 2 * VALUES_PER_TASK / depth + 1, |slots, mut scratch| {
+    fn prepare(&self, context: Context, pool: &mut Pool, rows: &[usize], records: &mut [i32]) {
+        let (depth, records) = (self.depth, Disjoint::new(records));
+        for_each_piece(pool, rows.len(), 2 * VALUES_PER_TASK / depth + 1, |slots, mut scratch| {
             let (row, spare) = (scratch.take(depth), scratch.take(depth));
             for slot in slots {
-                let start = routes.rows[slot] * depth;
+                let start = rows[slot] * depth;
                 let values = if self.prologue.is_empty() {
                     self.input.fetch(context, start, row)
                 } else {
@@ -130,10 +137,33 @@ impl MatMul {
                 for &form in &self.forms {
                     let (first, len) = (self.records_start(Some(form)), form.record_len());
                     for (slab, values) in values.chunks(SLAB).enumerate() {
-                        let at = first + (slab * rows + slot) * len;
+                        let at = first + (slab * self.wave + slot) * len;
                         // SAFETY: each task has slots of its own.
                         form.prepare(context.token, values, unsafe { records.part(at..at + len) });
                     }
+                }
+            }
+        });
+    }
+
+    /// Computes a wave: with one task for each block and strip if the sinks' ids are `distinct`, and else with one in all.
+    fn compute_all(&self, context: Context, pool: &mut Pool, input: &Prepared, distinct: bool) {
+        let blocks = input.routes.blocks.len();
+        let count = |most| self.products.iter().map(|product| product.strips(most).1).sum::<usize>();
+        // Wide strips read memory faster, and narrow ones share a small product out more evenly.
+        let most = if blocks * count(STRIP) >= TASKS_PER_THREAD * pool.threads() { STRIP } else { STRIP / 2 };
+        let strips = count(most);
+        for_each_piece(pool, blocks * strips, if distinct { 1 } else { blocks * strips }, |tasks, scratch| {
+            for task in tasks {
+                let mut index = task % strips;
+                for product in &self.products {
+                    let (width, count) = product.strips(most);
+                    if index < count {
+                        let strip = index * width..product.weight.rows.min((index + 1) * width);
+                        self.compute(context, input, task / strips, product, strip, Scratch(scratch.0));
+                        break;
+                    }
+                    index -= count;
                 }
             }
         });
@@ -156,8 +186,9 @@ impl MatMul {
             sums.fill(Sums::default());
             if matrix < self.routing.matrices && self.depth > 0 {
                 let len = weight.form.record_len();
-                let records = &input.records[self.records_start(Some(weight.form)) + first * len..];
-                let tokens = Tokens { records, slab_stride: self.routing.rows * len, count };
+                let records =
+                    &input.records[self.records_start(Some(weight.form)) + (first - input.first_slot) * len..];
+                let tokens = Tokens { records, slab_stride: self.wave * len, count };
                 weight.multiply(context, matrix, strip.clone(), tokens, sums, Scratch(scratch.0));
             }
         }
@@ -212,29 +243,22 @@ impl CpuKernel for MatMul {
         }
         let routes = self.routing.route(context.memory, &mut shared)?;
         let records = shared.take(self.records_start(None));
-        if self.depth > 0 {
-            self.prepare(context, pool, &routes, records);
-        }
-        let input = Prepared { routes, records };
-        let blocks = input.routes.blocks.len();
-        let count = |most| self.products.iter().map(|product| product.strips(most).1).sum::<usize>();
-        // Wide strips read memory faster, and narrow ones share a small product out more evenly.
-        let most = if blocks * count(STRIP) >= TASKS_PER_THREAD * pool.threads() { STRIP } else { STRIP / 2 };
-        let strips = count(most);
-        for_each_piece(pool, blocks * strips, if distinct { 1 } else { blocks * strips }, |tasks, scratch| {
-            for task in tasks {
-                let mut index = task % strips;
-                for product in &self.products {
-                    let (width, count) = product.strips(most);
-                    if index < count {
-                        let strip = index * width..product.weight.rows.min((index + 1) * width);
-                        self.compute(context, &input, task / strips, product, strip, Scratch(scratch.0));
-                        break;
-                    }
-                    index -= count;
-                }
+        let mut rest = routes.blocks;
+        while let Some(&[_, first_slot, _]) = rest.first() {
+            let blocks;
+            (blocks, rest) =
+                rest.split_at(rest.partition_point(|[_, first, len]| first + len - first_slot <= self.wave));
+            let end = rest.first().map_or(routes.rows.len(), |block| block[1]);
+            if self.depth > 0 {
+                self.prepare(context, pool, &routes.rows[first_slot..end], records);
             }
-        });
+            self.compute_all(
+                context,
+                pool,
+                &Prepared { routes: Routes { blocks, ..routes }, first_slot, records },
+                distinct,
+            );
+        }
         Ok(())
     }
 }
