@@ -2,9 +2,10 @@
 
 use super::activations::{Form, VALUES};
 use super::formats::{Block, floats::Float};
-use super::panel::{SLAB, SLAB_BYTES};
+use super::panel::SLAB;
 use super::slab::PREFETCH_BYTES;
-use super::strip::{Strip, Sums, Target, Tokens, prefetch_after};
+use super::strip::{Strip, Sums, Tokens};
+use super::walk::{Multiply, gemm, stream};
 use crate::region::Scratch;
 use crate::simd::{LANES, Simd, prefetch};
 use std::array::from_fn;
@@ -14,71 +15,42 @@ const RECORD: usize = Form::Floats.record_len();
 const ROUND: usize = 4;
 
 pub(super) fn run<S: Simd, F: Float>(s: S, strip: &Strip, tokens: Tokens, tile: &mut [Sums], scratch: Scratch) {
-    let kernel = match tokens.count {
+    let walk = match tokens.count {
         // Several panels give few tokens enough independent sums, and several streams from memory.
-        1 => stream::<S, F, 4, 1>,
-        2 => stream::<S, F, 2, 2>,
-        _ if const { S::REGISTERS < 8 } => gemm::<S, F, 2, 2>,
-        3 | 4 => stream::<S, F, 1, 4>,
-        _ if const { S::REGISTERS >= 32 } => gemm::<S, F, 4, 6>,
-        7 | 8 => gemm::<S, F, 1, 4>,
-        _ => gemm::<S, F, 1, 6>,
+        1 => stream::<S, Floats<F>, 4, 1>,
+        2 => stream::<S, Floats<F>, 2, 2>,
+        _ if const { S::REGISTERS < 8 } => gemm::<S, Floats<F>, 2, 2>,
+        3 | 4 | 7 | 8 => stream::<S, Floats<F>, 1, 4>,
+        _ if const { S::REGISTERS >= 32 } => gemm::<S, Floats<F>, 4, 6>,
+        _ => gemm::<S, Floats<F>, 1, 6>,
     };
-    kernel(s, strip, tokens, tile, scratch);
+    walk(s, strip, tokens, tile, scratch);
 }
 
-/// For at most `R` tokens: reads each panel from its start to its end.
-fn stream<S: Simd, F: Float, const P: usize, const R: usize>(
-    s: S,
-    strip: &Strip,
-    tokens: Tokens,
-    tile: &mut [Sums],
-    mut scratch: Scratch,
-) {
-    let mut spares: [&mut [u8]; P] = from_fn(|_| scratch.take(SLAB_BYTES));
-    vectorized!(s, {
-        for panels in strip.groups::<P>() {
-            for slab in 0..strip.slabs() {
-                let mut weights: [&[u8]; P] = [&[]; P];
-                for (p, spare) in spares.iter_mut().enumerate() {
-                    weights[p] = panels[p].slab::<F>(slab, spare);
-                }
-                let records = tokens.records(slab, 0, R, RECORD);
-                Target::<P, R>::new(tile, 0, &panels).add(s, multiply::<S, F, P, R>(s, weights, records, P == 1));
-            }
-        }
-    });
-}
+struct Floats<F>(F);
 
-/// Goes slab by slab, so that the tokens' records come from the second-level cache for all panels but the first.
-fn gemm<S: Simd, F: Float, const P: usize, const R: usize>(
-    s: S,
-    strip: &Strip,
-    tokens: Tokens,
-    tile: &mut [Sums],
-    mut scratch: Scratch,
-) {
-    let mut spares: [&mut [u8]; P] = from_fn(|_| scratch.take(SLAB_BYTES));
-    let tiles = tokens.count.div_ceil(R);
-    vectorized!(s, {
-        for slab in 0..strip.slabs() {
-            for (group, panels) in strip.groups::<P>().enumerate() {
-                let mut weights: [&[u8]; P] = [&[]; P];
-                for (p, spare) in spares.iter_mut().enumerate() {
-                    weights[p] = panels[p].slab::<F>(slab, spare);
-                }
-                for index in 0..tiles {
-                    panels.iter().for_each(|panel| panel.prefetch::<F>(slab + 1, index, tiles));
-                    let records = tokens.records(slab, index * R, R, RECORD);
-                    if group == 0 {
-                        prefetch_after(records, 0..size_of_val(records) / 64);
-                    }
-                    Target::<P, R>::new(tile, index * R, &panels)
-                        .add(s, multiply::<S, F, P, R>(s, weights, records, false));
-                }
-            }
-        }
-    });
+/// Converting in registers is free beside the multiplications, so nothing is unpacked.
+impl<S: Simd, F: Float> Multiply<S> for Floats<F> {
+    type Format = F;
+    type Unpacked = ();
+    const RECORD: usize = RECORD;
+
+    fn unpack(_: S, _: &[u8], (): &mut ()) {}
+
+    #[inline(always)]
+    fn packed<const P: usize, const R: usize>(s: S, slabs: [&[u8]; P], records: &[i32]) -> [[S::Float; P]; R] {
+        multiply::<S, F, P, R>(s, slabs, records, P == 1)
+    }
+
+    #[inline(always)]
+    fn unpacked<const P: usize, const R: usize>(
+        s: S,
+        slabs: [&[u8]; P],
+        _: &[(); P],
+        records: &[i32],
+    ) -> [[S::Float; P]; R] {
+        multiply::<S, F, P, R>(s, slabs, records, false)
+    }
 }
 
 /// The products of `P` slabs of weights with `R` tokens' records.

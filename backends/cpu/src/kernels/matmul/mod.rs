@@ -14,6 +14,7 @@ mod panel;
 mod routing;
 mod slab;
 mod strip;
+mod walk;
 mod weight;
 
 pub(crate) use panel::Packing;
@@ -146,7 +147,7 @@ impl MatMul {
         });
     }
 
-    /// Computes a wave: with one task for each block and strip if the sinks' ids are `distinct`, and else with one in all.
+    /// Computes a wave: with a task for each block and strip, or with one in all if the sinks' ids repeat.
     fn compute_all(&self, context: Context, pool: &mut Pool, input: &Prepared, distinct: bool) {
         let blocks = input.routes.blocks.len();
         let count = |most| self.products.iter().map(|product| product.strips(most).1).sum::<usize>();
@@ -252,12 +253,8 @@ impl CpuKernel for MatMul {
             if self.depth > 0 {
                 self.prepare(context, pool, &routes.rows[first_slot..end], records);
             }
-            self.compute_all(
-                context,
-                pool,
-                &Prepared { routes: Routes { blocks, ..routes }, first_slot, records },
-                distinct,
-            );
+            let input = Prepared { routes: Routes { blocks, ..routes }, first_slot, records };
+            self.compute_all(context, pool, &input, distinct);
         }
         Ok(())
     }

@@ -20,6 +20,10 @@ pub(super) const fn form<S: Simd, F: Quantized>() -> Form {
     }
 }
 
+pub(super) const fn in_words<S: Simd, F: Quantized>() -> bool {
+    matches!(form::<S, F>(), Form::Words)
+}
+
 /// A slab's parts, as vectors with one row in each lane.
 pub(super) trait Slab<S: Simd>: Copy {
     const PACKED: bool;
@@ -81,7 +85,7 @@ impl<'a, S: Simd, F: Quantized> Packed<'a, S, F> {
     pub(super) fn unpack(self, into: &mut Unpacked) {
         let s = self.s;
         for run in 0..self.runs() {
-            if const { matches!(form::<S, F>(), Form::Words) } {
+            if const { in_words::<S, F>() } {
                 unroll!(group < 8 => {
                     let [even, odd] = self.words(run, group);
                     into.codes.as_flattened_mut()[16 * run + 2 * group] = s.store_int(even);

@@ -4,7 +4,6 @@ use super::formats::Fields;
 use super::panel::{SLAB, pack_row};
 use crate::memory::Memory;
 use crate::simd::{Floats, LANES, Simd, prefetch};
-use std::ops::Range;
 use tensorite_base::View;
 
 /// The most panels in a strip. It is a multiple of what any kernel takes at once.
@@ -151,13 +150,5 @@ impl<'a, const P: usize, const R: usize> Target<'a, P, R> {
                 *sum = s.store(s.add(s.load(sum), products[r][p]));
             }
         }
-    }
-}
-
-/// Asks for some of the cache lines that follow a slice.
-#[inline(always)]
-pub(super) fn prefetch_after<T>(slice: &[T], lines: Range<usize>) {
-    for line in lines {
-        prefetch(slice.as_ptr_range().end.cast::<u8>().wrapping_add(64 * line));
     }
 }

@@ -2,8 +2,6 @@
 
 use super::{Block, Fields};
 use crate::simd::Simd;
-use std::ops::Range;
-use tensorite_base::DType;
 
 pub(in super::super) trait Float: Fields {
     fn value<S: Simd>(block: Block<S>) -> S::Float;
@@ -11,12 +9,7 @@ pub(in super::super) trait Float: Fields {
 
 macro_rules! float {
     ($name:ident, $halves:expr, |$block:ident| $value:expr) => {
-        pub(in super::super) struct $name;
-
-        impl Fields for $name {
-            const DTYPE: DType = DType::$name;
-            const HALVES: Range<usize> = $halves;
-        }
+        formats!($name: $halves, None;);
 
         impl Float for $name {
             #[inline(always)]

@@ -4,6 +4,20 @@
 //! share all but their code, and a *group* is four values of a run: the bytes of one lane. The layouts themselves
 //! are described in `tensorite-quant`.
 
+/// Declares formats, each with its [`Fields::HALVES`] and [`Fields::REARRANGED`].
+macro_rules! formats {
+    ($($name:ident: $halves:expr, $rearranged:expr;)+) => {$(
+        #[allow(non_camel_case_types)]
+        pub(in super::super) struct $name;
+
+        impl super::Fields for $name {
+            const DTYPE: tensorite_base::DType = tensorite_base::DType::$name;
+            const HALVES: std::ops::Range<usize> = $halves;
+            const REARRANGED: Option<[super::Rearrange; 2]> = $rearranged;
+        }
+    )+};
+}
+
 pub(super) mod floats;
 pub(super) mod k_quants;
 pub(super) mod q6_k;
@@ -51,7 +65,7 @@ pub(super) trait Fields {
 
     /// For a format whose standard order of bits is slow to unpack: a better one of the same size, and the way back.
     /// All offsets then refer to the better one.
-    const REARRANGED: Option<[Rearrange; 2]> = None;
+    const REARRANGED: Option<[Rearrange; 2]>;
 }
 
 /// A format whose products are computed in integers.

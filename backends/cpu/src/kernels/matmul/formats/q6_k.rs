@@ -9,12 +9,9 @@
 //! | 2..18 | The runs' scales |
 //! | 12 for each run | Its first 12 codes. The top two bits of bytes `i`, `4 + i` and `8 + i` make up code `12 + i` |
 
-#![allow(non_camel_case_types)]
-
-use super::{Block, Fields, Quantized, Rearrange};
+use super::{Block, Quantized};
 use crate::simd::Simd;
 use std::ops::Range;
-use tensorite_base::DType;
 
 const SCALES: usize = 2;
 const CODES: usize = 18;
@@ -24,12 +21,8 @@ const RUN_BYTES: usize = 12;
 const HIGH_BITS: usize = 128;
 const STANDARD_SCALES: Range<usize> = 192..208;
 
-pub(in super::super) struct Q6_K;
-
-impl Fields for Q6_K {
-    const DTYPE: DType = DType::Q6_K;
-    const HALVES: Range<usize> = 0..SCALES;
-    const REARRANGED: Option<[Rearrange; 2]> = Some([rearrange, restore]);
+formats! {
+    Q6_K: 0..SCALES, Some([rearrange, restore]);
 }
 
 /// Where a standard block has the low and the high bits of a run's codes: 16 bytes' offset, and the shift within them.

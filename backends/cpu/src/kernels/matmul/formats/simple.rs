@@ -1,23 +1,7 @@
 //! The formats whose block is one run of 32 values.
 
-#![allow(non_camel_case_types)]
-
-use super::{Block, Fields, Quantized, Rearrange};
+use super::{Block, Quantized};
 use crate::simd::Simd;
-use std::ops::Range;
-use tensorite_base::DType;
-
-macro_rules! formats {
-    ($($name:ident: $halves:expr, $rearranged:expr;)+) => {$(
-        pub(in super::super) struct $name;
-
-        impl Fields for $name {
-            const DTYPE: DType = DType::$name;
-            const HALVES: Range<usize> = $halves;
-            const REARRANGED: Option<[Rearrange; 2]> = $rearranged;
-        }
-    )+};
-}
 
 formats! {
     Q4_0: 0..2, None;

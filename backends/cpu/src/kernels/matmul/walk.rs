@@ -1,0 +1,100 @@
+//! The two orders in which a strip is walked. Each takes `P` panels and `R` tokens at a time through one slab.
+
+use super::formats::Fields;
+use super::panel::SLAB_BYTES;
+use super::strip::{Panel, Strip, Sums, Target, Tokens};
+use crate::region::Scratch;
+use crate::simd::{Simd, prefetch};
+use std::array::from_fn;
+
+/// The arithmetic of a family of formats.
+pub(super) trait Multiply<S: Simd> {
+    type Format: Fields;
+    /// What is made of a slab that many tokens will use.
+    type Unpacked: bytemuck::Pod;
+    /// The length of a token's record.
+    const RECORD: usize;
+
+    fn unpack(s: S, slab: &[u8], into: &mut Self::Unpacked);
+
+    /// The products of slabs that are on their way from memory with `R` records.
+    fn packed<const P: usize, const R: usize>(s: S, slabs: [&[u8]; P], records: &[i32]) -> [[S::Float; P]; R];
+
+    /// The same for slabs that are in the cache, and were unpacked.
+    fn unpacked<const P: usize, const R: usize>(
+        s: S,
+        slabs: [&[u8]; P],
+        unpacked: &[Self::Unpacked; P],
+        records: &[i32],
+    ) -> [[S::Float; P]; R];
+}
+
+/// For few tokens, where memory is the bound: reads each panel from its start to its end.
+pub(super) fn stream<S: Simd, M: Multiply<S>, const P: usize, const R: usize>(
+    s: S,
+    strip: &Strip,
+    tokens: Tokens,
+    tile: &mut [Sums],
+    mut scratch: Scratch,
+) {
+    let mut spares = from_fn(|_| scratch.take(SLAB_BYTES));
+    vectorized!(s, {
+        // The smallest tiles are chosen only for exactly their tokens, and are faster with no loop around them.
+        let count = if R <= 2 { R } else { tokens.count };
+        for panels in strip.groups::<P>() {
+            for slab in 0..strip.slabs() {
+                let slabs = slabs::<M::Format, P>(&panels, slab, &mut spares);
+                for first in (0..count).step_by(R) {
+                    let records = tokens.records(slab, first, R, M::RECORD);
+                    Target::<P, R>::new(tile, first, &panels).add(s, M::packed(s, slabs, records));
+                }
+            }
+        }
+    });
+}
+
+/// For many tokens, where arithmetic is the bound: unpacks each slab once, and keeps it in the first-level cache
+/// while all tokens pass. Going slab by slab keeps their records in the second-level cache for the other panels.
+pub(super) fn gemm<S: Simd, M: Multiply<S>, const P: usize, const R: usize>(
+    s: S,
+    strip: &Strip,
+    tokens: Tokens,
+    tile: &mut [Sums],
+    mut scratch: Scratch,
+) {
+    let mut spares = from_fn(|_| scratch.take(SLAB_BYTES));
+    let unpacked: &mut [M::Unpacked; P] = bytemuck::from_bytes_mut(scratch.take(P * size_of::<M::Unpacked>()));
+    let rounds = tokens.count.div_ceil(R);
+    vectorized!(s, {
+        for slab in 0..strip.slabs() {
+            for (group, panels) in strip.groups::<P>().enumerate() {
+                let slabs = slabs::<M::Format, P>(&panels, slab, &mut spares);
+                for p in 0..P {
+                    M::unpack(s, slabs[p], &mut unpacked[p]);
+                }
+                for round in 0..rounds {
+                    panels.iter().for_each(|panel| panel.prefetch::<M::Format>(slab + 1, round, rounds));
+                    let records = tokens.records(slab, round * R, R, M::RECORD);
+                    if group == 0 {
+                        let next = records.as_ptr_range().end.cast::<u8>();
+                        (0..size_of_val(records) / 64).for_each(|line| prefetch(next.wrapping_add(64 * line)));
+                    }
+                    Target::<P, R>::new(tile, round * R, &panels).add(s, M::unpacked(s, slabs, unpacked, records));
+                }
+            }
+        }
+    });
+}
+
+#[inline(always)]
+fn slabs<'a, F: Fields, const P: usize>(
+    panels: &[Panel<'a>; P],
+    slab: usize,
+    spares: &'a mut [&mut [u8]; P],
+) -> [&'a [u8]; P] {
+    let mut slabs: [&[u8]; P] = [&[]; P];
+    for (p, spare) in spares.iter_mut().enumerate() {
+        slabs[p] = panels[p].slab::<F>(slab, spare);
+    }
+    slabs
+}
