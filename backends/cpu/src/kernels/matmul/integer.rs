@@ -87,16 +87,8 @@ fn multiply<S: Simd, F: Quantized, W: Slab<S>, const P: usize, const R: usize>(
     let float = |token: usize, at: usize| cast::<i32, f32>(records[token * len + at]);
     let mut totals = [[s.zero(); P]; R];
     let mut exact = [[s.splat_int(0); P]; R];
-    // Runs alternate between the halves of a byte, or of 32 bytes. Taken in pairs, each knows which is its own.
-    if const { W::PACKED && F::LEN == SLAB && R <= 2 && S::REGISTERS >= 8 } {
-        for pair in 0..runs / 2 {
-            add_run::<S, F, W, P, R>(s, weights, records, 2 * pair, &mut totals, &mut exact);
-            add_run::<S, F, W, P, R>(s, weights, records, 2 * pair + 1, &mut totals, &mut exact);
-        }
-    } else {
-        for run in 0..runs {
-            add_run::<S, F, W, P, R>(s, weights, records, run, &mut totals, &mut exact);
-        }
+    for run in 0..runs {
+        add_run::<S, F, W, P, R>(s, weights, records, run, &mut totals, &mut exact);
     }
     if const { in_words::<S, F>() } {
         each!(r < R, p < P => totals[r][p] = s.mul(totals[r][p], s.splat(float(r, SCALES))));

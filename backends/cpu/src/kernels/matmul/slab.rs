@@ -26,8 +26,6 @@ pub(super) const fn in_words<S: Simd, F: Quantized>() -> bool {
 
 /// A slab's parts, as vectors with one row in each lane.
 pub(super) trait Slab<S: Simd>: Copy {
-    const PACKED: bool;
-
     /// A group's unsigned codes.
     fn bytes(self, run: usize, group: usize) -> S::Int;
     /// A group's signed codes: the first and third, then the second and fourth.
@@ -110,8 +108,6 @@ impl<'a, S: Simd, F: Quantized> Packed<'a, S, F> {
 }
 
 impl<S: Simd, F: Quantized> Slab<S> for Packed<'_, S, F> {
-    const PACKED: bool = true;
-
     #[inline(always)]
     fn bytes(self, run: usize, group: usize) -> S::Int {
         let codes = self.codes(run, group);
@@ -170,8 +166,6 @@ unsafe impl Zeroable for Unpacked {}
 unsafe impl Pod for Unpacked {}
 
 impl<S: Simd> Slab<S> for (S, &Unpacked) {
-    const PACKED: bool = false;
-
     #[inline(always)]
     fn bytes(self, run: usize, group: usize) -> S::Int {
         self.0.load_int(&self.1.codes[run][group])
