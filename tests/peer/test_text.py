@@ -151,6 +151,8 @@ def test_real_templates_render_as_in_jinja(peer, tmp_path, name, system):
     messages = [("system", system)] * bool(system) + [("user", turns[0]), ("assistant", ""), ("user", turns[1])]
     expected = jinja.from_string(source).render(
         messages=[{"role": role, "content": content} for role, content in messages],
+        tools=None,
+        documents=None,
         bos_token="<s>",
         eos_token="</s>",
         add_generation_prompt=True,

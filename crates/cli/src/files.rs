@@ -1,12 +1,12 @@
 //! The user's own files: texts in, results out.
 
 use anyhow::{Context, Result, ensure};
+use atomic_write_file::AtomicWriteFile;
 use std::{
     fs::{self, File},
     io::{self, BufWriter, Write},
     path::{Path, PathBuf},
 };
-use tempfile::NamedTempFile;
 
 /// A file's exact text.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
@@ -27,7 +27,7 @@ impl Output {
         let in_place = path.exists() && !path.is_file();
         let output = Self { path: if path.is_file() { path.canonicalize()? } else { path.to_owned() }, in_place };
         if !in_place {
-            output.draft().with_context(|| output.failure())?;
+            AtomicWriteFile::open(&output.path).with_context(|| output.failure())?;
         }
         Ok(output)
     }
@@ -40,17 +40,9 @@ impl Output {
         let written = if self.in_place {
             File::create(&self.path).and_then(|file| fill(&file))
         } else {
-            self.draft().and_then(|draft| {
-                fill(draft.as_file())?;
-                Ok(draft.persist(&self.path).map(drop)?)
-            })
+            AtomicWriteFile::open(&self.path).and_then(|draft| fill(draft.as_file()).and_then(|()| draft.commit()))
         };
         written.with_context(|| self.failure())
-    }
-
-    /// Made with `create_new`, it has the user's usual permissions and not those of a private temporary file.
-    fn draft(&self) -> io::Result<NamedTempFile> {
-        tempfile::Builder::new().make_in(self.path.parent().unwrap_or(Path::new(".")), |path| File::create_new(path))
     }
 
     fn failure(&self) -> String {

@@ -44,14 +44,16 @@ impl std::error::Error for Usage {}
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    match start_logging(cli.verbose).and_then(|()| cli.command.run()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
-        Err(error) => {
-            progress::note(format_args!("error: {error:#}"));
-            ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
-        }
-    }
+    ExitCode::from(exit_status(start_logging(cli.verbose).and_then(|()| cli.command.run())))
+}
+
+/// Prints the failure, if there is one.
+fn exit_status(result: anyhow::Result<()>) -> u8 {
+    let Some(error) = result.err().filter(|error| !is_closed_pipe(error)) else { return 0 };
+    // Messages quote files and servers, whose control characters a terminal would obey.
+    let shown = |c: char| if c.is_control() { c.escape_debug().to_string() } else { c.into() };
+    progress::note(format!("error: {error:#}").chars().map(shown).collect::<String>());
+    if error.is::<Usage>() { 2 } else { 1 }
 }
 
 fn start_logging(verbose: u8) -> anyhow::Result<()> {

@@ -18,6 +18,7 @@ mod json;
 mod mix;
 mod vocabulary;
 
+pub use folder::check_family;
 pub use mix::Mix;
 
 use std::{num::NonZeroUsize, path::Path, thread};

@@ -26,6 +26,7 @@ mod file;
 mod header;
 pub mod limits;
 mod metadata;
+pub mod patterns;
 mod sniff;
 mod split;
 mod tensor;

@@ -2,10 +2,10 @@
 
 use crate::value::{Scalar, write_text};
 use crate::{MAGIC, Metadata, limits};
+use atomic_write_file::AtomicWriteFile;
 use std::collections::{HashSet, VecDeque};
 use std::io::{self, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
-use tempfile::NamedTempFile;
 use tensorite_base::{Error, Result, TensorType, ensure};
 
 const VERSION: u32 = 3;
@@ -13,10 +13,11 @@ const VERSION: u32 = 3;
 /// Writes a GGUF file: first the header, then the tensors' bytes in pieces of any size.
 ///
 /// The file appears at its path, whole, only when [`finish`](Self::finish) succeeds. Until then, what was there stays.
+/// On Linux the draft has no name, so even a process that is killed leaves nothing behind.
 #[derive(Debug)]
 pub struct Writer {
     path: PathBuf,
-    out: BufWriter<NamedTempFile>,
+    out: BufWriter<AtomicWriteFile>,
     position: u64,
     alignment: u64,
     /// The bytes still due for each tensor that lacks some.
@@ -46,12 +47,8 @@ impl Writer {
         // Renaming would replace a link or a device, where the user meant to write through it.
         let path = if path.exists() { path.canonicalize()? } else { std::path::absolute(path)? };
         ensure!(path.is_file() || !path.exists(), "this is not a regular file, so it cannot be replaced");
-        let folder = path.parent().filter(|folder| folder.is_dir());
-        let mut builder = tempfile::Builder::new();
-        builder.prefix("tensorite-").suffix(".partial");
-        #[cfg(unix)] // As for any new file, the umask decides; a temporary file would be private.
-        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
-        let file = builder.tempfile_in(folder.ok_or_else(|| Error::invalid("its folder does not exist"))?)?;
+        ensure!(path.parent().is_some_and(Path::is_dir), "its folder does not exist");
+        let file = AtomicWriteFile::open(&path)?;
 
         let mut writer = Self { path, out: BufWriter::new(file), position: 0, alignment, due, failed: false };
         writer.append(&header, true)?;
@@ -81,13 +78,8 @@ impl Writer {
         let Self { path, out, due, failed, .. } = self;
         ensure!(!failed, "{}: an earlier write failed", path.display());
         ensure!(due.is_empty(), "{}: {} tensors have not been written in full", path.display(), due.len());
-        let persist = || {
-            let file = out.into_inner()?;
-            // Otherwise a power cut could leave the new name on a file with holes.
-            file.as_file().sync_all()?;
-            io::Result::Ok(file.persist(&path)?)
-        };
-        persist().map(drop).map_err(|error| Error::from(error).context(path.display()))
+        let committed = out.into_inner().map_err(io::Error::from).and_then(AtomicWriteFile::commit);
+        committed.map_err(|error| Error::from(error).context(path.display()))
     }
 
     fn append(&mut self, bytes: &[u8], pad: bool) -> io::Result<()> {

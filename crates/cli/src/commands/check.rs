@@ -61,8 +61,30 @@ pub(crate) fn run(args: Args) -> Result<()> {
         };
         lines.extend(by_op.into_iter().chain([("total", totals)]).map(|(name, summary)| row(name, summary)));
     }
-    let printed = writeln!(io::stdout(), "{}", lines.join("\n"));
-    // A closed pipe must not hide the verdict.
-    ensure!(failed == 0, "{failed} of {done} cases failed on {}", device.name());
+    conclude(io::stdout(), &lines, totals, device.name())
+}
+
+/// Prints the report, and fails if a case did. A closed pipe must not hide that.
+fn conclude(mut out: impl Write, lines: &[String], totals: Summary, device: &str) -> Result<()> {
+    let printed = writeln!(out, "{}", lines.join("\n"));
+    let Summary { passed, failed, unsupported, .. } = totals;
+    ensure!(failed == 0, "{failed} of {} cases failed on {device}", passed + failed + unsupported);
     Ok(printed?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// No built-in device fails a case, so this cannot be tested from outside.
+    #[test]
+    fn only_a_failed_case_exits_with_1_whoever_listens() {
+        for (outcome, status) in [(Outcome::Failed("wrong".into()), 1), (Outcome::Unsupported("absent".into()), 0)] {
+            let mut totals = Summary::default();
+            totals.count(&outcome);
+            let (_, closed) = io::pipe().unwrap();
+            assert_eq!(crate::exit_status(conclude(closed, &[], totals, "faulty")), status);
+            assert_eq!(crate::exit_status(conclude(io::sink(), &[], totals, "faulty")), status);
+        }
+    }
 }

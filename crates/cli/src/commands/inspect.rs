@@ -21,35 +21,50 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let gguf = args.model.open()?;
     let mut out = BufWriter::new(io::stdout().lock());
     if args.json {
-        writeln!(out, "{}", to_json(&gguf))?;
+        write_json(&gguf, &mut out)?;
     } else {
         write_listing(&gguf, &mut out)?;
     }
     Ok(out.flush()?)
 }
 
-fn to_json(gguf: &Gguf) -> serde_json::Value {
-    let metadata = gguf.metadata().iter().map(|(key, value)| (key, value_to_json(value)));
-    let tensors = gguf.tensors().map(|tensor| {
-        json!({"name": tensor.name(), "type": tensor.type_name(), "shape": tensor.shape(), "bytes": tensor.size()})
-    });
-    [
-        ("version", gguf.version().into()),
-        ("metadata", metadata.collect()),
-        ("tensors", tensors.collect::<serde_json::Value>()),
-    ]
-    .into_iter()
-    .collect()
+/// Written as it goes: a tree of JSON values would take some seventy times the size of an array of bytes.
+fn write_json(gguf: &Gguf, out: &mut dyn Write) -> io::Result<()> {
+    write!(out, r#"{{"version":{},"metadata":{{"#, gguf.version())?;
+    write_each(out, gguf.metadata().iter(), |out, (key, value)| {
+        write!(out, "{}:", json!(key)).and_then(|()| write_value(out, value))
+    })?;
+    write!(out, r#"}},"tensors":["#)?;
+    write_each(out, gguf.tensors(), |out, tensor| {
+        let (name, ty) = (tensor.name(), tensor.type_name());
+        write!(out, "{}", json!({"name": name, "type": ty, "shape": tensor.shape(), "bytes": tensor.size()}))
+    })?;
+    writeln!(out, "]}}")
 }
 
-fn value_to_json(value: &Value) -> serde_json::Value {
+fn write_value(out: &mut dyn Write, value: &Value) -> io::Result<()> {
     match value {
-        Value::String(text) => text.as_str().into(),
-        Value::Array(items) => items.iter().map(|item| value_to_json(&item)).collect(),
+        Value::String(text) => write!(out, "{}", json!(text)),
+        Value::Array(items) => {
+            write!(out, "[")?;
+            write_each(out, items.iter(), |out, item| write_value(out, &item))?;
+            write!(out, "]")
+        }
         // A number's own spelling is JSON's, and keeps an `f32` short: 1e-5, not 0.000009999999747378752.
         // JSON has no NaN or infinity, so those are null.
-        other => other.to_string().parse().unwrap_or_default(),
+        other => write!(out, "{}", other.to_string().parse::<serde_json::Value>().unwrap_or_default()),
     }
+}
+
+/// Puts commas between the items.
+fn write_each<T>(
+    out: &mut dyn Write,
+    items: impl Iterator<Item = T>,
+    write: impl Fn(&mut dyn Write, T) -> io::Result<()>,
+) -> io::Result<()> {
+    items.enumerate().try_for_each(|(place, item)| {
+        out.write_all(if place == 0 { b"" } else { b"," }).and_then(|()| write(out, item))
+    })
 }
 
 fn write_listing(gguf: &Gguf, out: &mut impl Write) -> io::Result<()> {

@@ -9,11 +9,14 @@ use crate::{
 };
 use anyhow::{Context, Result, ensure};
 use std::{
-    io::{self, IsTerminal, Write},
+    io::{self, BufRead, IsTerminal, Write},
     path::PathBuf,
 };
 use tensorite_models::Model;
 use tensorite_text::{ChatTemplate, Message, Sampler, SamplerOptions, Tokenizer};
+
+/// Linux's terminals silently drop the bytes of a line beyond these.
+const TERMINAL_LINE: usize = 4095;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -153,7 +156,7 @@ fn chat(generator: &mut Generator, template: &ChatTemplate, mut messages: Vec<Me
     if interactive {
         note("Type a message and press Enter. A line that ends in \\ goes on. Ctrl-D ends the chat.");
     }
-    while let Some(text) = read_message(interactive)? {
+    while let Some(text) = read_message(io::stdin().lock(), interactive)? {
         messages.push(Message::user(text));
         let mut kept = messages.clone();
         let mut prompt = template.encode(generator.tokenizer, &kept)?;
@@ -181,19 +184,47 @@ fn chat(generator: &mut Generator, template: &ChatTemplate, mut messages: Vec<Me
 }
 
 /// The next message that is not blank, or none at the end of the input.
-fn read_message(interactive: bool) -> Result<Option<String>> {
-    let mut message = String::new();
+fn read_message(input: impl BufRead, interactive: bool) -> Result<Option<String>> {
+    let (mut lines, mut message) = (input.lines(), String::new());
     loop {
         if interactive {
             write!(io::stderr(), "{}", if message.is_empty() { "\n> " } else { "  " })?;
         }
-        let Some(line) = io::stdin().lines().next().transpose().context("cannot read standard input")? else {
-            return Ok(Some(message).filter(|message| !message.trim().is_empty()));
+        let line = match lines.next() {
+            // A terminal that erases half of a character should not cost the whole conversation.
+            Some(Err(error)) if interactive && error.kind() == io::ErrorKind::InvalidData => {
+                note("That line is not UTF-8; type it again.");
+                continue;
+            }
+            Some(Ok(line)) if interactive && line.len() == TERMINAL_LINE => {
+                note(format_args!("The terminal cut that line at {TERMINAL_LINE} bytes: break it with \\, or use -f."));
+                continue;
+            }
+            Some(line) => line.context("cannot read standard input")?,
+            None => {
+                if interactive {
+                    note("");
+                }
+                return Ok(Some(message).filter(|message| !message.trim().is_empty()));
+            }
         };
         match line.strip_suffix('\\') {
             Some(start) => message.extend([start, "\n"]),
             None if message.is_empty() && line.trim().is_empty() => {}
             None => return Ok(Some(message + &line)),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_line_that_the_terminal_spoilt_is_asked_for_again() {
+        let input = [&[b'x'; TERMINAL_LINE][..], b"\n\xC3\nhi\n"].concat();
+        assert_eq!(read_message(&input[..], true).unwrap().unwrap(), "hi");
+        assert_eq!(read_message(&input[..], false).unwrap().unwrap().len(), TERMINAL_LINE);
+        assert!(read_message(&input[TERMINAL_LINE..], false).is_err());
     }
 }

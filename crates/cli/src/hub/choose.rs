@@ -2,12 +2,13 @@
 
 use anyhow::{Result, bail};
 
+pub(super) const CONFIG: &str = "config.json";
 pub(super) const WEIGHTS: &str = "model.safetensors";
 pub(super) const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 
 /// What conversion reads beside the weights. Only the first must exist.
 pub(super) const SIDE_FILES: [&str; 9] = [
-    "config.json",
+    CONFIG,
     "generation_config.json",
     "tokenizer.json",
     "tokenizer.model",
@@ -44,7 +45,13 @@ impl<'a> Choice<'a> {
 
 pub(super) fn choose<'a>(listing: &'a [String], wanted: Wanted) -> Result<Choice<'a>> {
     let names = || listing.iter().map(String::as_str);
-    let is_weights = |name: &str| name == WEIGHTS || model_name(name, ".safetensors") == Some("model");
+    // As in Transformers, a single file goes before shards. Mistral's `consolidated` files are a second copy.
+    let is_shard = |name: &str| {
+        let is_numbered = model_name(name, ".safetensors") != name.strip_suffix(".safetensors");
+        is_numbered && !name.contains('/') && !name.starts_with("consolidated")
+    };
+    let is_single = names().any(|name| name == WEIGHTS);
+    let is_weights = |name: &str| if is_single { name == WEIGHTS } else { is_shard(name) };
     let has_safetensors = names().any(is_weights);
     let safetensors = Choice::Safetensors(
         names().filter(|name| SIDE_FILES.contains(name)).chain(names().filter(|name| is_weights(name))).collect(),
@@ -58,11 +65,13 @@ pub(super) fn choose<'a>(listing: &'a [String], wanted: Wanted) -> Result<Choice
 
     let types: &[&str] = match &wanted {
         Wanted::MostPrecise if has_safetensors => return Ok(safetensors),
-        Wanted::MostPrecise => &["f32", "bf16", "f16", "fp16", "q8_0"],
-        Wanted::Usual => &["q4_k_m", "q8_0", "q4_0", "f16", "fp16", "bf16"],
+        Wanted::MostPrecise => &["f32", "bf16", "f16", "q8_0"],
+        Wanted::Usual => &["q4_k_m", "q8_0", "q4_0", "f16", "bf16"],
         Wanted::Type(ty) => std::slice::from_ref(ty),
     };
-    let of_type = |ty: &&str| models.iter().find(|name| type_of(name).is_some_and(|t| t.eq_ignore_ascii_case(ty)));
+    // Qwen's repositories write `fp16`.
+    let plain = |ty: &str| ty.to_ascii_lowercase().replace("fp", "f");
+    let of_type = |ty: &&str| models.iter().find(|name| type_of(name).is_some_and(|found| plain(found) == plain(ty)));
     let model = match (types.iter().find_map(of_type), &models[..], wanted) {
         (Some(model), ..) => model,
         _ if has_safetensors => return Ok(safetensors),
@@ -132,6 +141,7 @@ mod tests {
         }
         assert!(chosen(listing, Wanted::Type("f16")).ends_with("one of: BF16, q4_0, Q4_K, Q4_K_M, q6_k, Q8_0"));
         assert_eq!(chosen("README.md model.gguf", Wanted::Usual), "model.gguf");
+        assert_eq!(chosen("qwen2.5-fp16.gguf qwen2.5-q8_0.gguf", Wanted::Type("F16")), "qwen2.5-fp16.gguf");
     }
 
     #[test]
@@ -141,6 +151,10 @@ mod tests {
         for wanted in [Wanted::MostPrecise, Wanted::Type("q4_0")] {
             assert_eq!(chosen(listing, wanted), "config.json model-00001-of-00001.safetensors");
         }
+        let shard = "pytorch_model-00001-of-00001.safetensors";
+        let copies = "consolidated-00001-of-00001.safetensors original/model-00001-of-00001.safetensors";
+        assert_eq!(chosen(&format!("{shard} {copies}"), Wanted::Usual), shard);
+        assert_eq!(chosen(&format!("{shard} {WEIGHTS}"), Wanted::Usual), WEIGHTS);
         assert!(chosen("config.json pytorch_model.bin", Wanted::Usual).contains("neither"));
     }
 }

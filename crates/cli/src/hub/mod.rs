@@ -10,7 +10,7 @@ pub(crate) use choose::Wanted;
 
 use crate::files::Output;
 use anyhow::{Context, Result, ensure};
-use choose::{Choice, SIDE_FILES, WEIGHTS, WEIGHTS_INDEX, choose};
+use choose::{CONFIG, Choice, SIDE_FILES, WEIGHTS, WEIGHTS_INDEX, choose};
 use client::{Client, Refused};
 use serde_json::Value;
 use std::{
@@ -50,9 +50,13 @@ impl<'a> Repository<'a> {
         let client = Client::from_environment();
         let listing = self.list(&client)?;
         let choice = choose(&listing, wanted)?;
-        if let (Choice::Safetensors(_), Wanted::Type(ty)) = (&choice, wanted) {
-            // A mistyped type should not cost a download.
-            ty.parse::<tensorite_convert::Mix>()?;
+        if let Choice::Safetensors(_) = choice {
+            // A mistyped type, or a model that cannot be converted, should not cost a download of the weights.
+            if let Wanted::Type(ty) = wanted {
+                ty.parse::<tensorite_convert::Mix>()?;
+            }
+            self.download(&client, CONFIG)?;
+            tensorite_convert::check_family(&self.folder)?;
         }
         choice.files().iter().try_for_each(|name| self.download(&client, name))?;
         Output::new(&self.folder.join(LISTING))?.write(|out| Ok(serde_json::to_writer(out, &listing)?))?;
@@ -83,7 +87,7 @@ impl<'a> Repository<'a> {
 
     /// Some mirrors serve files but no lists. Safetensors have standard names, so they can be had all the same.
     fn list_by_name(&self, client: &Client) -> Result<Vec<String>> {
-        self.download(client, "config.json")?;
+        self.download(client, CONFIG)?;
         let mut found = BTreeSet::new();
         for name in SIDE_FILES {
             match self.download(client, name) {

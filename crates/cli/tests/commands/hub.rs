@@ -17,6 +17,8 @@ use std::{
 struct Hub {
     files: Vec<(String, Vec<u8>)>,
     hides_listing: bool,
+    /// The address that downloads are sent on to, as the real hub's large files are.
+    store: Option<String>,
     /// Whether the next download breaks off half way.
     breaks: bool,
     /// Each file that was sent, and from which byte.
@@ -34,13 +36,13 @@ impl Hub {
     }
 
     fn answer(&mut self, mut stream: TcpStream) {
-        let lines = BufReader::new(&stream).lines().map(Result::unwrap);
-        let request: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+        let request = read_request(&stream);
         let header = |start| request.iter().find_map(|line| Some(line.to_lowercase().strip_prefix(start)?.to_owned()));
         let path = request[0].split(' ').nth(1).unwrap().replace("%20", " ");
         let file = self.files.iter().find(|(name, _)| path == format!("/o/r/resolve/main/{name}"));
         let (status, body) = match file {
             _ if header("authorization: ").as_deref() != Some("bearer test-token") => (401, Vec::new()),
+            Some(_) if self.store.is_some() => return redirect(&stream, self.store.as_ref().unwrap()),
             Some((name, bytes)) => {
                 let from = header("range: bytes=").map_or(0, |range| range.trim_end_matches('-').parse().unwrap());
                 self.sent.push((name.clone(), from));
@@ -57,6 +59,48 @@ impl Hub {
         let sent = if file.is_some() && std::mem::take(&mut self.breaks) { len / 2 } else { len };
         // A client that is about to resume hangs up early.
         let _ = stream.write_all(&[head.as_bytes(), &body[..sent]].concat());
+    }
+}
+
+fn read_request(stream: &TcpStream) -> Vec<String> {
+    BufReader::new(stream).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect()
+}
+
+fn redirect(mut stream: &TcpStream, to: &str) {
+    write!(stream, "HTTP/1.1 302 -\r\nLocation: {to}\r\nContent-Length: 0\r\nConnection: close\r\n\r\n").unwrap();
+}
+
+#[test]
+fn the_token_does_not_follow_a_redirect_to_another_host() {
+    let mut sandbox = Sandbox::new();
+    write_gguf(&sandbox.path("whole"), &bare(), Weights::Random(1));
+    let (whole, listener) = (sandbox.read("whole"), TcpListener::bind("localhost:0").unwrap());
+    let store = Some(format!("http://localhost:{}/first", listener.local_addr().unwrap().port()));
+    Hub { files: vec![("m.gguf".into(), Vec::new())], store, ..Hub::default() }.serve(&mut sandbox);
+    // The second hop stays on one host, which must not bring the token back.
+    let store = thread::spawn(move || {
+        let (first, _) = listener.accept().unwrap();
+        let mut seen = read_request(&first);
+        redirect(&first, "/second");
+        let (mut second, _) = listener.accept().unwrap();
+        seen.extend(read_request(&second));
+        write!(second, "HTTP/1.1 200 -\r\nContent-Length: {}\r\n\r\n", whole.len()).unwrap();
+        second.write_all(&whole).unwrap();
+        seen.join("\n")
+    });
+    sandbox.logits("hf:o/r --tokens 1");
+    let seen = store.join().unwrap();
+    assert!(seen.contains("GET /second") && !seen.contains("test-token"), "{seen}");
+}
+
+#[test]
+fn the_weights_of_another_family_are_not_fetched() {
+    for hides_listing in [false, true] {
+        let (mut sandbox, mut files) = (Sandbox::new(), safetensors(Weights::Random(3)));
+        files[0].1 = json!({"model_type": "mamba"}).to_string().into();
+        let hub = Hub { files, hides_listing, ..Hub::default() }.serve(&mut sandbox);
+        sandbox.fails("logits hf:o/r --tokens 1 -o x", 1, "model_type is \"mamba\"");
+        assert_eq!(hub.lock().unwrap().sent, [("config.json".into(), 0)]);
     }
 }
 

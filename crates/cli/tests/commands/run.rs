@@ -115,3 +115,11 @@ fn failures_name_their_cause() {
         sandbox.fails(line, code, cause);
     }
 }
+
+#[test]
+fn a_failure_cannot_drive_the_terminal() {
+    let (sandbox, mut metadata) = (Sandbox::new(), base());
+    metadata.insert("tokenizer.chat_template", "{{ raise_exception('\x1b[2J\r') }}");
+    write_gguf(&sandbox.path("model"), &metadata, Weights::Scripted);
+    sandbox.fails("run model -p hi", 1, r"\u{1b}[2J");
+}

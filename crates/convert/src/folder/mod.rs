@@ -12,10 +12,19 @@ use std::path::Path;
 use tensorite_base::{Result, ensure};
 use tensorite_gguf::Metadata;
 
-pub(crate) fn read(folder: &Path) -> Result<Model<'static>> {
+/// Fails if a folder's `config.json` is not of a family that can be converted. The weights need not be there yet.
+pub fn check_family(folder: &Path) -> Result<()> {
+    configuration(folder).map(drop)
+}
+
+fn configuration(folder: &Path) -> Result<(Config, Object)> {
     ensure!(folder.join("config.json").exists(), "this folder has no config.json");
     let json = Object::read(folder, "config.json")?;
-    let config = Config::new(&json)?;
+    Ok((Config::new(&json)?, json))
+}
+
+pub(crate) fn read(folder: &Path) -> Result<Model<'static>> {
+    let (config, json) = configuration(folder)?;
     // The weights come first: they prove the sizes that the rest allocates by.
     let mut weights = weights::gather(&config, shards::read(folder)?)?;
 

@@ -69,3 +69,15 @@ fn what_could_not_be_read_back_is_refused() {
     assert_fails(Writer::create(path.join("below"), &none, [floats("a", 1)]), "its folder does not exist");
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
 }
+
+/// A process that is killed runs no destructor.
+#[cfg(target_os = "linux")]
+#[test]
+fn a_writer_that_is_never_dropped_leaves_no_file() {
+    let folder = tempfile::tempdir().unwrap();
+    let tensors = [("a", TensorType::new(DType::F32, &[1 << 16]).unwrap())];
+    let mut writer = Writer::create(folder.path().join("model"), &Metadata::new(), tensors).unwrap();
+    writer.write(&[1; 1 << 16]).unwrap();
+    std::mem::forget(writer);
+    assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 0);
+}

@@ -92,7 +92,9 @@ impl ChatTemplate {
         let messages = messages.iter().map(|turn| context!(role => turn.role.as_str(), content => show(&turn.content)));
         let [bos_token, eos_token] = tokenizer.start_and_end();
         let messages = Value::from(messages.collect::<Vec<_>>());
-        let variables = context!(messages, bos_token, eos_token, add_generation_prompt => true);
+        // Templates test these with `is not none`, which an undefined name would pass.
+        let (tools, documents) = ((), ());
+        let variables = context!(messages, tools, documents, bos_token, eos_token, add_generation_prompt => true);
         self.environment.get_template(NAME).and_then(|template| template.render(variables)).map_err(failed)
     }
 }

@@ -3,7 +3,7 @@
 
 use super::{
     split::{Pattern, PreTokenizer, split},
-    vocabulary::{Kind, Vocabulary},
+    vocabulary::{Kind, Vocabulary, spelt_byte},
 };
 use std::borrow::Cow;
 use tensorite_base::{Error, Result};
@@ -25,7 +25,10 @@ pub(super) enum Scheme {
 
 impl Scheme {
     pub(super) fn byte_level(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<Self> {
-        let pre = PreTokenizer::named(metadata.require("tokenizer.ggml.pre")?)?;
+        let pre = match metadata.optional("tokenizer.ggml.pre")? {
+            None | Some("") => PreTokenizer::named(likely_pre_tokenizer(metadata, vocabulary))?,
+            Some(name) => PreTokenizer::named(name)?,
+        };
         let ids = vocabulary.mergeable();
         let mut merges = Merges::new();
         for merge in metadata.require::<&Strings>("tokenizer.ggml.merges")?.iter() {
@@ -91,7 +94,7 @@ impl Scheme {
         match (self, kind) {
             (_, Kind::Control | Kind::Unused) => {}
             (_, Kind::Unknown) => bytes.extend("\u{FFFD}".bytes()),
-            (_, Kind::Byte) => bytes.extend(token.get(3..5).and_then(|hex| u8::from_str_radix(hex, 16).ok())),
+            (_, Kind::Byte) => bytes.extend(spelt_byte(token)),
             (Self::SentencePiece { .. }, _) => bytes.extend(token.replace(SPACE, " ").bytes()),
             (Self::ByteLevel { .. }, Kind::UserDefined) => bytes.extend(token.bytes()),
             (Self::ByteLevel { .. }, Kind::Normal) => match token.chars().map(byte_of).collect::<Option<Vec<_>>>() {
@@ -100,6 +103,17 @@ impl Scheme {
             },
         }
     }
+}
+
+/// Files from before May 2024 name no pre-tokenizer. Most are of Qwen 1.5 or Llama 3, whose own are known.
+fn likely_pre_tokenizer(metadata: &Metadata, vocabulary: &Vocabulary) -> &'static str {
+    let name = match metadata.require("general.architecture") {
+        Ok("qwen2") => "qwen2",
+        _ if vocabulary.start.is_some_and(|id| vocabulary.tokens[id as usize] == "<|begin_of_text|>") => "llama-bpe",
+        _ => "default",
+    };
+    tracing::warn!("the file names no pre-tokenizer, so {name:?} is assumed; a newer conversion may answer better");
+    name
 }
 
 /// A model that spells a character with no token as bytes, or failing that as the unknown token.

@@ -49,18 +49,21 @@ impl Vocabulary {
             return Err(Error::unsupported(format!("token {id} is longer than the limit of {LONGEST_TOKEN} bytes")));
         }
         let count = tokens.len();
-        let id = |name: &str| {
+        let id = |name: &str| -> Result<_> {
             let key = format!("tokenizer.ggml.{name}_token_id");
-            match metadata.optional::<u32>(&key)? {
-                Some(id) if id as usize >= count => {
-                    Err(Error::malformed(format!("{key} is {id}, but there are only {count} tokens")))
-                }
-                id => Ok(id),
+            let Some(listed) = metadata.optional::<i64>(&key)? else { return Ok(None) };
+            // Converters pass on the -1, or the vocabulary's size, that configurations write for "none".
+            let id = u32::try_from(listed).ok().filter(|&id| (id as usize) < count);
+            if id.is_none() {
+                tracing::warn!("{key} is ignored: it is {listed}, and there are {count} tokens");
             }
+            Ok(id)
         };
-        let (start, end) = (id("bos")?, id("eos")?);
+        // SentencePiece's own start and end, which a file need not name, and a chat model may use beside its own.
+        let usual = |id: u32, spelling| tokens.get(id as usize).is_some_and(|token| token == spelling).then_some(id);
+        let (start, end) = (id("bos")?.or(usual(1, "<s>")), id("eos")?.or(usual(2, "</s>")));
         let named = (0..).zip(&tokens).filter(|(_, token)| TURN_ENDS.contains(&token.as_str())).map(|(id, _)| id);
-        let turn_ends = [end, id("eot")?, id("eom")?].into_iter().flatten().chain(named).collect();
+        let turn_ends = [end, usual(2, "</s>"), id("eot")?, id("eom")?].into_iter().flatten().chain(named).collect();
 
         let mut vocabulary = Self { tokens, kinds: Vec::new(), start, end, turn_ends };
         let types = vocabulary.column::<i32>(metadata, "tokenizer.ggml.token_type")?;
@@ -72,7 +75,8 @@ impl Vocabulary {
         // Converters often mistype the tokens that fine-tuning added. A user must not be able to write those either.
         let token = self.tokens[id].as_str();
         let has_role = token.len() > 2 && [self.start, self.end].contains(&Some(id as u32));
-        if has_role || TURN_ENDS.contains(&token) || code == 4 && token.starts_with("<|") && token.ends_with("|>") {
+        let is_marker = [("<|", "|>"), ("<｜", "｜>")].iter().any(|(a, b)| token.starts_with(a) && token.ends_with(b));
+        if has_role || TURN_ENDS.contains(&token) || code == 4 && is_marker {
             return Kind::Control;
         }
         match code {
@@ -81,7 +85,8 @@ impl Vocabulary {
             3 => Kind::Control,
             4 => Kind::UserDefined,
             5 => Kind::Unused,
-            6 => Kind::Byte,
+            // Older files give bytes the normal type, or have no types.
+            _ if code == 6 || spelt_byte(token).is_some() => Kind::Byte,
             _ => Kind::Normal,
         }
     }
@@ -111,4 +116,10 @@ impl Vocabulary {
         }
         ids
     }
+}
+
+/// The byte that a token such as `<0x0A>` stands for.
+pub(super) fn spelt_byte(token: &str) -> Option<u8> {
+    let digits = token.strip_prefix("<0x")?.strip_suffix('>').filter(|digits| digits.len() == 2)?;
+    u8::from_str_radix(digits, 16).ok()
 }

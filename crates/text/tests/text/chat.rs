@@ -54,6 +54,7 @@ fn templates_speak_the_dialect_of_transformers() {
         ),
         ("{{ messages[-1].content.strip().startswith(('x', '<')) and 'abc'[::-1] }}", "cba"),
         ("{% for i in range(9) %}{% if i > 1 %}{% break %}{% endif %}{{ i }}{% endfor %}", "01"),
+        ("{% if tools is not none or documents is not none or tools is iterable %}tools{% endif %}", ""),
         ("a {%- generation %}b{% endgeneration -%} c", "abc"),
         ("{{ strftime_now('%d %b %Y') | length }}", "11"),
     ] {

@@ -88,6 +88,52 @@ fn turns_end_by_metadata_and_by_name() {
     assert_eq!(Vec::from_iter((0..261).filter(|&id| tokenizer.ends_turn(id))), [1, IM_END, 9]);
 }
 
+fn without(metadata: &Metadata, ending: &str) -> Metadata {
+    metadata.iter().filter(|(key, _)| !key.ends_with(ending)).map(|(key, value)| (key, value.clone())).collect()
+}
+
+#[test]
+fn a_missing_pre_tokenizer_is_inferred_from_the_family() {
+    let unnamed = without(&byte_level("", &["1 2", "( a"]), ".pre");
+    assert_eq!(pieces(&tokenizer(&unnamed), "(a12"), ["(", "a", "12"]);
+
+    let mut qwen = unnamed.clone();
+    qwen.insert("general.architecture", "qwen2");
+    assert_eq!(pieces(&tokenizer(&qwen), "(a12"), ["(a", "1", "2"]);
+
+    let tokens = unnamed.require::<&tensorite_gguf::Strings>("tokenizer.ggml.tokens").unwrap();
+    let tokens = strings(tokens.iter().map(|token| if token == "<s>" { "<|begin_of_text|>" } else { token }));
+    let llama = tokenizer(&with(unnamed, "tokens", tokens));
+    assert_eq!(pieces(&llama, "(a12"), ["(a", "12"]);
+    assert_eq!(llama.start_token(), Some(START));
+}
+
+#[test]
+fn an_old_sentence_piece_file_needs_neither_types_nor_sound_ids() {
+    let tokens = strings(["<unk>", "<s>", "</s>", "<0x0A>", "▁", "<|im_end|>"]);
+    let bare = with(with(Metadata::default(), "model", "llama"), "tokens", tokens);
+    for metadata in [
+        with(bare.clone(), "bos_token_id", u32::MAX),
+        with(bare.clone(), "eos_token_id", -1i32),
+        with(bare.clone(), "eos_token_id", 5u32),
+        bare,
+    ] {
+        let tokenizer = tokenizer(&metadata);
+        assert_eq!(tokenizer.encode_prompt("\n").unwrap(), [1, 4, 3]);
+        assert_eq!(tokenizer.decode(&[1, 4, 3]), " \n");
+        assert_eq!(Vec::from_iter((0..6).filter(|&id| tokenizer.ends_turn(id))), [2, 5]);
+    }
+}
+
+#[test]
+fn markers_that_are_typed_as_text_are_control_tokens() {
+    let tokens = strings(["<|user|>", "<｜User｜>", "<think>"]);
+    let metadata = with(with(Metadata::default(), "model", "llama"), "tokens", tokens);
+    let tokenizer = tokenizer(&with(metadata, "token_type", vec![4i32; 3]));
+    assert_eq!(tokenizer.encode("<|user|><｜User｜><think>").unwrap(), [2]);
+    assert_eq!(tokenizer.encode_prompt("<|user|><｜User｜><think>").unwrap(), [0, 1, 2]);
+}
+
 #[test]
 fn faulty_vocabularies_are_named() {
     let good = || byte_level("gpt-2", &["a b"]);
@@ -98,7 +144,7 @@ fn faulty_vocabularies_are_named() {
         (with(good(), "pre", 7u32), "tokenizer.ggml.pre"),
         (with(good(), "merges", strings(["ab"])), "not two tokens"),
         (with(good(), "token_type", vec![1i32]), "1 entries for 262 tokens"),
-        (with(good(), "eos_token_id", 262u32), "only 262 tokens"),
+        (with(good(), "eos_token_id", "end"), "tokenizer.ggml.eos_token_id"),
         (with(good(), "tokens", strings(["x".repeat(2049)])), "limit of 2048 bytes"),
         (with(sentence_piece(&[]), "scores", vec![0f32]), "1 entries for 260 tokens"),
     ] {
