@@ -191,7 +191,8 @@ impl Tile<'_> {
             let key_rounds: [&[[f32; ROUND]]; STEP] = from_fn(|key| &keys[key].as_chunks().0[..rounds.len()]);
             for round in 0..rounds.len() {
                 unroll!(value < ROUND => {
-                    add_products(s, &mut sums, &rounds[round][value][first..], from_fn(|key| &key_rounds[key][round][value]));
+                    let numbers = from_fn(|key| &key_rounds[key][round][value]);
+                    add_products(s, &mut sums, &rounds[round][value][first..], numbers);
                 });
             }
             for (value, line) in (d - rest.len()..).zip(rest) {
