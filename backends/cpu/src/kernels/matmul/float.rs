@@ -5,7 +5,7 @@ use super::formats::{Block, floats::Float};
 use super::panel::SLAB;
 use super::slab::PREFETCH_BYTES;
 use super::strip::{Strip, Sums, Tokens};
-use super::walk::{Multiply, gemm, stream};
+use super::walk::{Multiply, by_tokens, gemm, stream};
 use crate::region::Scratch;
 use crate::simd::{LANES, Simd, prefetch};
 use std::array::from_fn;
@@ -22,7 +22,7 @@ pub(super) fn run<S: Simd, F: Float>(s: S, strip: &Strip, tokens: Tokens, tile: 
         _ if const { S::REGISTERS < 8 } => gemm::<S, Floats<F>, 2, 2>,
         3 | 4 | 7 | 8 => stream::<S, Floats<F>, 1, 4>,
         _ if const { S::REGISTERS >= 32 } => gemm::<S, Floats<F>, 4, 6>,
-        _ => gemm::<S, Floats<F>, 1, 6>,
+        _ => by_tokens::<S, Floats<F>, 1, 6>,
     };
     walk(s, strip, tokens, tile, scratch);
 }

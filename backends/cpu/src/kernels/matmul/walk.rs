@@ -1,10 +1,10 @@
-//! The two orders in which a strip is walked. Each takes `P` panels and `R` tokens at a time through one slab.
+//! The orders in which a strip is walked. Each takes `P` panels and `R` tokens at a time through one slab.
 
 use super::formats::Fields;
 use super::panel::SLAB_BYTES;
-use super::strip::{Panel, Strip, Sums, Target, Tokens};
+use super::strip::{PANELS, Panel, Strip, Sums, Target, Tokens};
 use crate::region::Scratch;
-use crate::simd::{Simd, prefetch};
+use crate::simd::{LANES, Simd, prefetch};
 use std::array::from_fn;
 
 /// The arithmetic of a family of formats.
@@ -80,6 +80,38 @@ pub(super) fn gemm<S: Simd, M: Multiply<S>, const P: usize, const R: usize>(
                         (0..size_of_val(records) / 64).for_each(|line| prefetch(next.wrapping_add(64 * line)));
                     }
                     Target::<P, R>::new(tile, round * R, &panels).add(s, M::unpacked(s, slabs, unpacked, records));
+                }
+            }
+        }
+    });
+}
+
+/// For many tokens and weights that need no unpacking. Here the records are the larger operand, so a tile of them
+/// stays in the first-level cache while all panels pass, and the next tile arrives bit by bit meanwhile.
+pub(super) fn by_tokens<S: Simd, M: Multiply<S, Unpacked = ()>, const P: usize, const R: usize>(
+    s: S,
+    strip: &Strip,
+    tokens: Tokens,
+    tile: &mut [Sums],
+    mut scratch: Scratch,
+) {
+    let mut spares: [[_; P]; PANELS] =
+        from_fn(|group| from_fn(|_| scratch.take(if group * P < PANELS { SLAB_BYTES } else { 0 })));
+    let rounds = tokens.count.div_ceil(R);
+    let lines = (R * M::RECORD).div_ceil(16 * strip.rows.div_ceil(LANES * P));
+    vectorized!(s, {
+        for slab in 0..strip.slabs() {
+            let mut groups = [None; PANELS];
+            for ((group, spares), panels) in groups.iter_mut().zip(&mut spares).zip(strip.groups::<P>()) {
+                *group = Some((slabs::<M::Format, P>(&panels, slab, spares), panels));
+            }
+            for round in 0..rounds {
+                let records = tokens.records(slab, round * R, R, M::RECORD);
+                let next = records.as_ptr_range().end.cast::<u8>();
+                for (group, (slabs, panels)) in groups.iter().flatten().enumerate() {
+                    panels.iter().for_each(|panel| panel.prefetch::<M::Format>(slab + 1, round, rounds));
+                    (group * lines..(group + 1) * lines).for_each(|line| prefetch(next.wrapping_add(64 * line)));
+                    Target::<P, R>::new(tile, round * R, panels).add(s, M::unpacked(s, *slabs, &[(); P], records));
                 }
             }
         }

@@ -2,7 +2,7 @@
 
 use super::activations::Form;
 use super::panel::SLAB_BYTES;
-use super::strip::{Strip, Sums, Tokens};
+use super::strip::{PANELS, Strip, Sums, Tokens};
 use super::{float, integer, slab};
 use crate::kernels::Context;
 use crate::region::Scratch;
@@ -10,8 +10,8 @@ use crate::simd::{Simd, Token};
 use std::ops::Range;
 use tensorite_base::{DType, Dims, Error, Result, View};
 
-/// The most scratch that any kernel takes: four slabs of `f32`, packed on the fly.
-pub(super) const SCRATCH_BYTES: usize = 4 * SLAB_BYTES;
+/// The most scratch that any kernel takes: a slab of `f32` for each panel, packed on the fly.
+pub(super) const SCRATCH_BYTES: usize = PANELS * SLAB_BYTES;
 
 type Kernel = Box<dyn Fn(&Strip, Tokens, &mut [Sums], Scratch) + Send + Sync>;
 
