@@ -30,7 +30,7 @@ pub use isa::Isa;
 
 use std::sync::Arc;
 use tensorite_base::{
-    Backend, Buffer, Device, DeviceInfo, DeviceKind, Guid, Instruction, Result, Stream, StreamOptions,
+    Backend, Buffer, Device, DeviceInfo, DeviceKind, DeviceMemory, Guid, Instruction, Result, Stream, StreamOptions,
 };
 use tensorite_plan::Kernel;
 
@@ -97,6 +97,15 @@ impl Device for CpuDevice {
             return Ok(());
         }
         select::select(&Kernel::unfused(instruction), self.token).map(drop)
+    }
+
+    fn memory(&self) -> Option<DeviceMemory> {
+        let mut system = sysinfo::System::new();
+        system.refresh_memory();
+        // A container's free memory leaves out the file cache, which gives way; only what it holds resident counts.
+        let (total, held) =
+            system.cgroup_limits().map_or((system.total_memory(), 0), |own| (own.total_memory, own.rss));
+        (total > 0).then(|| DeviceMemory::new(system.available_memory().min(total.saturating_sub(held)), total))
     }
 
     fn allocate(&self, bytes: usize) -> Result<Arc<dyn Buffer>> {

@@ -7,10 +7,10 @@ use crate::region::{Region, Scratch};
 use crate::select::select;
 use crate::simd::Token;
 use std::any::Any;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Instant;
 use tensorite_base::{
-    Binding, Error, ErrorKind, Limits, Plan, PlanInfo, Program, Result, StepTime, Stream, StreamOptions,
+    Binding, Error, ErrorKind, Interrupt, Limits, Plan, PlanInfo, Program, Result, StepTime, Stream, StreamOptions,
+    catch_panic,
 };
 
 pub(crate) struct CpuStream {
@@ -20,6 +20,7 @@ pub(crate) struct CpuStream {
     /// Temporaries, then rope tables, then the kernels' scratch. All plans share it, since only one runs at a time.
     workspace: Region,
     times: Vec<StepTime>,
+    interrupt: Option<Interrupt>,
 }
 
 struct CpuPlan {
@@ -85,7 +86,20 @@ impl CpuPlan {
 impl CpuStream {
     pub(crate) fn new(token: Token, options: &StreamOptions) -> Result<Self> {
         let pool = Pool::new(options.threads.map_or_else(pool::default_threads, usize::from))?;
-        Ok(Self { token, options: options.clone(), pool, workspace: Region::new(0)?, times: Vec::new() })
+        Ok(Self {
+            token,
+            options: options.clone(),
+            pool,
+            workspace: Region::new(0)?,
+            times: Vec::new(),
+            interrupt: None,
+        })
+    }
+
+    fn plan(&self, program: &Program) -> Result<CpuPlan> {
+        let mut plan = CpuPlan::new(program, self.token, self.options.fuse)?;
+        plan.info.memory = plan.workspace_bytes() + plan.needs.per_thread * self.threads();
+        Ok(plan)
     }
 
     fn reserve(&mut self, plan: &CpuPlan) -> Result<()> {
@@ -94,7 +108,7 @@ impl CpuStream {
     }
 
     fn execute(&mut self, plan: &CpuPlan, bindings: &[Binding]) -> Result<()> {
-        let Self { options, pool, workspace, times, .. } = self;
+        let Self { options, pool, workspace, times, interrupt, .. } = self;
         let mut scratch = Scratch(workspace);
         let arena = scratch.take(plan.storages.schedule.arena);
         let tables = scratch.take(plan.table_len);
@@ -103,6 +117,9 @@ impl CpuStream {
             let started = Instant::now();
             let mut start = std::time::Duration::ZERO;
             for (step, info) in plan.steps.iter().zip(&plan.info.steps) {
+                if interrupt.as_mut().is_some_and(|interrupt| interrupt()) {
+                    return Err(Error::new(ErrorKind::Interrupted, "the run was interrupted"));
+                }
                 if let Some(wanted) = step.kernel.tables().filter(|_| step.fills_tables) {
                     wanted.fill(memory, pool, tables);
                 }
@@ -121,9 +138,8 @@ impl CpuStream {
 
 impl Stream for CpuStream {
     fn compile(&mut self, program: &Program) -> Result<Box<dyn Plan>> {
-        let mut plan = CpuPlan::new(program, self.token, self.options.fuse)?;
+        let plan = self.plan(program)?;
         self.reserve(&plan)?;
-        plan.info.memory = plan.workspace_bytes() + plan.needs.per_thread * self.threads();
         tracing::debug!(
             instructions = program.instructions().len(),
             steps = plan.steps.len(),
@@ -133,14 +149,19 @@ impl Stream for CpuStream {
         Ok(Box::new(plan))
     }
 
+    fn estimate(&mut self, program: &Program) -> Result<PlanInfo> {
+        Ok(self.plan(program)?.info)
+    }
+
     fn run(&mut self, plan: &dyn Plan, bindings: &[Binding]) -> Result<()> {
         let plan = (plan as &dyn Any).downcast_ref().ok_or_else(|| Error::invalid("the plan is another device's"))?;
         // This does nothing for a plan of this stream, and makes one of another stream safe.
         self.reserve(plan)?;
-        catch_unwind(AssertUnwindSafe(|| self.execute(plan, bindings))).unwrap_or_else(|panic| {
-            let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-            Err(Error::new(ErrorKind::Internal, format!("a CPU kernel panicked: {}", message.unwrap_or("no message"))))
-        })
+        catch_panic(|| self.execute(plan, bindings))
+    }
+
+    fn set_interrupt(&mut self, interrupt: Option<Interrupt>) {
+        self.interrupt = interrupt;
     }
 
     fn threads(&self) -> usize {

@@ -11,9 +11,23 @@ pub trait Backend: Send + Sync {
     /// The back end's identity.
     fn guid(&self) -> Guid;
 
+    /// How well this build suits this machine. Among back ends of one GUID the highest score wins, and zero means
+    /// that it cannot run here.
+    fn score(&self) -> u32 {
+        1
+    }
+
     /// The devices of this machine. The error says why the back end cannot run here.
     fn devices(&self) -> Result<Vec<Arc<dyn Device>>>;
+
+    /// An extra C function that only this back end has. Check the GUID, then cast it to its documented type.
+    fn function(&self, _name: &str) -> Option<ExtraFunction> {
+        None
+    }
 }
+
+/// The address of a C function of any type. It is valid for as long as its back end lives.
+pub type ExtraFunction = unsafe extern "C" fn();
 
 /// What sort of thing a device is. Later kinds are preferred when the user names none.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -50,6 +64,23 @@ impl DeviceInfo {
     }
 }
 
+/// A device's memory at one moment, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceMemory {
+    /// What could be allocated now.
+    pub free: u64,
+    /// All that this process may use.
+    pub total: u64,
+}
+
+impl DeviceMemory {
+    /// `free` bytes of `total`.
+    pub fn new(free: u64, total: u64) -> Self {
+        Self { free, total }
+    }
+}
+
 /// Something that holds tensors and runs programs.
 pub trait Device: Send + Sync {
     /// What the device is.
@@ -57,6 +88,11 @@ pub trait Device: Send + Sync {
 
     /// Whether the device runs this well-formed instruction; the error says why not. It depends on nothing else.
     fn supports(&self, instruction: &Instruction) -> Result<()>;
+
+    /// How much memory there is, if the device can tell.
+    fn memory(&self) -> Option<DeviceMemory> {
+        None
+    }
 
     /// A buffer of zeros.
     fn allocate(&self, bytes: usize) -> Result<Arc<dyn Buffer>>;
@@ -164,7 +200,8 @@ pub struct StepInfo {
 pub struct PlanInfo {
     /// The steps, in order.
     pub steps: Vec<StepInfo>,
-    /// The memory that a run needs beside its bindings: temporaries and the kernels' scratch.
+    /// The memory that a run needs beside its bindings: temporaries and the kernels' scratch. The plans of one
+    /// stream share it.
     pub memory: usize,
 }
 
@@ -195,10 +232,19 @@ pub struct Limits {
     pub float_ops_per_second: f64,
 }
 
+/// Says whether to give up the run in progress. It is called only on the thread that called [`Stream::run`].
+pub type Interrupt = Box<dyn FnMut() -> bool + Send>;
+
 /// A queue of work on a device.
 pub trait Stream: Send {
     /// Fuses, orders and places a program, and reserves the memory that running it needs.
     fn compile(&mut self, program: &Program) -> Result<Box<dyn Plan>>;
+
+    /// What [`compile`](Self::compile) would report, without reserving the memory. The default does compile, which
+    /// suits a back end that reserves nothing then.
+    fn estimate(&mut self, program: &Program) -> Result<PlanInfo> {
+        Ok(self.compile(program)?.info().clone())
+    }
 
     /// Starts a plan of this stream, with one binding for each external storage. It may return before the work ends.
     fn run(&mut self, plan: &dyn Plan, bindings: &[Binding]) -> Result<()>;
@@ -207,6 +253,12 @@ pub trait Stream: Send {
     fn synchronize(&mut self) -> Result<()> {
         Ok(())
     }
+
+    /// Asks `interrupt` between the steps of later runs, and ends one with [`ErrorKind::Interrupted`] when it says
+    /// so. A device that cannot stop halfway may ignore it.
+    ///
+    /// [`ErrorKind::Interrupted`]: crate::ErrorKind::Interrupted
+    fn set_interrupt(&mut self, _interrupt: Option<Interrupt>) {}
 
     /// How many host threads compute.
     fn threads(&self) -> usize {

@@ -1,6 +1,7 @@
 //! The one error type: a kind for programs and a sentence for people.
 
 use std::fmt::{self, Display};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 /// A result whose error is Tensorite's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -17,6 +18,10 @@ pub enum ErrorKind {
     Malformed,
     /// Memory ran out. The device stays usable.
     OutOfMemory,
+    /// The device is gone, and with it the contents of its buffers. Other devices stay usable.
+    DeviceLost,
+    /// The caller asked for the work to stop. Its outputs are unspecified.
+    Interrupted,
     /// The operating system refused.
     Io,
     /// A fault in Tensorite or in a back end.
@@ -76,6 +81,14 @@ impl From<std::io::Error> for Error {
         let kind = if error.kind() == std::io::ErrorKind::OutOfMemory { ErrorKind::OutOfMemory } else { ErrorKind::Io };
         Self::new(kind, error.to_string())
     }
+}
+
+/// Runs `body`, and turns a panic in it into an [`ErrorKind::Internal`] error. Every C boundary goes through this.
+pub fn catch_panic<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| {
+        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Err(Error::new(ErrorKind::Internal, format!("panicked: {}", message.unwrap_or("no message"))))
+    })
 }
 
 /// Returns an [`ErrorKind::Invalid`] error with a formatted message unless the condition holds.

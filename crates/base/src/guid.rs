@@ -12,6 +12,11 @@ impl Guid {
         Self(digits.to_be_bytes())
     }
 
+    /// The GUID with these bytes, in the order that the UUID form prints them.
+    pub const fn from_bytes(bytes: [u8; 16]) -> Self {
+        Self(bytes)
+    }
+
     /// The bytes, in the order that the UUID form prints them.
     pub const fn to_bytes(self) -> [u8; 16] {
         self.0

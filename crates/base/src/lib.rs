@@ -17,11 +17,11 @@ mod signature;
 mod view;
 
 pub use backend::{
-    Backend, Binding, Buffer, Device, DeviceInfo, DeviceKind, Limits, Plan, PlanInfo, Source, StepInfo, StepTime,
-    Stream, StreamOptions,
+    Backend, Binding, Buffer, Device, DeviceInfo, DeviceKind, DeviceMemory, ExtraFunction, Interrupt, Limits, Plan,
+    PlanInfo, Source, StepInfo, StepTime, Stream, StreamOptions,
 };
 pub use dtype::DType;
-pub use error::{Error, ErrorKind, Result};
+pub use error::{Error, ErrorKind, Result, catch_panic};
 pub use guid::Guid;
 pub use op::{Attention, BinaryOp, Mask, Op, ReduceOp, Rope, RopeLayout, UnaryOp};
 pub use program::{Instruction, Program, Storage, StorageKind};
