@@ -50,10 +50,13 @@ fn main() -> ExitCode {
 /// Prints the failure, if there is one.
 fn exit_status(result: anyhow::Result<()>) -> u8 {
     let Some(error) = result.err().filter(|error| !is_closed_pipe(error)) else { return 0 };
-    // Messages quote files and servers, whose control characters a terminal would obey.
-    let shown = |c: char| if c.is_control() { c.escape_debug().to_string() } else { c.into() };
-    progress::note(format!("error: {error:#}").chars().map(shown).collect::<String>());
+    progress::note(printable(&format!("error: {error:#}")));
     if error.is::<Usage>() { 2 } else { 1 }
+}
+
+/// Messages quote files and servers, whose control characters a terminal would obey.
+fn printable(message: &str) -> String {
+    message.chars().map(|c| if c.is_control() { c.escape_debug().to_string() } else { c.into() }).collect()
 }
 
 fn start_logging(verbose: u8) -> anyhow::Result<()> {

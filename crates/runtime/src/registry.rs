@@ -1,126 +1,83 @@
-//! Which devices there are.
+//! Which devices there are, and which build of each back end provides them.
 
-use std::{fmt, sync::Arc};
-use tensorite_base::{self as base, Backend, DeviceInfo, DeviceKind, Error, Guid, Result};
+use crate::{Device, Origin};
+use std::{cmp::Reverse, collections::HashMap, sync::Arc};
+use tensorite_base::{Backend, DeviceKind, Error, Guid, Result};
 
-/// Where a back end's code came from.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Origin {
-    /// It is linked into the program.
-    BuiltIn,
-}
-
-impl fmt::Display for Origin {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::BuiltIn => f.pad("built in"),
-        }
-    }
-}
-
-/// A handle to a device. Clones are the same device, and keep it alive after its registry is gone.
-#[derive(Clone)]
-pub struct Device(Arc<Entry>);
-
-struct Entry {
-    device: Arc<dyn base::Device>,
-    backend: String,
-    guid: Guid,
-    origin: Origin,
-}
-
-impl Device {
-    /// The name that selects it, such as `cpu`.
-    pub fn name(&self) -> &str {
-        &self.info().name
-    }
-
-    /// What it is, and what its kernels may use.
-    pub fn info(&self) -> &DeviceInfo {
-        self.0.device.info()
-    }
-
-    /// The name of its back end.
-    pub fn backend(&self) -> &str {
-        &self.0.backend
-    }
-
-    /// The identity of its back end.
-    pub fn guid(&self) -> Guid {
-        self.0.guid
-    }
-
-    /// Where its back end came from.
-    pub fn origin(&self) -> &Origin {
-        &self.0.origin
-    }
-
-    /// The back end's own interface, for running programs without a graph.
-    pub fn raw(&self) -> &dyn base::Device {
-        &*self.0.device
-    }
-}
-
-impl PartialEq for Device {
-    fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
-    }
-}
-
-impl Eq for Device {}
-
-impl fmt::Debug for Device {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Device").field(&self.name()).finish()
-    }
-}
-
-/// A back end or device that was passed over.
+/// A file, back end or device that was passed over.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Skipped {
     /// Where it came from.
     pub origin: Origin,
-    /// Which it is, and why it cannot be used.
+    /// Why it is not used.
     pub reason: String,
+    /// Whether it only gave way to another build of the same back end, which is no fault.
+    pub superseded: bool,
+}
+
+/// How a back end came to the registry. Between equal scores, later variants win.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Precedence {
+    Found,
+    BuiltIn,
+    Named,
+}
+
+/// The greatest among the builds of one GUID is used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Rank {
+    score: u32,
+    precedence: Precedence,
+}
+
+/// One build of a back end, not yet asked for its devices.
+pub(crate) struct Candidate {
+    backend: Arc<dyn Backend>,
+    origin: Origin,
+    rank: Rank,
+}
+
+impl Candidate {
+    pub(crate) fn new(backend: impl Backend + 'static, origin: Origin, precedence: Precedence) -> Self {
+        Self { rank: Rank { score: backend.score(), precedence }, backend: Arc::new(backend), origin }
+    }
+
+    /// Its devices, of which there is at least one.
+    fn open(&self) -> Result<Vec<Device>> {
+        // A back end that scores zero is asked all the same, because its error is the reason.
+        let devices = self.backend.devices()?;
+        if self.rank.score == 0 {
+            return Err(Error::unsupported("it cannot run on this machine: its score is 0"));
+        }
+        if devices.is_empty() {
+            return Err(Error::unsupported("it finds no device"));
+        }
+        Ok(devices.into_iter().map(|raw| Device::new(raw, Arc::clone(&self.backend), self.origin.clone())).collect())
+    }
 }
 
 /// The devices of some back ends. The default has none. Registries share nothing with each other.
+///
+/// Of the builds that share a GUID, the one with the highest score that has devices is used, in whatever order they
+/// arrive. Between equal scores, a plug-in that was named comes first, then what is built in, then a plug-in that was
+/// found; and otherwise the earlier one. Everything else goes to [`skipped`](Self::skipped), so that one broken driver
+/// does not take the other devices with it.
 #[derive(Clone, Debug, Default)]
 pub struct Registry {
     devices: Vec<Device>,
+    /// The build that is in use for each GUID.
+    chosen: HashMap<Guid, (Origin, Rank)>,
     skipped: Vec<Skipped>,
 }
 
 impl Registry {
-    /// Adds the devices of a back end that is linked into the program. What cannot be used goes to
-    /// [`skipped`](Self::skipped), so that one broken driver does not take the other devices with it.
-    pub fn register(&mut self, backend: &dyn Backend) {
-        let (name, guid) = (backend.name(), backend.guid());
-        if self.devices.iter().any(|device| device.guid() == guid) {
-            return self.skip(format!("{name}: a back end with the GUID {guid} is already registered"));
-        }
-        let devices = match backend.devices() {
-            Ok(devices) => devices,
-            Err(error) => return self.skip(format!("{name}: {error}")),
-        };
-        for device in devices {
-            let device = Device(Arc::new(Entry { device, backend: name.to_owned(), guid, origin: Origin::BuiltIn }));
-            if self.devices.iter().any(|other| other.name() == device.name()) {
-                self.skip(format!("{name}: there is already a device named {:?}", device.name()));
-            } else {
-                self.devices.push(device);
-            }
-        }
+    /// Adds a back end that is linked into the program.
+    pub fn register(&mut self, backend: impl Backend + 'static) {
+        self.admit_all(vec![Candidate::new(backend, Origin::BuiltIn, Precedence::BuiltIn)]);
     }
 
-    fn skip(&mut self, reason: String) {
-        tracing::debug!("passed over {reason}");
-        self.skipped.push(Skipped { origin: Origin::BuiltIn, reason });
-    }
-
-    /// The devices, in the order of registration.
+    /// The devices, with their back ends in the order of arrival.
     pub fn devices(&self) -> &[Device] {
         &self.devices
     }
@@ -139,17 +96,99 @@ impl Registry {
     /// The first device of the fastest kind. A software device is never chosen: it is used only when named.
     pub fn best(&self) -> Result<Device> {
         let real = self.devices.iter().filter(|device| device.info().kind != DeviceKind::Software);
-        let best = real.min_by_key(|device| std::cmp::Reverse(device.info().kind));
+        let best = real.min_by_key(|device| Reverse(device.info().kind));
         best.cloned().ok_or_else(|| Error::unsupported(format!("there is no hardware device; {}", self.choices())))
     }
 
+    /// What the user can name instead, and the first few faults that may explain what is missing.
     fn choices(&self) -> String {
+        const SHOWN: usize = 2;
         let names: Vec<_> = self.devices.iter().map(Device::name).collect();
         let mut parts = vec![match names[..] {
             [] => "no back end offers any".to_owned(),
             _ => format!("the devices are {}", names.join(", ")),
         }];
-        parts.extend(self.skipped.iter().map(|skipped| format!("passed over {}", skipped.reason)));
+        let mut faults = self.skipped.iter().filter(|skipped| !skipped.superseded);
+        parts.extend(faults.by_ref().take(SHOWN).map(|Skipped { origin, reason, .. }| match origin {
+            Origin::BuiltIn => format!("passed over {reason}"),
+            Origin::File(_) => format!("passed over {origin}: {reason}"),
+        }));
+        if let more @ 1.. = faults.count() {
+            parts.push(format!("and {more} more"));
+        }
         parts.join("; ")
     }
+
+    /// Admits the best builds first, so that those which lose never start a driver.
+    pub(crate) fn admit_all(&mut self, mut candidates: Vec<Candidate>) {
+        let guids: Vec<_> = candidates.iter().map(|candidate| candidate.backend.guid()).collect();
+        candidates.sort_by_key(|it| (guids.iter().position(|&guid| guid == it.backend.guid()), Reverse(it.rank)));
+        for candidate in candidates {
+            if let Err(error) = self.admit(&candidate) {
+                self.skip(candidate.origin, &error);
+            }
+        }
+    }
+
+    /// Uses this build unless a better one is in use. It fails if the build was wanted and has no device to give.
+    pub(crate) fn admit(&mut self, candidate: &Candidate) -> Result<()> {
+        let (name, guid) = (candidate.backend.name(), candidate.backend.guid());
+        if candidate.rank.score > 0
+            && let Some(winner) = self.chosen.get(&guid).filter(|(_, rank)| *rank >= candidate.rank)
+        {
+            self.skipped.push(superseded(name, (candidate.origin.clone(), candidate.rank), winner));
+            return Ok(());
+        }
+        let mut devices: Vec<Device> = Vec::new();
+        let mut clashes = Vec::new();
+        for device in candidate.open().map_err(|error| error.context(name))? {
+            let mut others = self.devices.iter().filter(|other| other.guid() != guid).chain(&devices);
+            if others.any(|other| other.name() == device.name()) {
+                clashes.push(format!("{:?}", device.name()));
+            } else {
+                devices.push(device);
+            }
+        }
+        if !clashes.is_empty() {
+            let error = Error::invalid(format!("{name}: there is already a device named {}", clashes.join(", ")));
+            if devices.is_empty() {
+                return Err(error);
+            }
+            self.skip(candidate.origin.clone(), &error);
+        }
+
+        tracing::debug!("using the back end {name} ({})", candidate.origin);
+        let place = self.devices.iter().position(|device| device.guid() == guid).unwrap_or(self.devices.len());
+        self.devices.retain(|device| device.guid() != guid);
+        self.devices.splice(place..place, devices);
+        if let Some(loser) = self.chosen.insert(guid, (candidate.origin.clone(), candidate.rank)) {
+            self.skipped.push(superseded(name, loser, &self.chosen[&guid]));
+        }
+        Ok(())
+    }
+
+    /// Whether a file is worth opening. If it is, what was said of it before is withdrawn.
+    pub(crate) fn reconsider(&mut self, origin: &Origin) -> bool {
+        let is_in_use = self.chosen.values().any(|(chosen, _)| chosen == origin);
+        self.skipped.retain(|skipped| is_in_use || skipped.origin != *origin);
+        !is_in_use
+    }
+
+    pub(crate) fn skip(&mut self, origin: Origin, error: &Error) {
+        tracing::debug!("passed over ({origin}): {error}");
+        self.skipped.push(Skipped { origin, reason: error.to_string(), superseded: false });
+    }
+}
+
+fn superseded(name: &str, (origin, rank): (Origin, Rank), (winner, best): &(Origin, Rank)) -> Skipped {
+    let winner = match winner {
+        Origin::BuiltIn => format!("the built-in {name} back end"),
+        Origin::File(_) => format!("the {name} back end in {winner}"),
+    };
+    let reason = if best.score == rank.score {
+        format!("not needed: {winner} is as good")
+    } else {
+        format!("not needed: {winner} suits this machine better, with a score of {} to {}", best.score, rank.score)
+    };
+    Skipped { origin, reason, superseded: true }
 }

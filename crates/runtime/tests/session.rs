@@ -7,7 +7,7 @@ use tensorite_runtime::{Device, Registry, Session, Tensor};
 
 fn device() -> Result<Device> {
     let mut registry = Registry::default();
-    registry.register(&ReferenceBackend::new());
+    registry.register(ReferenceBackend::new());
     registry.device("reference")
 }
 

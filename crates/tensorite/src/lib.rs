@@ -34,13 +34,15 @@
 
 #![forbid(unsafe_code)]
 
+pub mod guids;
+
 use std::ops::{Deref, DerefMut};
 
 pub use half::{bf16, f16};
 pub use tensorite_base::{
-    Attention, BinaryOp, DType, DeviceInfo, DeviceKind, Dims, Error, ErrorKind, Guid, Limits, MAX_RANK, Mask, Op,
-    PlanInfo, ReduceOp, Result, Rope, RopeLayout, Source, StepInfo, StepTime, StreamOptions, TensorType, UnaryOp,
-    ensure,
+    Attention, BinaryOp, DType, DeviceInfo, DeviceKind, DeviceMemory, Dims, Error, ErrorKind, Guid, Limits, MAX_RANK,
+    Mask, Op, PlanInfo, ReduceOp, Result, Rope, RopeLayout, Source, StepInfo, StepTime, StreamOptions, TensorType,
+    UnaryOp, ensure,
 };
 pub use tensorite_gguf as gguf;
 pub use tensorite_graph::{Graph, Port, Role, State, Value};
@@ -49,26 +51,30 @@ pub use tensorite_runtime::{Device, Element, Executable, Origin, ProfiledStep, S
 /// What a back end implements, and the programs that it is given.
 pub mod backend {
     pub use tensorite_base::{
-        Backend, Binding, Buffer, Device, Instruction, Plan, Program, Storage, StorageId, StorageKind, Stream, View,
+        Backend, Binding, Buffer, Device, ExtraFunction, Instruction, Plan, Program, Storage, StorageId, StorageKind,
+        Stream, View,
     };
     pub use tensorite_graph::Lowered;
 }
 
-/// The devices of the back ends that this crate's features name, and of any that are registered later.
+/// The devices of the back ends that this crate's features name, of plug-ins, and of any that are registered later.
 #[derive(Clone, Debug)]
 pub struct Registry(tensorite_runtime::Registry);
 
 impl Registry {
-    /// Asks each built-in back end for its devices.
+    /// The built-in back ends, and the plug-ins that [`discover`](tensorite_runtime::Registry::discover) finds.
     pub fn new() -> Self {
-        let built_in: &[&dyn backend::Backend] = &[
-            #[cfg(feature = "cpu")]
-            &tensorite_cpu::CpuBackend::new(),
-            #[cfg(feature = "reference")]
-            &tensorite_reference::ReferenceBackend::new(),
-        ];
+        Self::built_in()
+    }
+
+    /// The built-in back ends alone. It opens no library.
+    pub fn built_in() -> Self {
+        #[allow(unused_mut, reason = "the features may name no back end")]
         let mut registry = Self::empty();
-        built_in.iter().for_each(|backend| registry.register(*backend));
+        #[cfg(feature = "cpu")]
+        registry.register(tensorite_cpu::CpuBackend::new());
+        #[cfg(feature = "reference")]
+        registry.register(tensorite_reference::ReferenceBackend::new());
         registry
     }
 
@@ -84,7 +90,7 @@ impl Default for Registry {
     }
 }
 
-// The runtime cannot name a back end, so this type adds only the constructor that does.
+// The runtime cannot name a back end, so this type adds only the constructors that do.
 impl Deref for Registry {
     type Target = tensorite_runtime::Registry;
 

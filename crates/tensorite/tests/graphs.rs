@@ -3,8 +3,8 @@
 use tensorite::{DType::*, Device, Graph, Registry, Result, Session, Tensor, TensorType, UnaryOp, Value};
 
 fn devices() -> Vec<Device> {
-    let mut registry = Registry::new();
-    registry.register(&tensorite_reference::ReferenceBackend::new());
+    let mut registry = Registry::built_in();
+    registry.register(tensorite_reference::ReferenceBackend::new());
     registry.devices().to_vec()
 }
 

@@ -1,9 +1,10 @@
 //! `tensorite devices`: what can compute here, and what was passed over.
 
 use anyhow::Result;
+use indicatif::HumanBytes;
 use serde_json::{Map, Value, json};
 use std::io::{self, Write};
-use tensorite::{Device, Registry};
+use tensorite::{Device, Registry, Skipped};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -22,13 +23,20 @@ pub(crate) fn run(args: Args) -> Result<()> {
         let skipped: Vec<_> = skipped.map(|it| json!({"path": it.origin.to_string(), "reason": it.reason})).collect();
         return Ok(writeln!(out, "{}", json!({"devices": devices, "skipped": skipped}))?);
     }
+    let mut line = |text: String| writeln!(out, "{}", crate::printable(&text));
     for device in registry.devices() {
         let default = if is_default(device) { " (default)" } else { "" };
-        writeln!(out, "{}{default}: {}", device.name(), device.info().description)?;
-        writeln!(out, "  back end: {} ({}), {}", device.backend(), device.origin(), device.guid())?;
-        device.info().capabilities.iter().try_for_each(|(name, value)| writeln!(out, "  {name}: {value}"))?;
+        line(format!("{}{default}: {}", device.name(), device.info().description))?;
+        line(format!("  back end: {} ({}), {}", device.backend(), device.origin(), device.guid()))?;
+        if let Some(memory) = device.raw().memory() {
+            line(format!("  memory: {} free of {}", HumanBytes(memory.free), HumanBytes(memory.total)))?;
+        }
+        device.info().capabilities.iter().try_for_each(|(name, value)| line(format!("  {name}: {value}")))?;
     }
-    Ok(registry.skipped().iter().try_for_each(|it| writeln!(out, "passed over ({}): {}", it.origin, it.reason))?)
+    for Skipped { origin, reason, superseded, .. } in registry.skipped() {
+        line(format!("{} ({origin}): {reason}", if *superseded { "spare" } else { "passed over" }))?;
+    }
+    Ok(())
 }
 
 fn describe(device: &Device, is_default: bool) -> Value {
@@ -40,6 +48,7 @@ fn describe(device: &Device, is_default: bool) -> Value {
         "origin": device.origin().to_string(),
         "description": device.info().description,
         "default": is_default,
+        "memory": device.raw().memory().map(|memory| json!({"free": memory.free, "total": memory.total})),
         "capabilities": Map::from_iter(capabilities),
     })
 }

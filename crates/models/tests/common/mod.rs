@@ -91,7 +91,7 @@ impl File {
         let mut writer = Writer::create(&path, &self.metadata, self.tensors.iter().map(|(name, (ty, _))| (name, *ty)))?;
         self.tensors.values().try_for_each(|(_, bytes)| writer.write(bytes))?;
         writer.finish()?;
-        Model::load(&Gguf::open(&path)?, &Registry::new().device(device)?)
+        Model::load(&Gguf::open(&path)?, &Registry::built_in().device(device)?)
     }
 }
 

@@ -1,0 +1,28 @@
+//! The identities of Tensorite's own back ends, whether or not they are linked in.
+//!
+//! ```
+//! use tensorite::{Registry, guids};
+//!
+//! let registry = Registry::new();
+//! let host = registry.devices().iter().find(|device| device.guid() == guids::CPU);
+//! ```
+
+use crate::Guid;
+
+/// The tuned kernels for the host's processor.
+pub const CPU: Guid = Guid::from_u128(0x6f1c_52d8_9b3e_4a07_8c45_e2a1_70d9_b36c);
+
+/// The oracle.
+pub const REFERENCE: Guid = Guid::from_u128(0x6f1d_42c7_93ab_4e58_b20c_7a5e_81d3_f964);
+
+#[cfg(test)]
+mod tests {
+    use crate::backend::Backend;
+
+    #[test]
+    fn they_are_what_the_back_ends_say() {
+        #[cfg(feature = "cpu")]
+        assert_eq!(super::CPU, tensorite_cpu::CpuBackend::new().guid());
+        assert_eq!(super::REFERENCE, tensorite_reference::ReferenceBackend::new().guid());
+    }
+}
