@@ -10,10 +10,12 @@ import llama_cpp as lib
 import numpy as np
 
 
-def our_logits(tensorite: Callable[..., object], model: Path, tokens: Sequence[int], batch: int) -> np.ndarray:
+def our_logits(
+    tensorite: Callable[..., object], model: Path, tokens: Sequence[int], batch: int, *flags: str
+) -> np.ndarray:
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "logits.npy"
-        tensorite("logits", model, "--tokens", ",".join(map(str, tokens)), "--batch", batch, "-o", output)
+        tensorite("logits", model, "--tokens", ",".join(map(str, tokens)), "--batch", batch, "-o", output, *flags)
         return np.load(output)
 
 

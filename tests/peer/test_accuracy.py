@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +40,21 @@ def test_divergence_from_float64_is_no_worse_than_the_peers(mix, tensorite, smol
         print(f"\nmean KL, ours and the peer's, at once, by 7 and singly: | {mix} | {cells} |")
     for ours, theirs in pairs:
         assert ours <= 1.15 * theirs + 0.0002
+
+
+def test_a_model_split_over_two_devices_meets_the_same_bound(
+    tensorite, smollm2_by_peer, tokens, mean_kl, tmp_path, capsys
+):
+    model, trace = smollm2_by_peer("q8_0"), tmp_path / "trace.json"
+    flags = ["--device", "cpu,reference", "--profile", str(trace)]
+    ours = mean_kl(our_logits(tensorite, model, tokens, LENGTH, *flags))
+    theirs = mean_kl(peer_logits(model, tokens, LENGTH))
+    steps = [event for event in json.loads(trace.read_text())["traceEvents"] if event["ph"] == "X"]
+    layers = Counter(step["args"]["device"] for step in steps if step["name"].startswith("attention"))
+    with capsys.disabled():
+        print(f"\nmean KL of q8_0 with layers {dict(layers)}: ours {ours:.3g}, the peer's {theirs:.3g}")
+    assert layers == {"cpu": 15, "reference": 15}
+    assert ours <= 1.15 * theirs + 0.0002
 
 
 def test_perplexity_agrees_with_the_peers(tensorite, llama, smollm2_f16, capsys):

@@ -1,18 +1,18 @@
 //! The options of every command that computes.
 
-use crate::profile::Profile;
+use crate::{Usage, profile::Profile, progress::note};
 use anyhow::{Result, ensure};
-use std::{num::NonZeroUsize, path::PathBuf};
-use tensorite::{Device, Registry};
-use tensorite_models::{Context, ContextOptions, Model};
+use std::{collections::BTreeSet, num::NonZeroUsize, path::PathBuf};
+use tensorite::{Device, Registry, gguf::Gguf};
+use tensorite_models::{Context, Logits, Model, Placement, PlacementOptions};
 
 #[derive(clap::Args)]
-pub(crate) struct ComputeArgs {
+pub(crate) struct DeviceArgs {
     /// Threads to compute with [default: as many as affinity and quotas allow]
     #[arg(short, long, value_name = "N")]
     pub(crate) threads: Option<NonZeroUsize>,
 
-    /// The device, as `tensorite devices` names it [default: the best one]
+    /// The devices, as `tensorite devices` names them, separated by commas [default: the best one]
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     device: Vec<String>,
 
@@ -21,31 +21,104 @@ pub(crate) struct ComputeArgs {
     pub(crate) profile: Option<PathBuf>,
 }
 
+impl DeviceArgs {
+    /// The devices that were named, or the best one.
+    pub(crate) fn devices(&self, registry: &Registry) -> Result<Vec<Device>> {
+        let mut devices = Vec::new();
+        for name in &self.device {
+            let device = registry.device(name)?;
+            ensure!(!devices.contains(&device), Usage(format!("--device names {name} twice")));
+            devices.push(device);
+        }
+        if devices.is_empty() {
+            devices.push(registry.best()?);
+        }
+        devices
+            .iter()
+            .for_each(|device| tracing::debug!("computing on {}: {}", device.name(), device.info().description));
+        Ok(devices)
+    }
+}
+
+/// The options of the commands that run a model.
+#[derive(clap::Args)]
+pub(crate) struct ComputeArgs {
+    #[command(flatten)]
+    common: DeviceArgs,
+
+    /// Each device's share of the layers, such as 3,1 [default: by free memory]
+    #[arg(long, value_name = "SHARE", value_delimiter = ',', value_parser = share)]
+    tensor_split: Option<Vec<f64>>,
+
+    /// The most layers that are not on the CPU [default: as many as fit]
+    #[arg(long, value_name = "N", alias = "n-gpu-layers")]
+    gpu_layers: Option<usize>,
+}
+
+fn share(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|share: &f64| share.is_finite() && *share >= 0.0).ok_or("a share is a number, 0 or more")
+}
+
 impl ComputeArgs {
-    /// The device that was named, or the best one.
-    pub(crate) fn device(&self) -> Result<Device> {
-        ensure!(self.device.len() < 2, "computing on several devices is not supported: name one in --device");
-        let registry = Registry::new();
-        let device = match self.device.first() {
-            Some(name) => registry.device(name)?,
-            None => registry.best()?,
-        };
-        tracing::debug!("computing on {}: {}", device.info().name, device.info().description);
-        Ok(device)
+    /// Finds the devices, so that a wrong name is known before a download or a load.
+    pub(crate) fn prepare(&self) -> Result<(Compute, Profile)> {
+        let (registry, mut options) = (Registry::new(), PlacementOptions::default());
+        options.devices = self.common.devices(&registry)?;
+        if let Some(shares) = &self.tensor_split {
+            let (given, wanted) = (shares.len(), options.devices.len());
+            ensure!(
+                given == wanted,
+                Usage(format!("--tensor-split needs a share for each device: {wanted}, not {given}"))
+            );
+            ensure!(shares.iter().any(|&share| share > 0.0), Usage("--tensor-split needs a share above 0".into()));
+        }
+        (options.shares, options.gpu_layers) = (self.tensor_split.clone(), self.gpu_layers);
+        options.context.stream.threads = self.common.threads;
+        options.context.stream.profile = self.common.profile.is_some();
+        Ok((Compute { registry, options, used: Vec::new() }, Profile::new(self.common.profile.as_deref())?))
+    }
+}
+
+/// Loads a model and makes its contexts as the user asked.
+pub(crate) struct Compute {
+    registry: Registry,
+    options: PlacementOptions,
+    /// The devices that the model uses, once it is loaded.
+    pub(crate) used: Vec<Device>,
+}
+
+impl Compute {
+    /// Sets the most tokens that are computed at once, if that is given.
+    pub(crate) fn set_batch(&mut self, batch: Option<NonZeroUsize>) {
+        self.options.context.batch = batch.map_or(self.options.context.batch, NonZeroUsize::get);
     }
 
-    /// An empty sequence of at most `length` tokens, computed `batch` at a time if that is given.
-    pub(crate) fn context(&self, model: &Model, length: usize, batch: Option<NonZeroUsize>) -> Result<Context> {
-        let mut options = ContextOptions::default();
+    /// Places a model so that a context of `length` fits beside it, tells the user what is worth knowing, and loads it.
+    pub(crate) fn load(&mut self, gguf: &Gguf, length: usize, logits: Logits) -> Result<Model> {
+        (self.options.context.length, self.options.logits) = (length, logits);
+        let placement = Placement::new(gguf, &self.registry, &self.options)?;
+        self.used = placement.parts().iter().map(|part| part.device.clone()).collect();
+
+        let verbose = tracing::enabled!(tracing::Level::DEBUG);
+        if verbose || self.used.len() > 1 || self.used != self.options.devices {
+            placement.parts().iter().for_each(note);
+        }
+        if verbose {
+            placement.fallbacks().iter().for_each(note);
+        } else {
+            let kinds = placement.fallbacks().iter().map(|one| (one.from.name(), one.to.name(), one.op.name()));
+            for kinds in Vec::from_iter(BTreeSet::from_iter(kinds)).chunk_by(|a, b| (a.0, a.1) == (b.0, b.1)) {
+                let ((from, to, _), ops) = (kinds[0], Vec::from_iter(kinds.iter().map(|kind| kind.2)).join(", "));
+                note(format_args!("Some ops run on {to}, because {from} lacks them: {ops} (-v says why)."));
+            }
+        }
+        Ok(placement.load()?)
+    }
+
+    /// An empty sequence of at most `length` tokens.
+    pub(crate) fn context(&self, model: &Model, length: usize) -> Result<Context> {
+        let mut options = self.options.context.clone();
         options.length = length;
-        options.batch = batch.map_or(options.batch, NonZeroUsize::get);
-        options.stream.threads = self.threads;
-        options.stream.profile = self.profile.is_some();
         Ok(Context::new(model, &options)?)
-    }
-
-    /// The collector of step times, which does nothing without `--profile`.
-    pub(crate) fn profiler(&self) -> Result<Profile> {
-        Profile::new(self.profile.as_deref())
     }
 }

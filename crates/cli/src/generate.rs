@@ -1,6 +1,6 @@
 //! The loop that turns a prompt into a streamed reply, and the context that it keeps between prompts.
 
-use crate::{compute::ComputeArgs, profile::Profile, progress::note};
+use crate::{compute::Compute, profile::Profile, progress::note};
 use anyhow::{Result, ensure};
 use std::{
     io::{self, Write},
@@ -13,10 +13,10 @@ use tensorite_text::{Sampler, Tokenizer};
 pub(crate) const USUAL_LENGTH: usize = 4096;
 
 /// The room that is sought for a reply when the user sets no limit.
-const USUAL_REPLY: usize = 1024;
+pub(crate) const USUAL_REPLY: usize = 1024;
 
 pub(crate) struct Generator<'a> {
-    pub(crate) compute: &'a ComputeArgs,
+    pub(crate) compute: &'a Compute,
     pub(crate) tokenizer: &'a Tokenizer,
     pub(crate) sampler: Sampler,
     pub(crate) context: Context,
@@ -112,7 +112,9 @@ impl Generator<'_> {
         if wanted > self.context.length() {
             // A new context starts with an empty cache, so it grows in few, large steps.
             let length = wanted.max(2 * self.context.length()).min(self.longest);
-            self.context = self.compute.context(self.context.model(), length, None)?;
+            // The old cache goes first: a device may have no room for both.
+            self.context = self.compute.context(self.context.model(), 1)?;
+            self.context = self.compute.context(self.context.model(), length)?;
         }
         Ok(())
     }

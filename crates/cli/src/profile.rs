@@ -4,7 +4,7 @@ use crate::{files::Output, progress::note};
 use anyhow::Result;
 use serde_json::json;
 use std::{collections::BTreeMap, path::Path, time::Duration};
-use tensorite::{Limits, ProfiledStep, Session, StepInfo};
+use tensorite::{Device, Limits, ProfiledStep, Session, StepInfo};
 
 pub(crate) struct Profile {
     trace: Option<Output>,
@@ -26,13 +26,18 @@ impl Profile {
         }
     }
 
-    /// The device's limits, measured now if there is a profile to compare with them.
-    pub(crate) fn limits(&self, session: &mut Session) -> Option<Limits> {
-        self.trace.as_ref().and_then(|_| measure_limits(session))
+    /// Whether there is a profile to make.
+    pub(crate) fn is_on(&self) -> bool {
+        self.trace.is_some()
+    }
+
+    /// The devices' limits, measured now if there is a profile to compare with them.
+    pub(crate) fn limits(&self, session: &mut Session, devices: &[Device]) -> AllLimits {
+        AllLimits::measure(session, if self.is_on() { devices } else { &[] })
     }
 
     /// Prints a summary of each section, and writes the trace.
-    pub(crate) fn finish(self, limits: Option<Limits>) -> Result<()> {
+    pub(crate) fn finish(self, limits: &AllLimits) -> Result<()> {
         let Some(trace) = &self.trace else { return Ok(()) };
         if self.sections.is_empty() {
             note("No step was timed.");
@@ -40,12 +45,13 @@ impl Profile {
         for (title, steps) in &self.sections {
             note(summary(title, steps, limits));
         }
-        if let Some(limits) = limits {
+        for (device, limits) in &limits.0 {
             note(format_args!(
-                "\nLimits: {:.1} GB/s, {:.0} int8 GOP/s, {:.0} float GOP/s",
+                "\nLimits: {:.1} GB/s, {:.0} int8 GOP/s, {:.0} float GOP/s on {}",
                 limits.bytes_per_second / 1e9,
                 limits.integer_ops_per_second / 1e9,
                 limits.float_ops_per_second / 1e9,
+                device.name(),
             ));
         }
         // The Trace Event Format: a track for each section, and times in microseconds.
@@ -65,16 +71,33 @@ impl Profile {
     }
 }
 
-/// A device that cannot measure itself is no reason to withhold the timings.
-pub(crate) fn measure_limits(session: &mut Session) -> Option<Limits> {
-    session.measure_limits().inspect_err(|error| tracing::debug!("no limits: {error}")).ok()
+/// The limits of those devices that can measure them.
+#[derive(Default)]
+pub(crate) struct AllLimits(Vec<(Device, Limits)>);
+
+impl AllLimits {
+    /// A device that cannot measure itself is no reason to withhold the timings.
+    pub(crate) fn measure(session: &mut Session, devices: &[Device]) -> Self {
+        let measured = devices.iter().filter_map(|device| {
+            let limits = session.measure_limits(device);
+            Some((device.clone(), limits.inspect_err(|error| tracing::debug!("no limits: {error}")).ok()?))
+        });
+        Self(measured.collect())
+    }
+
+    pub(crate) fn of(&self, device: &Device) -> Option<Limits> {
+        self.0.iter().find(|(own, _)| own == device).map(|&(_, limits)| limits)
+    }
 }
 
-fn event(track: usize, ProfiledStep { info, time, run, .. }: &ProfiledStep) -> serde_json::Value {
+fn event(track: usize, ProfiledStep { info, device, time, run, .. }: &ProfiledStep) -> serde_json::Value {
     let micros = |time: Duration| time.as_nanos() as f64 / 1e3;
     json!({
         "ph": "X", "name": info.label, "pid": 1, "tid": track, "ts": micros(time.start), "dur": micros(time.duration),
-        "args": {"run": run, "bytes": info.bytes, "integer_ops": info.integer_ops, "float_ops": info.float_ops},
+        "args": {
+            "run": run, "device": device.name(),
+            "bytes": info.bytes, "integer_ops": info.integer_ops, "float_ops": info.float_ops,
+        },
     })
 }
 
@@ -85,17 +108,17 @@ struct Total {
     seconds: f64,
     bytes: f64,
     ops: f64,
-    /// The seconds that they would take at the hardware's limits.
+    /// The seconds that they would take at the hardware's limits, or NaN if a device's are unknown.
     ideal: f64,
 }
 
 impl Total {
-    fn add(&mut self, step: &ProfiledStep, limits: Option<Limits>) {
+    fn add(&mut self, step: &ProfiledStep, limits: &AllLimits) {
         self.calls += 1;
         self.seconds += step.time.duration.as_secs_f64();
         self.bytes += step.info.bytes as f64;
         self.ops += step.info.integer_ops as f64 + step.info.float_ops as f64;
-        self.ideal += limits.map_or(0.0, |limits| ideal_seconds(&step.info, limits));
+        self.ideal += limits.of(&step.device).map_or(f64::NAN, |limits| ideal_seconds(&step.info, limits));
     }
 
     fn row(&self, label: &str, of_seconds: f64) -> String {
@@ -124,17 +147,21 @@ fn ideal_seconds(step: &StepInfo, limits: Limits) -> f64 {
     arithmetic.max(seconds(step.bytes, limits.bytes_per_second))
 }
 
-fn summary(title: &str, steps: &[ProfiledStep], limits: Option<Limits>) -> String {
+fn summary(title: &str, steps: &[ProfiledStep], limits: &AllLimits) -> String {
     let (mut by_label, mut all) = (BTreeMap::<_, Total>::new(), Total::default());
     for step in steps {
-        by_label.entry(step.info.label.as_str()).or_default().add(step, limits);
+        by_label.entry((step.device.name(), step.info.label.as_str())).or_default().add(step, limits);
         all.add(step, limits);
     }
     let mut rows = Vec::from_iter(by_label);
     rows.sort_by(|a, b| b.1.seconds.total_cmp(&a.1.seconds));
     let mut lines =
         vec![format!("\nProfile of {title}\n   calls         ms    time   µs/call    GB/s    GOP/s of limit  step")];
-    lines.extend(rows.iter().map(|(label, total)| total.row(label, all.seconds)));
+    let several = steps.iter().any(|step| step.device != steps[0].device);
+    lines.extend(rows.iter().map(|((device, label), total)| match several {
+        true => total.row(&format!("{device}: {label}"), all.seconds),
+        false => total.row(label, all.seconds),
+    }));
     lines.push(all.row("all steps", all.seconds));
     lines.join("\n")
 }

@@ -21,6 +21,9 @@ fn the_totals_come_last_and_quick_runs_fewer() {
     assert!(0 < quick && quick < full);
     let (_, table, _) = check("--op gelu --device reference");
     assert!(table.ends_with(&format!(" {full} passed, 0 failed, 0 unsupported\n")), "{table}");
+    let (_, table, _) = check("--op gelu --device cpu,reference");
+    assert!(table.starts_with("cpu:\n") && table.contains("\nreference:\n"), "{table}");
+    assert!(table.ends_with(&format!(" {} passed, 0 failed, 0 unsupported\n", 2 * full)), "{table}");
 }
 
 #[test]

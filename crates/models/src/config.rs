@@ -74,6 +74,11 @@ pub struct Experts {
 }
 
 impl Config {
+    /// The sizes that a file states, without loading it.
+    pub fn from_gguf(gguf: &Gguf) -> Result<Self> {
+        Self::read(gguf, Family::of(gguf)?)
+    }
+
     pub(crate) fn read(gguf: &Gguf, family: &Family) -> Result<Self> {
         let keys = Keys::new(gguf.metadata(), family.name);
         let width = keys.required("embedding_length", Keys::size)?;

@@ -48,6 +48,15 @@ impl Default for ContextOptions {
     }
 }
 
+impl ContextOptions {
+    pub(crate) fn check(&self) -> Result<()> {
+        let length = self.length;
+        ensure!((1..=MAX_SIZE).contains(&length), "a context holds from 1 to {MAX_SIZE} tokens, not {length}");
+        ensure!(self.batch > 0, "a batch holds at least one token");
+        Ok(())
+    }
+}
+
 /// A graph for batches of one size, with its own inputs.
 struct Plan {
     key: (usize, Logits),
@@ -74,11 +83,10 @@ pub struct Context {
 impl Context {
     /// An empty sequence. The cache is reserved whole; on the CPU its pages become resident only as it fills.
     pub fn new(model: &Model, options: &ContextOptions) -> Result<Self> {
-        let (&ContextOptions { length, batch, .. }, config, device) = (options, model.config(), model.device());
-        ensure!((1..=MAX_SIZE).contains(&length), "a context holds from 1 to {MAX_SIZE} tokens, not {length}");
-        ensure!(batch > 0, "a batch holds at least one token");
+        options.check()?;
+        let (&ContextOptions { length, batch, .. }, config, layout) = (options, model.config(), &model.layout);
         let mut cache = HashMap::new();
-        for layer in 0..config.layers {
+        for (layer, device) in layout.layers.iter().enumerate() {
             for (name, ty) in decoder::cache(config, layer, length)? {
                 let tensor = Tensor::zeros(device, ty.dtype, &ty.shape);
                 cache.insert(name, tensor.map_err(|error| error.context(format_args!("a cache of {length} tokens")))?);
@@ -86,13 +94,13 @@ impl Context {
         }
         Ok(Self {
             model: model.clone(),
-            session: Session::with_options(device, &options.stream)?,
+            session: Session::with_devices(&layout.devices, &options.stream)?,
             length,
-            batch,
+            batch: batch.min(length),
             tokens: Vec::new(),
             cache,
             plans: Vec::new(),
-            batch_logits: Tensor::zeros(device, DType::F32, &[1, config.vocabulary])?,
+            batch_logits: Tensor::zeros(layout.head(), DType::F32, &[1, config.vocabulary])?,
             logits: Vec::new(),
         })
     }
@@ -142,7 +150,7 @@ impl Context {
         if rows > self.batch_logits.shape()[0] {
             // Doubling bounds what plans that are still bound to smaller tensors keep alive.
             let capacity = rows.next_power_of_two().min(self.batch);
-            self.batch_logits = Tensor::zeros(self.model.device(), DType::F32, &[capacity, vocabulary])?;
+            self.batch_logits = Tensor::zeros(self.batch_logits.device(), DType::F32, &[capacity, vocabulary])?;
         }
         let output = self.batch_logits.first(rows)?;
         plan.executable.bind(LOGITS, &output)?;
@@ -167,12 +175,14 @@ impl Context {
     }
 
     fn compile(&mut self, count: usize, logits: Logits) -> Result<Plan> {
-        let mut executable = self.session.compile(&decoder::build(&self.model, self.length, count, logits)?)?;
+        let layout = &self.model.layout;
+        let graph = decoder::build(layout, self.length, count, logits)?;
+        let mut executable = self.session.compile_placed(&graph, |port| layout.place(port))?;
         for (name, tensor) in self.model.weights.iter().chain(&self.cache) {
             executable.bind(name, tensor)?;
         }
         let mut input = |name| -> Result<_> {
-            let tensor = Tensor::zeros(self.model.device(), DType::I32, &[count])?;
+            let tensor = Tensor::zeros(self.session.device(), DType::I32, &[count])?;
             executable.bind(name, &tensor).map(|()| tensor)
         };
         Ok(Plan { key: (count, logits), tokens: input(TOKENS)?, positions: input(POSITIONS)?, executable })

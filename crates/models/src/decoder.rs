@@ -2,8 +2,9 @@
 //!
 //! Positions are an input and attention sees the whole cache, so a graph serves any point in a sequence.
 
+use crate::layout::{Layout, factors_on};
 use crate::weights::{EMBEDDING, OUTPUT};
-use crate::{Config, Experts, Logits, Model, rope};
+use crate::{Config, Experts, Logits};
 use std::collections::HashMap;
 use tensorite::{Attention, DType, Error, Graph, Mask, Result, State, TensorType, Value};
 
@@ -19,16 +20,16 @@ pub(crate) fn cache(config: &Config, layer: usize, length: usize) -> Result<[(St
     Ok([part("k", config.key_size)?, part("v", config.value_size)?])
 }
 
-/// The graph that puts `tokens` tokens into a cache of `length`. Weights are inputs, named as in the file.
-pub(crate) fn build(model: &Model, length: usize, tokens: usize, logits: Logits) -> Result<Graph> {
+/// The graph that puts `tokens` tokens into a cache of `length`. Weights are inputs, named as in the layout.
+pub(crate) fn build(layout: &Layout, length: usize, tokens: usize, logits: Logits) -> Result<Graph> {
     let graph = Graph::new();
-    let weights = model.weights.iter().map(|(name, tensor)| -> Result<_> {
-        Ok((name.as_str(), graph.input(name, tensor.dtype(), &tensor.shape())?))
+    let weights = layout.weights.iter().map(|(name, weight)| -> Result<_> {
+        Ok((name.as_str(), graph.input(name, weight.ty.dtype, &weight.ty.shape)?))
     });
     let decoder = Decoder {
         graph: &graph,
-        model,
-        config: model.config(),
+        layout,
+        config: &layout.config,
         weights: weights.collect::<Result<_>>()?,
         positions: graph.input(POSITIONS, DType::I32, &[tokens])?,
         length,
@@ -43,7 +44,7 @@ pub(crate) fn build(model: &Model, length: usize, tokens: usize, logits: Logits)
 
 struct Decoder<'g> {
     graph: &'g Graph,
-    model: &'g Model,
+    layout: &'g Layout,
     config: &'g Config,
     weights: HashMap<&'g str, Value<'g>>,
     positions: Value<'g>,
@@ -80,12 +81,13 @@ impl<'g> Decoder<'g> {
         let project = |part: &str, heads, size| {
             self.linear(x, &format!("blk.{layer}.attn_{part}"))?.reshape(&[tokens, heads, size])
         };
+        let factors = self.weights.get(factors_on(&self.layout.layers[layer]).as_str()).copied();
         let rotated = |part: &str, heads| {
             let mut y = project(part, heads, key_size)?;
-            if self.model.family.head_norm {
+            if self.layout.family.head_norm {
                 y = self.norm(y, &format!("blk.{layer}.attn_{part}_norm"))?;
             }
-            y.rope(self.model.rope, self.positions, self.weights.get(rope::FACTORS).copied())
+            y.rope(self.layout.rope, self.positions, factors)
         };
         let [keys, values] = cache(self.config, layer, self.length)?;
         let (keys, values) = (self.by_position(keys)?, self.by_position(values)?);

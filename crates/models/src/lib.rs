@@ -1,6 +1,7 @@
 //! Language models on Tensorite: the llama, qwen2, qwen3 and qwen3moe families.
 //!
-//! A [`Model`] is a file's weights on a device. A [`Context`] is one sequence of tokens with its attention cache.
+//! A [`Model`] is a file's weights on a device, or on several as a [`Placement`] spreads them. A [`Context`] is one
+//! sequence of tokens with its attention cache.
 //!
 //! ```no_run
 //! use tensorite::{Registry, gguf::Gguf};
@@ -19,10 +20,14 @@ mod config;
 mod context;
 mod decoder;
 mod keys;
+mod layout;
 mod model;
+mod placement;
 mod rope;
+mod split;
 mod weights;
 
 pub use config::{Config, Experts};
 pub use context::{Context, ContextOptions, Logits};
 pub use model::Model;
+pub use placement::{Part, Placement, PlacementOptions};

@@ -1,71 +1,62 @@
-//! A model's weights on a device.
+//! A model's weights on its devices.
 
-use crate::config::{Config, Family};
-use crate::rope;
-use crate::weights::{EMBEDDING, Inventory, OUTPUT};
+use crate::Config;
+use crate::layout::{Header, Layout};
+use crate::weights::{EMBEDDING, OUTPUT};
 use std::{collections::HashMap, fmt, sync::Arc};
-use tensorite::{Device, Result, Rope, Tensor, gguf::Gguf};
+use tensorite::{Device, Result, Tensor, gguf::Gguf};
 
 /// A language model, ready to run. Clones share the weights, and so do all its [`Context`](crate::Context)s.
 #[derive(Clone)]
 pub struct Model {
-    config: Config,
-    device: Device,
-    pub(crate) family: &'static Family,
-    pub(crate) rope: Rope,
-    /// By their names in the file.
+    pub(crate) layout: Arc<Layout>,
+    /// By their names in the layout.
     pub(crate) weights: Arc<HashMap<String, Tensor>>,
-    bytes_per_token: u64,
 }
 
 impl Model {
     /// Checks the file's metadata against its tensors, then loads them. The file is not needed afterwards.
+    ///
+    /// This device does all the work. A [`Placement`](crate::Placement) uses others where it lacks memory or an op.
     pub fn load(gguf: &Gguf, device: &Device) -> Result<Self> {
-        let family = Family::of(gguf)?;
-        let config = Config::read(gguf, family)?;
-        // The tensors vouch for the sizes, so nothing is allocated by a size before this.
-        let inventory = Inventory::take(gguf, family, &config)?;
-        let (rope, factors) = rope::read(gguf, family, &config)?;
-        let mut weights = inventory.load(device)?;
-        if let Some(factors) = factors {
-            weights.insert(rope::FACTORS.to_owned(), Tensor::from_slice(device, &[factors.len()], &factors)?);
+        let header = Header::read(gguf)?;
+        Self::new(&header, Layout::new(&header, &[(device.clone(), header.config.layers)], &HashMap::new())?)
+    }
+
+    pub(crate) fn new(header: &Header, layout: Layout) -> Result<Self> {
+        let mut weights = header.inventory.load(&layout.weights)?;
+        for (name, weight) in &layout.weights {
+            if let (None, Some(factors)) = (weight.source, &header.factors) {
+                weights.insert(name.clone(), Tensor::from_slice(&weight.device, &weight.ty.shape, factors)?);
+            }
         }
-        let bytes_per_token = bytes_per_token(&config, &weights)?;
-        tracing::debug!(?config, ?rope, device = device.name(), "loaded a model");
-        Ok(Self { config, device: device.clone(), family, rope, weights: Arc::new(weights), bytes_per_token })
+        tracing::debug!(config = ?layout.config, rope = ?layout.rope, "loaded a model");
+        Ok(Self { layout: Arc::new(layout), weights: Arc::new(weights) })
     }
 
     /// The family and sizes.
     pub fn config(&self) -> &Config {
-        &self.config
+        &self.layout.config
     }
 
-    /// The device that holds the weights.
-    pub fn device(&self) -> &Device {
-        &self.device
+    /// The bytes of weights that generating one token reads on a device. Its memory bandwidth bounds that time.
+    pub fn bytes_per_token(&self, device: &Device) -> u64 {
+        let (config, tied) = (self.config(), !self.weights.contains_key(&format!("{OUTPUT}.weight")));
+        let read = self.weights.iter().filter(|(_, tensor)| tensor.device() == device).map(|(name, tensor)| {
+            let bytes = tensor.ty().bytes().expect("it was allocated");
+            match config.experts {
+                _ if name.starts_with(EMBEDDING) && !tied => bytes / config.vocabulary,
+                Some(experts) if tensor.shape().len() == 3 => bytes / experts.count * experts.used,
+                _ => bytes,
+            }
+        });
+        read.map(|bytes| bytes as u64).sum()
     }
-
-    /// The bytes of weights that generating one token reads. Memory bandwidth over this bounds the speed.
-    pub fn bytes_per_token(&self) -> u64 {
-        self.bytes_per_token
-    }
-}
-
-fn bytes_per_token(config: &Config, weights: &HashMap<String, Tensor>) -> Result<u64> {
-    let tied = !weights.contains_key(&format!("{OUTPUT}.weight"));
-    let read = weights.iter().map(|(name, tensor)| {
-        let bytes = tensor.ty().bytes()?;
-        Ok(match config.experts {
-            _ if name.starts_with(EMBEDDING) && !tied => bytes / config.vocabulary,
-            Some(experts) if tensor.shape().len() == 3 => bytes / experts.count * experts.used,
-            _ => bytes,
-        } as u64)
-    });
-    read.sum()
 }
 
 impl fmt::Debug for Model {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Model").field("config", &self.config).field("device", &self.device).finish_non_exhaustive()
+        let Layout { config, devices, .. } = &*self.layout;
+        f.debug_struct("Model").field("config", config).field("devices", devices).finish_non_exhaustive()
     }
 }

@@ -1,11 +1,11 @@
 //! Which tensors a model has, and loading them.
 
 use crate::config::{Config, Family};
-use crate::rope;
+use crate::{layout::Weight, rope};
 use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::{cmp::Reverse, panic::resume_unwind, thread};
-use tensorite::{Device, Error, Result, Tensor, TensorType, gguf, gguf::Gguf};
+use tensorite::{Error, Result, Tensor, TensorType, gguf, gguf::Gguf};
 
 pub(crate) const EMBEDDING: &str = "token_embd";
 pub(crate) const OUTPUT: &str = "output";
@@ -92,19 +92,27 @@ impl<'a> Inventory<'a> {
         })
     }
 
-    /// Moves each tensor from the file to the device, several at a time.
-    pub(crate) fn load(mut self, device: &Device) -> Result<HashMap<String, Tensor>> {
+    pub(crate) fn tensors(&self) -> &[(gguf::Tensor<'a>, TensorType)] {
+        &self.found
+    }
+
+    /// Moves those weights that are in the file to their devices, several at a time.
+    pub(crate) fn load(&self, weights: &HashMap<String, Weight>) -> Result<HashMap<String, Tensor>> {
+        let mut queue: Vec<_> = weights
+            .iter()
+            .filter_map(|(name, weight)| Some((name, &weight.device, &self.found[weight.source?])))
+            .collect();
         // The largest go first, so that the threads end together.
-        self.found.sort_by_key(|(_, ty)| Reverse(ty.shape.elements()));
+        queue.sort_by_key(|&(name, _, (_, ty))| (Reverse(ty.shape.elements()), name));
         let next = AtomicUsize::new(0);
         let work = || -> Result<Vec<_>> {
             let mut loaded = Vec::new();
-            while let Some((source, ty)) = self.found.get(next.fetch_add(1, Relaxed)) {
+            while let Some(&(name, device, (source, ty))) = queue.get(next.fetch_add(1, Relaxed)) {
                 let tensor = Tensor::weight(device, *ty, source).map_err(|error| {
-                    next.store(self.found.len(), Relaxed);
+                    next.store(queue.len(), Relaxed);
                     error.context(format_args!("loading {}", source.name()))
                 })?;
-                loaded.push((source.name().to_owned(), tensor));
+                loaded.push((name.clone(), tensor));
             }
             Ok(loaded)
         };

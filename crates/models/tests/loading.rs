@@ -3,21 +3,23 @@
 mod common;
 
 use common::{File, VOCABULARY, says};
-use tensorite::{DType, Result, gguf::Value};
-use tensorite_models::{Context, ContextOptions, Logits};
+use tensorite::{DType, Registry, Result, gguf::Value};
+use tensorite_models::{Context, ContextOptions, Logits, Model};
 
 #[test]
 fn a_token_reads_one_row_of_an_untied_embedding_and_only_its_experts() -> Result<()> {
     let size = |file: &File, part: &str| -> u64 {
         file.tensors.iter().filter(|(name, _)| name.contains(part)).map(|(_, (_, bytes))| bytes.len() as u64).sum()
     };
+    let device = Registry::built_in().device("reference")?;
+    let load = |file: &File| file.open(|gguf| Model::load(gguf, &device));
     let tied = File::new("llama", DType::Q8_0);
-    assert_eq!(tied.load("reference")?.bytes_per_token(), size(&tied, ""));
+    assert_eq!(load(&tied)?.bytes_per_token(&device), size(&tied, ""));
 
     let file = File::new("qwen3moe", DType::Q8_0);
-    let model = file.load("reference")?;
+    let model = load(&file)?;
     let unread = size(&file, "token_embd") * 49 / 50 + size(&file, "_exps") * 3 / 5;
-    assert_eq!(model.bytes_per_token(), size(&file, "") - unread);
+    assert_eq!(model.bytes_per_token(&device), size(&file, "") - unread);
     assert_eq!((model.config().vocabulary, model.config().trained_context), (VOCABULARY, 128));
     Ok(())
 }

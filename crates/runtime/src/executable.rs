@@ -1,19 +1,19 @@
 //! A compiled graph, and the tensors that are bound to it.
 
-use crate::{Device, Tensor};
+use crate::partition::{Location, Task};
+use crate::{Device, RunInfo, Tensor, schedule::Schedule};
 use std::{collections::HashMap, fmt, sync::Arc};
-use tensorite_base::{Binding, Error, Plan, PlanInfo, Result, StepInfo, ensure};
-use tensorite_graph::{Port, Role};
+use tensorite_base::{Binding, Error, Plan, Program, Result, ensure};
+use tensorite_graph::{Lowered, Port, Role};
 
 /// A graph that a [`Session`](crate::Session) has compiled.
 ///
 /// Bindings last until they are replaced, so weights are bound once and a run looks nothing up.
 pub struct Executable {
-    /// The device of the session that compiled it. The address identifies that session.
-    pub(crate) owner: Arc<Device>,
-    pub(crate) plan: Box<dyn Plan>,
-    /// The plan's steps in a form that a profile can share. Empty unless the session profiles.
-    pub(crate) steps: Vec<Arc<StepInfo>>,
+    /// The devices of the session that compiled it. The address identifies that session.
+    pub(crate) owner: Arc<[Device]>,
+    pub(crate) work: Work,
+    pub(crate) info: RunInfo,
     slots: Vec<Slot>,
     by_name: HashMap<String, usize>,
     /// The slot of each external storage.
@@ -22,30 +22,62 @@ pub struct Executable {
     pub(crate) bindings: Vec<Binding>,
 }
 
+pub(crate) enum Work {
+    /// One device does it all, with the bindings as they are.
+    Whole { device: usize, plan: Box<dyn Plan> },
+    /// Slices and copies. No slice sees all the bindings, so the whole program is kept to check them.
+    Split { whole: Program, tasks: Vec<Task<Box<dyn Plan>>> },
+}
+
+impl Work {
+    fn new(whole: Program, tasks: Vec<Task<Program>>, plans: Vec<Box<dyn Plan>>) -> Self {
+        let mut plans = plans.into_iter();
+        let mut plan = || plans.next().expect("each slice has a plan");
+        if let [Task::Run { device, bindings, .. }] = &tasks[..]
+            && bindings.iter().map(|at: &Location| at.external).eq((0..whole.externals().count()).map(Some))
+        {
+            return Self::Whole { device: *device, plan: plan() };
+        }
+        let tasks = tasks.into_iter().map(|task| match task {
+            Task::Copy { from, to, bytes } => Task::Copy { from, to, bytes },
+            Task::Run { device, bindings, .. } => Task::Run { device, slice: plan(), bindings },
+        });
+        Self::Split { whole, tasks: tasks.collect() }
+    }
+}
+
 struct Slot {
     port: Port,
+    /// The index of the device that its tensor lies on.
+    home: usize,
     /// Its place among the bindings, unless the program does not use it.
     external: Option<usize>,
     tensor: Option<Tensor>,
 }
 
 impl Executable {
-    pub(crate) fn new(owner: Arc<Device>, plan: Box<dyn Plan>, ports: Vec<Port>, externals: Vec<usize>) -> Self {
+    /// `plans` are those of the schedule's slices, in order.
+    pub(crate) fn new(owner: Arc<[Device]>, schedule: Schedule, plans: Vec<Box<dyn Plan>>, info: RunInfo) -> Self {
+        let Schedule { lowered: Lowered { program, ports, externals, .. }, homes, partition } = schedule;
         let by_name = ports.iter().enumerate().map(|(index, port)| (port.name.clone(), index)).collect();
-        let mut slots: Vec<_> = ports.into_iter().map(|port| Slot { port, external: None, tensor: None }).collect();
+        let slots = ports.into_iter().zip(homes);
+        let mut slots: Vec<_> =
+            slots.map(|(port, home)| Slot { port, home: home.device, external: None, tensor: None }).collect();
         for (external, &slot) in externals.iter().enumerate() {
             slots[slot].external = Some(external);
         }
-        Self { owner, plan, steps: Vec::new(), slots, by_name, externals, bindings: Vec::new() }
+        let work = Work::new(program, partition.tasks, plans);
+        Self { owner, work, info, slots, by_name, externals, bindings: Vec::new() }
     }
 
-    /// Gives an input, state or output its tensor. Outputs that have none get one at the first run.
+    /// Gives an input, state or output its tensor, which lies on the device that the port was placed on. Outputs that
+    /// have none get one at the first run.
     pub fn bind(&mut self, name: &str, tensor: &Tensor) -> Result<()> {
         let index = self.find(name)?;
         let slot = &mut self.slots[index];
         ensure!(tensor.ty() == slot.port.ty, "{name:?} is {}, and the tensor is {}", slot.port.ty, tensor.ty());
-        let (own, other) = (self.owner.name(), tensor.device().name());
-        ensure!(*tensor.device() == *self.owner, "the tensor for {name:?} is on {other}, not on this session's {own}");
+        let (home, found) = (&self.owner[slot.home], tensor.device());
+        ensure!(found == home, "the tensor for {name:?} is on {}, not on this session's {}", found.name(), home.name());
         if let Some(binding) = slot.external.and_then(|external| self.bindings.get_mut(external)) {
             *binding = tensor.binding();
         }
@@ -65,9 +97,9 @@ impl Executable {
         self.slots.iter().map(|slot| &slot.port)
     }
 
-    /// The steps of a run, and the memory that it needs.
-    pub fn info(&self) -> &PlanInfo {
-        self.plan.info()
+    /// The steps of a run with their devices, the ops that fell back, and the memory on each device.
+    pub fn info(&self) -> &RunInfo {
+        &self.info
     }
 
     fn find(&self, name: &str) -> Result<usize> {
@@ -84,10 +116,10 @@ impl Executable {
             return Err(Error::invalid(format!("no tensor is bound to {:?}, which is {}", port.name, port.ty)));
         }
         let bindings = self.externals.iter().map(|&index| {
-            let Slot { port, tensor, .. } = &mut self.slots[index];
+            let Slot { port, home, tensor, .. } = &mut self.slots[index];
             Ok(match tensor {
                 Some(tensor) => tensor.binding(),
-                None => tensor.insert(Tensor::zeros(&self.owner, port.ty.dtype, &port.ty.shape)?).binding(),
+                None => tensor.insert(Tensor::zeros(&self.owner[*home], port.ty.dtype, &port.ty.shape)?).binding(),
             })
         });
         self.bindings = bindings.collect::<Result<_>>()?;
@@ -97,6 +129,6 @@ impl Executable {
 
 impl fmt::Debug for Executable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Executable({} steps on {})", self.info().steps.len(), self.owner.name())
+        write!(f, "Executable({} steps on {:?})", self.info.steps.len(), self.owner)
     }
 }

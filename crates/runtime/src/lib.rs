@@ -1,18 +1,23 @@
 //! Finds devices and runs graphs on them.
 //!
-//! A [`Registry`] lists [`Device`]s. A device holds [`Tensor`]s, and a [`Session`] on it compiles graphs into
-//! [`Executable`]s and runs them. Applications use these through the crate `tensorite`.
+//! A [`Registry`] lists [`Device`]s. A device holds [`Tensor`]s, and a [`Session`] on one or several compiles graphs
+//! into [`Executable`]s and runs them. Applications use these through the crate `tensorite`.
 
 #![deny(unsafe_code)]
 
 mod device;
 mod executable;
+mod info;
+mod partition;
+mod queue;
 mod registry;
+mod schedule;
 mod session;
 mod tensor;
 
 pub use device::{Device, Origin};
 pub use executable::Executable;
+pub use info::{Fallback, MemoryUse, RunInfo, Step};
 pub use registry::{Registry, Skipped};
 pub use session::{ProfiledStep, Session};
 pub use tensor::{Element, Tensor};

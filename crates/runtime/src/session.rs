@@ -1,9 +1,14 @@
-//! A queue of work on one device.
+//! A queue of work on one device, or on several.
 
-use crate::{Device, Element, Executable, Tensor};
+use crate::executable::Work;
+use crate::partition::{Location, Task};
+use crate::{Device, Element, Executable, RunInfo, Step, Tensor, queue::Queue, schedule::Schedule};
 use std::{fmt, sync::Arc, time::Instant};
-use tensorite_base::{Limits, Result, StepInfo, StepTime, Stream, StreamOptions, ensure};
-use tensorite_graph::{Graph, Lowered};
+use tensorite_base::{Binding, Error, Limits, Plan, Result, StepInfo, StepTime, StreamOptions, ensure};
+use tensorite_graph::{Graph, Lowered, Port};
+
+/// Copies between devices pass through the host in pieces of at most this size.
+const COPY_PIECE: usize = 4 << 20;
 
 /// One step of one run, timed.
 #[derive(Clone, Debug)]
@@ -11,16 +16,27 @@ use tensorite_graph::{Graph, Lowered};
 pub struct ProfiledStep {
     /// What it did.
     pub info: Arc<StepInfo>,
+    /// The device that computed, or that received the copy.
+    pub device: Device,
     /// When it ran, counted from the opening of the session.
     pub time: StepTime,
     /// How many runs of the session came before its own.
     pub run: usize,
 }
 
-/// Compiles graphs for a device and runs them in order. Use one session for each thread that computes.
+impl Step {
+    fn timed(&self, time: StepTime, run: usize) -> ProfiledStep {
+        ProfiledStep { info: Arc::clone(&self.info), device: self.device.clone(), time, run }
+    }
+}
+
+/// Compiles graphs for some devices and runs them in order. Use one session for each thread that computes.
 pub struct Session {
-    device: Arc<Device>,
-    stream: Box<dyn Stream>,
+    devices: Arc<[Device]>,
+    /// One for each device.
+    queues: Vec<Queue>,
+    /// Holds a piece of a copy.
+    piece: Vec<u8>,
     opened: Instant,
     runs: usize,
     profile: Option<Vec<ProfiledStep>>,
@@ -34,49 +50,155 @@ impl Session {
 
     /// A session with a chosen number of threads, without fusion, or with profiling.
     pub fn with_options(device: &Device, options: &StreamOptions) -> Result<Self> {
+        Self::with_devices(std::slice::from_ref(device), options)
+    }
+
+    /// A session that spreads each graph over several devices.
+    ///
+    /// Tensors lie on the first unless [`compile_placed`](Self::compile_placed) says otherwise. An op that its device
+    /// lacks runs on the first of the others that has it.
+    pub fn with_devices(devices: &[Device], options: &StreamOptions) -> Result<Self> {
+        ensure!(!devices.is_empty(), "a session needs at least one device");
+        for (index, device) in devices.iter().enumerate() {
+            ensure!(!devices[..index].contains(device), "the device {} is listed twice", device.name());
+        }
+        let mut queues: Vec<_> = devices.iter().map(|device| Queue::new(device, options)).collect();
+        // Options that cannot work should fail here, not at the first graph.
+        queues[0].with(|_| Ok(()))?;
         Ok(Self {
-            device: Arc::new(device.clone()),
-            stream: device.raw().open_stream(options)?,
+            devices: devices.into(),
+            queues,
+            piece: Vec::new(),
             opened: Instant::now(),
             runs: 0,
             profile: options.profile.then(Vec::new),
         })
     }
 
-    /// Lowers and plans a graph. The result does not depend on the graph, and runs only in this session.
+    /// Lowers and plans a graph whose tensors lie on the first device, and reserves the memory that a run needs.
+    /// The result does not depend on the graph, and runs only in this session.
     pub fn compile(&mut self, graph: &Graph) -> Result<Executable> {
-        let Lowered { program, ports, externals, .. } = graph.lower()?;
-        let plan = self.stream.compile(&program)?;
-        let (instructions, steps, memory) = (program.instructions().len(), plan.info().steps.len(), plan.info().memory);
-        tracing::debug!(instructions, steps, memory, "compiled a graph");
-        let mut executable = Executable::new(Arc::clone(&self.device), plan, ports, externals);
-        if self.profile.is_some() {
-            executable.steps = executable.info().steps.iter().cloned().map(Arc::new).collect();
+        self.compile_placed(graph, |_| None)
+    }
+
+    /// Like [`compile`](Self::compile), with each port's tensor on the device that `place` gives for it.
+    ///
+    /// Ops run where their states and their placed inputs lie, so place the weights. A port without a place lies on
+    /// the first device, and such an input is copied to the devices that need it, once in each run.
+    pub fn compile_placed(&mut self, graph: &Graph, place: impl Fn(&Port) -> Option<Device>) -> Result<Executable> {
+        self.compile_lowered(graph.lower()?, place)
+    }
+
+    pub(crate) fn compile_lowered(
+        &mut self,
+        lowered: Lowered,
+        place: impl Fn(&Port) -> Option<Device>,
+    ) -> Result<Executable> {
+        let schedule = Schedule::new(lowered, &self.devices, place)?;
+        let mut plans = Vec::new();
+        let info = schedule.describe(&self.devices, |device, slice| {
+            let plan = self.queues[device].with(|stream| stream.compile(slice))?;
+            let info = plan.info().clone();
+            plans.push(plan);
+            Ok(info)
+        })?;
+        for task in &schedule.partition.tasks {
+            match task {
+                &Task::Copy { bytes, .. } => self.piece.resize(bytes.min(COPY_PIECE).max(self.piece.len()), 0),
+                Task::Run { device, bindings, .. } if bindings.iter().any(|at| at.external.is_none()) => {
+                    self.queues[*device].reserve(schedule.partition.staging[*device])?;
+                }
+                Task::Run { .. } => {}
+            }
         }
-        Ok(executable)
+        let (instructions, steps) = (schedule.lowered.program.instructions().len(), info.steps.len());
+        tracing::debug!(
+            instructions,
+            steps,
+            slices = plans.len(),
+            fallbacks = info.fallbacks.len(),
+            "compiled a graph"
+        );
+        info.fallbacks.iter().for_each(|fallback| tracing::trace!("{fallback}"));
+        Ok(Executable::new(Arc::clone(&self.devices), schedule, plans, info))
+    }
+
+    /// What [`compile_placed`](Self::compile_placed) would report, without allocating anything on a device.
+    pub fn estimate(&mut self, graph: &Graph, place: impl Fn(&Port) -> Option<Device>) -> Result<RunInfo> {
+        let schedule = Schedule::new(graph.lower()?, &self.devices, place)?;
+        schedule.describe(&self.devices, |device, slice| self.queues[device].with(|stream| stream.estimate(slice)))
     }
 
     /// Starts a run on the tensors that are bound. It may return before the work ends.
+    ///
+    /// After a failure the graph's outputs and states are unspecified, and the session is still usable.
     pub fn run(&mut self, executable: &mut Executable) -> Result<()> {
-        ensure!(Arc::ptr_eq(&self.device, &executable.owner), "the graph was compiled by another session");
+        ensure!(Arc::ptr_eq(&self.devices, &executable.owner), "the graph was compiled by another session");
         executable.prepare()?;
-        let started = self.opened.elapsed();
-        self.stream.run(&*executable.plan, &executable.bindings)?;
-        if let Some(profile) = &mut self.profile {
-            self.stream.synchronize()?;
-            profile.extend(executable.steps.iter().zip(self.stream.step_times()).map(|(info, time)| ProfiledStep {
-                info: Arc::clone(info),
-                time: StepTime { start: started + time.start, duration: time.duration },
-                run: self.runs,
-            }));
+        let Executable { work, bindings, info, .. } = &*executable;
+        let steps = &mut &info.steps[..];
+        let result = match work {
+            Work::Whole { device, plan } => self.start(*device, &**plan, bindings, steps),
+            Work::Split { whole, tasks } => {
+                whole.check_bindings(bindings)?;
+                tasks.iter().try_for_each(|task| self.perform(task, bindings, steps))
+            }
+        };
+        if result.is_err() {
+            // Nothing of a failed run may stay in flight. What else goes wrong with it adds nothing to the cause.
+            let _ = self.synchronize();
         }
         self.runs += 1;
+        result
+    }
+
+    /// Does one task of a split graph. `steps` are those that are left, and lose the task's own.
+    fn perform(&mut self, task: &Task<Box<dyn Plan>>, bound: &[Binding], steps: &mut &[Step]) -> Result<()> {
+        let locate = |at: &Location| match at.external {
+            Some(index) => Binding { offset: bound[index].offset + at.offset, ..bound[index].clone() },
+            None => Binding { buffer: Arc::clone(self.queues[at.device].staging()), offset: at.offset },
+        };
+        match task {
+            Task::Run { device, slice, bindings } => {
+                let bindings: Vec<_> = bindings.iter().map(locate).collect();
+                self.start(*device, &**slice, &bindings, steps)
+            }
+            Task::Copy { from, to, bytes } => {
+                let (source, target) = (locate(from), locate(to));
+                // The sender may still be writing these bytes, and the receiver still using those that they replace.
+                self.queues[from.device].wait()?;
+                self.queues[to.device].wait()?;
+                let start = self.opened.elapsed();
+                for done in (0..*bytes).step_by(COPY_PIECE) {
+                    let piece = &mut self.piece[..COPY_PIECE.min(bytes - done)];
+                    let blame = |at: &Location, error| self.devices[at.device].blame(error);
+                    source.buffer.read(source.offset + done, piece).map_err(|error| blame(from, error))?;
+                    target.buffer.write(target.offset + done, piece).map_err(|error| blame(to, error))?;
+                }
+                if let Some(profile) = &mut self.profile {
+                    let time = StepTime { start, duration: self.opened.elapsed() - start };
+                    profile.extend(steps.split_off_first().map(|step| step.timed(time, self.runs)));
+                }
+                Ok(())
+            }
+        }
+    }
+
+    fn start(&mut self, device: usize, plan: &dyn Plan, bindings: &[Binding], steps: &mut &[Step]) -> Result<()> {
+        let queue = &mut self.queues[device];
+        let Some(profile) = &mut self.profile else { return queue.start(plan, bindings) };
+        let started = self.opened.elapsed();
+        queue.start(plan, bindings)?;
+        queue.wait()?;
+        let own = steps.split_off(..plan.info().steps.len()).unwrap_or_default();
+        let times = queue.step_times().iter().map(|&time| StepTime { start: started + time.start, ..time });
+        profile.extend(own.iter().zip(times).map(|(step, time)| step.timed(time, self.runs)));
         Ok(())
     }
 
-    /// Waits for the runs that were started.
+    /// Waits for the runs that were started, on every device even if one fails.
     pub fn synchronize(&mut self) -> Result<()> {
-        self.stream.synchronize()
+        self.queues.iter_mut().map(Queue::wait).fold(Ok(()), Result::and)
     }
 
     /// Replaces a tensor's values, after this session's runs have ended.
@@ -99,19 +221,26 @@ impl Session {
         tensor.read(values)
     }
 
-    /// The device that it computes on.
+    /// The first of its devices.
     pub fn device(&self) -> &Device {
-        &self.device
+        &self.devices[0]
     }
 
-    /// How many host threads compute.
+    /// The devices that it computes on, in order.
+    pub fn devices(&self) -> &[Device] {
+        &self.devices
+    }
+
+    /// How many host threads compute: the most of any device that has been used.
     pub fn threads(&self) -> usize {
-        self.stream.threads()
+        self.queues.iter().map(Queue::threads).fold(0, usize::max)
     }
 
-    /// Measures the device's bandwidth and arithmetic with this session's threads, which takes about a second.
-    pub fn measure_limits(&mut self) -> Result<Limits> {
-        self.stream.measure_limits()
+    /// Measures a device's bandwidth and arithmetic with this session's threads, which takes about a second.
+    pub fn measure_limits(&mut self, device: &Device) -> Result<Limits> {
+        let index = self.devices.iter().position(|own| own == device);
+        let index = index.ok_or_else(|| Error::invalid(format!("{} is not in this session", device.name())))?;
+        self.queues[index].with(|stream| stream.measure_limits())
     }
 
     /// Hands over the steps that have run since the last call. There are none unless the session profiles.
@@ -122,6 +251,6 @@ impl Session {
 
 impl fmt::Debug for Session {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Session({} threads on {})", self.threads(), self.device.name())
+        write!(f, "Session({} threads on {:?})", self.threads(), self.devices)
     }
 }

@@ -34,7 +34,8 @@ impl Tensor {
     /// A tensor of zeros.
     pub fn zeros(device: &Device, dtype: DType, shape: &[usize]) -> Result<Self> {
         let ty = TensorType::new(dtype, shape)?;
-        Ok(Self { device: device.clone(), buffer: device.raw().allocate(ty.bytes()?)?, ty })
+        let buffer = device.raw().allocate(ty.bytes()?).map_err(|error| device.blame(error))?;
+        Ok(Self { device: device.clone(), buffer, ty })
     }
 
     /// A copy of these values, which are in row-major order.
@@ -49,7 +50,7 @@ impl Tensor {
     /// it piece by piece. A GGUF tensor is a [`Source`], and so is a `&[u8]`.
     pub fn weight(device: &Device, ty: TensorType, source: &dyn Source) -> Result<Self> {
         let tensor = Self::zeros(device, ty.dtype, &ty.shape)?;
-        tensor.buffer.load_weight(0, ty, source)?;
+        tensor.buffer.load_weight(0, ty, source).map_err(|error| device.blame(error))?;
         Ok(tensor)
     }
 
@@ -87,12 +88,12 @@ impl Tensor {
 
     pub(crate) fn write<T: Element>(&self, values: &[T]) -> Result<()> {
         check_values::<T>(self.ty, values.len())?;
-        self.buffer.write(0, bytemuck::cast_slice(values))
+        self.buffer.write(0, bytemuck::cast_slice(values)).map_err(|error| self.device.blame(error))
     }
 
     pub(crate) fn read<T: Element>(&self, values: &mut [T]) -> Result<()> {
         check_values::<T>(self.ty, values.len())?;
-        self.buffer.read(0, bytemuck::cast_slice_mut(values))
+        self.buffer.read(0, bytemuck::cast_slice_mut(values)).map_err(|error| self.device.blame(error))
     }
 }
 

@@ -46,7 +46,9 @@ pub use tensorite_base::{
 };
 pub use tensorite_gguf as gguf;
 pub use tensorite_graph::{Graph, Port, Role, State, Value};
-pub use tensorite_runtime::{Device, Element, Executable, Origin, ProfiledStep, Session, Skipped, Tensor};
+pub use tensorite_runtime::{
+    Device, Element, Executable, Fallback, MemoryUse, Origin, ProfiledStep, RunInfo, Session, Skipped, Step, Tensor,
+};
 
 /// What a back end implements, and the programs that it is given.
 pub mod backend {

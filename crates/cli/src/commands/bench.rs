@@ -1,6 +1,6 @@
 //! `tensorite bench`: times the same work as llama-bench.
 
-use crate::{Usage, compute::ComputeArgs, locate::ModelArg, profile::measure_limits};
+use crate::{Usage, compute::ComputeArgs, locate::ModelArg, profile::AllLimits};
 use anyhow::{Result, ensure};
 use serde_json::json;
 use std::{
@@ -9,7 +9,8 @@ use std::{
     num::NonZeroUsize,
     time::Instant,
 };
-use tensorite_models::{Context, Logits, Model};
+use tensorite::Device;
+use tensorite_models::{Context, Logits};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -91,24 +92,34 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let tests = args.n_prompt.iter().copied().map(Test::Prompt).chain(args.n_gen.iter().copied().map(Test::Generation));
     let tests: Vec<_> = tests.filter(|test| test.tokens() > 0).collect();
     ensure!(!tests.is_empty(), Usage("-p 0 and -n 0 leave nothing to measure".into()));
-    let (device, mut profile) = (args.compute.device()?, args.compute.profiler()?);
-    let model = Model::load(&args.model.open()?, &device)?;
+    let (mut compute, mut profile) = args.compute.prepare()?;
+    compute.set_batch(args.batch);
+    // One placement serves all tests, so that their speeds compare.
+    let deepest = args.depth.iter().copied().fold(0, usize::max);
+    let length = deepest.saturating_add(tests.iter().map(|test| test.tokens()).fold(0, usize::max));
+    let model = compute.load(&args.model.open()?, length, Logits::Last)?;
+    let devices = &compute.used;
+    let bytes: f64 = devices.iter().map(|device| model.bytes_per_token(device) as f64).sum();
 
-    let (mut out, mut limits) = (io::stdout(), None);
-    if !args.json || args.compute.profile.is_some() {
-        let mut context = args.compute.context(&model, 1, None)?;
-        limits = measure_limits(context.session());
+    let (mut out, mut limits, mut bandwidth) = (io::stdout(), AllLimits::default(), None);
+    if !args.json || profile.is_on() {
+        let mut context = compute.context(&model, 1)?;
+        limits = AllLimits::measure(context.session(), devices);
+        // Devices take turns, so the times that they need to read their weights add up.
+        let seconds = |device| Some(model.bytes_per_token(device) as f64 / limits.of(device)?.bytes_per_second);
+        bandwidth = devices.iter().map(seconds).sum::<Option<f64>>().map(|seconds| bytes / seconds);
         if !args.json {
-            let (threads, read) = (context.session().threads(), model.bytes_per_token() as f64 / 1e6);
-            writeln!(out, "{} ({}), threads: {threads}", device.name(), device.info().description)?;
-            let bandwidth = limits.map(|limits| format!("; memory gives {:.1} GB/s", limits.bytes_per_second / 1e9));
-            writeln!(out, "A generated token reads {read:.1} MB of weights{}.\n", bandwidth.unwrap_or_default())?;
+            let described = devices.iter().map(|device| format!("{} ({})", device.name(), device.info().description));
+            writeln!(out, "{}, threads: {}", Vec::from_iter(described).join(", "), context.session().threads())?;
+            let gives = bandwidth.map(|bandwidth| format!("; memory gives {:.1} GB/s", bandwidth / 1e9));
+            writeln!(out, "A generated token reads {:.1} MB of weights{}.\n", bytes / 1e6, gives.unwrap_or_default())?;
             writeln!(out, "test       depth    tokens/s     slowest     fastest     GB/s  of bandwidth")?;
         }
     }
 
+    let names = Vec::from_iter(devices.iter().map(Device::name)).join(",");
     for (&depth, &test) in args.depth.iter().flat_map(|depth| tests.iter().map(move |test| (depth, test))) {
-        let mut context = args.compute.context(&model, depth.saturating_add(test.tokens()), args.batch)?;
+        let mut context = compute.context(&model, depth.saturating_add(test.tokens()))?;
         let samples = sample(&args, &mut context, test, depth)?;
         profile.record(&format!("{test} at depth {depth}"), context.session());
 
@@ -117,7 +128,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
         let median = sorted[sorted.len() / 2].midpoint(sorted[(sorted.len() - 1) / 2]);
         if args.json {
             let row = json!({
-                "test": test.to_string(), "depth": depth, "device": device.name(),
+                "test": test.to_string(), "depth": depth, "device": names,
                 "threads": context.session().threads(), "tokens_per_second": median, "samples": samples,
             });
             writeln!(out, "{row}")?;
@@ -126,13 +137,13 @@ pub(crate) fn run(args: Args) -> Result<()> {
         write!(out, "{test:<9} {depth:>6} {median:>11.2} {:>11.2} {:>11.2}", sorted[0], sorted[sorted.len() - 1])?;
         // A prompt shares each read of a weight among its tokens, so bandwidth says little about it.
         if let Test::Generation(_) = test {
-            let read = median * model.bytes_per_token() as f64;
-            let share = limits.map(|limits| format!(" {:>12.0}%", 100.0 * read / limits.bytes_per_second));
+            let read = median * bytes;
+            let share = bandwidth.map(|bandwidth| format!(" {:>12.0}%", 100.0 * read / bandwidth));
             write!(out, " {:>8.1}{}", read / 1e9, share.unwrap_or_default())?;
         }
         writeln!(out)?;
     }
-    profile.finish(limits)
+    profile.finish(&limits)
 }
 
 /// The speed of each timed run. Only their steps are left in the session's profile.

@@ -1,12 +1,13 @@
-//! `tensorite check`: the conformance suite on a device.
+//! `tensorite check`: the conformance suite on each device that is named.
 
-use crate::{Usage, compute::ComputeArgs, progress::Bar};
+use crate::{Usage, compute::DeviceArgs, progress::Bar};
 use anyhow::{Result, ensure};
 use serde_json::json;
 use std::{
     collections::BTreeMap,
     io::{self, Write},
 };
+use tensorite::{Device, Registry};
 use tensorite_conformance::{Options, Outcome, Summary};
 
 #[derive(clap::Args)]
@@ -24,44 +25,59 @@ pub(crate) struct Args {
     json: bool,
 
     #[command(flatten)]
-    compute: ComputeArgs,
+    compute: DeviceArgs,
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
     ensure!(args.compute.profile.is_none(), Usage("check times nothing, so it takes no --profile".into()));
-    let device = args.compute.device()?;
+    let devices = args.compute.devices(&Registry::new())?;
     let mut options = Options::default();
     (options.op, options.quick, options.threads) = (args.op, args.quick, args.compute.threads);
 
     // The bar would tear lines that were printed beside it, so they wait for the end.
+    let (mut lines, mut totals) = (Vec::new(), Summary::default());
+    for device in &devices {
+        if devices.len() > 1 && !args.json {
+            lines.push(format!("{}:", device.name()));
+        }
+        lines.extend(check(device, &options, args.json, &mut totals)?);
+    }
+    let Summary { passed, failed, unsupported, .. } = totals;
+    lines.push(match args.json {
+        true => json!({"passed": passed, "failed": failed, "unsupported": unsupported}).to_string(),
+        false => row("total", totals),
+    });
+    conclude(io::stdout(), &lines, totals, &Vec::from_iter(devices.iter().map(Device::name)).join(", "))
+}
+
+/// One device's lines of the report. Its cases are added to `totals`.
+fn check(device: &Device, options: &Options, json: bool, totals: &mut Summary) -> Result<Vec<String>> {
     let (mut bar, mut done, mut lines) = (None, 0, Vec::new());
-    let mut by_op = BTreeMap::<_, Summary>::new();
-    let totals = tensorite_conformance::run(device.raw(), &options, |case| {
+    let (mut by_op, device, raw) = (BTreeMap::<_, Summary>::new(), device.name(), device.raw());
+    tensorite_conformance::run(raw, options, |case| {
         done += 1;
-        bar.get_or_insert_with(|| Bar::count(format_args!("checking {}", device.name()))).set(done, case.total as u64);
+        bar.get_or_insert_with(|| Bar::count(format_args!("checking {device}"))).set(done, case.total as u64);
         by_op.entry(case.op).or_default().count(&case.outcome);
+        totals.count(&case.outcome);
         let (outcome, reason) = match &case.outcome {
             Outcome::Failed(reason) => ("failed", reason),
             Outcome::Unsupported(reason) => ("unsupported", reason),
             _ => return,
         };
-        lines.push(match args.json {
-            true => json!({"case": case.name, "op": case.op, "outcome": outcome, "reason": reason}).to_string(),
+        lines.push(match json {
+            true => json!({"case": case.name, "op": case.op, "device": device, "outcome": outcome, "reason": reason})
+                .to_string(),
             false => format!("{outcome}: {}: {reason}", case.name),
         });
     })?;
-    drop(bar);
-
-    let Summary { passed, failed, unsupported, .. } = totals;
-    if args.json {
-        lines.push(json!({"passed": passed, "failed": failed, "unsupported": unsupported}).to_string());
-    } else {
-        let row = |name: &str, Summary { passed, failed, unsupported, .. }| {
-            format!("{name:<14} {passed:>5} passed, {failed} failed, {unsupported} unsupported")
-        };
-        lines.extend(by_op.into_iter().chain([("total", totals)]).map(|(name, summary)| row(name, summary)));
+    if !json {
+        lines.extend(by_op.into_iter().map(|(name, summary)| row(name, summary)));
     }
-    conclude(io::stdout(), &lines, totals, device.name())
+    Ok(lines)
+}
+
+fn row(name: &str, Summary { passed, failed, unsupported, .. }: Summary) -> String {
+    format!("{name:<14} {passed:>5} passed, {failed} failed, {unsupported} unsupported")
 }
 
 /// Prints the report, and fails if a case did. A closed pipe must not hide that.

@@ -7,7 +7,7 @@ use std::{
     num::NonZeroUsize,
     path::PathBuf,
 };
-use tensorite_models::{Logits, Model};
+use tensorite_models::Logits;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -31,16 +31,17 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
-    let (output, device, mut profile) = (Output::new(&args.output)?, args.compute.device()?, args.compute.profiler()?);
-    let model = Model::load(&args.model.open()?, &device)?;
+    let (output, (mut compute, mut profile)) = (Output::new(&args.output)?, args.compute.prepare()?);
     let count = args.tokens.len();
-    let mut context = args.compute.context(&model, count, args.batch.or(NonZeroUsize::new(count)))?;
+    compute.set_batch(args.batch.or(NonZeroUsize::new(count)));
+    let model = compute.load(&args.model.open()?, count, Logits::All)?;
+    let mut context = compute.context(&model, count)?;
     let logits = context.feed(&args.tokens, Logits::All)?;
     output.write(|out| write_npy(out, [count, model.config().vocabulary], logits))?;
 
     profile.record("the logits", context.session());
-    let limits = profile.limits(context.session());
-    profile.finish(limits)
+    let limits = profile.limits(context.session(), &compute.used);
+    profile.finish(&limits)
 }
 
 /// NumPy's format, version 1: a magic string, the header's length, a Python dictionary, and the values.

@@ -11,7 +11,7 @@ use std::{
     num::NonZeroUsize,
     path::PathBuf,
 };
-use tensorite_models::{Logits, Model};
+use tensorite_models::Logits;
 use tensorite_text::Tokenizer;
 
 /// How many tokens' logits are held at once. With a large vocabulary, each token's are half a megabyte.
@@ -43,7 +43,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
-    let (text, device, mut profile) = (read_text(&args.file)?, args.compute.device()?, args.compute.profiler()?);
+    let (text, (mut compute, mut profile)) = (read_text(&args.file)?, args.compute.prepare()?);
     let gguf = args.model.open()?;
     let tokenizer = Tokenizer::from_gguf(gguf.metadata())?;
     let mut tokens = Vec::from_iter(tokenizer.start_token());
@@ -52,8 +52,8 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let (count, length) = (tokens.len(), args.ctx_size as usize);
     ensure!(count >= length, "the text has {count} tokens, but one chunk needs {length}: use more text, or lower -c");
     let chunks = (count / length).min(args.chunks.map_or(usize::MAX, NonZeroUsize::get));
-    let model = Model::load(&gguf, &device)?;
-    let (vocabulary, mut context) = (model.config().vocabulary, args.compute.context(&model, length, None)?);
+    let model = compute.load(&gguf, length, Logits::All)?;
+    let (vocabulary, mut context) = (model.config().vocabulary, compute.context(&model, length)?);
     if let Some(id) = tokens.iter().find(|&&id| id as usize >= vocabulary) {
         anyhow::bail!("the tokenizer gives token {id}, but the model has only {vocabulary}");
     }
@@ -86,8 +86,8 @@ pub(crate) fn run(args: Args) -> Result<()> {
     writeln!(io::stdout(), "{line}")?;
 
     profile.record("the chunks", context.session());
-    let limits = profile.limits(context.session());
-    profile.finish(limits)
+    let limits = profile.limits(context.session(), &compute.used);
+    profile.finish(&limits)
 }
 
 /// Minus the logarithm of the target's probability.

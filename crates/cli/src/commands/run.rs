@@ -3,7 +3,7 @@
 use crate::{
     compute::ComputeArgs,
     files::read_text,
-    generate::{Generator, USUAL_LENGTH},
+    generate::{Generator, USUAL_LENGTH, USUAL_REPLY},
     locate::ModelArg,
     progress::note,
 };
@@ -12,7 +12,7 @@ use std::{
     io::{self, BufRead, IsTerminal, Write},
     path::PathBuf,
 };
-use tensorite_models::Model;
+use tensorite_models::{Config, Logits};
 use tensorite_text::{ChatTemplate, Message, Sampler, SamplerOptions, Tokenizer};
 
 /// Linux's terminals silently drop the bytes of a line beyond these.
@@ -99,38 +99,22 @@ impl SamplingArgs {
 
 pub(crate) fn run(args: Args) -> Result<()> {
     // What can be wrong with the arguments is found before a download or a load.
-    let (sampler, device, profile) = (args.sampling.sampler()?, args.compute.device()?, args.compute.profiler()?);
+    let (sampler, (mut compute, profile)) = (args.sampling.sampler()?, args.compute.prepare()?);
     let file = args.file.as_deref().map(read_text).transpose()?;
     let prompt = args.prompt.as_deref().or(file.as_deref().map(without_editor_marks));
 
     let gguf = args.model.open()?;
-    let model = Model::load(&gguf, &device)?;
+    let trained = Config::from_gguf(&gguf)?.trained_context;
     let tokenizer = Tokenizer::from_gguf(gguf.metadata())?;
     let template = if args.raw { None } else { ChatTemplate::from_gguf(gguf.metadata())? };
-    drop(gguf);
 
-    let trained = model.config().trained_context;
-    let longest = args.ctx_size.filter(|&length| length > 0).unwrap_or(trained);
-    if longest > trained {
-        note(format_args!("The model was trained for {trained} tokens, and may lose its way beyond them."));
-    }
-    let length = if args.ctx_size.is_some() { longest } else { longest.min(USUAL_LENGTH) };
-    let mut generator = Generator {
-        compute: &args.compute,
-        tokenizer: &tokenizer,
-        sampler,
-        context: args.compute.context(&model, length, None)?,
-        profile,
-        longest,
-        limit: args.predict.try_into().ok(),
-    };
-
+    // The prompt's length decides the context's, and so how many layers fit on a device.
     let mut messages = Vec::from_iter(args.system.as_deref().map(Message::system));
-    match (template, prompt) {
-        (Some(template), None) => chat(&mut generator, &template, messages)?,
+    let tokens = match (&template, prompt) {
+        (Some(_), None) => Vec::new(),
         (Some(template), Some(prompt)) => {
             messages.push(Message::user(prompt));
-            generator.reply(&template.encode(&tokenizer, &messages)?, true)?;
+            template.encode(&tokenizer, &messages)?
         }
         (None, prompt) => {
             let prompt = prompt.context("the model has no chat template: give it a text to continue, with -p or -f")?;
@@ -138,11 +122,28 @@ pub(crate) fn run(args: Args) -> Result<()> {
             if !args.raw {
                 note("The model has no chat template, so it continues the prompt.");
             }
-            generator.reply(&tokenizer.encode_prompt(prompt)?, false)?;
+            tokenizer.encode_prompt(prompt)?
         }
+    };
+    let longest = args.ctx_size.filter(|&length| length > 0).unwrap_or(trained);
+    if longest > trained {
+        note(format_args!("The model was trained for {trained} tokens, and may lose its way beyond them."));
     }
-    let limits = generator.profile.limits(generator.context.session());
-    generator.profile.finish(limits)
+    let limit = usize::try_from(args.predict).ok();
+    let needed = tokens.len().saturating_add(limit.unwrap_or(USUAL_REPLY));
+    let length = if args.ctx_size.is_some() { longest } else { needed.max(USUAL_LENGTH).min(longest) };
+    let model = compute.load(&gguf, length, Logits::Last)?;
+    drop(gguf);
+
+    let context = compute.context(&model, length)?;
+    let mut generator =
+        Generator { compute: &compute, tokenizer: &tokenizer, sampler, context, profile, longest, limit };
+    match &template {
+        Some(template) if prompt.is_none() => chat(&mut generator, template, messages)?,
+        _ => drop(generator.reply(&tokens, template.is_some())?),
+    }
+    let limits = generator.profile.limits(generator.context.session(), &compute.used);
+    generator.profile.finish(&limits)
 }
 
 /// Editors add a byte order mark and a last line end that the author did not mean as part of the prompt.

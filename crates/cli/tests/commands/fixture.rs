@@ -106,6 +106,16 @@ pub(crate) fn write_gguf(path: &Path, metadata: &Metadata, weights: Weights) {
     write_tensors(path, metadata, &tensors(weights));
 }
 
+/// A [`bare`] model whose layer comes twice.
+pub(crate) fn write_two_layers(path: &Path, weights: Weights) {
+    let (mut metadata, mut tensors) = (bare(), tensors(weights));
+    metadata.insert("llama.block_count", 2u32);
+    for (name, other, shape, values) in tensors.clone().into_iter().filter(|(name, ..)| name.starts_with("blk.0")) {
+        tensors.push((name.replace("blk.0", "blk.1"), other, shape, values));
+    }
+    write_tensors(path, &metadata, &tensors);
+}
+
 /// The two parts of a split model.
 pub(crate) fn write_split_gguf(paths: [&Path; 2], metadata: &Metadata, weights: Weights) {
     let tensors = tensors(weights);

@@ -1,5 +1,5 @@
 use crate::{
-    fixture::{START, VOCABULARY, Weights, bare, base, write_gguf},
+    fixture::{START, VOCABULARY, Weights, bare, base, write_gguf, write_two_layers},
     *,
 };
 
@@ -62,6 +62,31 @@ fn logits_agree_across_batches_and_devices() {
         // The logits are about 1, and attention rounds to f16's three digits.
         assert!(logits.len() == oracle.len() && logits.iter().zip(&oracle).all(|(a, b)| (a - b).abs() < 1e-2));
     }
+}
+
+#[test]
+fn a_model_is_split_over_the_devices_that_are_named() {
+    let sandbox = Sandbox::new();
+    write_two_layers(&sandbox.path("bare"), Weights::Random(2));
+    let oracle = sandbox.logits("bare --tokens 1,2,3 --device reference");
+    let split = sandbox.logits("bare --tokens 1,2,3 --device cpu,reference");
+    assert!(split.len() == oracle.len() && split.iter().zip(&oracle).all(|(a, b)| (a - b).abs() < 1e-2));
+    assert_eq!(sandbox.logits("bare --tokens 1,2,3 --device cpu,reference --tensor-split 0,1"), oracle);
+
+    let bench = |flags: &str| sandbox.succeeds(&format!("bench bare -p 0 -n 2 -r 1 --json {flags}"));
+    let done = bench("--device cpu,reference --profile trace.json");
+    assert_eq!(json(&done.stdout)["device"], "cpu,reference");
+    for said in ["cpu: layer 0, ", "reference: layer 1, ", " bytes from cpu", "GOP/s on cpu"] {
+        assert!(done.stderr.contains(said), "{}", done.stderr);
+    }
+    assert!(String::from_utf8(sandbox.read("trace.json")).unwrap().contains(r#""device":"reference""#));
+    assert_eq!(json(&bench("--device reference --gpu-layers 1").stdout)["device"], "cpu,reference");
+    assert!(!bench("-t 1").stderr.contains("weights") && bench("-v").stderr.contains("cpu: layers 0 to 1, "));
+
+    sandbox.fails("bench bare --device cpu,cpu", 2, "names cpu twice");
+    sandbox.fails("bench bare --tensor-split 1,1", 2, "a share for each device: 1, not 2");
+    sandbox.fails("bench bare --tensor-split 0", 2, "a share above 0");
+    sandbox.fails("bench bare --tensor-split nan", 2, "a share is a number");
 }
 
 #[test]

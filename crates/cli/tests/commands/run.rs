@@ -104,7 +104,7 @@ fn failures_name_their_cause() {
         ("run bare -p hi", 1, "no vocabulary"),
         ("run base", 1, "no chat template"),
         ("run chat -p hi --device abacus", 1, "abacus"),
-        ("run chat -p hi --device cpu,reference", 1, "not supported"),
+        ("run chat -p hi --device cpu,abacus", 1, "abacus"),
         ("run chat -p hi --profile no/such/trace.json", 1, "no/such/trace.json"),
         ("run hf:../escape -p hi", 1, "hf:OWNER/REPO"),
         ("run chat -p hi -f file", 2, "cannot be used with"),

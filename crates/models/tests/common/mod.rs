@@ -18,6 +18,10 @@ pub(crate) struct File {
 impl File {
     /// Two layers of width 64, with four heads that share two key heads. Each family has its own peculiarities.
     pub(crate) fn new(family: &str, matrices: DType) -> Self {
+        Self::with_layers(family, matrices, 2)
+    }
+
+    pub(crate) fn with_layers(family: &str, matrices: DType, layers: usize) -> Self {
         let mut file =
             Self { metadata: Metadata::new(), tensors: BTreeMap::new(), matrices, rng: fastrand::Rng::with_seed(7) };
         let (width, inner, head) = (64, 96, if family.starts_with("qwen3") { 32 } else { 16 });
@@ -25,7 +29,7 @@ impl File {
         file.metadata.insert("general.architecture", family);
         file.metadata.insert(format!("{family}.attention.layer_norm_rms_epsilon"), 1e-5f32);
         for (key, size) in [
-            ("block_count", 2),
+            ("block_count", layers),
             ("context_length", 128),
             ("embedding_length", width),
             (if experts > 0 { "expert_feed_forward_length" } else { "feed_forward_length" }, inner),
@@ -46,7 +50,7 @@ impl File {
         } else {
             file.add("output.weight", &[VOCABULARY, width]);
         }
-        for layer in 0..2 {
+        for layer in 0..layers {
             let mut add = |name: &str, shape: &[usize]| file.add(&format!("blk.{layer}.{name}"), shape);
             add("attn_norm.weight", &[width]);
             add("ffn_norm.weight", &[width]);
@@ -86,12 +90,16 @@ impl File {
     }
 
     pub(crate) fn load(&self, device: &str) -> Result<Model> {
+        self.open(|gguf| Model::load(gguf, &Registry::built_in().device(device)?))
+    }
+
+    pub(crate) fn open<T>(&self, user: impl FnOnce(&Gguf) -> Result<T>) -> Result<T> {
         let folder = tempfile::tempdir()?;
         let path = folder.path().join("model.gguf");
         let mut writer = Writer::create(&path, &self.metadata, self.tensors.iter().map(|(name, (ty, _))| (name, *ty)))?;
         self.tensors.values().try_for_each(|(_, bytes)| writer.write(bytes))?;
         writer.finish()?;
-        Model::load(&Gguf::open(&path)?, &Registry::built_in().device(device)?)
+        user(&Gguf::open(&path)?)
     }
 }
 

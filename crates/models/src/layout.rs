@@ -1,0 +1,117 @@
+//! Which device holds each of a model's tensors. It comes from the file's header, and allocates nothing.
+
+use crate::config::{Config, Family};
+use crate::decoder::LOGITS;
+use crate::rope;
+use crate::weights::{EMBEDDING, Inventory, OUTPUT};
+use std::collections::HashMap;
+use tensorite::{DType, Device, Port, Result, Rope, TensorType, gguf::Gguf};
+
+/// What a file says of its model, checked.
+pub(crate) struct Header<'a> {
+    pub(crate) config: Config,
+    family: &'static Family,
+    rope: Rope,
+    pub(crate) factors: Option<Vec<f32>>,
+    pub(crate) inventory: Inventory<'a>,
+}
+
+impl<'a> Header<'a> {
+    pub(crate) fn read(gguf: &'a Gguf) -> Result<Self> {
+        let family = Family::of(gguf)?;
+        let config = Config::read(gguf, family)?;
+        // The tensors vouch for the sizes, so nothing is allocated by a size before this.
+        let inventory = Inventory::take(gguf, family, &config)?;
+        let (rope, factors) = rope::read(gguf, family, &config)?;
+        Ok(Self { config, family, rope, factors, inventory })
+    }
+}
+
+/// A weight on one device. One that two devices need is there twice, so that no run copies it.
+pub(crate) struct Weight {
+    pub(crate) ty: TensorType,
+    pub(crate) device: Device,
+    /// Its index in the inventory, or `None` for the rope factors.
+    pub(crate) source: Option<usize>,
+}
+
+/// All that building a model's graphs takes.
+pub(crate) struct Layout {
+    pub(crate) config: Config,
+    pub(crate) family: &'static Family,
+    pub(crate) rope: Rope,
+    /// Those of a session: the devices with layers in the layers' order, then those to fall back on.
+    pub(crate) devices: Vec<Device>,
+    /// The device of each layer and its cache.
+    pub(crate) layers: Vec<Device>,
+    /// By their names in a graph, which are mostly those in the file.
+    pub(crate) weights: HashMap<String, Weight>,
+}
+
+impl Layout {
+    /// Gives each device that many consecutive layers. The embedding goes with the first layer and the head with the
+    /// last, but a weight in `moved` goes where that says.
+    pub(crate) fn new(header: &Header, counts: &[(Device, usize)], moved: &HashMap<String, Device>) -> Result<Self> {
+        let layers: Vec<_> = counts.iter().flat_map(|(device, count)| vec![device.clone(); *count]).collect();
+        let (first, last) = (&layers[0], &layers[layers.len() - 1]);
+        let weight = |name: String, ty, device: &Device, source| {
+            let device = moved.get(&name).unwrap_or(device).clone();
+            (name, Weight { ty, device, source })
+        };
+        let mut weights = HashMap::new();
+        for (index, (tensor, ty)) in header.inventory.tensors().iter().enumerate() {
+            let outside = if tensor.name().starts_with(EMBEDDING) { first } else { last };
+            let device = layer_of(tensor.name()).map_or(outside, |layer| &layers[layer]);
+            weights.extend([weight(tensor.name().to_owned(), *ty, device, Some(index))]);
+        }
+        let embedding = &weights[&format!("{EMBEDDING}.weight")];
+        let (name, head) = weight(format!("{OUTPUT}.weight"), embedding.ty, last, embedding.source);
+        if head.device != embedding.device {
+            weights.entry(name).or_insert(head);
+        }
+        if let Some(factors) = &header.factors {
+            let ty = TensorType::new(DType::F32, &[factors.len()])?;
+            weights.extend(layers.iter().map(|device| weight(factors_on(device), ty, device, None)));
+        }
+
+        let mut devices = counts.to_vec();
+        devices.sort_by_key(|&(_, count)| count == 0);
+        let devices = devices.into_iter().map(|(device, _)| device).collect();
+        Ok(Self { config: header.config.clone(), family: header.family, rope: header.rope, devices, layers, weights })
+    }
+
+    /// Where a graph's port lies. Tokens and positions have no place: they are copied to where they are needed.
+    pub(crate) fn place(&self, port: &Port) -> Option<Device> {
+        match self.weights.get(&port.name) {
+            Some(weight) => Some(weight.device.clone()),
+            None if port.name == LOGITS => Some(self.head().clone()),
+            None => layer_of(&port.name).map(|layer| self.layers[layer].clone()),
+        }
+    }
+
+    /// The device of the output matrix, and so of the logits.
+    pub(crate) fn head(&self) -> &Device {
+        let weight = |module| self.weights.get(&format!("{module}.weight"));
+        &weight(OUTPUT).or_else(|| weight(EMBEDDING)).expect("every model has an embedding").device
+    }
+
+    /// The bytes of each layer's weights.
+    pub(crate) fn layer_bytes(&self) -> Result<Vec<u64>> {
+        let mut bytes = vec![0; self.layers.len()];
+        for (name, weight) in &self.weights {
+            if let Some(layer) = layer_of(name) {
+                bytes[layer] += weight.ty.bytes()? as u64;
+            }
+        }
+        Ok(bytes)
+    }
+}
+
+/// The name of the rope factors that the layers on a device use.
+pub(crate) fn factors_on(device: &Device) -> String {
+    format!("{}@{}", rope::FACTORS, device.name())
+}
+
+fn layer_of(name: &str) -> Option<usize> {
+    name.strip_prefix("blk.")?.split_once('.')?.0.parse().ok()
+}

@@ -1,0 +1,222 @@
+//! Spreading a model over devices.
+
+mod common;
+
+use common::{File, VOCABULARY, says};
+use tensorite::{DType, DeviceKind, ErrorKind, Op, Registry, Result};
+use tensorite_faulty::{FaultyBackend, FaultyDevice};
+use tensorite_models::{Context, ContextOptions, Logits, Model, Part, Placement, PlacementOptions};
+
+const LAYERS: usize = 8;
+const TOKENS: [u32; 7] = [3, 41, 0, 17, 17, 49, 8];
+const AMPLE: u64 = 1 << 30;
+
+/// Made-up devices, which all give the reference's bits. One whose name is `cpu` is of that kind, and others are GPUs.
+struct Machine {
+    faulty: Vec<FaultyDevice>,
+    registry: Registry,
+}
+
+fn machine(devices: &[(&str, u64)]) -> Machine {
+    let kind = |name| if name == "cpu" { DeviceKind::Cpu } else { DeviceKind::Gpu };
+    let faulty: Vec<_> = devices.iter().map(|&(name, bytes)| FaultyDevice::new(name, kind(name), bytes)).collect();
+    let mut registry = Registry::empty();
+    registry.register(FaultyBackend(faulty.clone()));
+    Machine { faulty, registry }
+}
+
+fn options(registry: &Registry, names: &[&str]) -> PlacementOptions {
+    let mut options = PlacementOptions::default();
+    options.devices = names.iter().map(|name| registry.device(name).unwrap()).collect();
+    (options.context.length, options.context.batch, options.logits) = (32, 6, Logits::All);
+    options
+}
+
+fn file(family: &str) -> File {
+    File::with_layers(family, DType::F32, LAYERS)
+}
+
+fn parts(file: &File, registry: &Registry, options: &PlacementOptions) -> Result<Vec<Part>> {
+    file.open(|gguf| Ok(Placement::new(gguf, registry, options)?.parts().to_vec()))
+}
+
+/// Such as `a 0..2, b 2..8`.
+fn layers(parts: &[Part]) -> String {
+    Vec::from_iter(parts.iter().map(|part| format!("{} {:?}", part.device.name(), part.layers))).join(", ")
+}
+
+/// A context that has read a full batch and a single token, and their logits.
+fn feed(model: &Model, options: &ContextOptions) -> Result<(Context, Vec<f32>)> {
+    let mut context = Context::new(model, options)?;
+    let logits = context.feed(&TOKENS, Logits::All)?.to_vec();
+    Ok((context, logits))
+}
+
+/// Loads and runs a model, and checks that it gives the logits of one device.
+fn run(file: &File, registry: &Registry, options: &PlacementOptions) -> Result<Context> {
+    let model = file.open(|gguf| Placement::new(gguf, registry, options)?.load())?;
+    let (context, logits) = feed(&model, &options.context)?;
+    assert!(logits.len() == TOKENS.len() * VOCABULARY && logits == feed(&file.load("reference")?, &options.context)?.1);
+    Ok(context)
+}
+
+/// The bytes that each device receives while one token is generated.
+fn received_for_a_token(machine: &Machine, context: &mut Context) -> Result<Vec<usize>> {
+    let before: Vec<_> = machine.faulty.iter().map(FaultyDevice::counts).collect();
+    context.feed(&[1], Logits::Last)?;
+    let after = machine.faulty.iter().map(FaultyDevice::counts).zip(before);
+    Ok(after.map(|(after, before)| after.received - before.received).collect())
+}
+
+#[test]
+fn layers_follow_free_memory_and_a_token_sends_only_its_state_and_position() -> Result<()> {
+    for family in ["llama", "qwen2", "qwen3moe"] {
+        let machine = machine(&[("a", AMPLE), ("b", 2 * AMPLE), ("c", AMPLE), ("cpu", AMPLE)]);
+        let (file, options) = (file(family), options(&machine.registry, &["a", "b", "c"]));
+        let parts = parts(&file, &machine.registry, &options)?;
+        assert_eq!(layers(&parts), "a 0..2, b 2..6, c 6..8");
+        assert!(machine.faulty.iter().all(|device| device.counts().allocations == 0));
+
+        let mut context = run(&file, &machine.registry, &options)?;
+        for (part, device) in parts.iter().zip(&machine.faulty) {
+            let held = device.counts().held;
+            assert!((held..held + 4 * VOCABULARY as u64 + 1).contains(&part.total()), "{family}: {held}, {part:?}");
+        }
+        assert_eq!(received_for_a_token(&machine, &mut context)?, [4 + 4, 4 * 64 + 4, 4 * 64 + 4, 0], "{family}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_gpu_takes_what_fits_and_the_cpu_the_rest() -> Result<()> {
+    let file = file("llama");
+    let roomy = machine(&[("gpu", AMPLE), ("cpu", AMPLE)]);
+    let mut options = options(&roomy.registry, &[]);
+    assert_eq!(layers(&parts(&file, &roomy.registry, &options)?), "gpu 0..8");
+    for count in 1..=LAYERS {
+        options.gpu_layers = Some(count);
+        let needed = parts(&file, &roomy.registry, &options)?.pop().unwrap().total();
+        options.gpu_layers = None;
+        // A twentieth stays free.
+        for (capacity, expected) in [(needed * 20 / 19 + 1, count), (needed, count - 1)] {
+            let tight = machine(&[("gpu", capacity), ("cpu", AMPLE)]);
+            let parts = parts(&file, &tight.registry, &options)?;
+            let on_gpu = parts.iter().find(|part| part.device.name() == "gpu").map(|part| part.layers.clone());
+            assert_eq!(on_gpu, (expected > 0).then_some(LAYERS - expected..LAYERS));
+            run(&file, &tight.registry, &options)?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn gpus_fill_up_before_the_cpu_is_used() -> Result<()> {
+    let machine = machine(&[("a", 330_000), ("b", 480_000), ("cpu", AMPLE)]);
+    let (file, options) = (file("llama"), options(&machine.registry, &["a", "b"]));
+    assert_eq!(layers(&parts(&file, &machine.registry, &options)?), "cpu 0..3, a 3..5, b 5..8");
+    run(&file, &machine.registry, &options).map(drop)
+}
+
+#[test]
+fn what_cannot_fit_is_refused_with_its_sizes_except_on_the_cpu() -> Result<()> {
+    let (file, alone) = (file("llama"), machine(&[("gpu", 500_000)]));
+    let error = parts(&file, &alone.registry, &options(&alone.registry, &[])).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::OutOfMemory);
+    says::<()>(Err(error.clone()), "32 tokens: gpu: layers 0 to 7, 1.0 MB (weights 1.0 MB, cache 32.8 kB, working ");
+    says::<()>(Err(error), "of 500.0 kB free");
+
+    let machine = machine(&[("gpu", 500_000), ("cpu", 1000)]);
+    let mut options = options(&machine.registry, &["cpu"]);
+    assert_eq!(layers(&parts(&file, &machine.registry, &options)?), "cpu 0..8");
+    options.devices.push(machine.registry.device("gpu")?);
+    options.shares = Some(vec![1.0, 3.0]);
+    says(parts(&file, &machine.registry, &options), "gpu: layers 2 to 7");
+    Ok(())
+}
+
+#[test]
+fn shares_and_a_number_of_layers_override_the_memory() -> Result<()> {
+    let (file, machine) = (file("llama"), machine(&[("a", AMPLE), ("b", AMPLE), ("cpu", AMPLE)]));
+    let with = |shares: Option<&[f64]>, gpu_layers| {
+        let mut options = options(&machine.registry, &["b", "a"]);
+        (options.shares, options.gpu_layers) = (shares.map(Vec::from), gpu_layers);
+        parts(&file, &machine.registry, &options).map(|parts| layers(&parts))
+    };
+    assert_eq!(with(Some(&[3.0, 1.0]), None)?, "b 0..6, a 6..8");
+    assert_eq!(with(Some(&[0.0, 1.0]), Some(99))?, "a 0..8");
+    assert_eq!(with(Some(&[3.0, 1.0]), Some(4))?, "cpu 0..4, b 4..7, a 7..8");
+    assert_eq!(with(None, Some(0))?, "cpu 0..8");
+    says(with(Some(&[1.0]), None), "one share for each device: 2, not 1");
+    for shares in [[0.0, 0.0], [-1.0, 2.0], [f64::NAN, 1.0], [f64::MAX, f64::MAX]] {
+        says(with(Some(&shares), None), "must be finite");
+    }
+
+    let alone = self::machine(&[("gpu", AMPLE)]);
+    let mut options = options(&alone.registry, &[]);
+    options.gpu_layers = Some(5);
+    says(parts(&file, &alone.registry, &options), "no CPU device for 3 of the 8 layers");
+    Ok(())
+}
+
+#[test]
+fn the_weights_of_a_lacking_op_are_loaded_where_it_runs() -> Result<()> {
+    let (file, machine) = (file("llama"), machine(&[("gpu", AMPLE), ("cpu", AMPLE)]));
+    machine.faulty[0].refuse(|instruction| instruction.op == Op::GetRows);
+    let options = options(&machine.registry, &[]);
+    file.open(|gguf| {
+        let placement = Placement::new(gguf, &machine.registry, &options)?;
+        assert_eq!(layers(placement.parts()), "cpu 0..0, gpu 0..8");
+        let [fallback] = placement.fallbacks() else { panic!("{:?}", placement.fallbacks()) };
+        assert_eq!((fallback.op, fallback.to.name()), (Op::GetRows, "cpu"));
+        Ok(())
+    })?;
+    let mut context = run(&file, &machine.registry, &options)?;
+    assert_eq!(received_for_a_token(&machine, &mut context)?, [4 + 4 + 4 * 64, 4]);
+    Ok(())
+}
+
+#[test]
+fn any_op_may_be_lacking() -> Result<()> {
+    let file = File::new("qwen3moe", DType::Q8_0);
+    for op in ["matmul", "expert_matmul", "rms_norm", "mul", "add", "rope", "set_rows", "attention", "top_k"] {
+        let machine = machine(&[("gpu", AMPLE), ("cpu", AMPLE)]);
+        machine.faulty[0].refuse(move |instruction| instruction.op.name() == op);
+        run(&file, &machine.registry, &options(&machine.registry, &[]))?;
+        assert!(machine.faulty.iter().all(|device| device.counts().runs > 0), "{op}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_failing_device_leaves_the_sequence_as_it_was() -> Result<()> {
+    let (file, machine) = (file("llama"), machine(&[("a", AMPLE), ("b", AMPLE)]));
+    let mut context = run(&file, &machine.registry, &options(&machine.registry, &["a", "b"]))?;
+    let expected = context.feed(&[5], Logits::Last)?.to_vec();
+    context.truncate(TOKENS.len());
+
+    machine.faulty[0].fail_allocations_after(Some(0));
+    says(context.feed(&[1, 2], Logits::Last), "a: cannot allocate");
+    assert_eq!(context.feed(&[5], Logits::Last)?, expected);
+    machine.faulty[1].lose_after(0);
+    says(context.feed(&[1], Logits::Last), "b: the device is lost");
+    assert_eq!(context.tokens().len(), TOKENS.len() + 1);
+    Ok(())
+}
+
+#[test]
+fn the_cpu_and_the_reference_share_evenly_and_the_cpu_still_fuses() -> Result<()> {
+    let (file, registry) = (file("llama"), Registry::built_in());
+    for (names, split) in
+        [(["cpu", "reference"], "cpu 0..4, reference 4..8"), (["reference", "cpu"], "reference 0..4, cpu 4..8")]
+    {
+        let mut options = options(&registry, &names);
+        options.context.stream.profile = true;
+        assert_eq!(layers(&parts(&file, &registry, &options)?), split);
+        let model = file.open(|gguf| Placement::new(gguf, &registry, &options)?.load())?;
+        let profile = feed(&model, &options.context)?.0.session().take_profile();
+        let on_cpu = profile.iter().filter(|step| step.run == 1 && step.device.name() == "cpu");
+        let (copies, steps): (Vec<_>, Vec<_>) = on_cpu.partition(|step| step.info.label.contains("bytes from"));
+        assert_eq!((copies.len(), steps.len()), (if names[0] == "cpu" { 0 } else { 2 }, 4 * 5 + 1), "{steps:#?}");
+    }
+    Ok(())
+}
