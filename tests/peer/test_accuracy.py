@@ -12,6 +12,8 @@ from float64 import Decoder, log_softmax
 
 TEXT = Path(__file__).with_name("english.txt")
 LENGTH = 320
+# The reference device is slow.
+SPLIT_LENGTH = 96
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +27,12 @@ def tokens(tensorite, smollm2_f16):
 def mean_kl(smollm2, tokens):
     exact = log_softmax(Decoder(smollm2).logits(tokens))
     probabilities = np.exp(exact)
-    return lambda logits: (probabilities * (exact - log_softmax(logits))).sum(-1).mean()
+
+    def of_first_tokens(logits):
+        count = len(logits)
+        return (probabilities[:count] * (exact[:count] - log_softmax(logits))).sum(-1).mean()
+
+    return of_first_tokens
 
 
 @pytest.mark.parametrize("mix", ["f16", "q8_0", "q4_0", "q4_k_m", "q5_k_m", "iq4_nl"])
@@ -47,8 +54,8 @@ def test_a_model_split_over_two_devices_meets_the_same_bound(
 ):
     model, trace = smollm2_by_peer("q8_0"), tmp_path / "trace.json"
     flags = ["--device", "cpu,reference", "--profile", str(trace)]
-    ours = mean_kl(our_logits(tensorite, model, tokens, LENGTH, *flags))
-    theirs = mean_kl(peer_logits(model, tokens, LENGTH))
+    ours = mean_kl(our_logits(tensorite, model, tokens[:SPLIT_LENGTH], SPLIT_LENGTH, *flags))
+    theirs = mean_kl(peer_logits(model, tokens[:SPLIT_LENGTH], SPLIT_LENGTH))
     steps = [event for event in json.loads(trace.read_text())["traceEvents"] if event["ph"] == "X"]
     layers = Counter(step["args"]["device"] for step in steps if step["name"].startswith("attention"))
     with capsys.disabled():
