@@ -86,8 +86,9 @@ impl Context {
         options.check()?;
         let (&ContextOptions { length, batch, .. }, config, layout) = (options, model.config(), &model.layout);
         let mut cache = HashMap::new();
-        for (layer, device) in layout.layers.iter().enumerate() {
+        for layer in 0..config.layers {
             for (name, ty) in decoder::cache(config, layer, length)? {
+                let device = layout.holder(&name).expect("a cache belongs to a layer");
                 let tensor = Tensor::zeros(device, ty.dtype, &ty.shape);
                 cache.insert(name, tensor.map_err(|error| error.context(format_args!("a cache of {length} tokens")))?);
             }

@@ -42,15 +42,17 @@ pub(crate) struct Layout {
     pub(crate) rope: Rope,
     /// Those of a session: the devices with layers in the layers' order, then those to fall back on.
     pub(crate) devices: Vec<Device>,
-    /// The device of each layer and its cache.
+    /// The device of each layer.
     pub(crate) layers: Vec<Device>,
     /// By their names in a graph, which are mostly those in the file.
     pub(crate) weights: HashMap<String, Weight>,
+    /// The weights and caches that lie apart from their layers, with the ops that those layers' devices lack.
+    moved: HashMap<String, Device>,
 }
 
 impl Layout {
     /// Gives each device that many consecutive layers. The embedding goes with the first layer and the head with the
-    /// last, but a weight in `moved` goes where that says.
+    /// last, but a tensor in `moved` goes where that says.
     pub(crate) fn new(header: &Header, counts: &[(Device, usize)], moved: &HashMap<String, Device>) -> Result<Self> {
         let layers: Vec<_> = counts.iter().flat_map(|(device, count)| vec![device.clone(); *count]).collect();
         let (first, last) = (&layers[0], &layers[layers.len() - 1]);
@@ -77,16 +79,19 @@ impl Layout {
         let mut devices = counts.to_vec();
         devices.sort_by_key(|&(_, count)| count == 0);
         let devices = devices.into_iter().map(|(device, _)| device).collect();
-        Ok(Self { config: header.config.clone(), family: header.family, rope: header.rope, devices, layers, weights })
+        let (config, moved) = (header.config.clone(), moved.clone());
+        Ok(Self { config, family: header.family, rope: header.rope, devices, layers, weights, moved })
     }
 
     /// Where a graph's port lies. Tokens and positions have no place: they are copied to where they are needed.
     pub(crate) fn place(&self, port: &Port) -> Option<Device> {
-        match self.weights.get(&port.name) {
-            Some(weight) => Some(weight.device.clone()),
-            None if port.name == LOGITS => Some(self.head().clone()),
-            None => layer_of(&port.name).map(|layer| self.layers[layer].clone()),
-        }
+        if port.name == LOGITS { Some(self.head()) } else { self.holder(&port.name) }.cloned()
+    }
+
+    /// The device of the weight or cache of this name, if it is one.
+    pub(crate) fn holder(&self, name: &str) -> Option<&Device> {
+        let weight = self.weights.get(name).map(|weight| &weight.device);
+        weight.or_else(|| self.moved.get(name)).or_else(|| Some(&self.layers[layer_of(name)?]))
     }
 
     /// The device of the output matrix, and so of the logits.

@@ -143,8 +143,8 @@ impl<'a> Placement<'a> {
         &self.trial.parts
     }
 
-    /// Each kind of op, in a single token or a full batch, that its layer's device lacks. The weights of one that
-    /// single tokens need are loaded on the device that runs it.
+    /// Each kind of op, in a single token or a full batch, that its layer's device lacks. If single tokens need it,
+    /// its weights and cache lie on the device that runs it.
     pub fn fallbacks(&self) -> &[Fallback] {
         &self.trial.fallbacks
     }
@@ -179,12 +179,12 @@ impl Trial {
             session.estimate(&decoder::build(layout, *length, tokens, logits)?, |port| layout.place(port))
         };
 
-        // A weight that an op must fetch would be copied for every token, so it moves to the op, once.
+        // A weight or cache that an op must fetch would be copied for every token, so it moves to the op, once.
         let single = loop {
             let single = estimate(&layout, 1, Logits::Last)?;
             let before = moved.len();
             for fallback in &single.fallbacks {
-                for name in fallback.ports.iter().filter(|&name| layout.weights.contains_key(name)) {
+                for name in fallback.ports.iter().filter(|&name| layout.holder(name).is_some()) {
                     moved.entry(name.clone()).or_insert(fallback.to.clone());
                 }
             }

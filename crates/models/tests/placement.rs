@@ -176,14 +176,36 @@ fn the_weights_of_a_lacking_op_are_loaded_where_it_runs() -> Result<()> {
 }
 
 #[test]
-fn any_op_may_be_lacking() -> Result<()> {
+fn any_op_may_be_lacking_and_no_token_copies_a_weight_or_a_cache() -> Result<()> {
     let file = File::new("qwen3moe", DType::Q8_0);
     for op in ["matmul", "expert_matmul", "rms_norm", "mul", "add", "rope", "set_rows", "attention", "top_k"] {
         let machine = machine(&[("gpu", AMPLE), ("cpu", AMPLE)]);
         machine.faulty[0].refuse(move |instruction| instruction.op.name() == op);
-        run(&file, &machine.registry, &options(&machine.registry, &[]))?;
-        assert!(machine.faulty.iter().all(|device| device.counts().runs > 0), "{op}");
+        let mut options = options(&machine.registry, &[]);
+        options.context.length = 1024;
+        let received = received_for_a_token(&machine, &mut run(&file, &machine.registry, &options)?)?;
+        // The smallest of the large weights has 4,352 bytes, in each of two layers.
+        assert!(received.iter().all(|bytes| (1..2 * 4352).contains(bytes)), "{op}: {received:?}");
     }
+    Ok(())
+}
+
+#[test]
+fn the_real_cpu_runs_what_a_gpu_lacks() -> Result<()> {
+    let file = File::new("llama", DType::F32);
+    // Products that only batches need leave their weights on the GPU, so those pass through the CPU's staging buffer.
+    let gpu = FaultyDevice::new("gpu", DeviceKind::Gpu, AMPLE);
+    gpu.refuse(|instruction| instruction.op == Op::MatMul && instruction.output.shape[0] > 1);
+    let mut registry = Registry::built_in();
+    registry.register(FaultyBackend(vec![gpu]));
+    let options = options(&registry, &[]);
+    let parts = parts(&file, &registry, &options)?;
+    assert_eq!((&*layers(&parts), parts[0].weights), ("cpu 0..0, gpu 0..2", 0));
+
+    let (_, found) = feed(&file.open(|gguf| Placement::new(gguf, &registry, &options)?.load())?, &options.context)?;
+    let (_, expected) = feed(&file.load("reference")?, &options.context)?;
+    // The logits are about 1, and sums in another order can round a cached value to the next `f16`.
+    assert!(found.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 1e-2));
     Ok(())
 }
 
