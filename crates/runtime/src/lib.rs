@@ -6,6 +6,8 @@
 #![deny(unsafe_code)]
 
 mod device;
+#[allow(unsafe_code, reason = "loading a plug-in runs its code")]
+mod discovery;
 mod executable;
 mod info;
 mod partition;

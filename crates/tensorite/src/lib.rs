@@ -66,7 +66,9 @@ pub struct Registry(tensorite_runtime::Registry);
 impl Registry {
     /// The built-in back ends, and the plug-ins that [`discover`](tensorite_runtime::Registry::discover) finds.
     pub fn new() -> Self {
-        Self::built_in()
+        let mut registry = Self::built_in();
+        registry.discover();
+        registry
     }
 
     /// The built-in back ends alone. It opens no library.
