@@ -50,7 +50,7 @@ fn check<'a>(data: impl ReadRef<'a>, len: u64) -> Result<Vec<String>> {
         let built_for = format!("{:?}", file.architecture()).to_lowercase();
         return Err(Error::unsupported(format!("it is built for {built_for}, and this process is {ARCH}")));
     }
-    if file.kind() != ObjectKind::Dynamic {
+    if matches!(file.kind(), ObjectKind::Executable | ObjectKind::Relocatable) {
         return Err(Error::malformed("it is a program or an object file, not a shared library"));
     }
     let ranges = file.segments().map(|segment| segment.file_range()).filter(|&(_, size)| size > 0);

@@ -21,6 +21,8 @@ mod host;
 mod inspect;
 mod library;
 mod log;
+#[cfg(test)]
+mod tests;
 
 pub use host::Plugin;
 
@@ -30,3 +32,8 @@ pub mod __private {
     pub use crate::export::{Export, table};
     pub use tensorite_base::Backend;
 }
+
+/// Compiles the Rust in the guide.
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/backends.md")]
+struct Guide;

@@ -69,13 +69,14 @@ unsafe fn open(path: &Path, needed: &[String]) -> Result<Library> {
     let flags = LOAD_LIBRARY_SEARCH_DLL_LOAD_DIR | LOAD_LIBRARY_SEARCH_DEFAULT_DIRS;
     // SAFETY: by the caller of `entry`.
     unsafe { windows::Library::load_with_flags(path, flags) }.map(Library::from).map_err(|error| {
-        // Windows does not say which library is missing, so look for each one that the plug-in itself names.
-        let as_data = windows::LOAD_LIBRARY_AS_DATAFILE | LOAD_LIBRARY_SEARCH_DEFAULT_DIRS;
-        // SAFETY: no code runs in a library that is loaded as data.
-        let in_system = |name: &String| unsafe { windows::Library::load_with_flags(name, as_data) }.is_ok();
-        match needed.iter().find(|name| !path.with_file_name(name).exists() && !in_system(name)) {
+        // Windows says that a module was not found, and not which. So look for each one that the plug-in names.
+        let reason = reason(&error);
+        let mut suspects = needed.iter().filter(|_| reason.ends_with("(os error 126)"));
+        // SAFETY: loading the plug-in would have run these libraries too, and they stay as it would.
+        let load = |name| unsafe { windows::Library::load_with_flags(name, LOAD_LIBRARY_SEARCH_DEFAULT_DIRS) };
+        match suspects.find(|&name| !path.with_file_name(name).exists() && load(name).map(ManuallyDrop::new).is_err()) {
             Some(library) => missing(library),
-            None => Error::unsupported(format!("the system cannot load it: {}", reason(&error))),
+            None => Error::unsupported(format!("the system cannot load it: {reason}")),
         }
     })
 }

@@ -1,4 +1,4 @@
-//! Carries a plug-in's log to the host. A library has its own copy of `tracing`, which the host's subscriber never sees.
+//! Carries a plug-in's log to the host. A library has its own copy of `tracing`, out of the host's sight.
 
 use crate::abi::{Host, c_string, string};
 use std::ffi::c_char;

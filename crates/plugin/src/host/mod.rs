@@ -8,7 +8,7 @@ mod buffer;
 mod device;
 mod stream;
 
-use crate::abi::{Handle, Table};
+use crate::abi::{self, Handle, Table};
 use crate::{library, log};
 use answers::ask;
 use device::PluginDevice;
@@ -21,7 +21,8 @@ use tensorite_base::{Backend, Device, Error, ExtraFunction, Guid, Result};
 /// because its threads, thread-local destructors and exit handlers may run at any later time.
 ///
 /// A buffer serves only the device that allocated it, and a plan only the stream that compiled it. Each call of
-/// [`devices`](Backend::devices) gives new devices.
+/// [`devices`](Backend::devices) gives new devices. A run holds its stream and its buffers, so its interrupt must not
+/// use those buffers or drop that stream's plans.
 #[derive(Clone)]
 pub struct Plugin(Arc<OpenBackend>);
 
@@ -44,7 +45,7 @@ impl Plugin {
     /// rules of `tensorite_backend.h`. It must not be rewritten in place while the process lives.
     pub unsafe fn load(path: &Path) -> Result<Self> {
         // SAFETY: by the caller.
-        unsafe { Self::open(library::entry(path)?(crate::abi::VERSION)) }
+        unsafe { Self::open(library::entry(path)?(abi::VERSION)) }
     }
 
     /// # Safety
