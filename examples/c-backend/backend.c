@@ -1,7 +1,5 @@
 /* A whole Tensorite back end in C99: f32 copies, arithmetic and products in plain loops, with any strides.
- *
- *     cc -std=c99 -O2 -shared -fPIC -I include examples/c-backend/backend.c -lm -o libtensorite_example.so
- *     TENSORITE_BACKEND_PATH=$PWD/libtensorite_example.so tensorite check --device example
+ * docs/backends.md says how to build and check it.
  *
  * The host checks programs, ranges and bindings, and keeps conflicting calls apart, so none of that is here. */
 

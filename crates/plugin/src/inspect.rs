@@ -54,7 +54,8 @@ fn check<'a>(data: impl ReadRef<'a>, len: u64) -> Result<Vec<String>> {
         return Err(Error::malformed("it is a program or an object file, not a shared library"));
     }
     let ranges = file.segments().map(|segment| segment.file_range()).filter(|&(_, size)| size > 0);
-    let end = ranges.map(|(offset, size)| offset.saturating_add(size)).max().unwrap_or(0);
+    let end = ranges.map(|(offset, size)| offset.saturating_add(size)).max();
+    let end = end.ok_or_else(|| damaged("it has no segments"))?;
     if end > len {
         return Err(damaged(format!("it has {len} bytes, and its headers claim {end}")));
     }
