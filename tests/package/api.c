@@ -84,8 +84,8 @@ static void loading(void) {
 static void fail_while_exiting(void) { assert(tensorite_registry_new(0, NULL) && tensorite_last_error()); }
 
 int main(int argc, char **argv) {
-    tensorite_registry *registry;
-    tensorite_device *built_in, *reference, *loaded;
+    static tensorite_registry *registry;
+    static tensorite_device *built_in, *reference, *loaded;
     assert(argc == 2 && !*tensorite_last_error());
     OK(tensorite_registry_new(TENSORITE_REGISTRY_BUILT_IN, &registry));
     OK(tensorite_registry_best_device(registry, &built_in));
@@ -106,7 +106,7 @@ int main(int argc, char **argv) {
     OK(tensorite_device_memory(loaded, &free_bytes, &total_bytes));
     assert(*text && 0 < free_bytes && free_bytes <= total_bytes);
 
-    /* The program ends with its devices open. */
+    /* The program ends with its devices open. They are static, so that the sanitizer sees no leak. */
     atexit(fail_while_exiting);
     puts(tensorite_version());
     return 0;

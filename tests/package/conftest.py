@@ -1,7 +1,7 @@
 """Fixtures for the checks of the package, on Linux.
 
 `DIST` names the folder that `cargo xtask dist` wrote, with the archive beside it. `TENSORITE_WITHOUT_CPU` may name the
-command as built with `--no-default-features`. The checks need `cc`, `pkg-config`, `readelf`, and Python's `gguf`.
+command as built with `--no-default-features`. The checks need GCC, binutils, `pkg-config`, and Python's `gguf`.
 """
 
 import os

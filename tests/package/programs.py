@@ -24,10 +24,10 @@ def build_toy(package: Path, library: Path, name: str, *flags: object) -> Path:
     return library
 
 
-def build_client(package: Path, source: str, program: Path) -> Path:
+def build_client(package: Path, source: str, program: Path, *options: str) -> Path:
     """A C program, built as the manual says."""
     flags = run("pkg-config", "--cflags", "--libs", "tensorite", PKG_CONFIG_PATH=package / "lib/pkgconfig")
     # pkg-config escapes every byte of a letter, so the words are split as bytes.
     words = [os.fsdecode(word.encode("latin-1")) for word in shlex.split(os.fsencode(flags).decode("latin-1"))]
-    run("cc", "-std=c99", "-Wall", "-Wextra", "-Werror", "-pedantic", HERE / source, "-o", program, *words)
+    run("cc", "-std=c99", "-Wall", "-Wextra", "-Werror", "-pedantic", HERE / source, "-o", program, *words, *options)
     return program

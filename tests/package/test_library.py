@@ -56,7 +56,7 @@ def test_a_library_opened_by_a_relative_path_does_not_follow_the_current_folder(
 
 
 def test_the_c_api_keeps_its_promises(package, tmp_path):
-    program = build_client(package, "api.c", tmp_path / "api")
+    program = build_client(package, "api.c", tmp_path / "api", "-fsanitize=address")
     (tmp_path / "toys").mkdir()
     build_toy(package, tmp_path / "toys/toy.so", "toy")
     (tmp_path / "toys/text.so").write_text("no library")

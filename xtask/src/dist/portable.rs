@@ -1,7 +1,7 @@
 //! Refusing to build a package that only some processors can run.
 
 use crate::output_of;
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 use std::{env, process::Command};
 
 const ADVICE: &str = "the package chooses its instruction set at run time, and must start on every processor";
@@ -9,16 +9,14 @@ const ADVICE: &str = "the package chooses its instruction set at run time, and m
 pub(super) fn check() -> Result<()> {
     let mut rustc = Command::new(env::var_os("RUSTC").unwrap_or("rustc".into()));
     let baseline = output_of(rustc.args(["--print", "cfg", "--target", env!("XTASK_TARGET")]))?;
-    let extra = beyond(&baseline, env!("XTASK_FEATURES")).join(", ");
-    ensure!(
-        extra.is_empty(),
-        "{ADVICE}: remove target-cpu and target-feature from RUSTFLAGS and cargo's configuration, which assume {extra}"
-    );
+    if let Some(feature) = beyond(&baseline, env!("XTASK_FEATURES")).first() {
+        bail!("{ADVICE}: remove the target-cpu or target-feature that needs {feature} from RUSTFLAGS or config.toml");
+    }
     // Some dependencies compile C.
     for (name, flags) in env::vars_os() {
         let (name, flags) = (name.to_string_lossy(), flags.to_string_lossy());
         if let Some(flag) = flags.split_whitespace().find(|flag| name.contains("CFLAGS") && names_processor(flag)) {
-            anyhow::bail!("{ADVICE}: remove {flag} from {name}");
+            bail!("{ADVICE}: remove {flag} from {name}");
         }
     }
     Ok(())
