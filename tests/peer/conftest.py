@@ -1,6 +1,6 @@
 """Fixtures for the checks against llama.cpp.
 
-The environment names the program under test (`TENSORITE`) and the folder that holds the peer (`PEER`).
+The environment names the program under test (`TENSORITE`), the CPU plug-in (`PLUGIN`) and the peer's folder (`PEER`).
 Run the checks with the peer's Python, which has `llama_cpp`, `gguf` and `numpy`; add `pytest` and `huggingface_hub`.
 """
 
@@ -24,11 +24,12 @@ def path_from_environment(name: str) -> Path:
     return Path(os.environ[name]).resolve(strict=True)
 
 
-def run(*command: object) -> subprocess.CompletedProcess[str]:
-    """Run a program that must succeed, and capture its output."""
+def run(*command: object, **variables: object) -> subprocess.CompletedProcess[str]:
+    """Run a program that must succeed, with more environment variables, and capture its output."""
     words = [str(word) for word in command]
+    environment = os.environ | {name: str(value) for name, value in variables.items()}
     done = subprocess.run(
-        words, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", check=False
+        words, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", check=False
     )
     assert done.returncode == 0, f"{' '.join(words)} exited with {done.returncode}:\n{done.stderr[-4000:]}"
     return done
@@ -51,6 +52,12 @@ def peer() -> Path:
 def llama(peer: Path) -> Program:
     """Run one of the peer's programs: `llama("quantize", source, target, "q4_0")`."""
     return lambda name, *arguments: run(peer / "build" / "bin" / f"llama-{name}", *arguments)
+
+
+@pytest.fixture(scope="session")
+def plugin() -> Path:
+    """The CPU back end's library."""
+    return path_from_environment("PLUGIN")
 
 
 @pytest.fixture(scope="session")

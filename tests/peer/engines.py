@@ -1,5 +1,6 @@
 """The logits of a GGUF file, `[tokens, vocabulary]`, from our program and from llama.cpp."""
 
+import ctypes
 import os
 import tempfile
 from collections.abc import Callable, Sequence
@@ -19,17 +20,36 @@ def our_logits(
         return np.load(output)
 
 
+log: list[str] = []
+"""What llama.cpp said during the last call of `peer_logits`."""
+
+
 @lib.llama_log_callback
-def _discard_log(_level: int, _text: bytes, _data: object) -> None:
-    pass
+def _keep_log(_level: int, text: bytes, _data: object) -> None:
+    log.append(text.decode(errors="replace"))
 
 
-def peer_logits(model: Path, tokens: Sequence[int], batch: int) -> np.ndarray:
-    """With flash attention and an f16 cache. It uses the C API, since the class `Llama` needs a vocabulary."""
-    lib.llama_log_set(_discard_log, None)
+def _load_device(plugin: Path) -> int:
+    ggml = ctypes.CDLL(lib.llama_cpp._lib._name)
+    ggml.ggml_backend_load.restype = ggml.ggml_backend_reg_dev_get.restype = ctypes.c_void_p
+    registry = ggml.ggml_backend_load(os.fsencode(plugin))
+    assert registry, "".join(log)
+    return ggml.ggml_backend_reg_dev_get(ctypes.c_void_p(registry), ctypes.c_size_t(0))
+
+
+def peer_logits(
+    model: Path, tokens: Sequence[int], batch: int, plugin: Path | None = None, flash: bool = True
+) -> np.ndarray:
+    """With an f16 cache, on ggml's CPU code or a plug-in. It uses the C API, since `Llama` needs a vocabulary."""
+    log.clear()
+    lib.llama_log_set(_keep_log, None)
     lib.llama_backend_init()
     with ExitStack() as cleanup:
-        weights = lib.llama_model_load_from_file(os.fsencode(model), lib.llama_model_default_params())
+        # A plug-in stays loaded, so even ggml's own runs must say which devices to use.
+        devices = (ctypes.c_void_p * 2)(plugin and _load_device(plugin), None)
+        placement = lib.llama_model_default_params()
+        placement.devices = ctypes.cast(devices, ctypes.c_void_p)
+        weights = lib.llama_model_load_from_file(os.fsencode(model), placement)
         assert weights, f"llama.cpp cannot load {model}"
         cleanup.callback(lib.llama_model_free, weights)
         vocabulary = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(weights))
@@ -37,7 +57,7 @@ def peer_logits(model: Path, tokens: Sequence[int], batch: int) -> np.ndarray:
         options = lib.llama_context_default_params()
         options.n_ctx = options.n_batch = options.n_ubatch = len(tokens)
         options.n_threads = options.n_threads_batch = min(len(os.sched_getaffinity(0)), 1 + batch // 8)
-        options.flash_attn_type = lib.LLAMA_FLASH_ATTN_TYPE_ENABLED
+        options.flash_attn_type = lib.LLAMA_FLASH_ATTN_TYPE_ENABLED if flash else lib.LLAMA_FLASH_ATTN_TYPE_DISABLED
         context = lib.llama_init_from_model(weights, options)
         assert context, f"llama.cpp cannot make a context for {model}"
         cleanup.callback(lib.llama_free, context)

@@ -1,10 +1,11 @@
 """Each family as a small random Hugging Face folder: converted, then run by us, by llama.cpp and in float64."""
 
 import json
+import re
 
 import numpy as np
 import pytest
-from engines import our_logits, peer_logits
+from engines import log, our_logits, peer_logits
 from float64 import Decoder
 
 VOCABULARY, WIDTH, HEADS, KV_HEADS, LAYERS = 96, 128, 4, 2, 2
@@ -131,6 +132,16 @@ def test_logits_match_float64_and_the_peer(family, tensorite, tmp_path):
         )
         assert error(ours, exact) < TOLERANCE
         assert error(ours, theirs) < TOLERANCE
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_plugin_runs_every_layer_inside_the_peer(family, tensorite, plugin, tmp_path):
+    model = converted(COMMON | FAMILIES[family], tensorite, tmp_path)
+    exact = Decoder(tmp_path).logits(TOKENS)
+    for batch, flash in [(len(TOKENS), True), (7, True), (1, True), (7, False)]:
+        assert error(peer_logits(model, TOKENS, batch, plugin, flash), exact) < TOLERANCE
+        # llama.cpp always looks the embeddings up itself, and all the rest is one slice.
+        assert set(re.findall(r"splits = (\d+)", "".join(log))) == {"2"}
 
 
 def test_experts_whose_shares_are_not_normalised(tensorite, tmp_path):

@@ -61,9 +61,12 @@ impl CpuPlan {
                     uses[view.storage.0].and(weight.map_or(Use::Standard, |(_, how)| Use::Panels(how)));
             }
             let tables = kernel.tables().filter(|tables| tables.len() > 0);
-            let fills_tables = tables.is_some_and(|tables| *tables != filled || tables.may_change_in(program));
+            let fills_tables = tables.is_some_and(|tables| *tables != filled);
             filled = tables.cloned().unwrap_or(filled);
             table_len = table_len.max(filled.len());
+            if step.instructions.iter().any(|&index| filled.depend_on(&program.instructions()[index].output)) {
+                filled = rope::Tables::default();
+            }
             needs = needs.max(kernel.needs());
             info.steps.push(step.describe(program));
             steps.push(Step { kernel, fills_tables });

@@ -3,18 +3,19 @@
 use crate::{memory::Memory, ops, tensor::Tensor};
 use std::{any::Any, time::Instant};
 use tensorite_base::{
-    Binding, Error, Instruction, Op, Plan, PlanInfo, Program, Result, StepInfo, StepTime, StorageKind, Stream,
+    Binding, Error, ErrorKind, Instruction, Interrupt, Op, Plan, PlanInfo, Program, Result, StepInfo, StepTime, StorageKind, Stream,
     StreamOptions, View,
 };
 
 pub(crate) struct ReferenceStream {
     profile: bool,
     times: Vec<StepTime>,
+    interrupt: Option<Interrupt>,
 }
 
 impl ReferenceStream {
     pub(crate) fn new(options: &StreamOptions) -> Self {
-        Self { profile: options.profile, times: Vec::new() }
+        Self { profile: options.profile, times: Vec::new(), interrupt: None }
     }
 }
 
@@ -93,6 +94,9 @@ impl Stream for ReferenceStream {
         let began = Instant::now();
         self.times.clear();
         for (index, instruction) in program.instructions().iter().enumerate() {
+            if self.interrupt.as_mut().is_some_and(|interrupt| interrupt()) {
+                return Err(Error::new(ErrorKind::Interrupted, "the run was interrupted"));
+            }
             let start = began.elapsed();
             for (id, bytes) in temporaries(program, instruction) {
                 if owned[id].is_none() {
@@ -117,6 +121,10 @@ impl Stream for ReferenceStream {
             }
         }
         Ok(())
+    }
+
+    fn set_interrupt(&mut self, interrupt: Option<Interrupt>) {
+        self.interrupt = interrupt;
     }
 
     fn step_times(&self) -> &[StepTime] {

@@ -115,7 +115,7 @@ impl<'a> Tensor<'a> {
 
     pub(crate) fn set_floats(&self, values: impl ExactSizeIterator<Item = f64>) -> Result<()> {
         let mut row = zeros(self.view.ty().bytes()?)?;
-        tensorite_quant::quantize(self.dtype(), &collect(values.map(|value| value as f32))?, &mut row)?;
+        tensorite_quant::round(self.dtype(), &collect(values.map(|value| value as f32))?, &mut row)?;
         self.set_bytes(&row)
     }
 

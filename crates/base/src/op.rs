@@ -8,8 +8,8 @@
 #[non_exhaustive]
 pub enum Op {
     /// `[x]`, converted to the output's type. Equal types copy the bits. Anything becomes a float by way of `f32`,
-    /// rounding to nearest even, and floats become blocks as `tensorite-quant` makes them. Floats and integers
-    /// become integers by saturating, toward zero.
+    /// rounding to nearest even, and floats become blocks as `tensorite_quant::round` makes them. Floats and
+    /// integers become integers by saturating, toward zero.
     Copy,
     /// `[x]`: a function of each value.
     Unary(UnaryOp),

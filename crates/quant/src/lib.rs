@@ -46,6 +46,13 @@ pub fn quantize(dtype: DType, values: &[f32], bytes: &mut [u8]) -> Result<()> {
     Ok(())
 }
 
+/// Like [`quantize`], for values that are made at run time, such as an attention cache's. Blocks of 32 take their
+/// scale from their extreme values, as in ggml: many times faster than a search, and a little less accurate.
+pub fn round(dtype: DType, values: &[f32], bytes: &mut [u8]) -> Result<()> {
+    check_sizes(dtype, values.len(), bytes.len())?;
+    if formats::round(dtype, values, bytes) { Ok(()) } else { quantize(dtype, values, bytes) }
+}
+
 /// Like [`quantize`], but spends a block's precision where it matters most.
 ///
 /// `values` holds rows as long as `importance`, which says for each column what a squared error there costs: usually

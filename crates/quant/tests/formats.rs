@@ -1,7 +1,7 @@
 //! Every format's decoder against another implementation's results, and every quantizer against its promises.
 
 use tensorite_base::DType;
-use tensorite_quant::{dequantize, quantize, quantize_with_importance};
+use tensorite_quant::{dequantize, quantize, quantize_with_importance, round};
 
 /// Knuth's 64-bit linear congruential generator.
 struct Random(u64);
@@ -165,6 +165,28 @@ fn values_that_are_not_numbers_decode_to_finite_ones() {
         let importance: Vec<_> =
             any.iter().rev().map(|value| if value.is_finite() { value.abs() } else { 0.0 }).collect();
         assert!(round_trip(dtype, &any, Some(&importance)).iter().all(|value| value.is_finite()), "{dtype}");
+    }
+}
+
+/// That the codes are ggml's is checked against ggml, in `tests/peer`.
+#[test]
+fn rounding_is_nearly_as_close_as_a_search_and_as_safe() {
+    for dtype in quantized_types() {
+        let rounded = |values: &[f32]| {
+            let (mut bytes, mut decoded) = (vec![0xA5; dtype.row_bytes(values.len()).unwrap()], values.to_vec());
+            round(dtype, values, &mut bytes).unwrap();
+            dequantize(dtype, &bytes, &mut decoded).unwrap();
+            decoded
+        };
+        let values = Random(8).weights(4096, 1.0);
+        let [direct, searched] =
+            [rounded(&values), round_trip(dtype, &values, None)].map(|own| relative_error(values.iter().zip(&own)));
+        assert!(direct < 1.25 * searched, "{dtype}: {direct} against {searched}");
+        assert_eq!(rounded(&[0.0; 256]), [0.0; 256], "{dtype}");
+        for odd in [f32::NAN, f32::INFINITY, f32::MIN, 1e-11, 1e-44] {
+            let values: Vec<_> = (0..256).map(|index| if index % 3 == 0 { 0.0 } else { odd }).collect();
+            assert!(rounded(&values).iter().all(|value| value.is_finite()), "{dtype} with {odd}");
+        }
     }
 }
 

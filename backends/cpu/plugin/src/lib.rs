@@ -2,3 +2,4 @@
 //! program can link several back ends in.
 
 tensorite_plugin::export!(tensorite_cpu::CpuBackend::new());
+tensorite_ggml::export!(tensorite_cpu::CpuBackend::new());

@@ -203,6 +203,6 @@ fn encode(token: Token, dtype: DType, from: &[f32], bytes: &mut [u8]) {
                 }
             })
         }),
-        _ => tensorite_quant::quantize(dtype, from, bytes).expect(WHOLE_BLOCKS),
+        _ => tensorite_quant::round(dtype, from, bytes).expect(WHOLE_BLOCKS),
     }
 }

@@ -7,7 +7,7 @@ use super::layout::Layout;
 use super::{VALUES_PER_TASK, for_each_piece};
 use crate::memory::{Disjoint, Memory};
 use crate::pool::Pool;
-use tensorite_base::{Program, Rope, RopeLayout, View};
+use tensorite_base::{Rope, RopeLayout, View};
 
 /// The tables that one step needs, one after another.
 #[derive(Clone, Default, PartialEq)]
@@ -67,10 +67,10 @@ impl Tables {
         start
     }
 
-    /// Whether the program writes what the tables are made from.
-    pub(crate) fn may_change_in(&self, program: &Program) -> bool {
+    /// Whether the tables are made from any of this view's bytes.
+    pub(crate) fn depend_on(&self, view: &View) -> bool {
         let mut sources = self.0.iter().flat_map(|table| table.factors.into_iter().chain([table.positions]));
-        sources.any(|view| program.writes(view.storage))
+        sources.any(|source| source.overlaps(view))
     }
 
     pub(crate) fn fill(&self, memory: &Memory, pool: &mut Pool, mut floats: &mut [f32]) {

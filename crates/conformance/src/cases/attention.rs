@@ -151,6 +151,21 @@ pub(super) fn add(cases: &mut Catalog) {
         }
         Setup { tokens: 0, mask, ..USUAL }.add(cases, Always, "empty");
     }
+    // As llama.cpp's are: zeros over a window of the keys, which moves with the token or jumps to another sequence.
+    for (tokens, window, sequences) in [(3, 200, 1), (40, 200, 1), (40, 30, 1), (40, 70, 1), (40, 200, 3)] {
+        let name = format!("{tokens} tokens of {sequences} sequences, with a mask that hides all but {window} keys");
+        cases.add("attention", Always, name, move |case| {
+            let setup = Setup { tokens, keys: 150, spare: 106, sizes: [16, 16], mask: Mask::Additive, ..USUAL };
+            let mut values = vec![f32::NEG_INFINITY; tokens * setup.slots()];
+            for (token, row) in values.chunks_mut(setup.slots()).enumerate() {
+                let (sequence, span) = (token * sequences / tokens, setup.keys / sequences);
+                let end = (sequence + 1) * span + token + 1 - tokens;
+                row[end.saturating_sub(window).max(sequence * span)..end].fill(0.0);
+            }
+            let mask = case.input(F16, &[tokens, 1, setup.slots()], Dense, Floats(&values))?;
+            setup.attend(case, Some(mask.broadcast([tokens, setup.heads[0], setup.slots()].into())?))
+        });
+    }
     for tokens in [1, 6, 24] {
         cases.add(
             "attention",

@@ -7,7 +7,7 @@
 
 use super::expand;
 use crate::bits::{Half, Plane};
-use crate::search::{Grid, Integers, Target, scaled};
+use crate::search::{Grid, Integers, Target, direct, scaled};
 
 /// The levels that IQ4_NL's codes stand for, as ggml defines them. They are densest near zero, as weights are.
 pub const IQ4_NL_VALUES: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
@@ -21,7 +21,14 @@ pub(super) fn decode(block: &[u8; 18], values: &mut [f32; 32]) {
 }
 
 pub(super) fn encode(target: &Target<32>, block: &mut [u8; 18]) {
-    let fit = scaled::block::<Table>(target);
+    write(&scaled::block::<Table>(target), block);
+}
+
+pub(super) fn round(values: &[f32; 32], block: &mut [u8; 18]) {
+    write(&direct::refitted::<Table>(values), block);
+}
+
+fn write(fit: &scaled::Block, block: &mut [u8; 18]) {
     D.write(block, fit.d);
     CODES.write(block, &fit.codes);
 }

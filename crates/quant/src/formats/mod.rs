@@ -55,6 +55,24 @@ pub(crate) fn codec(dtype: DType) -> Result<Codec> {
     })
 }
 
+/// Encodes a row without a search, and says whether the format has a rule for that.
+pub(crate) fn round(dtype: DType, values: &[f32], bytes: &mut [u8]) -> bool {
+    fn blocks<const BYTES: usize>(values: &[f32], bytes: &mut [u8], round: impl Fn(&[f32; 32], &mut [u8; BYTES])) {
+        bytes.fill(0);
+        values.as_chunks().0.iter().zip(bytes.as_chunks_mut().0).for_each(|(values, block)| round(values, block));
+    }
+    match dtype {
+        DType::Q4_0 => blocks(values, bytes, q4_0::round),
+        DType::Q4_1 => blocks(values, bytes, q4_1::round),
+        DType::Q5_0 => blocks(values, bytes, q5_0::round),
+        DType::Q5_1 => blocks(values, bytes, q5_1::round),
+        DType::Q8_0 => blocks(values, bytes, q8_0::round),
+        DType::IQ4_NL => blocks(values, bytes, iq4_nl::round),
+        _ => return false,
+    }
+    true
+}
+
 fn decode_blocks<const BYTES: usize, const N: usize>(
     bytes: &[u8],
     values: &mut [f32],

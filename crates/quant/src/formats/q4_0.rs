@@ -7,7 +7,9 @@
 
 use super::expand;
 use crate::bits::{Half, Plane};
-use crate::search::{Integers, Target, scaled};
+use crate::search::{Integers, Target, direct, scaled};
+
+type Levels = Integers<-8, 7>;
 
 const D: Half = Half(0);
 const CODES: Plane<4, 16> = Plane { bytes: 2..18, shift: 0 };
@@ -18,7 +20,14 @@ pub(super) fn decode(block: &[u8; 18], values: &mut [f32; 32]) {
 }
 
 pub(super) fn encode(target: &Target<32>, block: &mut [u8; 18]) {
-    let fit = scaled::block::<Integers<-8, 7>>(target);
+    write(&scaled::block::<Levels>(target), block);
+}
+
+pub(super) fn round(values: &[f32; 32], block: &mut [u8; 18]) {
+    write(&direct::lopsided::<Levels>(values), block);
+}
+
+fn write(fit: &scaled::Block, block: &mut [u8; 18]) {
     D.write(block, fit.d);
     CODES.write(block, &fit.codes);
 }

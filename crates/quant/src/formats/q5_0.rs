@@ -8,7 +8,9 @@
 
 use super::expand;
 use crate::bits::{Half, Plane};
-use crate::search::{Integers, Target, scaled};
+use crate::search::{Integers, Target, direct, scaled};
+
+type Levels = Integers<-16, 15>;
 
 const D: Half = Half(0);
 const HIGH: Plane<1, 1> = Plane { bytes: 2..6, shift: 4 };
@@ -20,7 +22,14 @@ pub(super) fn decode(block: &[u8; 22], values: &mut [f32; 32]) {
 }
 
 pub(super) fn encode(target: &Target<32>, block: &mut [u8; 22]) {
-    let fit = scaled::block::<Integers<-16, 15>>(target);
+    write(&scaled::block::<Levels>(target), block);
+}
+
+pub(super) fn round(values: &[f32; 32], block: &mut [u8; 22]) {
+    write(&direct::lopsided::<Levels>(values), block);
+}
+
+fn write(fit: &scaled::Block, block: &mut [u8; 22]) {
     D.write(block, fit.d);
     HIGH.write(block, &fit.codes);
     LOW.write(block, &fit.codes);

@@ -9,7 +9,9 @@
 
 use super::expand;
 use crate::bits::{Half, Plane};
-use crate::search::{Integers, Target, shifted};
+use crate::search::{Integers, Target, direct, shifted};
+
+type Levels = Integers<0, 31>;
 
 const D: Half = Half(0);
 const M: Half = Half(2);
@@ -22,7 +24,14 @@ pub(super) fn decode(block: &[u8; 24], values: &mut [f32; 32]) {
 }
 
 pub(super) fn encode(target: &Target<32>, block: &mut [u8; 24]) {
-    let fit = shifted::block::<Integers<0, 31>>(target);
+    write(&shifted::block::<Levels>(target), block);
+}
+
+pub(super) fn round(values: &[f32; 32], block: &mut [u8; 24]) {
+    write(&direct::spanning::<Levels>(values), block);
+}
+
+fn write(fit: &shifted::Block, block: &mut [u8; 24]) {
     D.write(block, fit.d);
     M.write(block, fit.m);
     HIGH.write(block, &fit.codes);

@@ -7,7 +7,10 @@
 
 use super::expand;
 use crate::bits::Half;
-use crate::search::{Integers, Target, scaled};
+use crate::search::{Integers, Target, direct, scaled};
+
+/// Never -128, which a kernel that moves signs between its operands cannot negate.
+type Levels = Integers<-127, 127>;
 
 const D: Half = Half(0);
 
@@ -17,8 +20,14 @@ pub(super) fn decode(block: &[u8; 34], values: &mut [f32; 32]) {
 }
 
 pub(super) fn encode(target: &Target<32>, block: &mut [u8; 34]) {
-    // Never -128, which a kernel that moves signs between its operands cannot negate.
-    let fit = scaled::block::<Integers<-127, 127>>(target);
+    write(&scaled::block::<Levels>(target), block);
+}
+
+pub(super) fn round(values: &[f32; 32], block: &mut [u8; 34]) {
+    write(&direct::symmetric::<Levels>(values), block);
+}
+
+fn write(fit: &scaled::Block, block: &mut [u8; 34]) {
     D.write(block, fit.d);
     block[2..].copy_from_slice(&fit.codes.map(|code| code.wrapping_sub(127)));
 }

@@ -5,6 +5,7 @@
 //! lanes of a vector while the loop runs over the values: there is no horizontal sum, so the compiler vectorises it
 //! without reordering any addition, and the result is the same on every machine.
 
+pub(crate) mod direct;
 mod grid;
 pub(crate) mod scaled;
 pub(crate) mod shifted;

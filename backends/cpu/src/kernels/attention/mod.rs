@@ -8,7 +8,8 @@ mod decode;
 mod prompt;
 
 use super::layout::Layout;
-use super::{Context, CpuKernel};
+use super::{Context, CpuKernel, pieces};
+use crate::simd::LANES;
 use std::ops::Range;
 use tensorite_base::{Attention, Error, Mask, Result, View};
 
@@ -52,6 +53,42 @@ enum Masking {
     None,
     Additive(Layout),
     Causal(Layout),
+}
+
+/// The keys that one query sees.
+#[derive(Clone, Copy, Default)]
+struct Sight {
+    /// It sees none before this one,
+    first: usize,
+    /// and none from this one on.
+    reach: usize,
+    /// Whether the mask adds anything to the scores of those between, `-inf` included.
+    is_biased: bool,
+}
+
+impl Sight {
+    /// Takes in what the mask adds for the keys from `start` on, which follow all earlier ones.
+    #[inline(always)]
+    fn extend(&mut self, start: usize, biases: &[f32]) {
+        for (start, biases) in (start..).step_by(LANES).zip(biases.chunks(LANES)) {
+            // Folding, unlike `all`, compiles to vector code.
+            let all_are = |wanted: f32| biases.iter().fold(true, |all, &bias| all & (bias == wanted));
+            if all_are(0.0) {
+                self.add(start..start + biases.len(), false);
+            } else if !all_are(f32::NEG_INFINITY) {
+                for (key, &bias) in (start..).zip(biases).filter(|(_, bias)| **bias != f32::NEG_INFINITY) {
+                    self.add(key..key + 1, bias != 0.0);
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn add(&mut self, keys: Range<usize>, is_biased: bool) {
+        let is_first = self.reach == 0;
+        self.is_biased |= is_biased || !is_first && keys.start > self.reach;
+        (self.first, self.reach) = (if is_first { keys.start } else { self.first }, keys.end);
+    }
 }
 
 impl Cache {
@@ -117,6 +154,31 @@ impl Problem {
         let Masking::Causal(positions) = &self.mask else { return self.key_count };
         let last = positions.integer(context.memory, query / (self.kv_heads * self.group));
         last.saturating_add(1).clamp(0, self.key_count as i64) as usize
+    }
+
+    /// Finds each query's sight. Most additive masks only hide keys, and then need not be read again.
+    fn survey(&self, context: Context, queries: impl Iterator<Item = usize>, sights: &mut [Sight], spare: &mut [f32]) {
+        let mut previous = None;
+        for (query, sight) in queries.zip(sights) {
+            let Masking::Additive(mask) = &self.mask else {
+                *sight = Sight { reach: self.reach(context, query), ..Sight::default() };
+                continue;
+            };
+            // Neighbouring heads usually share their row of the mask.
+            let start = query * self.key_count;
+            let place = (self.key_count > 0).then(|| mask.locate(context.memory, start).0);
+            *sight = previous.filter(|&(known, _)| known == place).map_or_else(
+                || {
+                    let mut sight = Sight::default();
+                    for keys in pieces(0..self.key_count, spare.len()) {
+                        sight.extend(keys.start, mask.fetch(context, start + keys.start, &mut spare[..keys.len()]));
+                    }
+                    sight
+                },
+                |(_, sight)| sight,
+            );
+            previous = Some((place, *sight));
+        }
     }
 
     /// Fills in what the mask adds to a query's scores for some keys: `-inf` for those that it cannot see.

@@ -4,7 +4,7 @@
 //! `[value][row]`. Both products then multiply a vector by one number of the cache, which is never transposed, and
 //! the softmax needs no horizontal operation.
 
-use super::{Masking, Problem};
+use super::{Problem, Sight};
 use crate::kernels::{Context, CpuKernel, Needs, pieces};
 use crate::pool::Pool;
 use crate::region::Scratch;
@@ -41,8 +41,6 @@ struct Tile<'a> {
     /// Each row's greatest score so far, which its `sums` and `totals` are relative to.
     peaks: Line,
     totals: Line,
-    /// How many keys each row may see.
-    reaches: [usize; ROWS],
 }
 
 /// What stands between a tile's scores and its softmax.
@@ -89,7 +87,6 @@ impl Prompt {
             row: scratch.take(KEYS + d + e),
             peaks: [[f32::MIN; LANES]; VECTORS],
             totals: Line::default(),
-            reaches: [0; ROWS],
         };
         tile.queries.fill(Line::default());
         tile.sums.fill(Line::default());
@@ -97,20 +94,25 @@ impl Prompt {
         for (lane, query) in queries().enumerate() {
             problem.load_query(context, query, &mut tile.row[..d]);
             set_lane(tile.queries, lane, tile.row);
-            tile.reaches[lane] = problem.reach(context, query);
         }
-        let reaches = tile.reaches[..rows.len()].iter();
-        let (unmasked, reach) = reaches.fold((usize::MAX, 0), |(least, most), &own| (least.min(own), most.max(own)));
+        let mut sights = [Sight::default(); ROWS];
+        problem.survey(context, queries(), &mut sights, tile.scores.as_flattened_mut().as_flattened_mut());
+        let own = || sights[..rows.len()].iter();
+        let firsts = || own().filter(|sight| sight.reach > 0).map(|sight| sight.first);
+        let reaches = || own().map(|sight| sight.reach);
+        let (unmasked, reach) = (reaches().min().unwrap_or(0), reaches().max().unwrap_or(0));
+        // From this key on, rows differ only in where they stop.
+        let unbiased = if own().any(|sight| sight.is_biased) { reach } else { firsts().max().unwrap_or(0) };
 
-        for keys in pieces(0..reach, KEYS) {
+        for keys in pieces(firsts().min().unwrap_or(0)..reach, KEYS) {
             let padded = keys.len().next_multiple_of(STEP);
             let mut seen = (1 << keys.len()) - 1;
             let visible: Line;
-            let masked = if matches!(problem.mask, Masking::Additive(_)) {
+            let masked = if keys.start < unbiased {
                 seen = self.load_biases(context, queries(), keys.clone(), &mut tile);
                 Masked::ByBiases
             } else if keys.start + padded > unmasked {
-                visible = bytemuck::cast(tile.reaches.map(|own| own.saturating_sub(keys.start).min(KEYS) as f32));
+                visible = bytemuck::cast(sights.map(|own| own.reach.saturating_sub(keys.start).min(KEYS) as f32));
                 Masked::After(&visible)
             } else {
                 Masked::No

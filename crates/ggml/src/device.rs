@@ -1,0 +1,135 @@
+//! One of our devices, as ggml sees it.
+
+use crate::abi::{self, BufferType, Properties, device_type};
+use crate::graph::Tensor;
+use crate::host::c_string;
+use crate::{buffer, stream, translate};
+use std::ffi::{CString, c_char, c_int};
+use std::ptr;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use tensorite_base::{Device, DeviceKind, Error, Result, catch_panic};
+
+pub(crate) struct Context {
+    pub device: Arc<dyn Device>,
+    pub name: CString,
+    description: CString,
+    /// llama.cpp passes over a device whose id it has seen, so that one card is not used as two.
+    pci_bus_id: Option<CString>,
+    buffer_type: OnceLock<BufferType>,
+    /// ggml's copies cannot fail, so a copy's error waits here for the next computation.
+    fault: Mutex<Option<Error>>,
+}
+
+pub(crate) fn new(registry: &'static abi::Registry, device: Arc<dyn Device>) -> &'static abi::Device {
+    let info = device.info();
+    let context = Context {
+        name: c_string(&format!("tensorite-{}", info.name)),
+        description: c_string(&info.description),
+        pci_bus_id: info.capabilities.iter().find(|(name, _)| name == "pci_bus_id").map(|(_, id)| c_string(id)),
+        buffer_type: OnceLock::new(),
+        fault: Mutex::default(),
+        device,
+    };
+    Box::leak(Box::new(abi::Device {
+        name,
+        description,
+        memory,
+        kind,
+        properties,
+        open: stream::open,
+        buffer_type,
+        host_buffers: [None; 2],
+        supports_op,
+        supports_buffer_type,
+        offload_op: None,
+        events: [None; 3],
+        registry,
+        context: Box::leak(Box::new(context)),
+    }))
+}
+
+impl abi::Device {
+    pub(crate) fn report(&self, error: &Error) {
+        self.registry.context.host.report(format_args!("{}: {error}", self.context.device.info().name));
+    }
+
+    /// Runs a copy. If it fails, so does the next computation, which could otherwise pass for a good one.
+    pub(crate) fn copy(&self, body: impl FnOnce() -> Result<()>) {
+        if let Err(error) = catch_panic(body) {
+            self.report(&error);
+            *self.context.fault.lock().unwrap_or_else(PoisonError::into_inner) = Some(error);
+        }
+    }
+
+    /// Fails if a copy has since the last call.
+    pub(crate) fn check_copies(&self) -> Result<()> {
+        let fault = self.context.fault.lock().unwrap_or_else(PoisonError::into_inner).take();
+        fault.map_or(Ok(()), |error| Err(error.context("an earlier copy failed")))
+    }
+
+    /// The free and the total bytes. To ggml, zeros mean that they are unknown.
+    fn free_and_total(&self) -> [usize; 2] {
+        let memory = catch_panic(|| Ok(self.context.device.memory())).unwrap_or_default();
+        memory.map_or([0; 2], |memory| [memory.free, memory.total].map(|bytes| bytes.try_into().unwrap_or(usize::MAX)))
+    }
+}
+
+extern "C" fn name(device: &abi::Device) -> *const c_char {
+    device.context.name.as_ptr()
+}
+
+extern "C" fn description(device: &abi::Device) -> *const c_char {
+    device.context.description.as_ptr()
+}
+
+/// # Safety
+/// Both pointers can be written through.
+unsafe extern "C" fn memory(device: &abi::Device, free: *mut usize, total: *mut usize) {
+    // SAFETY: the caller's promise.
+    unsafe { [*free, *total] = device.free_and_total() };
+}
+
+/// llama.cpp never uses a second CPU, and gives an accelerator only products. An integrated GPU gets whole layers with
+/// their cache, and still yields to a discrete one.
+extern "C" fn kind(device: &abi::Device) -> c_int {
+    if device.context.device.info().kind == DeviceKind::Gpu { device_type::GPU } else { device_type::INTEGRATED_GPU }
+}
+
+/// # Safety
+/// `into` can be written through.
+unsafe extern "C" fn properties(device: &abi::Device, into: *mut Properties) {
+    let [memory_free, memory_total] = device.free_and_total();
+    let properties = Properties {
+        name: name(device),
+        description: description(device),
+        memory_free,
+        memory_total,
+        kind: kind(device),
+        id: device.context.pci_bus_id.as_deref().map_or(ptr::null(), |id| id.as_ptr()),
+        asynchronous: false,
+        host_buffers: false,
+        buffers_from_pointers: false,
+        events: false,
+        // Where the device's memory is the host's, a mapped file would be a second copy of the model in it.
+        mapped_files: kind(device) == device_type::GPU,
+    };
+    // SAFETY: the caller's promise.
+    unsafe { into.write(properties) };
+}
+
+pub(crate) extern "C" fn buffer_type(device: &'static abi::Device) -> &'static BufferType {
+    device.context.buffer_type.get_or_init(|| buffer::new_type(device))
+}
+
+/// The answer comes from the translation that would run, so the two cannot disagree.
+extern "C" fn supports_op(device: &abi::Device, node: &Tensor) -> bool {
+    let supported = || {
+        let program = translate::alone(node)?;
+        program.instructions().iter().try_for_each(|instruction| device.context.device.supports(instruction))
+    };
+    !node.has_work() || catch_panic(supported).is_ok()
+}
+
+extern "C" fn supports_buffer_type(device: &'static abi::Device, other: *const BufferType) -> bool {
+    ptr::eq(buffer_type(device), other)
+}

@@ -1,0 +1,50 @@
+//! Turns any Tensorite back end into a plug-in for stock ggml 1.0, and so for llama.cpp.
+//!
+//! In a crate of type `cdylib`:
+//!
+//! ```
+//! tensorite_ggml::export!(tensorite_reference::ReferenceBackend::new());
+//! ```
+//!
+//! ggml then lists each device as `tensorite-NAME`. The graphs that it hands over become
+//! [`Program`](tensorite_base::Program)s, which the back end fuses and places as it does Tensorite's own.
+
+mod abi;
+mod buffer;
+mod codes;
+mod device;
+mod graph;
+mod host;
+mod queue;
+mod registry;
+mod storages;
+mod stream;
+mod translate;
+
+#[cfg(test)]
+mod tests;
+
+#[doc(hidden)]
+pub use registry::Entry;
+
+/// Exports the back end that an expression builds, as ggml's `ggml_backend_score` and `ggml_backend_init`.
+///
+/// A host that is not ggml 1.0, or that has other layouts or op numbers, is refused with a message in its log.
+#[macro_export]
+macro_rules! export {
+    ($backend:expr) => {
+        const _: () = {
+            static ENTRY: $crate::Entry = $crate::Entry::new(|| ::std::boxed::Box::new($backend));
+
+            #[unsafe(no_mangle)]
+            extern "C" fn ggml_backend_score() -> ::std::ffi::c_int {
+                ENTRY.score()
+            }
+
+            #[unsafe(no_mangle)]
+            extern "C" fn ggml_backend_init() -> *const ::std::ffi::c_void {
+                ENTRY.init()
+            }
+        };
+    };
+}

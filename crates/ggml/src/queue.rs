@@ -1,0 +1,86 @@
+//! Runs ggml's graphs on a stream, and remembers their plans: by a graph's uid, and failing that by its structure.
+
+use crate::abi::BufferType;
+use crate::graph::Graph;
+use crate::translate::{self, Translation};
+use std::collections::HashMap;
+use std::num::NonZeroUsize;
+use std::rc::Rc;
+use std::sync::{Arc, Weak};
+use tensorite_base::{Binding, Buffer, Interrupt, Plan, Result, Stream, StreamOptions};
+
+/// The instructions and bindings that are remembered before all are forgotten: some dozens of a large model's graphs.
+/// Counting these and not graphs also suits a model that ggml has cut into hundreds of slices.
+const CAPACITY: usize = 1 << 15;
+
+pub(crate) struct Queue {
+    by_uid: HashMap<u64, Known>,
+    by_program: HashMap<Vec<u8>, Rc<dyn Plan>>,
+    remembered: usize,
+    buffer_type: &'static BufferType,
+    stream: Box<dyn Stream>,
+}
+
+struct Known {
+    plan: Rc<dyn Plan>,
+    /// A buffer that the host frees must not live on here.
+    bindings: Vec<(Weak<dyn Buffer>, usize)>,
+    _constants: Vec<Arc<dyn Buffer>>,
+}
+
+impl Known {
+    fn bindings(&self) -> Option<Vec<Binding>> {
+        self.bindings
+            .iter()
+            .map(|(buffer, offset)| Some(Binding { buffer: buffer.upgrade()?, offset: *offset }))
+            .collect()
+    }
+}
+
+impl Queue {
+    pub(crate) fn new(buffer_type: &'static BufferType, threads: Option<NonZeroUsize>) -> Result<Self> {
+        let mut options = StreamOptions::default();
+        options.threads = threads;
+        let stream = buffer_type.device.context.device.open_stream(&options)?;
+        Ok(Self { by_uid: HashMap::new(), by_program: HashMap::new(), remembered: 0, buffer_type, stream })
+    }
+
+    pub(crate) fn run(&mut self, graph: &Graph, interrupt: Option<Interrupt>) -> Result<()> {
+        let known = self.by_uid.get(&graph.uid).and_then(|known| Some((Rc::clone(&known.plan), known.bindings()?)));
+        let (plan, bindings) = known.map_or_else(|| self.prepare(graph), Ok)?;
+        self.stream.set_interrupt(interrupt);
+        let started = self.stream.run(&*plan, &bindings);
+        started.and(self.stream.synchronize())
+    }
+
+    fn prepare(&mut self, graph: &Graph) -> Result<(Rc<dyn Plan>, Vec<Binding>)> {
+        if self.remembered > CAPACITY {
+            self.by_uid.clear();
+            self.by_program.clear();
+            self.remembered = 0;
+        }
+        let Translation { program, mut bindings, constants } = translate::graph(graph, self.buffer_type)?;
+        let key = program.to_bytes();
+        let plan = match self.by_program.get(&key) {
+            Some(plan) => Rc::clone(plan),
+            None => {
+                let plan = Rc::from(self.stream.compile(&program)?);
+                self.remembered += 1 + program.instructions().len();
+                self.by_program.insert(key, Rc::clone(&plan));
+                plan
+            }
+        };
+        let upload = |bytes: &Vec<u8>| {
+            let buffer = self.buffer_type.device.context.device.allocate(bytes.len())?;
+            buffer.write(0, bytes).map(|()| buffer)
+        };
+        let constants = constants.iter().map(upload).collect::<Result<Vec<_>>>()?;
+        bindings.extend(constants.iter().cloned().map(Binding::from));
+        if graph.uid != 0 {
+            self.remembered += 1 + bindings.len();
+            let bindings = bindings.iter().map(|binding| (Arc::downgrade(&binding.buffer), binding.offset)).collect();
+            self.by_uid.insert(graph.uid, Known { plan: Rc::clone(&plan), bindings, _constants: constants });
+        }
+        Ok((plan, bindings))
+    }
+}

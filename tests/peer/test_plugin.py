@@ -1,0 +1,149 @@
+"""The CPU back end inside stock llama.cpp."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+from conftest import run
+
+TEXT = Path(__file__).with_name("english.txt")
+PROMPT = "The capital of France is"
+
+
+@pytest.fixture(scope="module")
+def with_plugin(peer, plugin):
+    """Run one of the peer's programs on our device."""
+    programs = peer / "build" / "bin"
+    return lambda name, *arguments: run(
+        programs / f"llama-{name}", "--device", "tensorite-cpu", *arguments, GGML_BACKEND_PATH=plugin
+    )
+
+
+def assert_all_layers_are_ours(log):
+    assert set(re.findall(r"layer +\d+ assigned to device ([\w-]+)", log)) == {"tensorite-cpu"}
+    assert set(re.findall(r"splits = (\d+)", log)) == {"2"}
+
+
+@pytest.mark.parametrize(
+    ("ops", "cases", "least"),
+    [
+        (
+            "ACC,ARGSORT,CLAMP,CONCAT,CONT,CPY,DUP,FILL,MEAN,REPEAT,SCALE,SET,SET_ROWS,SUM,SUM_ROWS,TOP_K",
+            r"^(?!.*\d{5})",
+            1,
+        ),
+        ("ABS,ADD,DIV,EXP,GEGLU,GELU,LOG,MUL,NEG,REGLU,RELU,SIGMOID,SILU,SQR,SQRT,SUB,SWIGLU,TANH", r"^(?!.*\d{4})", 1),
+        ("GET_ROWS,L2_NORM,NORM,RMS_NORM,ROPE,SOFT_MAX", r"^(?!.*[=\[,]\d{4}[,\]])(?!.*m=\d{5})", 1),
+        ("MUL_MAT", r"m=16,", 1),
+        ("MUL_MAT_ID", r"n_mats=4,.*n=(1|17),", 1),
+        ("FLASH_ATTN_EXT", r"hsk=64,.*kv=(113|512),nb=(1|3|32),", 1),
+    ],
+)
+def test_a_quick_part_of_ggmls_own_op_tests(ops, cases, least, peer, plugin, capsys):
+    program = peer / "build" / "bin" / "test-backend-ops"
+    output = run(program, "-b", "tensorite-cpu", "-o", ops, "-p", cases, GGML_BACKEND_PATH=plugin).stdout
+    # An unsupported case is no failure to that program, so the number that passed has a floor.
+    passed, ran = map(int, re.search(r"(\d+)/(\d+) tests passed", output).groups())
+    with capsys.disabled():
+        print(f"\n{passed} of ggml's cases passed for {ops}")
+    assert passed == ran >= least
+
+
+@pytest.mark.parametrize("mix", ["f16", "q8_0", "q4_k_m"])
+def test_perplexity_is_within_half_a_percent_of_the_peers_own(mix, peer, llama, with_plugin, smollm2_by_peer, capsys):
+    # Rounding activations to 8 bits moves a token's loss by about 0.08, so the mean needs thousands of tokens.
+    text = peer / "source" / "vendor" / "llama.cpp" / "docs" / "build.md"
+    arguments = ("perplexity", "-m", smollm2_by_peer(mix), "-f", text, "-c", 512, "--chunks", 16, "-v")
+    ours, theirs = with_plugin(*arguments).stderr, llama(*arguments).stderr
+    assert_all_layers_are_ours(ours)
+    assert "tensorite-cpu" not in theirs
+    ours, theirs = (float(re.search(r"PPL = (\d+\.\d+)", log)[1]) for log in (ours, theirs))
+    with capsys.disabled():
+        print(f"\n{mix} perplexity: {ours} with the plug-in, {theirs} without")
+    assert ours == pytest.approx(theirs, rel=5e-3)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        [],
+        ["--flash-attn", "off"],
+        # A full context is shifted by rotating the cached keys in place, and the host aborts if a device refuses that.
+        ["-c", 256, "-n", 300, "--context-shift", "--ignore-eos", "-ctk", "q8_0", "-ctv", "q8_0"],
+        ["-c", 256, "-n", 300, "--context-shift", "--ignore-eos", "--rope-scaling", "yarn", "--rope-scale", 1.1],
+    ],
+    ids=["plain", "no flash attention", "shifting a quantized cache", "shifting with yarn"],
+)
+def test_llama_completion_generates_text(options, with_plugin, smollm2_by_peer):
+    model = smollm2_by_peer("q8_0")
+    done = with_plugin("completion", "-m", model, "-p", PROMPT, "-n", 8, "--temp", 0, "-no-cnv", "-v", *options)
+    assert done.stdout.startswith(f"{PROMPT} Paris")
+    assert_all_layers_are_ours(done.stderr)
+    assert ("context full" in done.stderr) == ("--context-shift" in options)
+
+
+def test_the_python_package_generates_text(plugin, smollm2_by_peer):
+    script = f"""
+import ctypes, llama_cpp
+ctypes.CDLL(llama_cpp.llama_cpp._lib._name).ggml_backend_load({os.fsencode(plugin)!r})
+model = llama_cpp.Llama({str(smollm2_by_peer("q8_0"))!r}, n_gpu_layers=-1, flash_attn=True)
+print(model({PROMPT!r}, max_tokens=8, temperature=0)["choices"][0]["text"])
+"""
+    done = run(sys.executable, "-c", script)
+    assert done.stdout.startswith(" Paris")
+    assert_all_layers_are_ours(done.stderr)
+
+
+def test_a_callback_sees_the_inputs_of_products(llama, with_plugin, smollm2_f16, tmp_path):
+    """llama-imatrix reads them after each product, by when a fused step would never have stored them."""
+    sums = []
+    for program, name in [(with_plugin, "ours.gguf"), (llama, "theirs.gguf")]:
+        program("imatrix", "-m", smollm2_f16, "-f", TEXT, "-c", 128, "--chunks", 1, "-o", tmp_path / name)
+        sums.append({tensor.name: np.array(tensor.data) for tensor in gguf.GGUFReader(tmp_path / name).tensors})
+    ours, theirs = sums
+    names = [name for name in theirs if name.endswith(".in_sum2")]
+    assert len(names) > 200
+    for name in names:
+        assert np.linalg.norm(ours[name] - theirs[name]) <= 0.02 * np.linalg.norm(theirs[name]), name
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        ('const char *ggml_version(void) { return "0.21.0"; }', "the host has ggml 0.21.0"),
+        ("long ggml_tensor_overhead(void) { return 384; }", "tensor size is 352 instead of 336"),
+        ('const char *ggml_op_name(int op) { return op ? "ADD" : "NONE"; }', "op 1 is ADD instead of DUP"),
+        ('const char *ggml_glu_op_name(int op) { return "SWIGLU"; }', "gated op 0 is SWIGLU instead of REGLU"),
+        ("const char *ggml_type_name(int type) { return 0; }", "type 0 is none instead of f32"),
+        ("long ggml_type_size(int type) { return 4; }", "block size of f16 is 4 instead of 2"),
+        (None, "the program has no shared library ggml-base"),
+    ],
+)
+def test_another_host_is_refused_with_a_message(function, message, peer, plugin, tmp_path):
+    """The host is the peer's library behind one that replaces a function, as another version might."""
+    script = "import ctypes\n"
+    if function:
+        (tmp_path / "host.c").write_text(function)
+        # Under another soname, so that the plug-in finds the stand-in first.
+        real = (peer / "build" / "bin" / "libggml-base.so.1").read_bytes()
+        (tmp_path / "libggml-real.so.1").write_bytes(real.replace(b"libggml-base.so.1\0", b"libggml-real.so.1\0"))
+        linker = f"-Wl,-soname,libggml-base.so.1,--no-as-needed,-rpath,{tmp_path}"
+        run(
+            "cc",
+            "-shared",
+            "-fPIC",
+            linker,
+            tmp_path / "host.c",
+            tmp_path / "libggml-real.so.1",
+            "-o",
+            tmp_path / "host",
+        )
+        script += f"ctypes.CDLL({str(tmp_path / 'host')!r})\n"
+    script += f"plugin = ctypes.CDLL({str(plugin)!r})\nprint(plugin.ggml_backend_score(), plugin.ggml_backend_init())"
+    done = run(sys.executable, "-c", script)
+    assert done.stdout.split() == ["0", "0"]
+    assert "this plug-in needs ggml 1.0.x, and " in done.stderr and message in done.stderr
