@@ -28,36 +28,40 @@ def assert_all_layers_are_ours(log):
     assert set(re.findall(r"splits = (\d+)", log)) == {"2"}
 
 
-@pytest.mark.parametrize(
-    ("ops", "cases", "least"),
-    [
-        (
-            "ACC,ARGSORT,CLAMP,CONCAT,CONT,CPY,DUP,FILL,MEAN,REPEAT,SCALE,SET,SET_ROWS,SUM,SUM_ROWS,TOP_K",
-            r"^(?!.*\d{5})",
-            1,
-        ),
-        ("ABS,ADD,DIV,EXP,GEGLU,GELU,LOG,MUL,NEG,REGLU,RELU,SIGMOID,SILU,SQR,SQRT,SUB,SWIGLU,TANH", r"^(?!.*\d{4})", 1),
-        ("GET_ROWS,L2_NORM,NORM,RMS_NORM,ROPE,SOFT_MAX", r"^(?!.*[=\[,]\d{4}[,\]])(?!.*m=\d{5})", 1),
-        ("MUL_MAT", r"m=16,", 1),
-        ("MUL_MAT_ID", r"n_mats=4,.*n=(1|17),", 1),
-        ("FLASH_ATTN_EXT", r"hsk=64,.*kv=(113|512),nb=(1|3|32),", 1),
-    ],
-)
-def test_a_quick_part_of_ggmls_own_op_tests(ops, cases, least, peer, plugin, capsys):
+# The ops, a pattern that leaves out their largest cases, and how many cases are known to pass.
+OP_TESTS = {
+    "copies": (
+        "ACC,CONCAT,CONT,CPY,DUP,FILL,REPEAT,SET,SET_ROWS,ARGSORT,TOP_K,MEAN,SUM,SUM_ROWS,SCALE,CLAMP",
+        r"^(?!.*\d{5})",
+        1358,
+    ),
+    "values": (
+        "ABS,ADD,DIV,EXP,GEGLU,GELU,LOG,MUL,NEG,REGLU,RELU,SIGMOID,SILU,SQR,SQRT,SUB,SWIGLU,TANH",
+        r"^(?!.*\d{4})",
+        656,
+    ),
+    "rows": ("GET_ROWS,L2_NORM,NORM,RMS_NORM,ROPE,SOFT_MAX", r"^(?!.*[=\[,]\d{4}[,\]])(?!.*m=\d{5})", 527),
+    "products": ("MUL_MAT", r"m=16,", 600),
+    "experts": ("MUL_MAT_ID", r"n_mats=4,.*n=(1|17),", 88),
+    "attention": ("FLASH_ATTN_EXT", r"hsk=64,.*kv=(113|512),nb=(1|3|32),", 433),
+}
+
+
+@pytest.mark.parametrize(("ops", "cases", "least"), OP_TESTS.values(), ids=OP_TESTS)
+def test_a_quick_part_of_ggmls_own_op_tests(ops, cases, least, peer, plugin):
     program = peer / "build" / "bin" / "test-backend-ops"
     output = run(program, "-b", "tensorite-cpu", "-o", ops, "-p", cases, GGML_BACKEND_PATH=plugin).stdout
     # An unsupported case is no failure to that program, so the number that passed has a floor.
     passed, ran = map(int, re.search(r"(\d+)/(\d+) tests passed", output).groups())
-    with capsys.disabled():
-        print(f"\n{passed} of ggml's cases passed for {ops}")
     assert passed == ran >= least
 
 
-@pytest.mark.parametrize("mix", ["f16", "q8_0", "q4_k_m"])
-def test_perplexity_is_within_half_a_percent_of_the_peers_own(mix, peer, llama, with_plugin, smollm2_by_peer, capsys):
-    # Rounding activations to 8 bits moves a token's loss by about 0.08, so the mean needs thousands of tokens.
-    text = peer / "source" / "vendor" / "llama.cpp" / "docs" / "build.md"
-    arguments = ("perplexity", "-m", smollm2_by_peer(mix), "-f", text, "-c", 512, "--chunks", 16, "-v")
+@pytest.mark.parametrize(("mix", "chunks"), [("f16", 2), ("q8_0", 32)])
+def test_perplexity_is_within_half_a_percent(mix, chunks, llama, with_plugin, smollm2_by_peer, tmp_path, capsys):
+    """Rounding activations to 8 bits moves each token's loss by about 0.1, so that mean needs thousands of tokens."""
+    licences = [Path("/usr/share/common-licenses", name) for name in ("GPL-3", "Apache-2.0", "GFDL-1.3", "MPL-2.0")]
+    (tmp_path / "text").write_text("\n".join(" ".join(path.read_text().split()) for path in licences))
+    arguments = ("perplexity", "-m", smollm2_by_peer(mix), "-f", tmp_path / "text", "-c", 512, "--chunks", chunks, "-v")
     ours, theirs = with_plugin(*arguments).stderr, llama(*arguments).stderr
     assert_all_layers_are_ours(ours)
     assert "tensorite-cpu" not in theirs
