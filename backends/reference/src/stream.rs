@@ -3,8 +3,8 @@
 use crate::{memory::Memory, ops, tensor::Tensor};
 use std::{any::Any, time::Instant};
 use tensorite_base::{
-    Binding, Error, ErrorKind, Instruction, Interrupt, Op, Plan, PlanInfo, Program, Result, StepInfo, StepTime, StorageKind, Stream,
-    StreamOptions, View,
+    Binding, Error, ErrorKind, Instruction, Interrupt, Op, Plan, PlanInfo, Program, Result, StepInfo, StepTime,
+    StorageKind, Stream, StreamOptions, View,
 };
 
 pub(crate) struct ReferenceStream {

@@ -246,7 +246,8 @@ pub trait Stream: Send {
         Ok(self.compile(program)?.info().clone())
     }
 
-    /// Starts a plan of this stream, with one binding for each external storage. It may return before the work ends.
+    /// Starts a plan of this stream, with one binding for each external storage. It may return before the work ends,
+    /// and then keeps what the work needs alive: the caller may drop the plan and the buffers at once.
     fn run(&mut self, plan: &dyn Plan, bindings: &[Binding]) -> Result<()>;
 
     /// Waits for all work that was started. Call it before reading or writing a buffer that the work uses.
