@@ -12,6 +12,8 @@
  *          or longjmp may leave a call.
  * Lives    The host frees plans before their stream, streams and buffers before their device, and devices before
  *          their back end. It never unloads the library, and the process may exit with any of these still open.
+ * Streams  The runs of one stream execute in order, each after the one before has ended, and its plans share their
+ *          working memory: it holds what the largest needs. Any call may come while work is in flight.
  * Threads  Calls come from any thread, and at once, with two exceptions. Calls on one stream or its plans come one at
  *          a time. A call that writes to a buffer never overlaps another call that uses that buffer.
  */
@@ -104,7 +106,8 @@ typedef struct tsb_host {
     void (*log)(uint32_t level, const char *from, const char *message);
 } tsb_host;
 
-/* Takes a call's answers, and copies them at once. It serves one call, and one thread at a time. */
+/* Takes a call's answers, copies them at once, and ignores those that were not asked for. It serves one call, and one
+ * thread at a time. */
 typedef struct tsb_reply tsb_reply;
 struct tsb_reply {
     size_t size;
@@ -159,16 +162,18 @@ typedef struct tsb_table {
     /* Succeeds if the device runs the program's one instruction, whatever the kinds and sizes of its storages.
      * Otherwise it fails with TSB_UNSUPPORTED and the reason, as it must for a tag or type that it does not know. */
     tsb_status (*supports)(tsb_device *device, const uint8_t *program, size_t bytes, tsb_reply *reply);
-    /* A buffer of zeros. `bytes` may be anything, zero too. */
+    /* A buffer of zeros, which every stream sees once it returns. `bytes` may be anything, zero too. */
     tsb_status (*allocate)(tsb_device *device, size_t bytes, tsb_buffer **buffer, tsb_reply *reply);
-    /* Both see the standard layout, however the device keeps the bytes. The range is in the buffer, and not empty. */
+    /* Both see the standard layout, however the device keeps the bytes. The range is in the buffer, and not empty.
+     * Both are complete when they return, and every stream then sees what was written. */
     tsb_status (*write)(tsb_buffer *buffer, size_t offset, const void *from, size_t bytes, tsb_reply *reply);
     tsb_status (*read)(tsb_buffer *buffer, size_t offset, void *into, size_t bytes, tsb_reply *reply);
     void (*free_buffer)(tsb_buffer *buffer);
     tsb_status (*open_stream)(tsb_device *device, const tsb_stream_options *options, tsb_stream **stream,
                               tsb_reply *reply);
     /* Makes a plan, reserves the memory that running it needs, and describes it to reply->step and
-     * reply->plan_memory. The program may hold instructions that `supports` would refuse. */
+     * reply->plan_memory. The program may hold instructions that `supports` would refuse. Work may be in
+     * flight, so working memory that it replaces must outlive that work. */
     tsb_status (*compile)(tsb_stream *stream, const uint8_t *program, size_t bytes, tsb_plan **plan, tsb_reply *reply);
     /* Starts a plan of this stream. The program's i-th external storage lies in buffers[i] at offsets[i]. The host
      * has checked that there is one for each, of this device, large enough and at a multiple of TSB_ALIGNMENT, and
@@ -187,12 +192,14 @@ typedef struct tsb_table {
     /* The bytes that could be allocated now, and all that this process may use. False if the device cannot tell. */
     bool (*memory)(tsb_device *device, uint64_t *free_bytes, uint64_t *total_bytes);
     /* Copies in a tensor that programs will read many times, which the device may pack. It fits in the buffer.
-     * Default: `write`, piece by piece. */
+     * Like `write`, it is complete when it returns. Default: `write`, piece by piece. */
     tsb_status (*load_weight)(tsb_buffer *buffer, size_t offset, const tsb_weight *weight, tsb_reply *reply);
     /* Replies as `compile` would, without reserving the memory. Default: `compile`, then `free_plan`. */
     tsb_status (*estimate)(tsb_stream *stream, const uint8_t *program, size_t bytes, tsb_reply *reply);
-    /* Waits for all work that was started. Default: the work has ended when `run` returns. If it has not, the host
-     * may still touch or free what the work uses. The results are then unspecified, but the plug-in must not crash. */
+    /* Waits for all work that was started, and reports its first failure. Even then, nothing is in flight afterwards.
+     * Until it returns, the host frees no plan or buffer that it gave to `run`, and does not close the stream. If the
+     * host reads or writes such a buffer sooner, the values are unspecified, but the plug-in must not crash.
+     * Default: the work has ended when `run` returns. */
     tsb_status (*synchronize)(tsb_stream *stream, tsb_reply *reply);
     /* Later runs ask `interrupt` between their steps, and fail with TSB_INTERRUPTED when it says so. It may be NULL,
      * and is valid until it is replaced or the stream is closed. Default: runs cannot be stopped. */

@@ -19,14 +19,19 @@ typedef struct {
 
 typedef struct {
     bool temporary;
-    size_t bytes;
-    char *start; /* A temporary's own memory, or where an external is bound for this run. */
+    size_t offset; /* A temporary's place in the working memory. */
+    char *start;   /* Where it lies in this run. */
 } storage;
 
 struct tsb_plan {
-    size_t storage_count, instruction_count;
+    size_t storage_count, instruction_count, memory;
     storage *storages;
     instruction *instructions;
+};
+
+struct tsb_stream {
+    char *memory; /* The working memory, which all its plans share. */
+    size_t bytes;
 };
 
 static tsb_status fail(tsb_reply *reply, tsb_status status, const char *message) {
@@ -79,20 +84,24 @@ static const char *read_instruction(const uint8_t **at, instruction *in) {
     return NULL;
 }
 
-/* Fills a zeroed plan, which the caller frees whether or not this fails. */
-static tsb_status read_program(const uint8_t *at, tsb_plan *plan, tsb_reply *reply) {
+/* Makes and describes a plan, and reserves nothing. The caller frees it whether or not this fails. */
+static tsb_status read_program(const uint8_t *at, tsb_plan **out, tsb_reply *reply) {
+    tsb_plan *plan = *out = zeros(1, sizeof *plan);
+    if (!plan) return fail(reply, TSB_OUT_OF_MEMORY, "out of memory");
     at += strlen("TPRG");
     if (number(&at) != TSB_PROGRAM_VERSION) return fail(reply, TSB_UNSUPPORTED, "the program's format is too new");
 
-    size_t count = number(&at);
+    size_t count = plan->storage_count = number(&at);
     if (!(plan->storages = zeros(count, sizeof(storage)))) return fail(reply, TSB_OUT_OF_MEMORY, "out of memory");
-    plan->storage_count = count;
     for (size_t i = 0; i < count; i++) {
-        size_t kind = number(&at);
+        size_t kind = number(&at), bytes = number(&at), used = plan->memory;
         if (kind > TSB_STORAGE_TEMPORARY) return fail(reply, TSB_UNSUPPORTED, "a storage is of an unknown kind");
-        plan->storages[i].temporary = kind == TSB_STORAGE_TEMPORARY;
-        plan->storages[i].bytes = number(&at);
+        if (kind == TSB_STORAGE_EXTERNAL) continue;
+        plan->storages[i] = (storage){.temporary = true, .offset = used};
+        /* Each takes whole floats. A sum that would overflow becomes too large to reserve. */
+        plan->memory = bytes / 4 < (SIZE_MAX - used) / 4 ? used + (bytes + 3) / 4 * 4 : SIZE_MAX;
     }
+    reply->plan_memory(reply, plan->memory);
 
     count = plan->instruction_count = number(&at);
     plan->instructions = zeros(count, sizeof(instruction));
@@ -100,6 +109,8 @@ static tsb_status read_program(const uint8_t *at, tsb_plan *plan, tsb_reply *rep
     for (size_t i = 0; i < count; i++) {
         const char *refusal = read_instruction(&at, &plan->instructions[i]);
         if (refusal) return fail(reply, TSB_UNSUPPORTED, refusal);
+        const char *label = plan->instructions[i].op == TSB_OP_MATMUL ? "matmul" : "elementwise";
+        reply->step(reply, &(tsb_step_info){.size = sizeof(tsb_step_info), .label = label});
     }
     return TSB_OK;
 }
@@ -159,7 +170,7 @@ static void execute(const tsb_plan *plan, const instruction *in) {
     }
 }
 
-/* ---- The table. The back end, its device and its streams have no state, so their handles are NULL. ---- */
+/* ---- The table. The back end and its device have no state, so their handles are NULL. ---- */
 
 static tsb_status open_backend(const tsb_host *host, tsb_reply *reply) {
     /* Make your own GUID with uuidgen, and never change it. */
@@ -210,59 +221,57 @@ static void free_buffer(tsb_buffer *buffer) { free(buffer); }
 
 static tsb_status open_stream(tsb_device *device, const tsb_stream_options *options, tsb_stream **stream,
                               tsb_reply *reply) {
-    (void)device, (void)options, (void)reply;
-    *stream = NULL;
-    return TSB_OK;
+    (void)device, (void)options;
+    return (*stream = zeros(1, sizeof **stream)) ? TSB_OK : fail(reply, TSB_OUT_OF_MEMORY, "out of memory");
+}
+
+static void close_stream(tsb_stream *stream) {
+    free(stream->memory);
+    free(stream);
 }
 
 static void free_plan(tsb_plan *plan) {
-    for (size_t i = 0; i < plan->storage_count; i++) {
-        if (plan->storages[i].temporary) free(plan->storages[i].start);
-    }
+    if (!plan) return;
     free(plan->storages);
     free(plan->instructions);
     free(plan);
 }
 
-static tsb_status compile(tsb_stream *stream, const uint8_t *program, size_t bytes, tsb_plan **out, tsb_reply *reply) {
-    (void)stream, (void)bytes;
-    tsb_plan *plan = zeros(1, sizeof *plan);
-    if (!plan) return fail(reply, TSB_OUT_OF_MEMORY, "out of memory");
+static tsb_status compile(tsb_stream *stream, const uint8_t *program, size_t bytes, tsb_plan **plan, tsb_reply *reply) {
+    (void)bytes;
     tsb_status status = read_program(program, plan, reply);
-    size_t memory = 0;
-    for (size_t i = 0; status == TSB_OK && i < plan->storage_count; i++) {
-        storage *s = &plan->storages[i];
-        if (!s->temporary) continue;
-        if (!(s->start = zeros(s->bytes, 1))) status = fail(reply, TSB_OUT_OF_MEMORY, "no memory for a temporary");
-        memory += s->bytes;
+    if (status == TSB_OK && (!stream->memory || stream->bytes < (*plan)->memory)) {
+        /* Our runs end before they return, so no work uses the old memory. After a failure it still serves. */
+        tsb_stream larger = {zeros((*plan)->memory, 1), (*plan)->memory};
+        if (larger.memory) {
+            free(stream->memory);
+            *stream = larger;
+        } else {
+            status = fail(reply, TSB_OUT_OF_MEMORY, "no memory for the temporaries");
+        }
     }
-    if (status != TSB_OK) {
-        free_plan(plan);
-        return status;
-    }
-    for (size_t i = 0; i < plan->instruction_count; i++) {
-        const char *label = plan->instructions[i].op == TSB_OP_MATMUL ? "matmul" : "elementwise";
-        reply->step(reply, &(tsb_step_info){.size = sizeof(tsb_step_info), .label = label});
-    }
-    reply->plan_memory(reply, memory);
-    *out = plan;
-    return TSB_OK;
+    if (status != TSB_OK) free_plan(*plan);
+    return status;
 }
 
-static tsb_status supports(tsb_device *device, const uint8_t *program, size_t bytes, tsb_reply *reply) {
-    (void)device, (void)bytes;
-    tsb_plan *plan = zeros(1, sizeof *plan);
-    if (!plan) return fail(reply, TSB_OUT_OF_MEMORY, "out of memory");
-    tsb_status status = read_program(program, plan, reply);
+static tsb_status estimate(tsb_stream *stream, const uint8_t *program, size_t bytes, tsb_reply *reply) {
+    (void)stream, (void)bytes;
+    tsb_plan *plan;
+    tsb_status status = read_program(program, &plan, reply);
     free_plan(plan);
     return status;
 }
 
+static tsb_status supports(tsb_device *device, const uint8_t *program, size_t bytes, tsb_reply *reply) {
+    (void)device;
+    return estimate(NULL, program, bytes, reply);
+}
+
 static tsb_status run(tsb_stream *stream, tsb_plan *plan, tsb_buffer *const *buffers, const size_t *offsets,
                       size_t count, tsb_reply *reply) {
-    (void)stream, (void)count, (void)reply;
-    for (size_t i = 0; i < plan->storage_count; i++) {
-        if (!plan->storages[i].temporary) plan->storages[i].start = (char *)*buffers++ + *offsets++;
+    (void)count, (void)reply;
+    for (storage *s = plan->storages; s < plan->storages + plan->storage_count; s++) {
+        s->start = s->temporary ? stream->memory + s->offset : (char *)*buffers++ + *offsets++;
     }
     for (size_t i = 0; i < plan->instruction_count; i++) execute(plan, &plan->instructions[i]);
     return TSB_OK;
@@ -279,20 +288,11 @@ static tsb_function function(tsb_backend *backend, const char *name) {
 const tsb_table *tensorite_backend_entry(uint32_t host_abi_version) {
     (void)host_abi_version;
     static const tsb_table table = {
-        .size = sizeof table,
-        .abi_version = TSB_ABI_VERSION,
-        .open = open_backend,
-        .devices = devices,
-        .supports = supports,
-        .allocate = allocate,
-        .write = write_buffer,
-        .read = read_buffer,
-        .free_buffer = free_buffer,
-        .open_stream = open_stream,
-        .compile = compile,
-        .run = run,
-        .free_plan = free_plan,
-        .function = function,
+        .size = sizeof table, .abi_version = TSB_ABI_VERSION,
+        .open = open_backend, .devices = devices, .supports = supports, .function = function,
+        .allocate = allocate, .write = write_buffer, .read = read_buffer, .free_buffer = free_buffer,
+        .open_stream = open_stream, .close_stream = close_stream,
+        .estimate = estimate, .compile = compile, .run = run, .free_plan = free_plan,
     };
     return &table;
 }

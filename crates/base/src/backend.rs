@@ -94,7 +94,7 @@ pub trait Device: Send + Sync {
         None
     }
 
-    /// A buffer of zeros.
+    /// A buffer of zeros. They are in place, for every stream, when it returns.
     fn allocate(&self, bytes: usize) -> Result<Arc<dyn Buffer>>;
 
     /// A new queue of work. Streams of one device may be used from different threads at once.
@@ -123,13 +123,14 @@ pub trait Buffer: Any + Send + Sync {
     /// The size in bytes.
     fn size(&self) -> usize;
 
-    /// Copies bytes in.
+    /// Copies bytes in. They are in place, for every stream, when it returns.
     fn write(&self, offset: usize, bytes: &[u8]) -> Result<()>;
 
     /// Copies bytes out.
     fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()>;
 
-    /// Copies in a whole tensor that programs will read many times, which the device may pack for its kernels.
+    /// Copies in a whole tensor that programs will read many times, which the device may pack for its kernels. Like
+    /// [`write`](Self::write), it is complete when it returns.
     fn load_weight(&self, offset: usize, ty: TensorType, source: &dyn Source) -> Result<()> {
         const PIECE: usize = 1 << 20;
         let bytes = ty.bytes()?;
@@ -235,9 +236,12 @@ pub struct Limits {
 /// Says whether to give up the run in progress. It is called only on the thread that called [`Stream::run`].
 pub type Interrupt = Box<dyn FnMut() -> bool + Send>;
 
-/// A queue of work on a device.
+/// A queue of work on a device. Its runs execute in order, each after the one before has ended, and so its plans
+/// share their working memory: it holds what the largest needs, not the sum.
 pub trait Stream: Send {
     /// Fuses, orders and places a program, and reserves the memory that running it needs.
+    ///
+    /// It may be called while work is in flight, so working memory that it replaces must outlive that work.
     fn compile(&mut self, program: &Program) -> Result<Box<dyn Plan>>;
 
     /// What [`compile`](Self::compile) would report, without reserving the memory. The default does compile, which
@@ -251,6 +255,8 @@ pub trait Stream: Send {
     fn run(&mut self, plan: &dyn Plan, bindings: &[Binding]) -> Result<()>;
 
     /// Waits for all work that was started. Call it before reading or writing a buffer that the work uses.
+    ///
+    /// It reports the first failure of that work. Even then, nothing is in flight afterwards.
     fn synchronize(&mut self) -> Result<()> {
         Ok(())
     }

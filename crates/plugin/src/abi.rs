@@ -221,9 +221,9 @@ pub(crate) unsafe fn string(text: *const c_char) -> String {
     if text.is_null() { String::new() } else { unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned() }
 }
 
-/// A string for the other side, with any zero byte spelled out.
+/// A string for the other side, without any zero byte, which would end it early.
 pub(crate) fn c_string(text: &str) -> CString {
-    CString::new(text.replace('\0', "\\0")).unwrap_or_default()
+    CString::new(text.replace('\0', "")).unwrap_or_default()
 }
 
 /// The other side's array, which may be null if it is empty.

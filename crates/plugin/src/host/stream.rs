@@ -7,13 +7,27 @@ use crate::abi::{self, Handle, Reply, Status, Table};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{any::Any, ffi::c_void, mem, ptr};
 use tensorite_base::{
-    Binding, Error, Interrupt, Limits, Plan, PlanInfo, Program, Result, StepTime, Stream, StreamOptions, catch_panic,
+    Binding, Buffer, Error, Interrupt, Limits, Plan, PlanInfo, Program, Result, StepTime, Stream, StreamOptions,
+    catch_panic,
 };
+
+/// After this many runs with no wait, the next waits first. It bounds what is kept for a caller who never does.
+const MAX_IN_FLIGHT: usize = 256;
 
 pub(super) struct PluginStream {
     open: Arc<OpenStream>,
+    /// The runs since the last wait. Always empty if the plug-in has no `synchronize`.
+    in_flight: Vec<Run>,
+    /// The first failure that a wait has found, until `synchronize` reports it.
+    failure: Option<Error>,
     profile: bool,
     times: Vec<StepTime>,
+}
+
+/// What a run uses, which the caller may drop before the work ends.
+struct Run {
+    _plan: Arc<OpenPlan>,
+    _buffers: Vec<Arc<dyn Buffer>>,
 }
 
 /// What plans hold. Its address is the stream's identity.
@@ -33,9 +47,13 @@ struct Interrupter {
     panic: Option<Error>,
 }
 
-struct PluginPlan {
+struct OpenPlan {
     handle: Handle,
     stream: Arc<OpenStream>,
+}
+
+struct PluginPlan {
+    open: Arc<OpenPlan>,
     /// What bindings are checked against.
     program: Program,
     info: PlanInfo,
@@ -73,7 +91,24 @@ impl PluginStream {
         // SAFETY: the device is open.
         ask(|reply| unsafe { (device.table().open_stream)(device.handle, &given, &mut handle, reply) })?;
         let open = OpenStream { handle, device: device.clone(), turn: Mutex::default(), interrupt: Mutex::default() };
-        Ok(Self { open: Arc::new(open), profile: options.profile, times: Vec::new() })
+        Ok(Self {
+            open: Arc::new(open),
+            in_flight: Vec::new(),
+            failure: None,
+            profile: options.profile,
+            times: Vec::new(),
+        })
+    }
+
+    /// Waits for the work in flight, and lets go of what it used.
+    fn wait(&mut self) {
+        let Some(synchronize) = self.open.table().synchronize else { return };
+        // SAFETY: the stream is open, and ours for the call.
+        let outcome = self.open.ask(|stream, reply| unsafe { synchronize(stream, reply) });
+        self.in_flight.clear();
+        if let Err(error) = self.conclude(outcome) {
+            self.failure.get_or_insert(error);
+        }
     }
 
     /// Follows each call in which a run may have ended.
@@ -96,7 +131,8 @@ impl Stream for PluginStream {
         // SAFETY: the stream is open and ours for the call, and every program is checked as it is built.
         let call = |stream, reply| unsafe { compile(stream, bytes.as_ptr(), bytes.len(), &mut handle, reply) };
         let info = self.open.ask(call)?.plan;
-        Ok(Box::new(PluginPlan { handle, stream: self.open.clone(), program: program.clone(), info }))
+        let open = Arc::new(OpenPlan { handle, stream: self.open.clone() });
+        Ok(Box::new(PluginPlan { open, program: program.clone(), info }))
     }
 
     fn estimate(&mut self, program: &Program) -> Result<PlanInfo> {
@@ -107,7 +143,8 @@ impl Stream for PluginStream {
     }
 
     fn run(&mut self, plan: &dyn Plan, bindings: &[Binding]) -> Result<()> {
-        let plan = (plan as &dyn Any).downcast_ref::<PluginPlan>().filter(|plan| Arc::ptr_eq(&plan.stream, &self.open));
+        let plan = (plan as &dyn Any).downcast_ref::<PluginPlan>();
+        let plan = plan.filter(|plan| Arc::ptr_eq(&plan.open.stream, &self.open));
         let plan = plan.ok_or_else(|| Error::invalid("the plan is another stream's"))?;
         plan.program.check_bindings(bindings)?;
         let mut used: Vec<(&OpenBuffer, bool)> = Vec::with_capacity(bindings.len());
@@ -120,26 +157,32 @@ impl Stream for PluginStream {
         let buffers: Vec<_> = used.iter().map(|(buffer, _)| buffer.handle).collect();
         let offsets: Vec<_> = bindings.iter().map(|binding| binding.offset).collect();
 
+        if self.in_flight.len() == MAX_IN_FLIGHT {
+            self.wait();
+        }
+        // Whatever the outcome, since a run that fails may have started some of its work.
+        if self.open.table().synchronize.is_some() {
+            let _buffers = bindings.iter().map(|binding| binding.buffer.clone()).collect();
+            self.in_flight.push(Run { _plan: plan.open.clone(), _buffers });
+        }
+
         // One lock for each buffer, a writer's if there is one. Taken in the order of their addresses, they cannot
         // make streams wait in a circle.
         used.sort_unstable_by_key(|&(buffer, writes)| (ptr::from_ref(buffer), !writes));
         used.dedup_by_key(|(buffer, _)| ptr::from_ref(*buffer));
         let access: Vec<_> = used.iter().map(|(buffer, writes)| buffer.access(*writes)).collect();
 
-        let (run, count) = (self.open.table().run, bindings.len());
+        let (run, plan, count) = (self.open.table().run, plan.open.handle, bindings.len());
         // SAFETY: the plan is this stream's, the buffers are this device's and fit it, and no call conflicts with it.
-        let call =
-            |stream, reply| unsafe { run(stream, plan.handle, buffers.as_ptr(), offsets.as_ptr(), count, reply) };
+        let call = |stream, reply| unsafe { run(stream, plan, buffers.as_ptr(), offsets.as_ptr(), count, reply) };
         let outcome = self.open.ask(call);
         drop(access);
         self.conclude(outcome)
     }
 
     fn synchronize(&mut self) -> Result<()> {
-        let Some(synchronize) = self.open.table().synchronize else { return Ok(()) };
-        // SAFETY: the stream is open, and ours for the call.
-        let outcome = self.open.ask(|stream, reply| unsafe { synchronize(stream, reply) });
-        self.conclude(outcome)
+        self.wait();
+        self.failure.take().map_or(Ok(()), Err)
     }
 
     fn set_interrupt(&mut self, interrupt: Option<Interrupt>) {
@@ -184,9 +227,9 @@ impl Plan for PluginPlan {
     }
 }
 
-impl Drop for PluginPlan {
+impl Drop for OpenPlan {
     fn drop(&mut self) {
-        // SAFETY: this is the handle's last use, and its stream is open and idle.
+        // SAFETY: this is the handle's last use, no work in flight holds it, and its stream is open and ours.
         self.stream.with(|_| unsafe { (self.stream.table().free_plan)(self.handle) });
     }
 }
@@ -195,6 +238,9 @@ impl Drop for PluginStream {
     fn drop(&mut self) {
         // Plans may keep the stream open, but not the caller's closure.
         let _interrupt = lock(&self.open.interrupt).interrupt.take();
+        if !self.in_flight.is_empty() {
+            self.wait();
+        }
     }
 }
 

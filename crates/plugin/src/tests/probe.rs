@@ -17,7 +17,7 @@ thread_local! {
 fn note(call: String) -> Result<()> {
     CALLS.with_borrow_mut(|calls| calls.push(call.clone()));
     match FAULT.get().filter(|(name, _)| call.starts_with(name)) {
-        Some((name, Some(kind))) => Err(Error::new(kind, format!("{name} fails: ü\0"))),
+        Some((name, Some(kind))) => Err(Error::new(kind, format!("{name} fails:\0 ü"))),
         Some((name, None)) => panic!("in {name}"),
         None => Ok(()),
     }

@@ -54,7 +54,7 @@ fn errors_keep_their_kind_and_message_and_panics_become_errors() {
     for call in calls.split(' ') {
         for kind in ERROR_KINDS {
             FAULT.set(Some((call, Some(kind))));
-            assert_eq!(tour(&plugin), Err(Error::new(kind, format!("{call} fails: ü\\0"))));
+            assert_eq!(tour(&plugin), Err(Error::new(kind, format!("{call} fails: ü"))));
         }
         FAULT.set(Some((call, None)));
         assert_eq!(tour(&plugin), Err(Error::new(ErrorKind::Internal, format!("panicked: in {call}"))));
@@ -85,6 +85,47 @@ fn children_keep_their_parents_open() {
     assert_eq!(CALLS.take(), ["drop plan", "drop stream"]);
     drop(buffer);
     assert_eq!(CALLS.take(), ["drop buffer", "drop device", "drop back end"]);
+}
+
+/// Starts a run on a new plan and a new buffer, and drops both.
+fn run_and_drop(device: &dyn Device, stream: &mut dyn Stream) -> Result<()> {
+    let mut program = Program::new();
+    program.add_tensor(StorageKind::External, TensorType::new(DType::F32, &[4])?)?;
+    let (plan, buffer) = (stream.compile(&program)?, device.allocate(64)?);
+    stream.run(&*plan, &[buffer.into()])
+}
+
+/// The waits and the drops since the last call.
+fn endings() -> Vec<String> {
+    CALLS.take().into_iter().filter(|call| call.starts_with("drop") || call == "synchronize").collect()
+}
+
+#[test]
+fn what_a_run_uses_lives_until_a_wait_even_if_the_run_or_the_wait_fails() {
+    let device = Probe::exported().unwrap().devices().unwrap().remove(0);
+    for fault in ["nothing", "run", "synchronize"] {
+        FAULT.set(Some((fault, Some(ErrorKind::DeviceLost))));
+        let mut stream = device.open_stream(&Default::default()).unwrap();
+        assert_eq!(run_and_drop(&*device, &mut *stream).is_err(), fault == "run");
+        assert_eq!(endings(), [""; 0]);
+        assert_eq!(stream.synchronize().is_err(), fault == "synchronize");
+        assert_eq!(endings(), ["synchronize", "drop plan", "drop buffer"]);
+        _ = run_and_drop(&*device, &mut *stream);
+        drop(stream);
+        assert_eq!(endings(), ["synchronize", "drop plan", "drop buffer", "drop stream"]);
+    }
+}
+
+#[test]
+fn a_caller_who_never_waits_holds_a_bounded_number_of_runs_and_loses_no_failure() {
+    let device = Probe::exported().unwrap().devices().unwrap().remove(0);
+    let mut stream = device.open_stream(&Default::default()).unwrap();
+    FAULT.set(Some(("synchronize", Some(ErrorKind::DeviceLost))));
+    (0..600).try_for_each(|_| run_and_drop(&*device, &mut *stream)).unwrap();
+    assert_eq!(endings().iter().filter(|call| *call == "drop buffer").count(), 512);
+    FAULT.set(None);
+    assert_eq!(stream.synchronize().unwrap_err().kind(), ErrorKind::DeviceLost);
+    assert_eq!(stream.synchronize(), Ok(()));
 }
 
 #[test]

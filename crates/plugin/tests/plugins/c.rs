@@ -62,6 +62,25 @@ fn the_example_conforms_on_the_ops_that_its_extra_function_lists() {
 }
 
 #[test]
+fn the_example_shares_its_working_memory_and_an_estimate_reserves_none() {
+    // This one has a single allocation of working memory to give.
+    let once = "static int left = 1; tsb_stream larger = {left-- > 0 ? zeros((*plan)->memory, 1) : NULL,";
+    let plugin = variant(&[("tsb_stream larger = {zeros((*plan)->memory, 1),", once)]).unwrap();
+    let device = plugin.devices().unwrap().remove(0);
+    let (mut stream, mut large) = (device.open_stream(&StreamOptions::default()).unwrap(), squares());
+    large.add_tensor(StorageKind::Temporary, TensorType::new(DType::F32, &[1000]).unwrap()).unwrap();
+    assert_eq!(stream.estimate(&large).unwrap().memory, 4004);
+    let plans = [(); 2].map(|()| stream.compile(&squares()).unwrap());
+    assert_eq!(stream.compile(&large).err().unwrap().kind(), ErrorKind::OutOfMemory);
+
+    let (buffer, mut result) = (device.allocate(4).unwrap(), [0; 4]);
+    buffer.write(0, &3f32.to_ne_bytes()).unwrap();
+    plans.iter().try_for_each(|plan| stream.run(&**plan, &[buffer.clone().into()])).unwrap();
+    buffer.read(0, &mut result).unwrap();
+    assert_eq!(f32::from_ne_bytes(result), 81.0);
+}
+
+#[test]
 fn a_table_that_ends_after_the_required_functions_gets_the_defaults() {
     let plugin = variant(&[(".size = sizeof table", ".size = offsetof(tsb_table, close)")]).unwrap();
     assert_computes(&plugin);
@@ -131,7 +150,7 @@ fn a_plugin_that_cannot_run_here_loads_and_says_why() {
     assert_eq!((plugin.score(), plugin.devices().err().unwrap().to_string()), (0, "no driver".into()));
 }
 
-/// The example checks none of this, and all its devices and streams have the same handle.
+/// The example checks none of this, and all its devices have the same handle.
 #[test]
 fn the_host_refuses_what_would_crash_a_plugin() {
     let (plugin, program, options) = (variant(&[]).unwrap(), squares(), StreamOptions::default());
