@@ -8,8 +8,15 @@ use tensorite_base::{Binding, Device, Error, Plan, PlanInfo, Program, Result, St
 pub(crate) struct FaultyStream {
     device: FaultyDevice,
     reference: Box<dyn Stream>,
-    workspace: Option<Reservation>,
-    waiting: Vec<(Arc<Program>, Vec<Binding>)>,
+    workspace: Option<Arc<Reservation>>,
+    waiting: Vec<Work>,
+}
+
+struct Work {
+    program: Arc<Program>,
+    bindings: Vec<Binding>,
+    /// Compiling may replace the stream's before this has run.
+    _workspace: Option<Arc<Reservation>>,
 }
 
 struct FaultyPlan {
@@ -34,7 +41,7 @@ impl Stream for FaultyStream {
         self.device.call()?;
         let info = self.estimate(program)?;
         if info.memory > self.workspace.as_ref().map_or(0, |workspace| workspace.bytes) {
-            self.workspace = Some(Reservation::new(&self.device, info.memory)?);
+            self.workspace = Some(Arc::new(Reservation::new(&self.device, info.memory)?));
         }
         Ok(Box::new(FaultyPlan { program: Arc::new(program.clone()), info }))
     }
@@ -50,7 +57,8 @@ impl Stream for FaultyStream {
             (plan as &dyn Any).downcast_ref().ok_or_else(|| Error::invalid("the plan is another device's"))?;
         program.check_bindings(bindings)?;
         let bindings = bindings.iter().map(|binding| FaultyBuffer::unwrap(binding, &self.device));
-        self.waiting.push((Arc::clone(program), bindings.collect::<Result<_>>()?));
+        let bindings = bindings.collect::<Result<_>>()?;
+        self.waiting.push(Work { program: Arc::clone(program), bindings, _workspace: self.workspace.clone() });
         self.device.state().counts.runs += 1;
         Ok(())
     }
@@ -58,9 +66,9 @@ impl Stream for FaultyStream {
     fn synchronize(&mut self) -> Result<()> {
         let waiting = std::mem::take(&mut self.waiting);
         self.device.call()?;
-        waiting.into_iter().try_for_each(|(program, bindings)| {
-            let plan = self.reference.compile(&program)?;
-            self.reference.run(&*plan, &bindings)
+        waiting.into_iter().try_for_each(|work| {
+            let plan = self.reference.compile(&work.program)?;
+            self.reference.run(&*plan, &work.bindings)
         })
     }
 

@@ -1,8 +1,10 @@
 //! What a session keeps for each of its devices.
 
 use crate::{Device, partition::Target};
-use std::sync::Arc;
-use tensorite_base::{Binding, Buffer, Error, ErrorKind, Instruction, Plan, Result, StepTime, Stream, StreamOptions};
+use std::{mem, sync::Arc};
+use tensorite_base::{
+    Binding, Buffer, DeviceKind, Error, ErrorKind, Instruction, Plan, Result, StepTime, Stream, StreamOptions,
+};
 
 impl Device {
     /// Names the device in an error that is about the device itself, unless its back end has.
@@ -18,6 +20,10 @@ impl Target for Device {
         self.name()
     }
 
+    fn is_software(&self) -> bool {
+        self.info().kind == DeviceKind::Software
+    }
+
     fn supports(&self, instruction: &Instruction) -> Result<()> {
         self.raw().supports(instruction)
     }
@@ -31,13 +37,25 @@ pub(crate) struct Queue {
     stream: Option<Box<dyn Stream>>,
     /// Whether work was started since the last wait.
     busy: bool,
+    /// Whether some of that work belongs to a run that has returned `Ok`.
+    promised: bool,
+    /// The first failure of such work, until [`synchronize`](Self::synchronize) reports it.
+    failure: Option<Error>,
     /// Nothing in it outlasts a run, so all the session's graphs share it.
     staging: Option<Arc<dyn Buffer>>,
 }
 
 impl Queue {
     pub(crate) fn new(device: &Device, options: &StreamOptions) -> Self {
-        Self { device: device.clone(), options: options.clone(), stream: None, busy: false, staging: None }
+        Self {
+            device: device.clone(),
+            options: options.clone(),
+            stream: None,
+            busy: false,
+            promised: false,
+            failure: None,
+            staging: None,
+        }
     }
 
     /// Does something with the stream.
@@ -55,15 +73,32 @@ impl Queue {
         self.with(|stream| stream.run(plan, bindings))
     }
 
-    /// Waits for the work that was started. A failure is reported once, so a lost device does not hold up the others.
+    /// Notes that the run which started the work in flight has returned `Ok`.
+    pub(crate) fn promise(&mut self) {
+        self.promised = self.busy;
+    }
+
+    /// Waits, on behalf of the run in progress. A failure that may be an earlier run's is also kept for whoever asks
+    /// for that run's results.
     pub(crate) fn wait(&mut self) -> Result<()> {
-        if std::mem::take(&mut self.busy) { self.with(|stream| stream.synchronize()) } else { Ok(()) }
+        let (busy, promised) = (mem::take(&mut self.busy), mem::take(&mut self.promised));
+        let waited = if busy { self.with(|stream| stream.synchronize()) } else { Ok(()) };
+        if promised && let Err(error) = &waited {
+            self.failure.get_or_insert_with(|| error.clone());
+        }
+        waited
+    }
+
+    /// Waits, and reports the first failure since the last call: once, so a lost device does not hold up the others.
+    pub(crate) fn synchronize(&mut self) -> Result<()> {
+        let waited = self.wait();
+        self.failure.take().map_or(waited, Err)
     }
 
     /// Makes the staging buffer this large at least. After a failure the old one still serves the older graphs.
     pub(crate) fn reserve(&mut self, bytes: usize) -> Result<()> {
         if self.staging.as_ref().is_none_or(|staging| staging.size() < bytes) {
-            self.wait()?;
+            // Work in flight keeps the old one alive.
             self.staging = Some(self.device.raw().allocate(bytes).map_err(|error| self.device.blame(error))?);
         }
         Ok(())
@@ -79,5 +114,14 @@ impl Queue {
 
     pub(crate) fn step_times(&self) -> &[StepTime] {
         self.stream.as_ref().map_or(&[], |stream| stream.step_times())
+    }
+}
+
+impl Drop for Queue {
+    /// Tensors outlive their session, and another may read them next.
+    fn drop(&mut self) {
+        if let Err(error) = self.synchronize() {
+            tracing::warn!("a run of a session that was dropped has failed: {error}");
+        }
     }
 }

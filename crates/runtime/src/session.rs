@@ -31,6 +31,8 @@ impl Step {
 }
 
 /// Compiles graphs for some devices and runs them in order. Use one session for each thread that computes.
+///
+/// Dropping it waits for its runs. To learn whether they failed, [`synchronize`](Self::synchronize) first.
 pub struct Session {
     devices: Arc<[Device]>,
     /// One for each device.
@@ -56,7 +58,7 @@ impl Session {
     /// A session that spreads each graph over several devices.
     ///
     /// Tensors lie on the first unless [`compile_placed`](Self::compile_placed) says otherwise. An op that its device
-    /// lacks runs on the first of the others that has it.
+    /// lacks runs on the first of the others that has it, and on a software device only if no other has.
     pub fn with_devices(devices: &[Device], options: &StreamOptions) -> Result<Self> {
         ensure!(!devices.is_empty(), "a session needs at least one device");
         for (index, device) in devices.iter().enumerate() {
@@ -144,9 +146,12 @@ impl Session {
                 tasks.iter().try_for_each(|task| self.perform(task, bindings, steps))
             }
         };
-        if result.is_err() {
-            // Nothing of a failed run may stay in flight. What else goes wrong with it adds nothing to the cause.
-            let _ = self.synchronize();
+        if result.is_ok() {
+            self.queues.iter_mut().for_each(Queue::promise);
+        } else {
+            // Nothing of a failed run may stay in flight. What else goes wrong with it adds nothing to the cause, and
+            // the queues keep the failures of earlier runs.
+            self.queues.iter_mut().for_each(|queue| _ = queue.wait());
         }
         self.runs += 1;
         result
@@ -197,8 +202,11 @@ impl Session {
     }
 
     /// Waits for the runs that were started, on every device even if one fails.
+    ///
+    /// If work fails after its [`run`](Self::run) has returned `Ok`, the next call of this, or the next read or write,
+    /// gives the error.
     pub fn synchronize(&mut self) -> Result<()> {
-        self.queues.iter_mut().map(Queue::wait).fold(Ok(()), Result::and)
+        self.queues.iter_mut().map(Queue::synchronize).fold(Ok(()), Result::and)
     }
 
     /// Replaces a tensor's values, after this session's runs have ended.

@@ -242,7 +242,62 @@ fn a_device_that_is_lost_at_any_moment_is_named_and_the_others_go_on() -> Result
             break;
         };
         assert_eq!((error.kind(), &*error.to_string()), (ErrorKind::DeviceLost, "b: the device is lost"));
+        // If the first run was still in flight, its failure is yet to be told.
+        assert!(rig.session.synchronize().err().is_none_or(|earlier| earlier == error));
         assert_eq!(Bound::new(&mut rig.session, &others)?.run(&mut rig.session)?, on_the_reference(&others)?);
+    }
+    Ok(())
+}
+
+#[test]
+fn dropping_a_session_waits_for_its_runs() -> Result<()> {
+    let (Rig { mut session, .. }, graph) = (Rig::new()?, layers(&["a", "b"])?);
+    let (mut bound, mut other) = (Bound::new(&mut session, &graph)?, Session::new(session.device())?);
+    session.run(&mut bound.executable)?;
+    drop(session);
+    let values = other.read::<f32>(&bound.results[0])?;
+    assert_eq!(Vec::from_iter(values.into_iter().map(f32::to_bits)), on_the_reference(&graph)?);
+    Ok(())
+}
+
+#[test]
+fn compiling_does_not_disturb_work_in_flight() -> Result<()> {
+    let (mut rig, small, large) = (Rig::new()?, layers(&["a", "b"])?, Graph::new());
+    let x = large.input("x@a", F32, &[64, SIDE])?.silu()?;
+    large.output("y@b", x.matmul(large.input("w@b", F32, &SQUARE)?)?.softmax()?)?;
+    let mut bound = Bound::new(&mut rig.session, &small)?;
+    rig.session.run(&mut bound.executable)?;
+    rig.session.compile_placed(&large, by_name(&rig.session))?;
+    let held = rig.faulty[1].counts().held;
+    let values = rig.session.read::<f32>(&bound.results[0])?;
+    assert_eq!(Vec::from_iter(values.into_iter().map(f32::to_bits)), on_the_reference(&small)?);
+    assert_eq!(held - rig.faulty[1].counts().held, bound.executable.info().memory[1].working, "the old one is freed");
+    Ok(())
+}
+
+#[test]
+fn a_late_failure_reaches_the_next_read_whatever_comes_between() -> Result<()> {
+    let graph = Graph::new();
+    graph.output("y", graph.input("row", F32, &[1, SIDE])?.get_rows(graph.input("ids", DType::I32, &[2])?)?)?;
+    let on_c = Graph::new();
+    on_c.output("y@c", on_c.input("x@c", F32, &SQUARE)?.silu()?)?;
+    for between in ["a run that fails at once", "a run that copies", "compiling"] {
+        let Rig { mut session, faulty } = Rig::new()?;
+        let (mut late, mut own) = (Bound::new(&mut session, &graph)?, Bound::new(&mut session, &on_c)?);
+        let split = layers(&["b", "a"])?;
+        let mut copies = (between == "a run that copies").then(|| Bound::new(&mut session, &split)).transpose()?;
+        // An index is out of range, which only the work itself finds.
+        session.run(&mut late.executable)?;
+        if let Some(copies) = &mut copies {
+            session.run(&mut copies.executable).unwrap_err();
+        } else if between == "compiling" {
+            Bound::new(&mut session, &split)?;
+        } else {
+            faulty[2].lose_after(0);
+            session.run(&mut own.executable).unwrap_err();
+        }
+        let error = session.read::<f32>(&late.results[0]).expect_err(between);
+        assert_eq!((error.kind(), session.synchronize()), (ErrorKind::Invalid, Ok(())), "{between}: {error}");
     }
     Ok(())
 }

@@ -19,6 +19,7 @@ use tensorite_base::{Instruction, Program, Result, StorageId, StorageKind, View}
 /// A device, as the partition sees it.
 pub(crate) trait Target {
     fn name(&self) -> &str;
+    fn is_software(&self) -> bool;
     fn supports(&self, instruction: &Instruction) -> Result<()>;
 }
 

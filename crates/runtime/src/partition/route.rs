@@ -108,10 +108,12 @@ fn anchor(instruction: &Instruction, externals: &Externals) -> Option<usize> {
     homes.filter(|(_, home)| home.attracts).max_by_key(|&(bytes, _)| bytes).map(|(_, home)| home.device)
 }
 
-/// The first other device that runs an instruction.
+/// The first other device that runs an instruction. Those that are slow by design come last.
 fn fall_back(instruction: &Instruction, devices: &[impl Target], wanted: usize, reason: &Error) -> Result<usize> {
     let mut reasons = vec![format!("{}: {reason}", devices[wanted].name())];
-    for (index, device) in devices.iter().enumerate().filter(|&(index, _)| index != wanted) {
+    let mut others: Vec<_> = devices.iter().enumerate().filter(|&(index, _)| index != wanted).collect();
+    others.sort_by_key(|(_, device)| device.is_software());
+    for (index, device) in others {
         match device.supports(instruction) {
             Ok(()) => return Ok(index),
             Err(reason) => reasons.push(format!("{}: {reason}", device.name())),

@@ -19,6 +19,10 @@ impl Target for Everything {
         "everything"
     }
 
+    fn is_software(&self) -> bool {
+        false
+    }
+
     fn supports(&self, _: &Instruction) -> Result<()> {
         Ok(())
     }
