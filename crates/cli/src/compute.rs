@@ -97,11 +97,11 @@ impl Compute {
     pub(crate) fn load(&mut self, gguf: &Gguf, length: usize, logits: Logits) -> Result<Model> {
         (self.options.context.length, self.options.logits) = (length, logits);
         let placement = Placement::new(gguf, &self.registry, &self.options)?;
-        self.used = placement.parts().iter().map(|part| part.device.clone()).collect();
+        self.used = placement.devices();
 
         let verbose = tracing::enabled!(tracing::Level::DEBUG);
         if verbose || self.used.len() > 1 || self.used != self.options.devices {
-            placement.parts().iter().for_each(note);
+            placement.parts()?.iter().for_each(note);
         }
         if verbose {
             placement.fallbacks().iter().for_each(note);

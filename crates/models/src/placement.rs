@@ -99,13 +99,15 @@ fn size(bytes: u64) -> String {
 ///
 /// let (gguf, options) = (Gguf::open("model.gguf")?, PlacementOptions::default());
 /// let placement = Placement::new(&gguf, &Registry::new(), &options)?;
-/// placement.parts().iter().for_each(|part| println!("{part}"));
+/// placement.parts()?.iter().for_each(|part| println!("{part}"));
 /// let context = Context::new(&placement.load()?, &options.context)?;
 /// # Ok::<(), tensorite::Error>(())
 /// ```
 pub struct Placement<'a> {
     header: Header<'a>,
     trial: Trial,
+    /// The options, if the trial has planned no graph and so lacks the working memory.
+    unplanned: Option<PlacementOptions>,
 }
 
 impl<'a> Placement<'a> {
@@ -117,6 +119,16 @@ impl<'a> Placement<'a> {
         let named = if options.devices.is_empty() { vec![registry.best()?] } else { options.devices.clone() };
         let cpu = named.iter().chain(registry.devices()).find(|device| device.info().kind == DeviceKind::Cpu);
         let mut counts = split::initial(&named, cpu, options, header.config.layers)?;
+
+        // A lone CPU leaves nothing to decide. Planning would serve only the warning below, if memory is short.
+        if let [(cpu, _)] = &counts[..]
+            && cpu.info().kind == DeviceKind::Cpu
+        {
+            let trial = Trial::unplanned(&header, cpu, options)?;
+            if trial.parts.iter().all(|part| part.free.is_none_or(|free| part.total() <= free / 2)) {
+                return Ok(Self { header, trial, unplanned: Some(options.clone()) });
+            }
+        }
 
         // A device that has given up layers takes no more, so this ends.
         let mut full = vec![options.shares.is_some(); counts.len()];
@@ -135,12 +147,19 @@ impl<'a> Placement<'a> {
         for part in trial.parts.iter().filter(|part| part.free.is_some_and(|free| part.total() > free)) {
             tracing::warn!("the system may have to swap, or run out of memory: {part}");
         }
-        Ok(Self { header, trial })
+        Ok(Self { header, trial, unplanned: None })
     }
 
     /// The devices that are used, in the order of their layers.
-    pub fn parts(&self) -> &[Part] {
-        &self.trial.parts
+    pub fn devices(&self) -> Vec<Device> {
+        self.trial.parts.iter().map(|part| part.device.clone()).collect()
+    }
+
+    /// What each of the [`devices`](Self::devices) holds. For a lone CPU, this may have to plan the graphs first.
+    pub fn parts(&self) -> Result<Vec<Part>> {
+        let Some(options) = &self.unplanned else { return Ok(self.trial.parts.clone()) };
+        let counts = Vec::from_iter(self.trial.parts.iter().map(|part| (part.device.clone(), part.layers.len())));
+        Ok(Trial::new(&self.header, &counts, options)?.parts)
     }
 
     /// Each kind of op, in a single token or a full batch, that its layer's device lacks. If single tokens need it,
@@ -157,7 +176,7 @@ impl<'a> Placement<'a> {
 
 impl fmt::Debug for Placement<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Placement").field(&self.parts()).finish()
+        f.debug_tuple("Placement").field(&self.devices()).finish()
     }
 }
 
@@ -202,9 +221,22 @@ impl Trial {
         let mut start = 0;
         let parts = counts.iter().map(|(device, count)| {
             start += count;
-            part(device, start - count..start, &layout, [&single, &batch])
+            part(device, start - count..start, &layout, &[&single, &batch])
         });
         Ok(Self { parts: parts.collect::<Result<_>>()?, layout, fallbacks })
+    }
+
+    /// Everything on one device, with the sizes that the header alone gives: all but the working memory.
+    fn unplanned(header: &Header, device: &Device, options: &PlacementOptions) -> Result<Self> {
+        let layers = header.config.layers;
+        let layout = Layout::new(header, &[(device.clone(), layers)], &HashMap::new())?;
+        let mut part = part(device, 0..layers, &layout, &[])?;
+        for layer in 0..layers {
+            for (_, ty) in decoder::cache(&header.config, layer, options.context.length)? {
+                part.cache = part.cache.saturating_add(ty.bytes()? as u64);
+            }
+        }
+        Ok(Self { layout, parts: vec![part], fallbacks: Vec::new() })
     }
 
     /// A part that is too large, one that is not `full` to take from it, and how many layers to move.
@@ -224,7 +256,7 @@ impl Trial {
 }
 
 /// What a device needs for a context that runs these graphs.
-fn part(device: &Device, layers: Range<usize>, layout: &Layout, runs: [&RunInfo; 2]) -> Result<Part> {
+fn part(device: &Device, layers: Range<usize>, layout: &Layout, runs: &[&RunInfo]) -> Result<Part> {
     let own = layout.weights.values().filter(|weight| weight.device == *device);
     let weights = own.map(|weight| Ok(weight.ty.bytes()? as u64)).sum::<Result<u64>>()?;
     let (mut cache, mut shared, mut staging, mut separate) = (0, 0, 0, 0u64);

@@ -3,6 +3,7 @@
 mod common;
 
 use common::{File, VOCABULARY, says};
+use std::sync::{Arc, atomic::AtomicBool, atomic::Ordering::SeqCst};
 use tensorite::{DType, DeviceKind, ErrorKind, Op, Registry, Result};
 use tensorite_faulty::{FaultyBackend, FaultyDevice};
 use tensorite_models::{Context, ContextOptions, Logits, Model, Part, Placement, PlacementOptions};
@@ -37,7 +38,7 @@ fn file(family: &str) -> File {
 }
 
 fn parts(file: &File, registry: &Registry, options: &PlacementOptions) -> Result<Vec<Part>> {
-    file.open(|gguf| Ok(Placement::new(gguf, registry, options)?.parts().to_vec()))
+    file.open(|gguf| Placement::new(gguf, registry, options)?.parts())
 }
 
 /// Such as `a 0..2, b 2..8`.
@@ -165,13 +166,47 @@ fn the_weights_of_a_lacking_op_are_loaded_where_it_runs() -> Result<()> {
     let options = options(&machine.registry, &[]);
     file.open(|gguf| {
         let placement = Placement::new(gguf, &machine.registry, &options)?;
-        assert_eq!(layers(placement.parts()), "cpu 0..0, gpu 0..8");
+        assert_eq!(layers(&placement.parts()?), "cpu 0..0, gpu 0..8");
         let [fallback] = placement.fallbacks() else { panic!("{:?}", placement.fallbacks()) };
         assert_eq!((fallback.op, fallback.to.name()), (Op::GetRows, "cpu"));
         Ok(())
     })?;
     let mut context = run(&file, &machine.registry, &options)?;
     assert_eq!(received_for_a_token(&machine, &mut context)?, [4 + 4 + 4 * 64, 4]);
+    Ok(())
+}
+
+#[test]
+fn a_lacking_op_goes_to_the_cpu_before_a_software_device() -> Result<()> {
+    let mut machine = machine(&[("gpu", AMPLE), ("cpu", AMPLE)]);
+    machine.registry = Registry::empty();
+    machine.faulty.push(FaultyDevice::new("oracle", DeviceKind::Software, AMPLE));
+    machine.registry.register(FaultyBackend(machine.faulty.clone()));
+    let (file, options) = (file("llama"), options(&machine.registry, &["gpu", "oracle"]));
+    for (lacking, expected) in machine.faulty.iter().zip(["cpu", "oracle"]) {
+        lacking.refuse(|instruction| instruction.op == Op::GetRows);
+        let to = file.open(|gguf| Ok(Placement::new(gguf, &machine.registry, &options)?.fallbacks()[0].to.clone()))?;
+        assert_eq!(to.name(), expected);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_lone_cpu_plans_only_if_memory_is_short_or_its_part_is_asked_for() -> Result<()> {
+    for (capacity, short) in [(AMPLE, false), (1_500_000, true)] {
+        let (machine, planned) = (machine(&[("cpu", capacity)]), Arc::new(AtomicBool::new(false)));
+        let asked = Arc::clone(&planned);
+        machine.faulty[0].refuse(move |_| {
+            asked.store(true, SeqCst);
+            false
+        });
+        file("llama").open(|gguf| {
+            let placement = Placement::new(gguf, &machine.registry, &options(&machine.registry, &[]))?;
+            assert_eq!((placement.devices().len(), planned.load(SeqCst)), (1, short));
+            assert!(placement.parts()?[0].working > 0);
+            Ok(())
+        })?;
+    }
     Ok(())
 }
 

@@ -117,3 +117,27 @@ fn perplexity_scores_the_second_half_of_each_chunk() {
     assert!((result["perplexity"].as_f64().unwrap().ln() - f64::from(loss) / 6.0).abs() < 1e-3, "{result}");
     sandbox.fails("perplexity base -f text", 1, "has 20 tokens, but one chunk needs 512");
 }
+
+#[test]
+#[cfg(unix)]
+fn a_note_names_the_ops_that_fall_back() {
+    let (sandbox, mut cc) = (sandbox(), Command::new("cc"));
+    cc.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../.."));
+    cc.args(["-shared", "-fPIC", "-Iinclude", "examples/c-backend/backend.c", "-lm", "-o"]);
+    assert!(cc.arg(sandbox.path("example")).status().unwrap().success());
+    let notes = |flags: &str| {
+        let mut command = sandbox.command(&format!("logits bare --tokens 1,2,3 -o out.npy {flags}"));
+        let done = Done::from(command.env("TENSORITE_BACKEND_PATH", sandbox.path("example")).output().unwrap());
+        assert_eq!(done.code, 0, "{}", done.stderr);
+        done.stderr
+    };
+    let note = "Some ops run on cpu, because example lacks them: attention, get_rows, rms_norm, rope, set_rows, silu \
+                (-v says why).";
+    for flags in ["--device example", "--device example,reference --tensor-split 1,0"] {
+        let said = notes(flags);
+        assert!(said.lines().any(|line| line == note), "{said}");
+    }
+    let said = notes("--device example -v");
+    assert!(said.contains("runs on cpu, not on example: the example has no kernel") && !said.contains(note), "{said}");
+    assert!(!notes("--device cpu").contains("Some ops"));
+}
