@@ -3,7 +3,7 @@
 use crate::abi::{self, BufferFunctions, BufferType, usage};
 use crate::graph::Tensor;
 use std::ffi::c_char;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::{ptr, slice};
 use tensorite_base::{Binding, Buffer, Error, Result, StorageId, TensorType, catch_panic};
 
@@ -17,6 +17,8 @@ const PIECE: usize = 1 << 20;
 pub(crate) struct Context {
     device: &'static abi::Device,
     buffer: Arc<dyn Buffer>,
+    /// Why a weight in it is not whole. Nobody writes weights again, so every use must fail from then on.
+    damage: OnceLock<Error>,
 }
 
 pub(crate) fn new_type(device: &'static abi::Device) -> BufferType {
@@ -30,6 +32,9 @@ pub(crate) fn locate(tensor: &Tensor, buffer_type: &BufferType) -> Result<Bindin
     // SAFETY: `allocate` made the buffers of our type, but for the host's empty ones, whose context is null.
     let context = own.and_then(|buffer| unsafe { buffer.context.as_ref() });
     let context = context.ok_or_else(|| Error::invalid(format!("{} is not in this device's memory", tensor.name())))?;
+    if let Some(error) = context.damage.get() {
+        return Err(error.clone().context("a weight could not be loaded"));
+    }
     Ok(Binding { buffer: Arc::clone(&context.buffer), offset: offset_of(tensor, 0) })
 }
 
@@ -58,7 +63,7 @@ extern "C" fn allocate(buffer_type: &'static BufferType, size: usize) -> *mut ab
         clear: Some(clear),
         ..BufferFunctions::default()
     };
-    let context = Box::into_raw(Box::new(Context { device, buffer }));
+    let context = Box::into_raw(Box::new(Context { device, buffer, damage: OnceLock::new() }));
     // SAFETY: the host was checked, and only stores these.
     unsafe { (device.registry.context.host.new_buffer)(buffer_type, functions, context, size) }
 }
@@ -71,7 +76,7 @@ extern "C" fn base(_: &abi::Buffer) -> usize {
 /// [`allocate`] made the buffer, and this is its last use.
 unsafe extern "C" fn free(buffer: &abi::Buffer) {
     // SAFETY: the caller's promise.
-    let Context { device, buffer } = *unsafe { Box::from_raw(buffer.context) };
+    let Context { device, buffer, .. } = *unsafe { Box::from_raw(buffer.context) };
     device.copy(|| {
         drop(buffer);
         Ok(())
@@ -83,10 +88,15 @@ unsafe extern "C" fn free(buffer: &abi::Buffer) {
 unsafe extern "C" fn set_tensor(buffer: &abi::Buffer, tensor: &Tensor, data: *const u8, offset: usize, len: usize) {
     // SAFETY: the caller's promises. ggml makes no call for zero bytes.
     let (context, bytes) = unsafe { (&*buffer.context, slice::from_raw_parts(data, len)) };
-    context.device.copy(|| match as_weight(tensor, buffer.usage) {
+    let write = || match as_weight(tensor, buffer.usage) {
         Some(ty) if offset == 0 && ty.bytes()? == len => context.buffer.load_weight(offset_of(tensor, 0), ty, &bytes),
         _ => context.buffer.write(offset_of(tensor, offset), bytes),
-    });
+    };
+    let written = catch_panic(write);
+    if let (Err(error), usage::WEIGHTS) = (&written, buffer.usage) {
+        context.damage.get_or_init(|| error.clone());
+    }
+    context.device.copy(|| written);
 }
 
 /// The tensor's type, if it is likely a weight. Few programs mark their buffers, but most that is quantized is one.

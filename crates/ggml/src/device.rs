@@ -121,13 +121,18 @@ pub(crate) extern "C" fn buffer_type(device: &'static abi::Device) -> &'static B
     device.context.buffer_type.get_or_init(|| buffer::new_type(device))
 }
 
-/// The answer comes from the translation that would run, so the two cannot disagree.
+/// The answer comes from the translation that would run.
 extern "C" fn supports_op(device: &abi::Device, node: &Tensor) -> bool {
-    let supported = || {
-        let program = translate::alone(node)?;
-        program.instructions().iter().try_for_each(|instruction| device.context.device.supports(instruction))
+    let can_compute = |node: &Tensor| {
+        let supported = || {
+            let program = translate::alone(node)?;
+            program.instructions().iter().try_for_each(|instruction| device.context.device.supports(instruction))
+        };
+        !node.has_work() || catch_panic(supported).is_ok()
     };
-    !node.has_work() || catch_panic(supported).is_ok()
+    // An op that works in place writes into its owner's memory, which will be on the device that computes the owner.
+    let unplaced_owner = node.owner.filter(|owner| node.has_work() && owner.buffer.is_none());
+    can_compute(node) && unplaced_owner.is_none_or(can_compute)
 }
 
 extern "C" fn supports_buffer_type(device: &'static abi::Device, other: *const BufferType) -> bool {

@@ -96,7 +96,8 @@ extern "C" fn compute(stream: &mut abi::Stream, graph: &Graph) -> c_int {
 
 impl Context {
     fn compute(&mut self, device: &'static abi::Device, graph: &Graph) -> Result<()> {
-        device.check_copies()?;
+        // Remembered graphs would not notice a damaged buffer.
+        device.check_copies().inspect_err(|_| self.queues.clear())?;
         let (threads, interrupt) = (self.threads, self.abort.map(Abort::interrupt));
         let queue = match self.queues.iter().position(|queue| queue.0 == threads) {
             Some(index) => self.queues.remove(index).1,

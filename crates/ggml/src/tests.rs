@@ -27,16 +27,21 @@ extern "C" fn new_buffer(
     context: *mut buffer::Context,
     size: usize,
 ) -> *mut Buffer {
-    Box::into_raw(Box::new(Buffer { functions, buffer_type, context, size, usage: usage::COMPUTE }))
+    Box::into_raw(Box::new(Buffer { functions, buffer_type, context, size, usage: 0 }))
 }
 
 impl Ggml {
     fn new() -> Self {
+        Self::with_usage(usage::COMPUTE)
+    }
+
+    fn with_usage(usage: i32) -> Self {
         let registry = registry::new(Box::new(ReferenceBackend::new()), Host { new_buffer, log: None }).unwrap();
         let device = (registry.device)(registry, 0).unwrap();
         let buffer_type = (device.buffer_type)(device);
         // SAFETY: `new_buffer` never frees what it makes.
-        let buffer = unsafe { (buffer_type.allocate)(buffer_type, 1024).as_ref() }.unwrap();
+        let buffer = unsafe { (buffer_type.allocate)(buffer_type, 1024).as_mut() }.unwrap();
+        buffer.usage = usage;
         Self { device, buffer, stream: (device.open)(device, ptr::null()).unwrap() }
     }
 
@@ -205,6 +210,25 @@ fn failures_are_statuses() {
     assert!(ggml.read(outside)[0].is_nan());
     assert_eq!(ggml.compute(&[square], 1, 0), status::FAILED, "after a failed copy");
     assert_eq!(ggml.compute(&[square], 1, 0), status::SUCCESS);
+}
+
+#[test]
+fn a_weight_that_failed_to_load_fails_every_computation() {
+    let mut ggml = Ggml::with_usage(usage::WEIGHTS);
+    let square = ggml.node(op::SQR, &[ggml.input(0, [2.0; 4])], 128);
+    assert_eq!(ggml.compute(&[square], 1, 1), status::SUCCESS);
+    ggml.input(1 << 20, [1.0; 4]);
+    assert_eq!([(); 3].map(|()| ggml.compute(&[square], 1, 1)), [status::FAILED; 3]);
+}
+
+#[test]
+fn work_in_place_is_left_to_whoever_computes_the_tensor() {
+    let ggml = Ggml::new();
+    let unplaced = |op, sources: &[Ref]| Tensor { buffer: None, address: 0, ..ggml.tensor(op, sources, 0) };
+    for (owner_op, expected) in [(op::SQR, true), (1000, false)] {
+        let owner = keep(unplaced(owner_op, &[ggml.input(0, [1.0; 4])]));
+        assert_eq!(ggml.supports(&Tensor { owner: Some(owner), ..unplaced(op::SQRT, &[owner]) }), expected);
+    }
 }
 
 #[test]
