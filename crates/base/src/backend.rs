@@ -58,6 +58,13 @@ pub struct DeviceInfo {
 }
 
 impl DeviceInfo {
+    /// The capability of a device that multiplies in 16 bits, as tensor cores do. [`Op::MatMul`] and
+    /// [`Op::Attention`] say what it may round.
+    ///
+    /// [`Op::MatMul`]: crate::Op::MatMul
+    /// [`Op::Attention`]: crate::Op::Attention
+    pub const HALF_PRODUCTS: &str = "half_products";
+
     /// A description with no capabilities.
     pub fn new(name: impl Into<String>, description: impl Into<String>, kind: DeviceKind) -> Self {
         Self { name: name.into(), description: description.into(), kind, capabilities: Vec::new() }

@@ -41,6 +41,9 @@ pub enum Op {
     /// `x[i]` meets `w[i / r]`. `w` may be quantized; then a back end may round `x` to 8 bits, with one scale for
     /// at most as many values as a block of `w` holds, or to 15 bits or more with one for at most 256. A scale is
     /// an `f32` that maps the greatest magnitude to the greatest integer.
+    ///
+    /// A device with [half products](crate::DeviceInfo::HALF_PRODUCTS) instead does this, unless `w` is `f32`: it
+    /// rounds `x` to the 11 bits of an `f16`, with a scale that keeps it in range, and computes each weight in `f16`.
     MatMul,
     /// `[x: [t, u, k], w: [experts, n, k], ids: [t, u]]` to `[t, u, n]`: each row of `x` times the expert that its id
     /// names, as in [`MatMul`](Self::MatMul). An id of -1 gives a row of zeros.
@@ -58,6 +61,9 @@ pub enum Op {
     /// `[.., t, heads, e]`: `softmax(scale · q · kᵀ + mask) · v`. Head `h` reads key head `h / (heads / kv_heads)`.
     ///
     /// A query with every key masked gives zeros. A key that is masked for every query may hold anything, NaN too.
+    ///
+    /// With an `f16` cache, a device with [half products](crate::DeviceInfo::HALF_PRODUCTS) may round to `f16` the
+    /// queries, and the softmax's weights relative to the greatest.
     Attention(Attention),
 }
 

@@ -49,7 +49,7 @@ impl<'a> Bench<'a> {
 
     pub(crate) fn check(&mut self, case: &Case) -> Result<()> {
         require_support(self.device, &case.program)?;
-        let expected = Expected::compute(case).map_err(|error| failure(error.context("the reference")))?;
+        let expected = Expected::compute(case, self.device).map_err(|error| failure(error.context("the reference")))?;
         self.compare(case, &expected).map_err(failure)
     }
 

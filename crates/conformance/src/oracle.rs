@@ -6,7 +6,7 @@
 use crate::case::Case;
 use crate::data::{decode, places};
 use crate::slack::{Slack, TINY};
-use crate::tolerance::{self, Operand};
+use crate::tolerance::{self, Operand, Products};
 use std::sync::Arc;
 use tensorite_base::{
     Backend, Binding, Buffer, DType, Device, Instruction, Op, Program, Result, StorageId, StorageKind, StreamOptions,
@@ -19,6 +19,7 @@ const GRAIN: usize = 2;
 
 pub(crate) struct Expected<'a> {
     case: &'a Case,
+    products: Products,
     /// For each storage, its bytes.
     bytes: Vec<Vec<u8>>,
     /// For each storage, the slack of the value that starts at each grain. Empty until it is written.
@@ -26,7 +27,8 @@ pub(crate) struct Expected<'a> {
 }
 
 impl<'a> Expected<'a> {
-    pub(crate) fn compute(case: &'a Case) -> Result<Self> {
+    /// With the slack that this device is allowed.
+    pub(crate) fn compute(case: &'a Case, device: &dyn Device) -> Result<Self> {
         let mut contents = case.contents.iter();
         let bytes: Vec<_> = (case.program.storages().iter())
             .map(|storage| {
@@ -34,7 +36,7 @@ impl<'a> Expected<'a> {
             })
             .map(|contents| contents.map_or_else(|bytes| vec![0xff; bytes], |contents| contents.bytes.clone()))
             .collect();
-        let mut expected = Self { case, slack: vec![Vec::new(); bytes.len()], bytes };
+        let mut expected = Self { case, products: Products::of(device), slack: vec![Vec::new(); bytes.len()], bytes };
         let reference = ReferenceBackend::new().devices()?.remove(0);
         let mut instructions = case.program.instructions().iter().filter(|instruction| !instruction.output.is_empty());
         match instructions.try_for_each(|instruction| expected.step(&*reference, instruction)) {
@@ -101,7 +103,7 @@ impl<'a> Expected<'a> {
             let y = if wide == result { bytes.clone() } else { self.evaluate(reference, op, inputs, wide)? };
             let y = decode(DType::F32, &y)?;
             let operands = inputs.iter().map(|view| self.operand(view)).collect::<Result<Vec<_>>>()?;
-            slack = tolerance::of_op(op, &operands, &y)?;
+            slack = tolerance::of_op(op, &operands, &y, self.products)?;
             for (slack, y) in slack.iter_mut().zip(y) {
                 // A conversion may give any NaN.
                 let any_nan = y.is_nan() && inputs[0].dtype != result.dtype;

@@ -43,6 +43,11 @@ impl Slack {
         Self::roundings(4.0 + 2.0 * (terms as f64).sqrt(), size)
     }
 
+    /// What tensor cores add to that: they cut a sum short after every 16 terms, so those errors do not cancel.
+    pub(crate) fn of_truncated_sum(terms: usize, size: f64) -> Self {
+        Self::roundings(2.0 * terms.div_ceil(16) as f64, size)
+    }
+
     /// The error that a dot product inherits from one side, whose values err independently.
     pub(crate) fn of_dot(slack: &[Self], other_side: &[f32]) -> Self {
         let (mut worst, mut variance) = (0.0, 0.0);

@@ -2,7 +2,9 @@
 
 use crate::slack::{Slack, TINY};
 use half::{bf16, f16};
-use tensorite_base::{Attention, BinaryOp, DType, Dims, Mask, Op, ReduceOp, Result, Rope, RopeLayout, UnaryOp};
+use tensorite_base::{
+    Attention, BinaryOp, DType, Device, DeviceInfo, Dims, Mask, Op, ReduceOp, Result, Rope, RopeLayout, UnaryOp,
+};
 
 /// An input, as the reference saw it, with its values in order.
 pub(crate) struct Operand {
@@ -30,8 +32,26 @@ impl Operand {
     }
 }
 
+/// The relative error of one rounding to `f16`, and the absolute one among its subnormal numbers.
+const HALF_UNIT: f64 = 1.0 / (1 << 11) as f64;
+const HALF_TINY: f64 = 1.0 / (1 << 25) as f64;
+
+/// Which of the roundings that the ops' definitions allow a device has declared.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Products {
+    Single,
+    Half,
+}
+
+impl Products {
+    pub(crate) fn of(device: &dyn Device) -> Self {
+        let is_half = device.info().capabilities.iter().any(|(name, _)| name == DeviceInfo::HALF_PRODUCTS);
+        if is_half { Self::Half } else { Self::Single }
+    }
+}
+
 /// The slack of each result before it is stored. `y` holds the reference's results in `f32`, and is not empty.
-pub(crate) fn of_op(op: Op, inputs: &[Operand], y: &[f32]) -> Result<Vec<Slack>> {
+pub(crate) fn of_op(op: Op, inputs: &[Operand], y: &[f32], kind: Products) -> Result<Vec<Slack>> {
     let each = |slack: &dyn Fn(usize, f64) -> Option<Slack>| -> Option<Vec<_>> {
         y.iter().enumerate().map(|(index, &y)| slack(index, y.into())).collect()
     };
@@ -49,10 +69,12 @@ pub(crate) fn of_op(op: Op, inputs: &[Operand], y: &[f32]) -> Result<Vec<Slack>>
         (Op::Reduce { op, axis }, [x]) => each(&|index, _| reduce(op, axis, x, index)),
         (Op::RmsNorm { eps }, [x]) => Some(by_rows(x, &|x, y| rms_norm(eps, x, y))),
         (Op::Softmax, [x]) => Some(by_rows(x, &softmax)),
-        (Op::MatMul, [x, w]) => Some(products(x, w, |row| Some(shared_batch(x, w, row)))),
-        (Op::ExpertMatMul, [x, w, ids]) => Some(products(x, w, |row| usize::try_from(ids.values[row] as i64).ok())),
+        (Op::MatMul, [x, w]) => Some(products(x, w, kind, |row| Some(shared_batch(x, w, row)))),
+        (Op::ExpertMatMul, [x, w, ids]) => {
+            Some(products(x, w, kind, |row| usize::try_from(ids.values[row] as i64).ok()))
+        }
         (Op::Rope(op), [x, positions, factors @ ..]) => each(&|index, _| rope(op, x, positions, factors, index)),
-        (Op::Attention(op), [q, k, v, mask @ ..]) => attention(op, [q, k, v], mask, y),
+        (Op::Attention(op), [q, k, v, mask @ ..]) => attention(op, [q, k, v], mask, y, kind),
         _ => None,
     };
     let slack = slack.ok_or_else(|| crate::failure(format!("the suite has no tolerance for {op:?}")))?;
@@ -169,21 +191,51 @@ fn magnitude_dot(a: &[f32], b: &[f32]) -> f64 {
     a.iter().zip(b).map(|(&a, &b)| f64::from(a.abs()) * f64::from(b.abs())).sum()
 }
 
+/// Values of one magnitude round alike, so their errors add up and do not cancel: `n` of them count `√n` times each.
+fn alike(row: &[f32]) -> impl Fn(f32) -> f64 + use<> {
+    let mut sorted: Vec<_> = row.iter().map(|x| x.abs()).filter(|&x| x > 0.0).collect();
+    sorted.sort_unstable_by(f32::total_cmp);
+    move |x| {
+        let count = sorted.partition_point(|&own| own <= x.abs()) - sorted.partition_point(|&own| own < x.abs());
+        (count.max(1) as f64).sqrt()
+    }
+}
+
+/// A row's slack after rounding to `f16`, where the subnormal numbers are `floor` apart.
+fn halved((x, slack): Row, floor: f64) -> Vec<Slack> {
+    let alike = alike(x);
+    let rounded = |(&x, &slack): (&f32, &Slack)| {
+        let size = f64::from(x.abs()) + slack.bound();
+        let own = Slack::up_to((HALF_UNIT * size).max(floor.min(size)));
+        slack + Slack { deviation: own.deviation * alike(x), ..own }
+    };
+    x.iter().zip(slack).map(rounded).collect()
+}
+
+/// What computing a block's weights in `f16` does to their products with values whose magnitudes add up to 1.
+///
+/// The scale, the minimum and the result are each rounded, and the scale times a code may be twice the largest weight.
+/// Among subnormal numbers, a scale's error is multiplied by a code of up to 32.
+fn halved_block(dtype: DType, largest: f32) -> Slack {
+    match dtype {
+        DType::F16 | DType::F32 => Slack::EXACT,
+        DType::BF16 => Slack::up_to(HALF_TINY),
+        _ => Slack::up_to(4.0 * HALF_UNIT * f64::from(largest) + 34.0 * HALF_TINY),
+    }
+}
+
 /// A row's slack after the rounding that weights in blocks of `block` allow: 8 bits a block, or 15 for 256 values.
 ///
 /// Zero and the largest magnitude are on every such grid, so a value moves no further than to the nearer of them.
-/// Values of one magnitude round alike, so their errors add up and do not cancel: `n` of them count `√n` times each.
 fn rounded((x, slack): Row, block: usize) -> Vec<Slack> {
-    let mut sorted: Vec<_> = x.iter().map(|x| x.abs()).filter(|&x| x > 0.0).collect();
-    sorted.sort_unstable_by(f32::total_cmp);
-    let alike = |x: f32| sorted.partition_point(|&other| other <= x) - sorted.partition_point(|&other| other < x);
+    let alike = alike(x);
     let mut rounded = Vec::with_capacity(x.len());
     for (x, slack) in x.chunks(256).zip(slack.chunks(256)) {
         let (top, drift) = (f64::from(largest(x)), slack.iter().map(|slack| slack.bound()).fold(0.0, f64::max));
         for (x, slack) in x.chunks(block).zip(slack.chunks(block)) {
             let half_step = 0.5 * ((f64::from(largest(x)) + drift) / 127.0).max((top + drift) / 16383.0);
             rounded.extend(x.iter().zip(slack).map(|(&x, &slack)| {
-                let deviation = Slack::up_to(half_step).deviation * (alike(x.abs()).max(1) as f64).sqrt();
+                let deviation = Slack::up_to(half_step).deviation * alike(x);
                 let x = f64::from(x.abs());
                 let to_grid = x.min(top - x) + 2.0 * drift;
                 slack + Slack { worst: half_step.min(to_grid), deviation: deviation.min(to_grid) }
@@ -194,23 +246,35 @@ fn rounded((x, slack): Row, block: usize) -> Vec<Slack> {
 }
 
 /// The slack of each row of `x` times the matrix of `w` that `matrix` names for it, if any.
-fn products(x: &Operand, w: &Operand, matrix: impl Fn(usize) -> Option<usize>) -> Vec<Slack> {
+fn products(x: &Operand, w: &Operand, kind: Products, matrix: impl Fn(usize) -> Option<usize>) -> Vec<Slack> {
     let ([n, k], block) = (w.inner(), w.dtype.block_len());
     let rows: usize = x.shape[..x.shape.len() - 1].iter().product();
     // A kernel may sum a block's codes and its minimum apart, so any weight in it counts as the largest.
     let w_sizes: Vec<_> = w.values.chunks(block).map(largest).collect();
+    let is_half = kind == Products::Half && w.dtype != DType::F32;
+    let w_halved: Vec<_> = w_sizes.iter().filter(|_| is_half).map(|&size| halved_block(w.dtype, size)).collect();
     let carries = |slack: &[Slack]| slack.iter().any(|&slack| slack != Slack::EXACT);
     let w_carries = carries(&w.slack);
     let mut all = vec![Slack::EXACT; rows * n];
     for (row, out) in all.chunks_mut(n).enumerate() {
         let Some(matrix) = matrix(row) else { continue };
         let x = x.row(row);
-        let x_slack = if w.dtype.is_quantized() { rounded(x, block) } else { x.1.to_vec() };
+        let x_slack = match w.dtype.is_quantized() {
+            // A row is scaled so that its largest value is at least 2¹³.
+            _ if is_half => halved(x, f64::from(largest(x.0)) * HALF_TINY / f64::from(1 << 13)),
+            true => rounded(x, block),
+            false => x.1.to_vec(),
+        };
         let x_sizes: Vec<f32> = x.0.chunks(block).map(|block| block.iter().map(|x| x.abs()).sum()).collect();
         let x_carries = carries(&x_slack);
         for (column, out) in (matrix * n..).zip(out) {
             let (weights, w_slack) = w.row(column);
-            *out = Slack::of_sum(k, magnitude_dot(&x_sizes, &w_sizes[column * (k / block)..]))
+            let size = magnitude_dot(&x_sizes, &w_sizes[column * (k / block)..]);
+            if is_half {
+                *out = Slack::of_dot(&w_halved[column * (k / block)..], &x_sizes) + Slack::of_truncated_sum(k, size);
+            }
+            *out = *out
+                + Slack::of_sum(k, size)
                 + if x_carries { Slack::of_dot(&x_slack, weights) } else { Slack::EXACT }
                 + if w_carries { Slack::of_dot(w_slack, x.0) } else { Slack::EXACT };
         }
@@ -236,13 +300,21 @@ fn rope(op: Rope, x: &Operand, positions: &Operand, factors: &[Operand], index: 
     Some((a_slack + b_slack + Slack::roundings(roundings, a.hypot(b))) * op.magnitude.into())
 }
 
-fn attention(op: Attention, [q, k, v]: [&Operand; 3], mask: &[Operand], y: &[f32]) -> Option<Vec<Slack>> {
+fn attention(
+    op: Attention,
+    [q, k, v]: [&Operand; 3],
+    mask: &[Operand],
+    y: &[f32],
+    kind: Products,
+) -> Option<Vec<Slack>> {
     let ([tokens, heads, d], [keys, kv_heads, e]) = (q.inner(), v.inner());
     let scale = f64::from(op.scale);
-    let carries = q.slack.iter().chain(&k.slack).any(|&slack| slack != Slack::EXACT);
+    let is_half = kind == Products::Half && (k.dtype, v.dtype) == (DType::F16, DType::F16);
+    let carries = is_half || q.slack.iter().chain(&k.slack).any(|&slack| slack != Slack::EXACT);
     let mut all = vec![Slack::EXACT; y.len()];
     for (query, (out, y)) in all.chunks_mut(e).zip(y.chunks(e)).enumerate() {
         let (q, mut seen) = (q.row(query), Vec::new());
+        let q = (q.0, &if is_half { halved(q, HALF_TINY) } else { q.1.to_vec() }[..]);
         for key in 0..keys {
             let added = match op.mask {
                 Mask::None => (0.0, Slack::EXACT),
@@ -267,6 +339,10 @@ fn attention(op: Attention, [q, k, v]: [&Operand; 3], mask: &[Operand], y: &[f32
         // Both the weighted values and the weights are summed.
         let summing = Slack::of_sum(seen.len(), 2.0);
         for &(row, score, slack) in &seen {
+            // A rounded weight need not be the one that goes into the total.
+            let relative = HALF_UNIT.max((HALF_TINY / (score - max).exp()).min(1.0));
+            let rounding = Slack::up_to(relative) + Slack::of_truncated_sum(seen.len(), 1.0);
+            let summing = if is_half { summing + rounding } else { summing };
             let (weight, slack, (v, v_slack)) =
                 ((score - max).exp() / total, weight_slack(slack, score, max), v.row(row));
             for (((out, &y), &v), &v_slack) in out.iter_mut().zip(y).zip(v).zip(v_slack) {

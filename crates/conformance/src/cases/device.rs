@@ -76,7 +76,9 @@ fn weights(device: &dyn Device, dtype: DType) -> Result<()> {
         let shape = [random.pick(&[1, 2]), random.pick(&[3, 16, 48, 83]), random.pick(&[256, 512])];
         let ty = TensorType::new(dtype, &shape[usize::from(shape[0] == 1)..])?;
         let bytes: Vec<_> = (0..ty.bytes()?).map(|_| random.bits() as u8).collect();
-        let offset = random.below((size - bytes.len()) / Binding::ALIGNMENT) * Binding::ALIGNMENT;
+        // A weight need not lie where a program could be bound.
+        let grain = random.pick(&[Binding::ALIGNMENT, Binding::ALIGNMENT, 2, 1]);
+        let offset = random.below((size - bytes.len()) / grain) * grain;
         buffer.load_weight(offset, ty, &bytes.as_slice())?;
         copy[offset..][..bytes.len()].copy_from_slice(&bytes);
         for _ in 0..4 {
@@ -129,7 +131,7 @@ fn two_streams(device: &dyn Device, options: &Options) -> Result<()> {
     memories[1].bindings[0] = memories[0].bindings[0].clone();
     let start = std::sync::Barrier::new(2);
     let work = |side: usize| {
-        let expected = Expected::compute(&cases[side]);
+        let expected = Expected::compute(&cases[side], device);
         start.wait();
         let (expected, mut stream) = (expected?, open_stream(device, options.threads, true)?);
         let plan = stream.compile(&cases[side].program)?;

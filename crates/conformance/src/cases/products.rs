@@ -23,6 +23,7 @@ pub(super) fn add(cases: &mut Catalog) {
         sizes(cases, dtype);
         views(cases, dtype);
         experts(cases, dtype);
+        single_weights(cases, dtype);
     }
     for m in [1, 63, 64] {
         for dtype in [F16, BF16, Q8_0, Q4_0, Q4_K] {
@@ -125,6 +126,20 @@ fn sizes(cases: &mut Catalog, dtype: DType) {
         for k in DEPTHS {
             product(cases, Never, dtype, [m, next(&ROWS), k], [Loaded, Written][next(&[0, 0, 1])], Ternary);
         }
+    }
+}
+
+/// Each result is one weight, so that a wrong bit shows even on a device that computes weights in `f16`.
+fn single_weights(cases: &mut Catalog, dtype: DType) {
+    const DEPTH: usize = 256;
+    for (tokens, quick) in [(1, Never), (8, Never), (DEPTH, Always)] {
+        cases.add("matmul", quick, format!("the identity, {tokens} rows at a time, by {dtype}"), move |case| {
+            let identity: Vec<_> = (0..DEPTH * DEPTH).map(|index| f32::from(index % (DEPTH + 1) == 0)).collect();
+            let x = case.floats(&[DEPTH, DEPTH], Floats(&identity))?;
+            let w = case.weight(dtype, &[16, DEPTH], Loaded, Normal(1.0))?;
+            let mut starts = (0..DEPTH).step_by(tokens);
+            starts.try_for_each(|start| case.emit(Op::MatMul, &[slice(x, 0, start..start + tokens), w]).map(drop))
+        });
     }
 }
 
