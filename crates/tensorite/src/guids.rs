@@ -12,6 +12,9 @@ use crate::Guid;
 /// The tuned kernels for the host's processor.
 pub const CPU: Guid = Guid::from_u128(0x6f1c_52d8_9b3e_4a07_8c45_e2a1_70d9_b36c);
 
+/// The kernels for NVIDIA GPUs.
+pub const CUDA: Guid = Guid::from_u128(0x3d8a_71c4_5e0f_4b92_a6d3_19c7_f42e_80b5);
+
 /// The oracle.
 pub const REFERENCE: Guid = Guid::from_u128(0x6f1d_42c7_93ab_4e58_b20c_7a5e_81d3_f964);
 
@@ -23,6 +26,8 @@ mod tests {
     fn they_are_what_the_back_ends_say() {
         #[cfg(feature = "cpu")]
         assert_eq!(super::CPU, tensorite_cpu::CpuBackend::new().guid());
+        #[cfg(feature = "cuda")]
+        assert_eq!(super::CUDA, tensorite_cuda::CudaBackend::new().guid());
         assert_eq!(super::REFERENCE, tensorite_reference::ReferenceBackend::new().guid());
     }
 }

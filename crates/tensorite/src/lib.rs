@@ -30,6 +30,7 @@
 //! | Feature | Device | |
 //! |---|---|---|
 //! | `cpu` (default) | `cpu` | Tuned kernels for the host's processor, chosen at run time |
+//! | `cuda` | `cuda0`, ... | NVIDIA GPUs. Building its kernels needs nvcc; running them, only the driver |
 //! | `reference` | `reference` | Plain loops with `f64` sums, to check other devices against |
 
 #![forbid(unsafe_code)]
@@ -77,6 +78,8 @@ impl Registry {
         let mut registry = Self::empty();
         #[cfg(feature = "cpu")]
         registry.register(tensorite_cpu::CpuBackend::new());
+        #[cfg(feature = "cuda")]
+        registry.register(tensorite_cuda::CudaBackend::new());
         #[cfg(feature = "reference")]
         registry.register(tensorite_reference::ReferenceBackend::new());
         registry

@@ -1,0 +1,209 @@
+// The weight formats. `tensorite-quant` documents each one; the layouts are ggml's.
+//
+// A block is a head and one or two planes of bits. The planes hold a code for each value, and the head holds what a
+// run of 16 or more codes is scaled by: value = (d · scale) · (code - BIAS) ± dmin · min. That description is all that
+// packing, gathering and the products know of a format.
+#pragma once
+
+#include "layout.cuh"
+
+// BITS of each code, from byte AT on. In each RUN bytes, the lowest fields belong to consecutive codes, then the next.
+template <u32 AT, u32 BITS_, u32 RUN> struct Plane {
+    static constexpr u32 BITS = BITS_;
+
+    static DEVICE u32 position(u32 index) {
+        if constexpr (BITS == 0 || BITS >= 8)
+            return 8 * AT + BITS * index;
+        else
+            return 8 * (AT + index / (RUN * 8 / BITS) * RUN + index % RUN) + index / RUN % (8 / BITS) * BITS;
+    }
+
+    static DEVICE u32 read(const u8 *block, u32 index) {
+        if constexpr (BITS == 0)
+            return 0;
+        else if constexpr (BITS == 16)
+            return *reinterpret_cast<const u16 *>(block);
+        else
+            return block[position(index) / 8] >> position(index) % 8 & ((1 << BITS) - 1);
+    }
+
+    // Into a block that began as zeros.
+    static DEVICE void write(u8 *block, u32 index, u32 bits) {
+        if constexpr (BITS == 16)
+            block[0] = bits, block[1] = bits >> 8;
+        else if constexpr (BITS > 0)
+            block[position(index) / 8] |= (bits & ((1 << BITS) - 1)) << position(index) % 8;
+    }
+};
+
+struct Scales {
+    // The pair of f16 (d, dmin).
+    u32 d;
+    // The integers scale + SCALE_BIAS and min, 16 bits apart.
+    u32 factors;
+};
+
+enum class Codes { Unsigned, Signed, Table, F16, BF16 };
+
+template <class T> DEVICE T field(const u8 *head, u32 at) { return *reinterpret_cast<const T *>(head + at); }
+
+struct Format {
+    using High = Plane<0, 0, 1>;
+    static constexpr Codes CODES = Codes::Unsigned;
+    // The head starts here, and wraps around the end of the block.
+    static constexpr u32 HEAD_AT = 0;
+    static constexpr u32 BIAS = 0, SCALE_BIAS = 0;
+    // The values that share a scale.
+    static constexpr u32 RUN = 32;
+    // The sign with which the minimum counts.
+    static constexpr i32 MINIMUM = 0;
+};
+
+template <u32 BYTES_, u32 HEAD_> struct Block32 : Format {
+    static constexpr u32 LENGTH = 32, BYTES = BYTES_, HEAD = HEAD_;
+
+    static DEVICE Scales scales(const u8 *head, u32, u32) {
+        return {HEAD == 4 ? field<u32>(head, 0) : field<u16>(head, 0), 0};
+    }
+};
+
+struct Q4_0 : Block32<18, 2> {
+    using Low = Plane<2, 4, 16>;
+    static constexpr u32 BIAS = 8;
+};
+
+struct Q4_1 : Block32<20, 4> {
+    using Low = Plane<4, 4, 16>;
+    static constexpr i32 MINIMUM = 1;
+};
+
+struct Q5_0 : Block32<22, 2> {
+    using High = Plane<2, 1, 1>;
+    using Low = Plane<6, 4, 16>;
+    static constexpr u32 BIAS = 16;
+};
+
+struct Q5_1 : Block32<24, 4> {
+    using High = Plane<4, 1, 1>;
+    using Low = Plane<8, 4, 16>;
+    static constexpr i32 MINIMUM = 1;
+};
+
+struct Q8_0 : Block32<34, 2> {
+    using Low = Plane<2, 8, 32>;
+    static constexpr Codes CODES = Codes::Signed;
+    static constexpr u32 BIAS = 128;
+};
+
+struct IQ4_NL : Block32<18, 2> {
+    using Low = Plane<2, 4, 16>;
+    static constexpr Codes CODES = Codes::Table;
+    static constexpr u32 BIAS = 128;
+
+    // The levels of the four codes in the low half, plus BIAS, one in each byte.
+    static DEVICE u32 levels(u32 codes) {
+        const u32 low = __byte_perm(0x3f2d1801, 0x766a5d4f, codes & 0x7777);
+        const u32 high = __byte_perm(0xa6998d81, 0xf1d9c5b5, codes & 0x7777);
+        return __byte_perm(low, high, 0x3210 | (codes >> 1 & 0x4444));
+    }
+};
+
+// In these, `scales` is asked for the 16 values from 64 · chunk + 16 · part on.
+template <u32 BYTES_, u32 HEAD_> struct Block256 : Format {
+    static constexpr u32 LENGTH = 256, BYTES = BYTES_, HEAD = HEAD_;
+};
+
+struct Q2_K : Block256<84, 20> {
+    using Low = Plane<16, 2, 32>;
+    static constexpr u32 HEAD_AT = 80, RUN = 16;
+    static constexpr i32 MINIMUM = -1;
+
+    static DEVICE Scales scales(const u8 *head, u32 chunk, u32 part) {
+        return {field<u32>(head, 0), head[4 + 4 * chunk + part] * 0x1001u & 0x000f000f};
+    }
+};
+
+struct Q3_K : Block256<110, 14> {
+    using High = Plane<0, 1, 32>;
+    using Low = Plane<32, 2, 32>;
+    static constexpr u32 HEAD_AT = 96, RUN = 16, BIAS = 4, SCALE_BIAS = 32;
+
+    static DEVICE Scales scales(const u8 *head, u32 chunk, u32 part) {
+        const u32 low = head[chunk % 2 * 4 + part] >> chunk / 2 * 4 & 15, high = head[8 + part] >> 2 * chunk & 3;
+        return {field<u16>(head, 12), high << 4 | low};
+    }
+};
+
+template <u32 BYTES> struct SixBitScales : Block256<BYTES, 16> {
+    static constexpr i32 MINIMUM = -1;
+
+    // It puts four groups' fields together at once, and then picks one.
+    static DEVICE Scales scales(const u8 *head, u32 chunk, u32 part) {
+        const uint4 words = field<uint4>(head, 0);
+        const u32 scales = chunk < 2 ? words.y : (words.y >> 2 & 0x30303030) | (words.w & 0x0f0f0f0f);
+        const u32 mins = chunk < 2 ? words.z : (words.z >> 2 & 0x30303030) | (words.w >> 4 & 0x0f0f0f0f);
+        return {words.x, __byte_perm(scales, mins, 0x0400 + 0x0101 * (chunk % 2 * 2 + part / 2)) & 0x003f003f};
+    }
+};
+
+struct Q4_K : SixBitScales<144> {
+    using Low = Plane<16, 4, 32>;
+};
+
+struct Q5_K : SixBitScales<176> {
+    using High = Plane<16, 1, 32>;
+    using Low = Plane<48, 4, 32>;
+};
+
+struct Q6_K : Block256<210, 18> {
+    using Low = Plane<0, 4, 64>;
+    using High = Plane<128, 2, 32>;
+    static constexpr u32 HEAD_AT = 192, RUN = 16, BIAS = 32, SCALE_BIAS = 128;
+
+    static DEVICE Scales scales(const u8 *head, u32 chunk, u32 part) {
+        return {field<u16>(head, 16), head[4 * chunk + part] ^ 0x80u};
+    }
+};
+
+template <Codes CODES_> struct Floats : Format {
+    using Low = Plane<0, 16, 1>;
+    static constexpr Codes CODES = CODES_;
+    static constexpr u32 LENGTH = 1, BYTES = 2, HEAD = 0;
+};
+
+// Calls `body` with the format that has this number in GGUF.
+template <class Body> DEVICE void with_format(u32 dtype, Body body) {
+    switch (dtype) {
+    case 1: return body(Floats<Codes::F16>{});
+    case 2: return body(Q4_0{});
+    case 3: return body(Q4_1{});
+    case 6: return body(Q5_0{});
+    case 7: return body(Q5_1{});
+    case 8: return body(Q8_0{});
+    case 10: return body(Q2_K{});
+    case 11: return body(Q3_K{});
+    case 12: return body(Q4_K{});
+    case 13: return body(Q5_K{});
+    case 14: return body(Q6_K{});
+    case 20: return body(IQ4_NL{});
+    case 30: return body(Floats<Codes::BF16>{});
+    }
+}
+
+// One value, with the very roundings of the format's definition.
+template <class F> DEVICE f32 exact_value(const u8 *head, u32 index, u32 code) {
+    if constexpr (F::HEAD == 0) {
+        return widen(code, F::CODES == Codes::F16 ? TYPE_F16 : TYPE_BF16);
+    } else {
+        if constexpr (F::CODES == Codes::Signed) code ^= 0x80;
+        if constexpr (F::CODES == Codes::Table) code = F::levels(code) & 0xff;
+        const Scales scales = F::scales(head, index / 64, index / 16 % 4);
+        f32 scale = from_f16(scales.d), minimum = from_f16(scales.d >> 16);
+        if constexpr (F::LENGTH == 256) {
+            scale = __fmul_rn(scale, f32(i32((scales.factors & 0xffff) - F::SCALE_BIAS)));
+            minimum = __fmul_rn(minimum, f32(scales.factors >> 16));
+        }
+        const f32 value = __fmul_rn(scale, f32(i32(code - F::BIAS)));
+        return F::MINIMUM == 0 ? value : __fadd_rn(value, F::MINIMUM * minimum);
+    }
+}

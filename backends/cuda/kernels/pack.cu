@@ -1,0 +1,96 @@
+// Turns matrices into tiles, and back.
+
+#include "tile.cuh"
+
+template <class F> struct Packer {
+    using T = Tile<F>;
+    const PackArgs &args;
+    // Where the tile starts.
+    u64 matrix, row, column;
+
+    DEVICE Packer(const PackArgs &args, u64 tile) : args(args) {
+        const u64 across = divide_up<u64>(args.depth, T::COLUMNS), panels = divide_up<u64>(args.rows, PANEL);
+        const u64 panel = divide(tile, across), index = divide(panel, panels);
+        matrix = locate(args.matrices, index);
+        row = (panel - index * panels) * PANEL;
+        column = (tile - panel * across) * T::COLUMNS;
+    }
+
+    static DEVICE u64 tiles(const PackArgs &args) {
+        return args.count * divide_up<u64>(args.rows, PANEL) * divide_up<u64>(args.depth, T::COLUMNS);
+    }
+
+    // The standard block that holds a value of the tile, or null past the matrix's edge.
+    DEVICE u8 *block(u32 down, u32 across) const {
+        if (row + down >= args.rows || column + across >= args.depth) return nullptr;
+        return global<u8>(matrix + (row + down) * args.row_stride + (column + across) / F::LENGTH * args.block_stride);
+    }
+
+    template <class P> DEVICE void pack_plane(u8 *plane) const {
+#pragma unroll 1
+        for (u32 index = 0; index < T::CHUNKS * P::BITS; index++) {
+            const u32 chunk = index / P::BITS, word = index % P::BITS;
+            u32 bits = 0;
+#pragma unroll 4
+            for (u32 code = 0; code < 32 / P::BITS; code++) {
+                const u32 pair = word * 16 / P::BITS + code / 2;
+                const u32 across = CHUNK * chunk + lane() % 4 * 16 + pair / 2 * 2 + code % 2;
+                const u8 *from = block(lane() / 4 + pair % 2 * 8, across);
+                if (from) bits |= P::read(from, across % F::LENGTH) << (code / 2 * P::BITS + code % 2 * 16);
+            }
+            *reinterpret_cast<u32 *>(plane + T::template word_at<P::BITS>(chunk, lane(), word)) = bits;
+        }
+    }
+
+    DEVICE void pack(u8 *tile) const {
+        pack_plane<typename F::Low>(tile);
+        if constexpr (T::HIGH > 0) pack_plane<typename F::High>(tile + T::HIGH_AT);
+        if constexpr (F::HEAD > 0) {
+            for (u32 byte = lane(); byte < T::BYTES - T::HEADS_AT; byte += LANES) {
+                const u8 *from = block(byte / F::HEAD / T::BLOCKS, byte / F::HEAD % T::BLOCKS * F::LENGTH);
+                tile[T::HEADS_AT + byte] = from ? from[(F::HEAD_AT + byte % F::HEAD) % F::BYTES] : 0;
+            }
+        }
+    }
+
+    DEVICE void unpack(const u8 *tile) const {
+        for (u32 index = lane(); index < PANEL * T::BLOCKS; index += LANES) {
+            const u32 down = index / T::BLOCKS, across = index % T::BLOCKS * F::LENGTH;
+            u8 *to = block(down, across);
+#pragma unroll 1
+            for (u32 byte = 0; byte < F::BYTES; byte++) {
+                to[(F::HEAD_AT + byte) % F::BYTES] =
+                    byte + 1 <= F::HEAD ? tile[T::head_at(down, index % T::BLOCKS) + byte] : 0;
+            }
+#pragma unroll 1
+            for (u32 value = 0; value < F::LENGTH; value++) {
+                const u32 code = T::code(tile, down, across + value);
+                F::Low::write(to, value, code);
+                F::High::write(to, value, code >> T::LOW);
+            }
+        }
+    }
+};
+
+// Each warp takes a tile.
+template <bool PACKS> DEVICE void move_bits(const Launch &launch) {
+    const Job<PackArgs> job(launch);
+    const PackArgs &args = job.args;
+    job.wait();
+    with_format(args.matrices.dtype, [&](auto format) {
+        using P = Packer<decltype(format)>;
+        for (u64 index = grid_index() / LANES; index < P::tiles(args); index += grid_size() / LANES) {
+            u8 *tile = global<u8>(args.packed + index * P::T::BYTES);
+            if constexpr (PACKS)
+                P(args, index).pack(tile);
+            else
+                P(args, index).unpack(tile);
+        }
+    });
+}
+
+// What lies past a matrix's edges becomes zeros.
+KERNEL(pack, 256) { move_bits<true>(launch); }
+
+// Only for matrices of whole tiles.
+KERNEL(unpack, 256) { move_bits<false>(launch); }

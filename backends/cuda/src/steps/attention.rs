@@ -1,0 +1,96 @@
+//! Chooses among the kernels of `kernels/attention.cu`.
+
+use super::encoder::{Block, Encoder};
+use super::{narrow, no_kernel};
+use crate::args::{self, AttentionArgs, KEYS, SPLIT_KEYS};
+use crate::kernels::{Function, Launch};
+use bytemuck::Zeroable;
+use tensorite_base::{Attention, DType, Mask, Result, View};
+
+const THREADS: u32 = 128;
+/// The rows of a block: in the kernels whose warps share them, and in the others.
+const FEW_ROWS: usize = 16;
+const MANY_ROWS: usize = 64;
+/// Shared memory before the tiles.
+const HEAD_BYTES: usize = 640;
+
+/// Whether the tensor cores' kernels can copy a cache's rows as they are.
+fn is_plain_f16(cache: &View) -> bool {
+    let outer = (0..cache.rank() - 1).filter(|&axis| cache.shape[axis] > 1).map(|axis| cache.strides[axis]);
+    let is_aligned = outer.chain([cache.offset, 2 * cache.shape.row_len()]).all(|bytes| bytes.is_multiple_of(16));
+    cache.dtype == DType::F16 && cache.has_dense_rows() && is_aligned && !cache.is_empty()
+}
+
+pub(super) fn encode(encoder: &mut Encoder, params: Attention, inputs: &[View], output: &View) -> Result<()> {
+    let (axis, [keys, values]) = (output.rank() - 3, [&inputs[1], &inputs[2]]);
+    let (key_count, kv_heads, key_width) = (keys.shape[axis], keys.shape[axis + 1], keys.shape.row_len());
+    let (tokens, group, value_width) = (output.shape[axis], output.shape[axis + 1] / kv_heads, output.shape.row_len());
+    let (heads, rows) = (output.shape[..axis].iter().product::<usize>() * kv_heads, tokens * group);
+    narrow(rows.saturating_mul(value_width.div_ceil(128)), "queries for one key head")?;
+    let mut by_head = |cache: &View| {
+        let mut swapped = *cache;
+        swapped.shape.swap(axis, axis + 1);
+        swapped.strides.swap(axis, axis + 1);
+        encoder.layout(&swapped, cache.shape.row_len())
+    };
+    let mut args = AttentionArgs {
+        keys: by_head(keys),
+        values: by_head(values),
+        queries: encoder.layout(&inputs[0], key_width),
+        sink: encoder.layout(output, value_width),
+        key_stride: keys.strides[axis] as u64,
+        value_stride: values.strides[axis] as u64,
+        mask_kind: match params.mask {
+            Mask::None => args::MASK_NONE,
+            Mask::Additive => args::MASK_ADDITIVE,
+            Mask::Causal => args::MASK_CAUSAL,
+            other => return Err(no_kernel(format_args!("a mask {other:?}"))),
+        },
+        scale: params.scale,
+        tokens: tokens as u32,
+        kv_heads: narrow(kv_heads, "heads")?,
+        group: group as u32,
+        key_count: narrow(key_count, "keys")?,
+        key_width: narrow(key_width, "values in a head")?,
+        value_width: narrow(value_width, "values in a head")?,
+        ..AttentionArgs::zeroed()
+    };
+    if let Some(mask) = inputs.get(3) {
+        (args.mask, args.mask_stride) = (encoder.layout(mask, 1), mask.strides[mask.rank() - 1] as u64);
+    }
+
+    let width = key_width.max(value_width).max(64).next_power_of_two();
+    let flash = match (width, rows > MANY_ROWS) {
+        (64, false) => Some((c"flash_few_64", FEW_ROWS)),
+        (64, true) => Some((c"flash_many_64", MANY_ROWS)),
+        (128, false) => Some((c"flash_few_128", FEW_ROWS)),
+        (128, true) => Some((c"flash_many_128", MANY_ROWS)),
+        // With whole tiles, a warp would not have the registers.
+        (256, _) => Some((c"flash_few_256", FEW_ROWS)),
+        _ => None,
+    };
+    // The tiles of keys and values, whose place the warps' results take in the end.
+    let shared = |stages: usize| HEAD_BYTES + (stages * KEYS as usize * 4 * width).max(MANY_ROWS * 4 * (width + 4));
+    let room = encoder.hardware.shared_per_block - Launch::args_bytes::<AttentionArgs>();
+    let stages = [2, 1].into_iter().find(|&stages| shared(stages) <= room);
+    let has_plain_rows = args.queries.has_plain_rows(key_width) && args.sink.has_plain_rows(value_width);
+    let Some(((name, block_rows), stages)) =
+        flash.zip(stages).filter(|_| has_plain_rows && is_plain_f16(keys) && is_plain_f16(values))
+    else {
+        let per_head = (rows * value_width.div_ceil(128)).div_ceil(THREADS as usize / 32);
+        return encoder.launch(
+            Block(Function("attention", c"attend_plainly"), THREADS, 0),
+            heads.saturating_mul(per_head),
+            args,
+        );
+    };
+
+    let tiles = heads.saturating_mul(rows.div_ceil(block_rows));
+    let splits = (2 * encoder.hardware.multiprocessors / tiles).clamp(1, key_count.div_ceil(SPLIT_KEYS as usize));
+    (args.stages, args.splits) = (stages as u32, splits as u32);
+    if splits > 1 {
+        args.partials = encoder.scratch(&[tiles, splits, block_rows, width + 4, size_of::<f32>()]);
+        args.counters = encoder.counters(tiles)?;
+    }
+    encoder.launch(Block(Function("attention", name), THREADS, shared(stages)), tiles * splits, args)
+}

@@ -1,0 +1,116 @@
+//! Chains of stages, for `kernels/stages.cuh`, and the kernels of `kernels/map.cu` that run one alone.
+
+use super::encoder::{Block, Encoder};
+use super::rope::RopeTable;
+use super::{no_kernel, threads_for};
+use crate::args::{self, MapArgs};
+use crate::kernels::Function;
+use bytemuck::Zeroable;
+use tensorite_base::{BinaryOp, Result, Rope, RopeLayout, UnaryOp};
+use tensorite_plan::{Chain, Stage};
+
+/// The values that a warp holds.
+pub(super) const WARP_VALUES: usize = 128;
+/// Far above any model's, and it bounds the table of frequencies.
+const MOST_ROPE_DIMS: usize = 1 << 16;
+
+/// How many neighbouring values a warp must hold, from a multiple of that, to apply a stage. It is a power of two.
+pub(super) fn granule(stage: &Stage) -> Option<usize> {
+    let by_shuffles = |width: usize| (width.is_power_of_two() && (4..=WARP_VALUES).contains(&width)).then_some(width);
+    match *stage {
+        Stage::Unary(_) | Stage::Binary { .. } => Some(1),
+        Stage::Rope { rope: Rope { layout: RopeLayout::Interleaved, .. }, width, .. } => {
+            width.is_multiple_of(4).then_some(4)
+        }
+        Stage::Rope { rope, width, .. } => by_shuffles(width).filter(|_| rope.dims.is_multiple_of(8)),
+        Stage::RmsNorm { width, .. } | Stage::Softmax { width } => by_shuffles(width),
+    }
+}
+
+impl Encoder<'_> {
+    /// A chain, after the stages of its gate, for a kernel that cuts its values into runs of `run`.
+    pub(super) fn chain(&mut self, gate: &[Stage], chain: &Chain, run: usize) -> Result<args::Chain> {
+        let mut encoded = args::Chain::zeroed();
+        let count = gate.len() + chain.stages.len();
+        if count > encoded.stages.len() || !chain.sink.view.dtype.is_float() {
+            return Err(no_kernel(format_args!("{count} stages that end in {}", chain.sink.view.dtype)));
+        }
+        for (slot, stage) in encoded.stages.iter_mut().zip(gate.iter().chain(&chain.stages)) {
+            *slot = self.stage(stage, run)?;
+        }
+        (encoded.gate_stages, encoded.count) = (gate.len() as u32, count as u32);
+        encoded.sink = self.table((&chain.sink.view, chain.sink.rows.as_ref()), run);
+        Ok(encoded)
+    }
+
+    fn stage(&mut self, stage: &Stage, run: usize) -> Result<args::Stage> {
+        let mut own = args::Stage { width: stage.width() as u64, ..args::Stage::zeroed() };
+        own.kind = match *stage {
+            Stage::Unary(UnaryOp::Neg) => args::STAGE_NEG,
+            Stage::Unary(UnaryOp::Abs) => args::STAGE_ABS,
+            Stage::Unary(UnaryOp::Sqrt) => args::STAGE_SQRT,
+            Stage::Unary(UnaryOp::Exp) => args::STAGE_EXP,
+            Stage::Unary(UnaryOp::Log) => args::STAGE_LOG,
+            Stage::Unary(UnaryOp::Tanh) => args::STAGE_TANH,
+            Stage::Unary(UnaryOp::Sigmoid) => args::STAGE_SIGMOID,
+            Stage::Unary(UnaryOp::Relu) => args::STAGE_RELU,
+            Stage::Unary(UnaryOp::Silu) => args::STAGE_SILU,
+            Stage::Unary(UnaryOp::Gelu) => args::STAGE_GELU,
+            Stage::Unary(UnaryOp::Affine { .. }) => args::STAGE_AFFINE,
+            Stage::Unary(UnaryOp::Clamp { .. }) => args::STAGE_CLAMP,
+            Stage::Binary { op: BinaryOp::Add, .. } => args::STAGE_ADD,
+            Stage::Binary { op: BinaryOp::Sub, .. } => args::STAGE_SUB,
+            Stage::Binary { op: BinaryOp::Mul, .. } => args::STAGE_MUL,
+            Stage::Binary { op: BinaryOp::Div, .. } => args::STAGE_DIV,
+            Stage::RmsNorm { .. } => args::STAGE_RMS_NORM,
+            Stage::Softmax { .. } => args::STAGE_SOFTMAX,
+            Stage::Rope {
+                rope: Rope { layout: RopeLayout::Interleaved | RopeLayout::Halves, dims: ..=MOST_ROPE_DIMS, .. },
+                ..
+            } => args::STAGE_ROPE,
+            _ => return Err(no_kernel(format_args!("{stage:?}"))),
+        };
+        match *stage {
+            Stage::Unary(UnaryOp::Affine { scale: a, bias: b } | UnaryOp::Clamp { min: a, max: b }) => {
+                (own.a, own.b) = (a, b)
+            }
+            Stage::RmsNorm { eps, .. } => own.a = eps,
+            Stage::Binary { operand, swapped, .. } => {
+                own.variant = swapped.into();
+                own.operand = operand.map_or(own.operand, |operand| self.layout(&operand, run));
+            }
+            Stage::Rope { rope, heads, width, positions, factors } => {
+                own.table = self.rope_table(RopeTable { rope, positions, factors })?;
+                (own.variant, own.tokens) =
+                    ((rope.layout == RopeLayout::Halves).into(), positions.shape.elements() as u64);
+                (own.dims, own.token_length) = (rope.dims as u64, (heads * width) as u64);
+            }
+            Stage::Unary(_) | Stage::Softmax { .. } => {}
+        }
+        Ok(own)
+    }
+}
+
+/// The runs into which a chain alone cuts its values: its rows, if one stage's are too wide for a warp.
+pub(super) fn run_of(chain: &Chain, length: usize) -> usize {
+    chain.stages.iter().find(|stage| granule(stage).is_none()).map_or(length, Stage::width)
+}
+
+/// Runs a chain over `length` floats.
+pub(super) fn map(encoder: &mut Encoder, source: args::Table, length: usize, chain: &Chain) -> Result<()> {
+    let (wide, run) = (chain.stages.iter().position(|stage| granule(stage).is_none()), run_of(chain, length));
+    let wide_stage = wide.unwrap_or(0) as u64;
+    let args = MapArgs { source, length: length as u64, wide_stage, chain: encoder.chain(&[], chain, run)? };
+    let others_are_elementwise = chain.stages.iter().filter(|stage| granule(stage) != Some(1)).count() == 1;
+    match wide.map(|wide| &chain.stages[wide]) {
+        None => encoder.launch_over(Block(Function("map", c"map"), 256, 0), length.div_ceil(4), args),
+        Some(Stage::RmsNorm { .. } | Stage::Softmax { .. }) if others_are_elementwise => {
+            let block = Block(Function("map", c"map_rows"), threads_for(run.div_ceil(4)), 32 * size_of::<f32>());
+            encoder.launch(block, (length / run).min(1 << 16), args)
+        }
+        Some(Stage::Rope { .. }) if chain.stages.len() == 1 => {
+            encoder.launch_over(Block(Function("map", c"rotate_pairs"), 256, 0), length, args)
+        }
+        Some(_) => Err(no_kernel("a chain that needs whole rows more than once")),
+    }
+}

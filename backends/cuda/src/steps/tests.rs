@@ -1,0 +1,82 @@
+//! The choice of kernels, on made-up GPUs.
+
+use super::{Places, encode};
+use crate::hardware::Hardware;
+use crate::kernels::Launch;
+use crate::plan::Compiled;
+use tensorite_base::{
+    Attention, DType, DType::*, Instruction, Mask, Op, Program, StorageId, StorageKind, TensorType, View,
+};
+use tensorite_plan::Kernel;
+
+/// The launches of one instruction, whose weights are packed if they can be.
+fn launches(hardware: &Hardware, op: Op, inputs: &[(DType, &[usize])]) -> Vec<Launch> {
+    let types: Vec<_> = inputs.iter().map(|(dtype, shape)| TensorType::new(*dtype, shape).unwrap()).collect();
+    let output = View::contiguous(StorageId(types.len()), op.infer(&types).unwrap());
+    let inputs = types.iter().enumerate().map(|(id, &ty)| View::contiguous(StorageId(id), ty)).collect();
+    let places = Places { packed: vec![true; types.len()], ..Places::default() };
+    let kernel = Kernel::unfused(&Instruction { op, inputs, output });
+    encode([&kernel].into_iter(), hardware, &places, false).unwrap().launches
+}
+
+fn names(launches: &[Launch]) -> Vec<&str> {
+    launches.iter().map(|launch| launch.function.1.to_str().unwrap()).collect()
+}
+
+/// A launch that wants more shared memory than there is would be refused, and the unwrap would fail.
+#[test]
+fn every_card_multiplies_every_format_with_the_kernel_for_its_batch() {
+    for (card, hardware) in Hardware::made_up() {
+        for dtype in DType::ALL.iter().copied().filter(|&dtype| dtype != F32 && !dtype.is_integer()) {
+            let product = |tokens| launches(&hardware, Op::MatMul, &[(F32, &[tokens, 4096]), (dtype, &[14336, 4096])]);
+            let one = product(1);
+            assert_eq!(names(&one), ["stream_one"], "{card}, {dtype}");
+            assert!((hardware.multiprocessors * 3 / 4..=hardware.multiprocessors).contains(&(one[0].blocks as usize)));
+            assert_eq!(names(&product(8)), ["stream_few"], "{card}, {dtype}");
+            assert_eq!(names(&product(32)), ["prepare", "gemm_64"], "{card}, {dtype}");
+            assert_eq!(names(&product(512)), ["prepare", if card == "T4" { "gemm_64" } else { "gemm_128" }], "{card}");
+        }
+    }
+}
+
+#[test]
+fn experts_are_sorted_on_the_device_once_there_are_many_rows() {
+    let hardware = Hardware::made_up()[4].1;
+    let product =
+        |t| launches(&hardware, Op::ExpertMatMul, &[(F32, &[t, 8, 768]), (Q4_K, &[128, 2048, 768]), (I32, &[t, 8])]);
+    assert_eq!(names(&product(1)), ["stream_one"]);
+    assert_eq!(names(&product(512)), ["route", "prepare", "gemm_64"]);
+}
+
+#[test]
+fn weights_that_fill_no_whole_tiles_are_packed_for_each_run() {
+    let product = launches(&Hardware::made_up()[4].1, Op::MatMul, &[(F32, &[1, 96]), (Q8_0, &[32, 96])]);
+    assert_eq!(names(&product), ["pack", "stream_one"]);
+}
+
+#[test]
+fn every_card_splits_a_long_cache_for_one_token_and_not_for_a_prompt() {
+    for (card, hardware) in Hardware::made_up() {
+        let attention = |tokens, cache| {
+            let (op, cache) = (Op::Attention(Attention::new(1.0, Mask::Causal)), (cache, &[8192, 8, 128][..]));
+            launches(&hardware, op, &[(F32, &[tokens, 32, 128]), cache, cache, (I32, &[tokens])])
+        };
+        let (one, many) = (attention(1, F16), attention(512, F16));
+        assert_eq!([names(&one), names(&many)], [["flash_few_128"], ["flash_many_128"]], "{card}");
+        assert!(one[0].blocks as usize >= hardware.multiprocessors && many[0].blocks == 8 * 32, "{card}");
+        assert_eq!(names(&attention(1, F32)), ["attend_plainly"], "{card}");
+    }
+}
+
+#[test]
+fn memory_for_a_weight_that_cannot_stay_packed_is_known_before_the_run() {
+    let memory = |rows| {
+        let mut program = Program::new();
+        let [x, w, y] = [(F32, [1, 4096]), (F16, [rows, 4096]), (F32, [1, rows])].map(|(dtype, shape)| {
+            program.add_tensor(StorageKind::External, TensorType::new(dtype, &shape).unwrap()).unwrap()
+        });
+        program.push(Op::MatMul, &[x, w], y).unwrap();
+        Compiled::new(&program, &Hardware::made_up()[4].1, true, false).unwrap().info.memory
+    };
+    assert!(memory(32_000) < 1 << 20 && memory(32_001) > 32_001 * 4096 * 2);
+}

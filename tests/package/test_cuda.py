@@ -1,0 +1,52 @@
+"""The CUDA plug-in: with no driver, and on the emulator in a driver's place. The package must be built with nvcc."""
+
+import ctypes.util
+import json
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from programs import run
+from test_command import listing, logits
+
+PLUGIN = "lib/tensorite/libtensorite_cuda.so"
+EMULATOR = Path(__file__).parents[2] / "backends/cuda/emulator"
+
+
+@pytest.fixture(scope="module", params=["hopper", "ada", "turing"])
+def driver(request, dist):
+    """The folder of an emulated chip's `libcuda.so.1`."""
+    run("make", "-j", os.cpu_count(), "-C", EMULATOR, f"CHIP={request.param}", f"TARGET={dist.parent}")
+    return dist.parent / "cuda-emulator" / request.param
+
+
+def test_it_is_small_and_needs_no_library_of_nvidias(dist):
+    assert (dist / PLUGIN).stat().st_size <= 20e6
+    needed = re.findall(r"NEEDED.*\[(.*)\]", run("readelf", "--dynamic", dist / PLUGIN))
+    assert needed and all(re.match(r"lib(c|m|dl|pthread|gcc_s)\.so|ld-linux", name) for name in needed)
+
+
+@pytest.mark.skipif(ctypes.util.find_library("cuda") is not None, reason="this machine has a driver")
+def test_with_no_driver_it_says_so(dist):
+    assert "there is no NVIDIA driver" in listing(dist / "bin/tensorite")[1][str(dist / PLUGIN)]
+
+
+def test_the_kernels_conform(dist, driver):
+    output = run(dist / "bin/tensorite", "check", "--quick", "--device", "cuda0", "--json", LD_LIBRARY_PATH=driver)
+    *others, total = map(json.loads, output.splitlines())
+    assert total["failed"] == 0 and total["passed"] > 900
+    assert all(re.search(r"converting \w+ to q\d_k$", case["reason"]) for case in others)
+
+
+def test_a_model_runs_on_a_gpu_as_on_the_reference(dist, driver, model, tmp_path):
+    program = dist / "bin/tensorite"
+    devices = listing(program, LD_LIBRARY_PATH=driver)[0]
+    assert devices["cuda0"]["default"] and devices["cuda1"]["guid"] == devices["cuda0"]["guid"]
+    assert devices["cuda0"]["capabilities"]["kernels"] == ("hopper" if driver.name == "hopper" else "portable")
+    exact = logits(program, model, tmp_path, "--device", "reference")
+    for batch in (40, 7, 1):
+        found = logits(program, model, tmp_path, "--device", "cuda1", "--batch", batch, LD_LIBRARY_PATH=driver)
+        # Six products and attention follow one another, and each rounds two operands by up to 2^-11.
+        assert np.linalg.norm(found - exact) < 14 * 2**-11 * np.linalg.norm(exact)
