@@ -50,3 +50,12 @@ def test_a_model_runs_on_a_gpu_as_on_the_reference(dist, driver, model, tmp_path
         found = logits(program, model, tmp_path, "--device", "cuda1", "--batch", batch, LD_LIBRARY_PATH=driver)
         # Six products and attention follow one another, and each rounds two operands by up to 2^-11.
         assert np.linalg.norm(found - exact) < 14 * 2**-11 * np.linalg.norm(exact)
+
+
+def test_ggmls_op_tests_get_the_precision_that_they_ask_for(dist, driver):
+    if not os.environ.get("PEER"):
+        pytest.skip("PEER does not name llama.cpp")
+    program = Path(os.environ["PEER"], "build/bin/test-backend-ops")
+    cases = ("-b", "tensorite-cuda0", "-o", "MUL_MAT_PREC_SRC1_F32", "-p", "m=6")
+    output = run(program, *cases, GGML_BACKEND_PATH=dist / PLUGIN, LD_LIBRARY_PATH=driver)
+    assert re.search(r"type_a=f16.*OK", output) and "FAIL" not in output

@@ -112,10 +112,10 @@ impl Gpu {
 impl Drop for Gpu {
     fn drop(&mut self) {
         if self.context.get().is_some() {
-            // SAFETY: every stream holds the GPU and waits as it is dropped, so no kernel is running.
-            self.release(|driver| {
-                lock(&self.code).modules.values().try_for_each(|&own| unsafe { driver.unload_module(own) })
-            });
+            for &module in lock(&self.code).modules.values() {
+                // SAFETY: every stream holds the GPU and waits as it is dropped, so no kernel is running.
+                self.release(|driver| unsafe { driver.unload_module(module) });
+            }
             // SAFETY: it was retained once.
             drop(unsafe { self.driver.release_context(self.device) });
         }

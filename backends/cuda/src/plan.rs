@@ -43,8 +43,7 @@ impl Compiled {
             profiles,
         };
 
-        let mut places = Places::default();
-        places.packed = vec![false; program.storages().len()];
+        let mut places = Places { packed: vec![false; program.storages().len()], ..Places::default() };
         program.externals().for_each(|storage| places.packed[storage.0] = !program.writes(storage));
         let encoded = plan.encode(hardware, &places)?;
         plan.uses = vec![Use::Unused; program.storages().len()];
@@ -75,10 +74,12 @@ impl Compiled {
     /// Checks the bindings, and gives every storage its address. The caller holds the packing epoch.
     pub(crate) fn resolve<'a>(&self, gpu: &Arc<Gpu>, bindings: &'a [Binding], workspace: u64) -> Result<Resolved<'a>> {
         self.program.check_bindings(bindings)?;
-        let mut places = Places::default();
-        places.scratch = workspace + self.scratch_offset() as u64;
-        places.addresses = self.schedule.offsets.iter().map(|offset| workspace + offset.unwrap_or(0) as u64).collect();
-        places.packed = vec![false; places.addresses.len()];
+        let mut places = Places {
+            addresses: self.schedule.offsets.iter().map(|offset| workspace + offset.unwrap_or(0) as u64).collect(),
+            packed: vec![false; self.uses.len()],
+            scratch: workspace + self.scratch_offset() as u64,
+            ..Places::default()
+        };
         let externals = self.program.storages().iter().enumerate().filter(|(_, own)| own.kind == StorageKind::External);
         for ((id, storage), Binding { buffer, offset }) in externals.zip(bindings) {
             let own =

@@ -65,6 +65,11 @@ impl DeviceInfo {
     /// [`Op::Attention`]: crate::Op::Attention
     pub const HALF_PRODUCTS: &str = "half_products";
 
+    /// Whether it lists [`HALF_PRODUCTS`](Self::HALF_PRODUCTS).
+    pub fn has_half_products(&self) -> bool {
+        self.capabilities.iter().any(|(name, _)| name == Self::HALF_PRODUCTS)
+    }
+
     /// A description with no capabilities.
     pub fn new(name: impl Into<String>, description: impl Into<String>, kind: DeviceKind) -> Self {
         Self { name: name.into(), description: description.into(), kind, capabilities: Vec::new() }

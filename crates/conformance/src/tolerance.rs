@@ -2,9 +2,7 @@
 
 use crate::slack::{Slack, TINY};
 use half::{bf16, f16};
-use tensorite_base::{
-    Attention, BinaryOp, DType, Device, DeviceInfo, Dims, Mask, Op, ReduceOp, Result, Rope, RopeLayout, UnaryOp,
-};
+use tensorite_base::{Attention, BinaryOp, DType, Device, Dims, Mask, Op, ReduceOp, Result, Rope, RopeLayout, UnaryOp};
 
 /// An input, as the reference saw it, with its values in order.
 pub(crate) struct Operand {
@@ -45,8 +43,7 @@ pub(crate) enum Products {
 
 impl Products {
     pub(crate) fn of(device: &dyn Device) -> Self {
-        let is_half = device.info().capabilities.iter().any(|(name, _)| name == DeviceInfo::HALF_PRODUCTS);
-        if is_half { Self::Half } else { Self::Single }
+        if device.info().has_half_products() { Self::Half } else { Self::Single }
     }
 }
 

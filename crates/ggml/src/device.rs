@@ -125,7 +125,7 @@ pub(crate) extern "C" fn buffer_type(device: &'static abi::Device) -> &'static B
 extern "C" fn supports_op(device: &abi::Device, node: &Tensor) -> bool {
     let can_compute = |node: &Tensor| {
         let supported = || {
-            let program = translate::alone(node)?;
+            let program = translate::alone(node, device.context.device.info())?;
             program.instructions().iter().try_for_each(|instruction| device.context.device.supports(instruction))
         };
         !node.has_work() || catch_panic(supported).is_ok()

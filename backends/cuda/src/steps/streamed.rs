@@ -52,7 +52,7 @@ fn share_out(jobs: &[Job], multiprocessors: usize) -> Vec<usize> {
     for _ in jobs.len()..multiprocessors {
         let load = |&index: &usize| {
             let job = &jobs[index];
-            (job.units() * job.unit() << job.args.has_gate).saturating_mul(job.packing.panel_bytes()) / blocks[index]
+            ((job.units() * job.unit()) << job.args.has_gate).saturating_mul(job.packing.panel_bytes()) / blocks[index]
         };
         let Some(busiest) = (0..jobs.len()).filter(|&index| blocks[index] < jobs[index].units()).max_by_key(load)
         else {

@@ -1,16 +1,21 @@
 //! Appends instructions, and bridges the gaps between ggml's rules for operands and ours.
 
 use std::ops::Range;
-use tensorite_base::{DType, Dims, Error, Op, Program, Result, StorageKind, TensorType, View, ensure};
+use tensorite_base::{DType, DeviceInfo, Dims, Error, Op, Program, Result, StorageKind, TensorType, View, ensure};
 
-#[derive(Default)]
 pub(super) struct Builder {
+    /// Whether the device rounds the input of products with `f16` and `bf16` weights.
+    pub has_half_products: bool,
     pub program: Program,
     /// The bytes of each, in the order of their storages.
     pub constants: Vec<(Vec<u8>, View)>,
 }
 
 impl Builder {
+    pub(super) fn new(device: &DeviceInfo) -> Self {
+        Self { has_half_products: device.has_half_products(), program: Program::new(), constants: Vec::new() }
+    }
+
     /// Appends an instruction. An input that the output would overwrite too early is set aside first.
     pub(super) fn emit(&mut self, op: Op, inputs: &[View], output: View) -> Result<()> {
         let mut inputs = inputs.to_vec();

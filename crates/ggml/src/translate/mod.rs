@@ -10,7 +10,7 @@ use crate::graph::{Graph, Tensor, flag};
 use crate::storages::Storages;
 use builder::Builder;
 use node::Node;
-use tensorite_base::{Binding, Program, Result};
+use tensorite_base::{Binding, DeviceInfo, Program, Result};
 
 pub(crate) struct Translation {
     pub program: Program,
@@ -24,7 +24,7 @@ pub(crate) struct Translation {
 pub(crate) fn graph(graph: &Graph, buffer_type: &BufferType) -> Result<Translation> {
     let wanted = |node: &&Tensor| node.has_work() && node.flags & flag::COMPUTE != 0;
     let work: Vec<_> = graph.nodes().iter().copied().filter(wanted).collect();
-    let mut builder = Builder::default();
+    let mut builder = Builder::new(buffer_type.device.context.device.info());
     let (storages, bindings) = Storages::of(graph, &work, buffer_type, &mut builder.program)?;
     for tensor in work {
         append(&mut builder, &storages, tensor).map_err(|error| error.context(tensor.name()))?;
@@ -34,8 +34,8 @@ pub(crate) fn graph(graph: &Graph, buffer_type: &BufferType) -> Result<Translati
 }
 
 /// The program of one node, wherever its tensors come to lie.
-pub(crate) fn alone(tensor: &Tensor) -> Result<Program> {
-    let mut builder = Builder::default();
+pub(crate) fn alone(tensor: &Tensor, device: &DeviceInfo) -> Result<Program> {
+    let mut builder = Builder::new(device);
     let storages = Storages::apart(tensor, &mut builder.program)?;
     append(&mut builder, &storages, tensor)?;
     Ok(builder.program)

@@ -7,7 +7,8 @@ use tensorite_base::{Attention, BinaryOp, DType, Error, Mask, Op, ReduceOp, Resu
 
 const ROW: usize = 3;
 const SUM_ROWS: Op = Op::Reduce { op: ReduceOp::Sum, axis: ROW };
-/// `GGML_PREC_Q8`. Lower numbers ask for more bits.
+/// Values of `ggml_prec`. Lower numbers ask for more bits.
+const PRECISION_F32: i32 = 10;
 const PRECISION_Q8: i32 = 30;
 
 pub(super) fn translate(b: &mut Builder, node: &Node) -> Result<()> {
@@ -60,7 +61,7 @@ pub(super) fn translate(b: &mut Builder, node: &Node) -> Result<()> {
             )
         }
 
-        op::MUL_MAT => (Op::MatMul, vec![activations(node, x)?, x]),
+        op::MUL_MAT => (Op::MatMul, factors(b, node, x)?.into()),
         op::MUL_MAT_ID => return expert_product(b, node, x),
         op::ROPE => return super::rope::translate(b, node, x),
         op::FLASH_ATTN_EXT => attention(b, node, x)?,
@@ -176,19 +177,22 @@ fn set_rows(b: &mut Builder, node: &Node, values: View) -> Result<()> {
     b.emit(Op::SetRows, &[values, ids, node.output], node.output)
 }
 
-/// The second source of a product with these weights, unless it is wanted in more bits than our product keeps.
-fn activations(node: &Node, weights: View) -> Result<View> {
+/// A product's input and weights. The node may ask that the input keep more bits than our product would.
+fn factors(b: &mut Builder, node: &Node, weights: View) -> Result<[View; 2]> {
     // The least precision of the sums, where ours are f32; and a hint of what the weights hold.
     node.ignore(0);
     node.ignore(1);
-    if (1..PRECISION_Q8).contains(&node.integer(3)) && weights.dtype.is_quantized() {
+    let (input, precision) = (node.source(1)?, node.integer(3));
+    if (1..PRECISION_Q8).contains(&precision) && weights.dtype.is_quantized() {
         return Err(Error::unsupported("products with quantized weights may round their input to 8 bits"));
     }
-    node.source(1)
+    let must_widen = precision == PRECISION_F32 && b.has_half_products && weights.dtype != DType::F32;
+    Ok([input, if must_widen { b.convert(weights, DType::F32)? } else { weights }])
 }
 
 fn expert_product(b: &mut Builder, node: &Node, weights: View) -> Result<()> {
-    let (x, ids) = (innermost(activations(node, weights)?, 3)?, innermost(node.source(2)?, 2)?);
+    let [x, weights] = factors(b, node, weights)?;
+    let (x, ids) = (innermost(x, 3)?, innermost(node.source(2)?, 2)?);
     let x = b.repeat(x, [ids.shape[0], ids.shape[1], x.shape[2]].into())?;
     b.emit(Op::ExpertMatMul, &[x, innermost(weights, 3)?, ids], innermost(node.output, 3)?)
 }
