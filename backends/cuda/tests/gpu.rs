@@ -8,7 +8,7 @@ use tensorite_cuda::{CudaBackend, Kernels};
 
 fn gpu(backend: CudaBackend) -> Option<Arc<dyn Device>> {
     // Unlike `eprintln`, this is not captured, so the skip shows.
-    let skip = |reason: &_| writeln!(std::io::stderr(), "skipped a GPU test: {reason}").unwrap();
+    let skip = |reason: &_| drop(writeln!(std::io::stderr(), "skipped a GPU test: {reason}"));
     backend.devices().inspect_err(skip).ok().map(|mut devices| devices.remove(0))
 }
 
