@@ -51,8 +51,8 @@ def test_the_layout(dist):
 
 def test_it_works_after_a_move(package):
     assert_at_home(package, package / "bin/tensorite")
-    # A GPU's plug-in may lack its driver, but the spare copy of the CPU's is not worth a line.
-    assert CPU_PLUGIN not in run(package / "bin/tensorite", "devices")
+    # A GPU's plug-in may be passed over for want of its driver, but the CPU's is only a spare.
+    assert f"spare ({package / CPU_PLUGIN})" in run(package / "bin/tensorite", "devices")
 
 
 def test_the_archive_holds_the_same_and_works(dist, tmp_path):
