@@ -165,7 +165,7 @@ typedef struct tsb_table {
     /* A buffer of zeros, which every stream sees once it returns. `bytes` may be anything, zero too. */
     tsb_status (*allocate)(tsb_device *device, size_t bytes, tsb_buffer **buffer, tsb_reply *reply);
     /* Both see the standard layout, however the device keeps the bytes. The range is in the buffer, and not empty.
-     * Both are complete when they return, and every stream then sees what was written. */
+     * Both are done with the caller's bytes when they return. Every later read and run sees what was written. */
     tsb_status (*write)(tsb_buffer *buffer, size_t offset, const void *from, size_t bytes, tsb_reply *reply);
     tsb_status (*read)(tsb_buffer *buffer, size_t offset, void *into, size_t bytes, tsb_reply *reply);
     void (*free_buffer)(tsb_buffer *buffer);
@@ -192,7 +192,7 @@ typedef struct tsb_table {
     /* The bytes that could be allocated now, and all that this process may use. False if the device cannot tell. */
     bool (*memory)(tsb_device *device, uint64_t *free_bytes, uint64_t *total_bytes);
     /* Copies in a tensor that programs will read many times, which the device may pack. It fits in the buffer.
-     * Like `write`, it is complete when it returns. Default: `write`, piece by piece. */
+     * It is complete when it returns. Default: `write`, piece by piece. */
     tsb_status (*load_weight)(tsb_buffer *buffer, size_t offset, const tsb_weight *weight, tsb_reply *reply);
     /* Replies as `compile` would, without reserving the memory. Default: `compile`, then `free_plan`. */
     tsb_status (*estimate)(tsb_stream *stream, const uint8_t *program, size_t bytes, tsb_reply *reply);

@@ -10,6 +10,7 @@ pub(crate) fn select(kernel: &Kernel, token: Token) -> Result<Box<dyn CpuKernel>
     let Instruction { op, inputs, output } = match kernel {
         Kernel::Chain { input, chain } => return Ok(Box::new(map::Map::chain(input, chain)?)),
         Kernel::Products(products) => return Ok(Box::new(matmul::MatMul::new(products, token)?)),
+        Kernel::Reduce { .. } => return Err(Error::unsupported("the CPU back end fuses nothing with a reduction")),
         Kernel::Single(instruction) => instruction,
     };
     let x = &inputs[0];

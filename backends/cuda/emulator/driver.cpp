@@ -1,4 +1,4 @@
-// Stands in for libcuda: two made-up GPUs whose memory is the host's. All work is done before its call returns.
+// Stands in for libcuda: two made-up GPUs whose memory is the host's. A kernel ends before its launch returns.
 
 #include "common.cuh"
 
@@ -7,6 +7,7 @@
 #include <dlfcn.h>
 #include <map>
 #include <mutex>
+#include <vector>
 
 namespace {
 
@@ -32,6 +33,26 @@ struct KernelNode {
 };
 
 using Graph = std::vector<Node>;
+
+// A copy happens as late as it may, so that a missing wait shows.
+struct Stream {
+    struct Copy {
+        void *to;
+        const void *from;
+        std::size_t bytes;
+    };
+    std::vector<Copy> pending;
+
+    int flush() {
+        for (const Copy &copy : std::exchange(pending, {})) std::memcpy(copy.to, copy.from, copy.bytes);
+        return SUCCESS;
+    }
+};
+
+struct Config {
+    Shape shape;
+    Stream *stream;
+};
 
 std::mutex everything;
 std::map<void *, std::size_t> allocations;
@@ -87,8 +108,8 @@ int cuModuleGetFunction(void **kernel, void *module, const char *name) {
 }
 int cuFuncSetAttribute(void *, int, int) { return in_context(); }
 
-int cuLaunchKernelEx(const Shape *shape, void (*kernel)(Launch), const Launch *const *params, void *) {
-    return run({kernel, *shape, **params});
+int cuLaunchKernelEx(const Config *config, void (*kernel)(Launch), const Launch *const *params, void *) {
+    return config->stream->flush(), run({kernel, config->shape, **params});
 }
 
 int cuMemGetInfo_v2(std::size_t *free, std::size_t *total) {
@@ -115,16 +136,16 @@ int cuMemHostAlloc(void **memory, std::size_t bytes, unsigned) {
     return posix_memalign(memory, 256, bytes) ? OUT_OF_MEMORY : in_context();
 }
 int cuMemFreeHost(void *memory) { return std::free(memory), in_context(); }
-int cuMemsetD8Async(void *memory, u8 value, std::size_t bytes, void *) {
-    return std::memset(memory, value, bytes), in_context();
+int cuMemsetD8Async(void *memory, u8 value, std::size_t bytes, Stream *stream) {
+    return stream->flush(), std::memset(memory, value, bytes), in_context();
 }
-int cuMemcpyAsync(void *to, const void *from, std::size_t bytes, void *) {
-    return std::memcpy(to, from, bytes), in_context();
+int cuMemcpyAsync(void *to, const void *from, std::size_t bytes, Stream *stream) {
+    return stream->pending.push_back({to, from, bytes}), in_context();
 }
 
-int cuStreamCreate(void **, unsigned) { return in_context(); }
-int cuStreamDestroy_v2(void *) { return in_context(); }
-int cuStreamSynchronize(void *) { return in_context(); }
+int cuStreamCreate(Stream **stream, unsigned) { return *stream = new Stream, in_context(); }
+int cuStreamDestroy_v2(Stream *stream) { return delete stream, in_context(); }
+int cuStreamSynchronize(Stream *stream) { return stream->flush(), in_context(); }
 
 int cuGraphCreate(Graph **graph, unsigned) { return *graph = new Graph, SUCCESS; }
 int cuGraphDestroy(Graph *graph) { return delete graph, SUCCESS; }
@@ -138,7 +159,8 @@ int cuGraphAddKernelNode_v2(void **, Graph *graph, void *, std::size_t, const Ke
     return graph->push_back({node->kernel, node->shape, **node->params}), in_context();
 }
 
-int cuGraphLaunch(Graph *executable, void *) {
+int cuGraphLaunch(Graph *executable, Stream *stream) {
+    stream->flush();
     for (const Node &node : *executable) {
         if (const int status = run(node)) return status;
     }

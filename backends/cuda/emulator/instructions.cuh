@@ -60,6 +60,11 @@ inline u32 greatest_of_lanes(u32 value) {
 
 inline u32 atomicAdd(u32 *word, u32 more) { return std::exchange(*word, *word + more); }
 inline u32 atomicInc(u32 *word, u32 last) { return std::exchange(*word, *word >= last ? 0 : *word + 1); }
+inline void count_up(u32 *count, u32 last) { atomicInc(count, last); }
+
+inline void wait_for_count(const u32 *count, u32 wanted) {
+    while (*count != wanted) emulator::wait_while(*count, *count);
+}
 
 inline u32 __popc(u32 bits) { return std::popcount(bits); }
 inline f32 __uint_as_float(u32 bits) { return std::bit_cast<f32>(bits); }
@@ -79,7 +84,9 @@ inline u32 __byte_perm(u32 low, u32 high, u32 choices) {
 
 inline void allow_next_launch() {}
 inline void wait_for_previous_launch() {}
+inline u32 cycles() { return __builtin_ia32_rdtsc(); }
 inline void prefetch(u64) {}
+inline void settle(u32 &) {}
 inline u64 nanoseconds() {
     return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
@@ -181,6 +188,8 @@ struct Barrier {
 
     void initialise(u32 count) { phase = 0, arrivals = missing = count; }
 
+    void invalidate() { arrivals = missing = 0; }
+
     void arrive() {
         if (--missing == 0) phase ^= 1, missing = arrivals;
     }
@@ -195,7 +204,6 @@ struct Barrier {
 };
 
 inline u64 describe_matrix(const void *matrix) { return shared_address(matrix) / 16; }
-inline void settle(u32 &) {}
 inline void warpgroup_fence() {}
 
 inline void warpgroup_commit() {

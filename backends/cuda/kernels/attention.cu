@@ -110,8 +110,7 @@ template <u32 WIDTH, u32 OWN_KEYS> struct Flash {
         return true;
     }
 
-    DEVICE void absorb(u8 *tile, u32 first, u32 own_first, u32 unmasked, u8 *seen) {
-        const bool is_additive = args.mask_kind == MASK_ADDITIVE;
+    DEVICE void absorb(u8 *tile, u32 first, u32 own_first, u32 unmasked, bool is_additive, u8 *seen) {
         f32 biases[OWN_KEYS / 8][4], scores[OWN_KEYS / 8][4] = {};
         if (is_additive && !load_biases(biases, tile, first, own_first, seen)) return;
         EACH(steps, WIDTH / 32)
@@ -131,7 +130,7 @@ template <u32 WIDTH, u32 OWN_KEYS> struct Flash {
                 EACH(i, 4) {
                     const f32 bias = biases[part][i];
                     scores[part][i] =
-                        bias == negative_infinity() ? bias : scores[part][i] + fmaxf(bias, -2e38f) * LOG2_E;
+                        bias == negative_infinity() ? bias : scores[part][i] + (bias < -2e38f ? -2e38f : bias) * LOG2_E;
                 }
         } else if (first + KEYS > unmasked) {
             EACH(part, OWN_KEYS / 8)
@@ -194,7 +193,7 @@ template <u32 WIDTH, u32 OWN_KEYS> DEVICE void flash(const Launch &launch) {
 
     // Shared memory: a value from each warp, a flag for each key, each row's place in the sink, and the tiles.
     // The results replace the tiles.
-    u32 *spare = job.scratch<u32>();
+    u32 *spare = scratch_of<u32>(job);
     u8 *seen = job.scratch() + 64;
     u64 *sinks = reinterpret_cast<u64 *>(seen + KEYS);
     u8 *tiles = reinterpret_cast<u8 *>(sinks + 64);
@@ -210,25 +209,34 @@ template <u32 WIDTH, u32 OWN_KEYS> DEVICE void flash(const Launch &launch) {
     }
     // Addresses are worked out before the wait, when time is free. A row that does not exist repeats the last.
     const Quad *queries[2];
+    const Span *spans[2];
+    const bool is_additive = args.mask_kind == MASK_ADDITIVE;
     EACH(half, 2) {
         const u32 row = first_row + least(own_warp / F::SHARERS * 16 + lane() / 4 + 8 * half, rows - 1);
         const u64 query = query_of(args, head, row);
         queries[half] = global<Quad>(locate(args.queries, query * args.key_width));
         const u64 in_mask = args.mask_kind == MASK_CAUSAL ? token_of(args, head, row) : query * args.key_count;
         own.masks[half] = args.mask_kind == MASK_NONE ? 0 : locate(args.mask, in_mask);
+        spans[half] = global<Span>(is_additive ? locate(args.spans, query) : 0);
     }
     if (threadIdx.x < rows)
         sinks[threadIdx.x] = locate(args.sink, query_of(args, head, first_row + threadIdx.x) * args.value_width);
     job.wait();
 
     Quad quads[WIDTH / 16][2];
-    EACH(half, 2) own.reaches[half] = reach_at(args, own.masks[half]);
+    u32 unbiased = ~0u;
+    EACH(half, 2) {
+        const Span span = is_additive ? *spans[half] : Span{reach_at(args, own.masks[half]), ~0u};
+        own.reaches[half] = span.reach, unbiased = least(unbiased, span.unbiased);
+    }
     EACH(step, WIDTH / 16)
         EACH(half, 2) {
             quads[step][half] = 4 * F::query_quad(step) < args.key_width ? queries[half][F::query_quad(step)] : Quad{};
         }
     const u32 own_reach = greatest(own.reaches[0], own.reaches[1]);
     const u32 reach = F::SHARERS > 1 ? greatest_of_lanes(own_reach) : across_block(own_reach, Max{}, spare);
+    if (is_additive)
+        unbiased = ~(F::SHARERS > 1 ? greatest_of_lanes(~unbiased) : across_block(~unbiased, Max{}, spare));
     const u32 unmasked = ~greatest_of_lanes(~least(own.reaches[0], own.reaches[1]));
     const u32 share = greatest(divide_up(divide_up(reach, args.splits), KEYS) * KEYS, SPLIT_KEYS);
     const u32 splits = greatest(divide_up(reach, share), 1u);
@@ -248,7 +256,7 @@ template <u32 WIDTH, u32 OWN_KEYS> DEVICE void flash(const Launch &launch) {
         if (fetches) own.fetch(tile(first + ahead), first + ahead, end);
         wait_for_copies(ahead && fetches);
         __syncthreads();
-        own.absorb(tile(first), first, own_warp % F::SHARERS * OWN_KEYS, unmasked, seen);
+        own.absorb(tile(first), first, own_warp % F::SHARERS * OWN_KEYS, unmasked, first + KEYS > unbiased, seen);
     }
     __syncthreads();
     f32 *results = reinterpret_cast<f32 *>(tiles);
@@ -294,6 +302,24 @@ KERNEL(flash_few_128, THREADS) { flash<128, 16>(launch); }
 KERNEL(flash_few_256, THREADS) { flash<256, 16>(launch); }
 KERNEL(flash_many_64, THREADS, 3) { flash<64, 64>(launch); }
 KERNEL(flash_many_128, THREADS, 2) { flash<128, 64>(launch); }
+
+// An additive mask is mostly a causal one in disguise, and every head and layer has the same. Each block takes a row.
+KERNEL(mask_spans, 256) {
+    const Job<SpansArgs> job(launch);
+    const SpansArgs &args = job.args;
+    const u64 row = locate(args.mask, blockIdx.x * args.key_count);
+    job.wait();
+    u32 reach = 0, unbiased = ~0u;
+#pragma unroll 4
+    for (u32 key = threadIdx.x; key < args.key_count; key += blockDim.x) {
+        const f32 bias = load_value(row + key * args.stride, args.mask.dtype);
+        if (bias != negative_infinity()) reach = key + 1;
+        if (bias != 0.0f) unbiased = least(unbiased, key);
+    }
+    reach = across_block(reach, Max{}, scratch_of<u32>(job));
+    unbiased = ~across_block(~unbiased, Max{}, scratch_of<u32>(job));
+    if (threadIdx.x == 0) global<Span>(args.spans)[blockIdx.x] = {reach, unbiased < reach ? unbiased : ~0u};
+}
 
 // Any type, layout and head size, in f32. Each warp takes a row and 128 values of its result, and 32 keys at a time.
 KERNEL(attend_plainly, 128) {

@@ -32,6 +32,14 @@ template <class T> DEVICE T least(T a, T b) { return a < b ? a : b; }
 template <class T> DEVICE T greatest(T a, T b) { return a < b ? b : a; }
 template <class T> DEVICE T divide_up(T a, T b) { return (a + b - 1) / b; }
 
+// One of up to 32 cases. A `switch` would become a table in constant memory, and a miss there costs a microsecond.
+struct Choice {
+    u32 bit;
+
+    DEVICE explicit Choice(u32 value) : bit(1 << value) { settle(bit); }
+    template <class... Values> DEVICE bool is(Values... values) const { return bit & ((1 << values) | ...); }
+};
+
 // A block's start: its job's arguments are copied to the start of shared memory, where reading them is quick.
 // Until `wait` returns, the launch before this one may still be running.
 template <class Args> struct Job {
@@ -39,8 +47,8 @@ template <class Args> struct Job {
     static constexpr u32 BYTES = (sizeof(Args) + 127) / 128 * 128;
 
     const Args &args;
-    // The block's index among those of its job.
-    u32 block;
+    // The block's index among those of its job, and how many the launch has.
+    u32 block, blocks = gridDim.x;
     u64 clock;
 
     DEVICE explicit Job(const Launch &launch) : args(*reinterpret_cast<Args *>(shared_memory())), clock(launch.clock) {
@@ -64,8 +72,15 @@ template <class Args> struct Job {
         if (clock && blockIdx.x == 0 && threadIdx.x == 0) *global<u64>(clock) = nanoseconds();
     }
 
-    template <class T = u8> DEVICE T *scratch() const { return reinterpret_cast<T *>(shared_memory() + BYTES); }
+    DEVICE u64 thread() const { return grid_index(); }
+    DEVICE u8 *scratch() const { return shared_memory() + BYTES; }
 };
+
+// For kernels that run as a `Job`, and as a `Turn` in a sequence.
+template <class AnyJob> DEVICE u64 threads_of(const AnyJob &job) { return u64(job.blocks) * blockDim.x; }
+template <class T, class AnyJob> DEVICE T *scratch_of(const AnyJob &job) {
+    return reinterpret_cast<T *>(job.scratch());
+}
 
 struct Sum {
     template <class T> DEVICE T operator()(T a, T b) const { return a + b; }

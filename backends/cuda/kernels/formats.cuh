@@ -108,14 +108,14 @@ struct IQ4_NL : Block32<18, 2> {
     }
 };
 
-// In these, `scales` is asked for the 16 values from 64 · chunk + 16 · part on.
+// In these, `scales` is asked for the 16 values from 64 · chunk + 16 · part on. No scale is larger than 2^SCALE_BITS.
 template <u32 BYTES_, u32 HEAD_> struct Block256 : Format {
     static constexpr u32 LENGTH = 256, BYTES = BYTES_, HEAD = HEAD_;
 };
 
 struct Q2_K : Block256<84, 20> {
     using Low = Plane<16, 2, 32>;
-    static constexpr u32 HEAD_AT = 80, RUN = 16;
+    static constexpr u32 HEAD_AT = 80, RUN = 16, SCALE_BITS = 4;
     static constexpr i32 MINIMUM = -1;
 
     static DEVICE Scales scales(const u8 *head, u32 chunk, u32 part) {
@@ -126,7 +126,7 @@ struct Q2_K : Block256<84, 20> {
 struct Q3_K : Block256<110, 14> {
     using High = Plane<0, 1, 32>;
     using Low = Plane<32, 2, 32>;
-    static constexpr u32 HEAD_AT = 96, RUN = 16, BIAS = 4, SCALE_BIAS = 32;
+    static constexpr u32 HEAD_AT = 96, RUN = 16, BIAS = 4, SCALE_BIAS = 32, SCALE_BITS = 5;
 
     static DEVICE Scales scales(const u8 *head, u32 chunk, u32 part) {
         const u32 low = head[chunk % 2 * 4 + part] >> chunk / 2 * 4 & 15, high = head[8 + part] >> 2 * chunk & 3;
@@ -135,6 +135,7 @@ struct Q3_K : Block256<110, 14> {
 };
 
 template <u32 BYTES> struct SixBitScales : Block256<BYTES, 16> {
+    static constexpr u32 SCALE_BITS = 6;
     static constexpr i32 MINIMUM = -1;
 
     // It puts four groups' fields together at once, and then picks one.
@@ -158,7 +159,7 @@ struct Q5_K : SixBitScales<176> {
 struct Q6_K : Block256<210, 18> {
     using Low = Plane<0, 4, 64>;
     using High = Plane<128, 2, 32>;
-    static constexpr u32 HEAD_AT = 192, RUN = 16, BIAS = 32, SCALE_BIAS = 128;
+    static constexpr u32 HEAD_AT = 192, RUN = 16, BIAS = 32, SCALE_BIAS = 128, SCALE_BITS = 7;
 
     static DEVICE Scales scales(const u8 *head, u32 chunk, u32 part) {
         return {field<u16>(head, 16), head[4 * chunk + part] ^ 0x80u};
@@ -171,23 +172,22 @@ template <Codes CODES_> struct Floats : Format {
     static constexpr u32 LENGTH = 1, BYTES = 2, HEAD = 0;
 };
 
-// Calls `body` with the format that has this number in GGUF.
+// Calls `body` with the format that has this number in GGUF. The commonest come first.
 template <class Body> DEVICE void with_format(u32 dtype, Body body) {
-    switch (dtype) {
-    case 1: return body(Floats<Codes::F16>{});
-    case 2: return body(Q4_0{});
-    case 3: return body(Q4_1{});
-    case 6: return body(Q5_0{});
-    case 7: return body(Q5_1{});
-    case 8: return body(Q8_0{});
-    case 10: return body(Q2_K{});
-    case 11: return body(Q3_K{});
-    case 12: return body(Q4_K{});
-    case 13: return body(Q5_K{});
-    case 14: return body(Q6_K{});
-    case 20: return body(IQ4_NL{});
-    case 30: return body(Floats<Codes::BF16>{});
-    }
+    const Choice type(dtype);
+    if (type.is(12)) return body(Q4_K{});
+    if (type.is(14)) return body(Q6_K{});
+    if (type.is(8)) return body(Q8_0{});
+    if (type.is(2)) return body(Q4_0{});
+    if (type.is(13)) return body(Q5_K{});
+    if (type.is(1)) return body(Floats<Codes::F16>{});
+    if (type.is(30)) return body(Floats<Codes::BF16>{});
+    if (type.is(11)) return body(Q3_K{});
+    if (type.is(10)) return body(Q2_K{});
+    if (type.is(20)) return body(IQ4_NL{});
+    if (type.is(6)) return body(Q5_0{});
+    if (type.is(7)) return body(Q5_1{});
+    if (type.is(3)) return body(Q4_1{});
 }
 
 // One value, with the very roundings of the format's definition.

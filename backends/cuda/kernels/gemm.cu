@@ -11,7 +11,7 @@
 #include "stages.cuh"
 #include "tile.cuh"
 
-constexpr u32 WARPS = GEMM_WARPS, SLAB = 4, THREADS = WARPS * LANES, LINE = 2 * CHUNK, MOST_STAGES = 8;
+constexpr u32 WARPS = GEMM_WARPS, THREADS = WARPS * LANES, LINE = 2 * CHUNK, MOST_STAGES = 8;
 // The floats between two tokens' sums. The spare four keep the lanes of a store in different banks.
 constexpr u32 PITCH = WARPS * PANEL + 4;
 
@@ -59,6 +59,7 @@ template <u32 TOKENS> struct Pipeline {
         if (within == 0) ring.wait();
         u32 a[4][4];
         Tile<F>::unpack(a, ring.tiles(), within);
+        // Moved among the products, unpacking would make them run one by one.
         EACH(pair, 16) settle(a[pair / 4][pair % 4]);
         filled[stage].wait(parity);
         const u64 b = describe_matrix(memory + stage * TOKENS * LINE);
@@ -171,7 +172,7 @@ template <u32 TOKENS> DEVICE void gemm(const Launch &launch) {
 
     // Shared memory: barriers, each token's scale and row, the rings and the tokens' queue. The sums replace the
     // stages of the last two.
-    u64 *barriers = job.scratch<u64>();
+    u64 *barriers = scratch_of<u64>(job);
     f32 *scales = reinterpret_cast<f32 *>(barriers + 2 * MOST_STAGES);
     u32 *rows = reinterpret_cast<u32 *>(scales + TOKENS);
     u8 *rings = reinterpret_cast<u8 *>(rows + TOKENS);

@@ -1,63 +1,9 @@
 // Ops that map values to as many others, alone or in chains. Memory bounds their speed.
 
-#include "stages.cuh"
+#include "map.cuh"
 
-// Each thread takes a quad.
-KERNEL(map, 256) {
-    const Job<MapArgs> job(launch);
-    const MapArgs &args = job.args;
-    job.wait();
-    for (u64 first = 4 * (grid_index() - lane()); first < args.length; first += 4 * grid_size()) {
-        const u64 index = first + 4 * lane();
-        const u32 count = quad_count(index, args.length);
-        Values<1> values{{load_quad(args.source, index, count)}, {index}, {count}};
-        Quad no_gate[1]{};
-        finish(args.chain, values, no_gate);
-    }
-}
-
-// Each block takes a row, for a chain with one norm or softmax that is too wide for a warp. The stages before it run
-// again in each pass, which costs less than keeping a row of any length.
-KERNEL(map_rows, 1024) {
-    const Job<MapArgs> job(launch);
-    const MapArgs &args = job.args;
-    const Stage &wide = args.chain.stages[args.wide_stage];
-    const bool is_softmax = wide.kind == STAGE_SOFTMAX;
-    enum { PEAK, TOTAL, STORE };
-    job.wait();
-    for (u64 start = blockIdx.x * wide.width; start < args.length; start += gridDim.x * wide.width) {
-        f32 peak = 0.0f, scale = 0.0f;
-#pragma unroll 1
-        for (u32 pass = is_softmax ? PEAK : TOTAL; pass <= STORE; pass++) {
-            f32 folded = pass == PEAK ? negative_infinity() : 0.0f;
-            for (u64 place = 4 * threadIdx.x; place < wide.width; place += 4 * blockDim.x) {
-                const u32 count = quad_count(place, wide.width);
-                Values<1> values{{load_quad(args.source, start + place, count)}, {start + place}, {count}};
-                Quad no_gate[1]{}, &quad = values.quads[0];
-#pragma unroll 1
-                for (u32 stage = 0; stage < (pass == STORE ? args.chain.count : args.wide_stage + 1); stage++) {
-                    if (stage != args.wide_stage) {
-                        const Stage &own = args.chain.stages[stage];
-                        apply(own, values, no_gate, {gather(own, start + place, count)});
-                        continue;
-                    }
-                    EACH(i, 4) {
-                        if (i >= count) continue;
-                        if (is_softmax && pass != PEAK) quad[i] = exponential(quad[i] - peak);
-                        folded = pass == PEAK ? fmaxf(folded, quad[i]) : folded + quad[i] * (is_softmax ? 1 : quad[i]);
-                        quad[i] *= scale;
-                    }
-                }
-                if (pass == STORE) store(args.chain.sink, values);
-            }
-            if (pass == PEAK) peak = softmax_peak(across_block(folded, Max{}, job.scratch<f32>()));
-            if (pass == TOTAL) {
-                const f32 total = across_block(folded, Sum{}, job.scratch<f32>());
-                scale = is_softmax ? softmax_scale(total) : norm_scale(total, wide.width, wide.a);
-            }
-        }
-    }
-}
+KERNEL(map, 256) { map_quads(Job<MapArgs>(launch)); }
+KERNEL(map_rows, 1024) { map_whole_rows(Job<MapArgs>(launch)); }
 
 // Rope alone, for heads whose pairs do not fall within a warp's quads. Each thread takes a pair, or one other value.
 KERNEL(rotate_pairs, 256) {

@@ -14,7 +14,7 @@ KERNEL(route, 1024) {
     const RouteArgs &args = job.args;
     const Prepared &prepared = args.prepared;
     const u32 experts = args.experts.count + 1;
-    u32 *counts = job.scratch<u32>(), *next_slots = counts + experts;
+    u32 *counts = scratch_of<u32>(job), *next_slots = counts + experts;
     Batch *batches = global<Batch>(prepared.batches);
     for (u32 expert = threadIdx.x; expert < experts; expert += blockDim.x) counts[expert] = 0;
     job.wait();
@@ -70,9 +70,9 @@ KERNEL(prepare, 1024) {
     EACH(n, KEPT) kept[n] = weigh(kept[n], first + n * stride);
     for (u32 column = first + KEPT * stride; column < depth; column += stride) weigh(load(column), column);
 
-    const Scaling scaling(across_block(peak, Max{}, job.scratch<f32>()));
+    const Scaling scaling(across_block(peak, Max{}, scratch_of<f32>(job)));
     const f32 norm =
-        input.is_normalised ? norm_scale(across_block(squares, Sum{}, job.scratch<f32>()), depth, input.eps) : 1;
+        input.is_normalised ? norm_scale(across_block(squares, Sum{}, scratch_of<f32>(job)), depth, input.eps) : 1;
     if (threadIdx.x == 0) global<f32>(prepared.scales)[slot] = scaling.down * norm;
 
     const auto store = [&](Quad quad, u32 column) {

@@ -33,21 +33,26 @@ struct Operands {
 
 // A token's row of a rope's table. The sine of a pair's first value is negated.
 DEVICE const f32 *angles_of(const Stage &rope, u64 index) {
-    const u64 token = modulo(divide(index, rope.token_length), rope.tokens);
+    u64 token = rope.tokens == 1 ? 0 : divide(index, rope.token_length);
+    if (token >= rope.tokens) token = modulo(token, rope.tokens);
     return global<f32>(rope.table) + token * 8 * divide_up<u64>(rope.dims, 4);
+}
+
+DEVICE u32 place_in_head(const Stage &rope, u64 index) {
+    const u32 width = rope.width;
+    return width & (width - 1) ? u32(modulo(index, width)) : u32(index) & (width - 1);
 }
 
 DEVICE Operands gather(const Stage &stage, u64 index, u32 count) {
     if (stage.kind != STAGE_ROPE) return {stage.operand.rank ? load_quad(stage.operand, index, count) : Quad{}, {}};
-    const u32 place = modulo(index, stage.width);
+    const u32 place = place_in_head(stage, index);
     if (count == 0 || place >= stage.dims) return {};
     const Quad *cosines = reinterpret_cast<const Quad *>(angles_of(stage, index) + place);
     return {cosines[0], cosines[divide_up<u32>(stage.dims, 4)]};
 }
 
 DEVICE void rotate(const Stage &rope, Quad &quad, u64 index, const Operands &angles) {
-    const u32 width = rope.width, half = rope.dims / 2;
-    const u32 place = width & (width - 1) ? u32(modulo(index, width)) : u32(index) & (width - 1);
+    const u32 half = rope.dims / 2, place = place_in_head(rope, index);
     Quad partners{{quad[1], quad[0], quad[3], quad[2]}};
     if (rope.variant) {
         const u32 partner = place < half ? lane() + half / 4 : lane() - half / 4;
@@ -101,31 +106,27 @@ DEVICE void apply(const Stage &stage, Values<N> &values, const Quad (&gates)[N],
     const auto map = [&](auto function) {
         EACH_VALUE(n, i) values.quads[n][i] = function(values.quads[n][i]);
     };
-    const u32 kind = stage.kind;
+    const Choice kind(stage.kind);
     const f32 a = stage.a, b = stage.b;
-    switch (kind) {
-    case STAGE_ADD:
-    case STAGE_SUB:
-    case STAGE_MUL:
-    case STAGE_DIV: return combine(stage, values, gates, operands);
-    case STAGE_ROPE:
+    if (kind.is(STAGE_ADD, STAGE_SUB, STAGE_MUL, STAGE_DIV)) return combine(stage, values, gates, operands);
+    if (kind.is(STAGE_SILU)) return map([](f32 x) { return x * sigmoid(x); });
+    if (kind.is(STAGE_ROPE)) {
         EACH(n, N) rotate(stage, values.quads[n], values.index[n], operands[n]);
         return;
-    case STAGE_RMS_NORM:
-    case STAGE_SOFTMAX:
+    }
+    if (kind.is(STAGE_RMS_NORM, STAGE_SOFTMAX)) {
         EACH(n, N) normalise(stage, values.quads[n]);
         return;
-    case STAGE_NEG: return map([](f32 x) { return -x; });
-    case STAGE_ABS: return map([](f32 x) { return fabsf(x); });
-    case STAGE_RELU: return map([](f32 x) { return fmaxf(x, 0.0f); });
-    case STAGE_AFFINE: return map([=](f32 x) { return x * a + b; });
-    case STAGE_CLAMP: return map([=](f32 x) { return fminf(fmaxf(x, a), b); });
-    case STAGE_SIGMOID: return map([](f32 x) { return sigmoid(x); });
-    case STAGE_SILU: return map([](f32 x) { return x * sigmoid(x); });
-    // 1 + tanh z is twice the sigmoid of 2z, which has no difference to lose bits in.
-    case STAGE_GELU: return map([](f32 x) { return x * sigmoid(1.5957691216f * (x + 0.044715f * x * x * x)); });
-    default: return map([=](f32 x) { return rare_function(kind, x); });
     }
+    if (kind.is(STAGE_AFFINE)) return map([=](f32 x) { return x * a + b; });
+    // 1 + tanh z is twice the sigmoid of 2z, which has no difference to lose bits in.
+    if (kind.is(STAGE_GELU)) return map([](f32 x) { return x * sigmoid(1.5957691216f * (x + 0.044715f * x * x * x)); });
+    if (kind.is(STAGE_RELU)) return map([](f32 x) { return fmaxf(x, 0.0f); });
+    if (kind.is(STAGE_SIGMOID)) return map([](f32 x) { return sigmoid(x); });
+    if (kind.is(STAGE_CLAMP)) return map([=](f32 x) { return fminf(fmaxf(x, a), b); });
+    if (kind.is(STAGE_NEG)) return map([](f32 x) { return -x; });
+    if (kind.is(STAGE_ABS)) return map([](f32 x) { return fabsf(x); });
+    map([&](f32 x) { return rare_function(stage.kind, x); });
 }
 
 template <u32 N> DEVICE void store(const Table &sink, const Values<N> &values) {

@@ -123,6 +123,43 @@ template <class F> struct Tile {
         }
     }
 
+    // Where one d serves a whole tile's row, its exponent can wait for the sums. A code's bits, read as a subnormal
+    // f16, then need one instruction instead of two.
+    struct Normalised {
+        u32 pairs[2];
+        // What the sums of each of this lane's rows are to be multiplied by.
+        f32 rest[2];
+
+        DEVICE explicit Normalised(const u8 *tile) {
+            // d becomes as large as leaves room for any scale. The second of a line's factors counts in 2^-10.
+            constexpr f32 TOP = 32768 >> F::SCALE_BITS;
+            EACH(half, 2) {
+                const u32 both = F::scales(tile + head_at(lane() / 4 + 8 * half, 0), 0, 0).d;
+                const f32 d = from_f16(both), offset = F::MINIMUM ? from_f16(both >> 16) : F::BIAS * d;
+                const f32 size = F::MINIMUM ? fmaxf(fabsf(d), fabsf(offset) * 0x1p-14f) : fabsf(d);
+                const u32 power = greatest(__float_as_uint(size) & 0x7f800000, 0x20000000u);
+                const f32 up = __uint_as_float(0x7f000000 - power);
+                pairs[half] = to_pair(d * (up * TOP), offset * (up * (-1024 * TOP * unit(half))));
+                rest[half] = __uint_as_float(power) * (1 / (TOP * unit(half)));
+            }
+        }
+
+        DEVICE void unpack(u32 (&a)[4][4], const u8 *tile, u32 chunk) const {
+            constexpr u32 ZEROS = 0x3c006400, BIASES = F::MINIMUM ? 0 : 0x10001 * F::SCALE_BIAS;
+            const Words words(tile, chunk);
+            u32 lines[2];
+            EACH(half, 2) {
+                const u32 factors = F::scales(tile + head_at(lane() / 4 + 8 * half, 0), chunk, lane() % 4).factors;
+                const u32 both = F::MINIMUM ? factors | ZEROS : factors * 0x10001 + ZEROS;
+                lines[half] = multiply_pairs(pairs[half], subtract_pairs(both, ZEROS | BIASES));
+            }
+            EACH(pair, 16) {
+                const u32 own = lines[pair % 2], codes = words.codes(pair, shift_of(pair % 2), 0);
+                a[pair / 4][pair % 4] = multiply_add_pairs(codes, first_twice(own), second_twice(own));
+            }
+        }
+    };
+
     // The same with no arithmetic: each code's bits are a subnormal f16, worth `unit(half)` times the code.
     static DEVICE void unpack_codes(u32 (&a)[4][4], const u8 *tiles, u32 chunk) {
         const Words words(tiles, chunk);
@@ -164,7 +201,14 @@ struct Ring {
     DEVICE void wait() const { barriers[front].wait(parity); }
     DEVICE void commit() const {}
 
-    // Starts to copy new weights over the front stage, which becomes the last.
+    // Once nothing is on its way, frees the memory for other uses.
+    DEVICE void close() const {
+        __syncwarp();
+        if (lane() < stages) barriers[lane()].invalidate();
+    }
+
+    // Starts to copy new weights over the front stage, which becomes the last. The warp has its values in registers
+    // by now, and only writes would need a fence before the copy engine follows them.
     DEVICE void refill(u64 from, u32 bytes, bool is_last_use) {
         __syncwarp();
         if (is_elected()) barriers[front].arrive_with_copy(memory + front * stage_bytes, from, bytes, is_last_use);
@@ -173,6 +217,7 @@ struct Ring {
 #else
     DEVICE void wait() const { wait_for_copies(stages - 1), __syncwarp(); }
     DEVICE void commit() const { commit_copies(); }
+    DEVICE void close() const {}
 
     DEVICE void refill(u64 from, u32 bytes, bool is_last_use) {
         constexpr u32 STRIDE = 16 * LANES, MOST = 7;

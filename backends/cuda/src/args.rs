@@ -41,6 +41,8 @@ shared! {
         const PANEL = 16;
         /// The columns that it unpacks at a time.
         const CHUNK = 64;
+        /// The chunks that it multiplies in one round.
+        const SLAB = 4;
         /// The warps of a block: in products with many tokens, and with few.
         const GEMM_WARPS = 8;
         const STREAM_WARPS = 16;
@@ -52,6 +54,18 @@ shared! {
         const SPLIT_KEYS = 256;
         /// The longest row that is sorted by counting.
         const SHORT_ROW = 1024;
+
+        /// The tasks of a sequence, and their kinds. In a set of tasks, the next bit stands for the launch before.
+        const MOST_TASKS = 31;
+        const TASK_PRODUCT = 0;
+        const TASK_DOT = 1;
+        const TASK_MAP = 2;
+        const TASK_MAP_ROWS = 3;
+        const TASK_REDUCE = 4;
+        const TASK_TOP_K = 5;
+        const TASK_SLABS = 6;
+        /// Of 256 columns of a few tokens, once they are ready for a streamed product.
+        const SLAB_BYTES = 4224;
 
         const STAGE_NEG = 0;
         const STAGE_ABS = 1;
@@ -90,10 +104,9 @@ shared! {
         clock: u64,
         /// A launch may do up to four jobs, with their arguments one after another. These are their first blocks.
         starts: u32[4],
-        /// For a streamed product: a `Portion` for each block, and for each block of the next such launch.
-        portions: u64,
-        next_portions: u64,
-        next_blocks: u64,
+        /// For a sequence: the bytes of its tasks and their arguments, which follow its `Progress`; and its tickets.
+        bytes: u32,
+        tickets: u32,
     }
 
     /// The first bad index of a run. It lies in the host's memory.
@@ -195,13 +208,14 @@ shared! {
     /// The source is `[outer, length, inner]`.
     struct ReduceArgs {
         source: Layout,
-        sink: Layout,
         outputs: u64,
         length: u64,
         inner: u64,
         is_max: u32,
-        /// Whether a block makes one output. Otherwise a thread does.
+        /// Whether a block makes one output. Otherwise a thread does, or a quad if the source is flat,
+        /// which the host says only of a short axis.
         by_block: u32,
+        chain: Chain,
     }
 
     struct TopKArgs {
@@ -260,24 +274,68 @@ shared! {
         stages: u32,
     }
 
-    /// One block's part of a streamed product.
-    struct Portion {
-        /// The first bytes that it will read of the weights and of the gate, if they can be known before it starts.
-        opening: u64[2],
-        opening_bytes: u32,
-        group: u32,
-        first_panel: u32,
-        panels: u32,
+    /// One job of a sequence. Its parts are numbered with those of all others, by their tickets.
+    struct Task {
+        kind: u32,
+        /// Where its arguments and its scratch are in shared memory.
+        offset: u32,
+        scratch: u32,
+        parts: u32,
+        /// The ticket after its last.
+        end: u32,
+        /// The sets of tasks that must be finished before it can start, and before it can read its weights.
+        needs: u32,
+        weights_need: u32,
+        unused: u32,
+        progress: u64,
+        /// As a launch's.
+        clock: u64,
+    }
+
+    /// What a sequence's arguments start with. Tasks past the last have no parts. The rest is each block's own.
+    struct Board {
+        tasks: Task[32],
+        ticket: u32,
+        is_odd_run: u32,
+        /// One more than the last ticket whose wait has ended.
+        cleared: u32,
+        unused: u32,
+    }
+
+    /// How many tickets were taken, and how many parts of each task are finished. Nobody could know when to clear
+    /// these, so each goes round once in two runs.
+    struct Progress {
+        tickets: u32[32],
+        finished: u32[32],
+    }
+
+    struct SlabsArgs {
+        input: Input,
+        /// As `[group][slab]`.
+        slabs: u64,
+        /// Of all groups, and of each.
+        rows: u32,
+        tokens: u32,
+        depth: u32,
+        /// The warps for each row.
+        sharers: u32,
     }
 
     struct StreamArgs {
         product: Product,
         input: Input,
+        /// The input, if there are several tokens.
+        slabs: u64,
         ring: RingShape,
-        /// A block sums so many panels before it stores them.
-        round: u32,
-        /// How many of its warps share one panel's columns, as a power of two.
+        /// How many of a block's warps share one panel's columns, as a power of two.
         sharing: u32,
+        /// The parts of each group. Each has so many panels, and the first few have `unit` more.
+        parts: u32,
+        panels: u32,
+        longer_parts: u32,
+        unit: u32,
+        /// How many of the epilogue's stages have their operands fetched before the sums are made.
+        ready_stages: u32,
     }
 
     /// Rows of the input that meet one matrix, and lie together once they are prepared.
@@ -331,13 +389,28 @@ shared! {
 
     struct DotArgs {
         product: Product,
-        x: Layout,
+        input: Input,
         /// In bytes: from one row of weights to the next, and from one column to the next in each operand.
         row_stride: u64,
         weight_stride: u64,
         input_stride: u64,
-        /// Whether the rows of both are aligned arrays of `f32`.
+        /// Whether the rows of both are aligned arrays of `f32`. Only then can there be a norm or a factor.
         are_plain: u64,
+    }
+
+    /// What a row of an additive mask lets its queries see.
+    struct Span {
+        /// The keys from here on are all hidden.
+        reach: u32,
+        /// The keys before this have a bias of zero. If all before the reach have, it is the greatest number.
+        unbiased: u32,
+    }
+
+    struct SpansArgs {
+        mask: Layout,
+        spans: u64,
+        key_count: u64,
+        stride: u64,
     }
 
     /// The queries that share a key head are its rows: each token's, for each head of the group.
@@ -347,6 +420,8 @@ shared! {
         keys: Layout,
         values: Layout,
         mask: Layout,
+        /// With an additive mask, each query's `Span`.
+        spans: Layout,
         sink: Layout,
         /// Bytes from one key to the next.
         key_stride: u64,

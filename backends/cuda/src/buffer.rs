@@ -59,11 +59,12 @@ impl CudaBuffer {
         lock(&self.packed).extend(packing.map(|packing| (range.start, (range.end, packing))));
         Ok(())
     }
+}
 
-    fn send(&self, source: &dyn Source, range: Range<usize>, packing: Option<Packing>) -> Result<()> {
-        self.repack(range.clone(), packing)?;
-        // SAFETY: the range was checked, and a weight has a packing only if it is whole panels.
-        self.couriers.with(|courier| unsafe { courier.send(source, self.address(range.start), range.len(), packing) })
+impl Drop for CudaBuffer {
+    fn drop(&mut self) {
+        // A failure is the device's loss, which its next use reports.
+        drop(self.couriers.mailbox.deliver());
     }
 }
 
@@ -73,7 +74,10 @@ impl Buffer for CudaBuffer {
     }
 
     fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.send(&bytes, self.range(offset, bytes.len())?, None)
+        let range = self.range(offset, bytes.len())?;
+        self.repack(range, None)?;
+        // SAFETY: the range was checked, and dropping the buffer delivers the mail.
+        unsafe { self.couriers.write(self.address(offset), bytes) }
     }
 
     fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
@@ -101,6 +105,9 @@ impl Buffer for CudaBuffer {
     fn load_weight(&self, offset: usize, ty: TensorType, source: &dyn Source) -> Result<()> {
         // Tiles are made of aligned words, and no program can be bound at another offset.
         let packing = Packing::of_weight(ty).filter(|_| offset.is_multiple_of(Binding::ALIGNMENT));
-        self.send(source, self.range(offset, ty.bytes()?)?, packing)
+        let range = self.range(offset, ty.bytes()?)?;
+        self.repack(range.clone(), packing)?;
+        // SAFETY: the range was checked, and a weight has a packing only if it is whole panels.
+        self.couriers.with(|courier| unsafe { courier.send(source, self.address(offset), range.len(), packing) })
     }
 }

@@ -6,7 +6,7 @@ use crate::kernels::{self, Function};
 use std::collections::HashMap;
 use std::ffi::c_int;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, RwLock};
-use tensorite_base::{DeviceMemory, Result};
+use tensorite_base::{DeviceMemory, ErrorKind, Result};
 
 pub(crate) struct Gpu {
     pub hardware: Hardware,
@@ -28,6 +28,14 @@ struct Code {
 /// All that a lock here guards stays valid whatever panics.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Of the GPU whose context is current.
+fn current_memory(driver: &Driver) -> Result<DeviceMemory> {
+    let (mut free, mut total) = (0, 0);
+    // SAFETY: it only writes the two numbers.
+    unsafe { driver.memory_info(&mut free, &mut total) }?;
+    Ok(DeviceMemory::new(free as u64, total as u64))
 }
 
 impl Gpu {
@@ -59,7 +67,13 @@ impl Gpu {
     pub(crate) fn call<T>(&self, body: impl FnOnce(&Driver) -> Result<T>) -> Result<T> {
         // SAFETY: the context lives as long as `self`.
         unsafe { self.driver.push_context(self.context()?) }?;
-        let result = body(&self.driver);
+        let result = body(&self.driver).map_err(|error| match error.kind() {
+            ErrorKind::OutOfMemory => match current_memory(&self.driver) {
+                Ok(memory) => error.context(format_args!("{} of {} bytes are free", memory.free, memory.total)),
+                Err(_) => error,
+            },
+            _ => error,
+        });
         // SAFETY: it was pushed above.
         let popped = unsafe { self.driver.pop_context(&mut Handle::default()) };
         result.and_then(|value| popped.map(|()| value))
@@ -71,10 +85,7 @@ impl Gpu {
     }
 
     pub(crate) fn memory(&self) -> Result<DeviceMemory> {
-        let (mut free, mut total) = (0, 0);
-        // SAFETY: it only writes the two numbers.
-        self.call(|driver| unsafe { driver.memory_info(&mut free, &mut total) })?;
-        Ok(DeviceMemory::new(free as u64, total as u64))
+        self.call(current_memory)
     }
 
     /// Waits for every stream.

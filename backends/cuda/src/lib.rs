@@ -17,6 +17,7 @@ mod gpu;
 mod hardware;
 mod kernels;
 mod limits;
+mod mailbox;
 mod objects;
 mod packing;
 mod plan;
@@ -144,6 +145,6 @@ impl Device for CudaDevice {
     }
 
     fn open_stream(&self, options: &StreamOptions) -> Result<Box<dyn Stream>> {
-        Ok(Box::new(stream::CudaStream::new(&self.gpu, options)?))
+        Ok(Box::new(stream::CudaStream::new(&self.couriers, options)?))
     }
 }

@@ -4,7 +4,8 @@
 //! same bindings costs one call of the driver.
 
 use crate::args::Fault;
-use crate::gpu::{Gpu, lock};
+use crate::courier::Couriers;
+use crate::gpu::lock;
 use crate::kernels::Launch;
 use crate::objects::{Allocation, Pinned, Queue, Recording};
 use crate::plan::{Compiled, Resolved};
@@ -13,7 +14,7 @@ use std::any::Any;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 use tensorite_base::{
-    Binding, Buffer, Error, Limits, Plan, PlanInfo, Program, Result, StepTime, Stream, StreamOptions, ensure,
+    Binding, Buffer, Error, ErrorKind, Limits, Plan, PlanInfo, Program, Result, StepTime, Stream, StreamOptions, ensure,
 };
 
 /// After this many runs with no wait, the stream waits, so that what it keeps alive is bounded.
@@ -21,6 +22,7 @@ const MOST_IN_FLIGHT: usize = 64;
 
 pub(crate) struct CudaStream {
     queue: Queue,
+    couriers: Arc<Couriers>,
     options: StreamOptions,
     /// All plans share it, since only one runs at a time.
     workspace: Allocation,
@@ -67,12 +69,14 @@ impl Bound {
 }
 
 impl CudaStream {
-    pub(crate) fn new(gpu: &Arc<Gpu>, options: &StreamOptions) -> Result<Self> {
+    pub(crate) fn new(couriers: &Arc<Couriers>, options: &StreamOptions) -> Result<Self> {
+        let gpu = &couriers.gpu;
         let (queue, counters) = (Queue::new(gpu)?, Arc::new(Allocation::new(gpu, COUNTERS * size_of::<u32>())?));
         queue.clear(&counters)?;
         let (workspace, fault) = (Allocation::new(gpu, 0)?, Pinned::new(gpu, size_of::<Fault>())?);
         Ok(Self {
             queue,
+            couriers: Arc::clone(couriers),
             options: options.clone(),
             workspace,
             counters,
@@ -139,8 +143,13 @@ impl CudaStream {
             }
         };
         if std::mem::replace(&mut bound.has_run, true) && bound.recording.is_none() && bound.launches.len() > 1 {
-            bound.recording = Some(Recording::new(&gpu, &bound.launches)?);
+            bound.recording = match Recording::new(&gpu, &bound.launches) {
+                // It can still run as it did the first time.
+                Err(error) if error.kind() == ErrorKind::OutOfMemory => None,
+                recording => Some(recording?),
+            };
         }
+        self.couriers.mailbox.deliver()?;
         // SAFETY: the arguments were made for these bindings, and the caller keeps them and the plan in flight.
         unsafe {
             bound.recording.as_ref().map_or_else(|| self.queue.launch(&bound.launches), |own| self.queue.replay(own))

@@ -135,7 +135,7 @@ pub trait Buffer: Any + Send + Sync {
     /// The size in bytes.
     fn size(&self) -> usize;
 
-    /// Copies bytes in. They are in place, for every stream, when it returns.
+    /// Copies bytes in. Every read and run that starts after it returns, on any stream, sees them.
     fn write(&self, offset: usize, bytes: &[u8]) -> Result<()>;
 
     /// Copies bytes out.

@@ -63,10 +63,9 @@ impl<'g> Decoder<'g> {
                 (x, attended) = (x.slice(0, count - 1..count)?, attended.slice(0, count - 1..count)?);
             }
             x = self.linear(attended, &name("attn_output"))?.add(x)?;
-            let normed = self.norm(x, &name("ffn_norm"))?;
             let update = match self.config.experts {
-                Some(experts) => self.mixture(normed, layer, experts)?,
-                None => self.feed_forward(normed, layer)?,
+                Some(experts) => self.mixture(x, layer, experts)?,
+                None => self.feed_forward(self.norm(x, &name("ffn_norm"))?, layer)?,
             };
             x = update.add(x)?;
         }
@@ -112,13 +111,19 @@ impl<'g> Decoder<'g> {
     /// Each token's likeliest experts, summed by their probabilities.
     fn mixture(&self, x: Value<'g>, layer: usize, experts: Experts) -> Result<Value<'g>> {
         let (tokens, width) = (x.shape()[0], self.config.width);
-        let probabilities = self.linear(x, &format!("blk.{layer}.ffn_gate_inp"))?.softmax()?;
-        let chosen = probabilities.top_k(experts.used)?;
-        let mut shares = probabilities.reshape(&[tokens, experts.count, 1])?.get_rows(chosen)?;
-        if experts.normalize {
-            shares = shares.div(shares.sum(1)?)?;
-        }
-        let x = x.reshape(&[tokens, 1, width])?.broadcast(&[tokens, experts.used, width])?;
+        // A norm of its own can fuse with the router, and a GPU computes the experts' at the same time.
+        let normed = || self.norm(x, &format!("blk.{layer}.ffn_norm"));
+        let scores = self.linear(normed()?, &format!("blk.{layer}.ffn_gate_inp"))?;
+        let chosen = scores.top_k(experts.used)?;
+        let of_chosen = |all: Value<'g>| all.reshape(&[tokens, experts.count, 1])?.get_rows(chosen);
+        // The chosen probabilities over their sum are the softmax of the chosen scores.
+        let shares = match experts.normalize {
+            true => {
+                of_chosen(scores)?.reshape(&[tokens, experts.used])?.softmax()?.reshape(&[tokens, experts.used, 1])?
+            }
+            false => of_chosen(scores.softmax()?)?,
+        };
+        let x = normed()?.reshape(&[tokens, 1, width])?.broadcast(&[tokens, experts.used, width])?;
         let answers =
             gated(x, |x, part| x.expert_matmul(self.weight(&format!("blk.{layer}.ffn_{part}_exps"))?, chosen))?;
         answers.mul(shares)?.sum(1)?.reshape(&[tokens, width])

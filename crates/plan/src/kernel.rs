@@ -1,6 +1,6 @@
 //! The work of one step, as data. What a fusion adds to a product is a list of stages, never another kernel.
 
-use tensorite_base::{BinaryOp, Instruction, Op, Rope, UnaryOp, View};
+use tensorite_base::{BinaryOp, Instruction, Op, ReduceOp, Rope, UnaryOp, View};
 
 /// What one step computes.
 #[derive(Clone, Debug, PartialEq)]
@@ -14,6 +14,17 @@ pub enum Kernel {
     },
     /// Products of one input.
     Products(Products),
+    /// [`Op::Reduce`], with its result passed along a chain. Alone, it is [`Single`](Self::Single).
+    Reduce {
+        /// How values combine.
+        op: ReduceOp,
+        /// The axis that is folded.
+        axis: usize,
+        /// The values.
+        input: View,
+        /// What becomes of the result.
+        chain: Chain,
+    },
     /// An instruction that takes part in no fusion.
     Single(Instruction),
 }
@@ -132,10 +143,19 @@ impl Kernel {
         }
     }
 
+    /// Those of its [`views`](Self::views) that the kernel writes.
+    pub fn sinks(&self) -> Vec<View> {
+        match self {
+            Self::Chain { chain, .. } | Self::Reduce { chain, .. } => vec![chain.sink.view],
+            Self::Products(all) => all.products.iter().map(|product| product.epilogue.sink.view).collect(),
+            Self::Single(instruction) => vec![instruction.output],
+        }
+    }
+
     /// The views that the kernel reads and writes in memory.
     pub fn views(&self) -> Vec<View> {
         match self {
-            Self::Chain { input, chain } => chain.views().chain([*input]).collect(),
+            Self::Chain { input, chain } | Self::Reduce { input, chain, .. } => chain.views().chain([*input]).collect(),
             Self::Products(all) => all.weights().chain(all.operands()).collect(),
             Self::Single(instruction) => instruction.views().copied().collect(),
         }

@@ -102,10 +102,14 @@ impl<'a> Flow<'a> {
         links.iter().map(|&(index, slot)| Stage::of(self.instruction(index), slot)).collect()
     }
 
-    /// The step of a path that starts with a stage.
+    /// The step of a path that starts with a stage or a reduction.
     pub(crate) fn chain_step(&self, path: &Path) -> Option<Step> {
-        let chain = self.chain(&[&[(path.head, 0)], &path.links[..]].concat())?;
-        let kernel = Kernel::Chain { input: self.instruction(path.head).inputs[0], chain };
+        let head = self.instruction(path.head);
+        let input = head.inputs[0];
+        let kernel = match head.op {
+            Op::Reduce { op, axis } => Kernel::Reduce { op, axis, input, chain: self.chain(&path.links)? },
+            _ => Kernel::Chain { input, chain: self.chain(&[&[(path.head, 0)], &path.links[..]].concat())? },
+        };
         Some(Step { instructions: path.instructions().collect(), kernel })
     }
 

@@ -1,9 +1,10 @@
 //! What the planner fuses, how it narrows, and how tightly it places.
 
 use tensorite_base::{
-    Attention, BinaryOp, DType, Dims, Mask, Op, Program, Rope, RopeLayout, StorageKind, TensorType, UnaryOp, View,
+    Attention, BinaryOp, DType, Dims, Mask, Op, Program, ReduceOp, Rope, RopeLayout, StorageKind, TensorType, UnaryOp,
+    View,
 };
-use tensorite_plan::{Kernel, Schedule, schedule};
+use tensorite_plan::{Kernel, Schedule, Step, schedule};
 
 const TOKENS: usize = 3;
 const WIDTH: usize = 64;
@@ -84,6 +85,18 @@ fn offers_narrow_to_what_the_back_end_accepts() {
     let one_weight = |kernel: &Kernel| matches!(kernel, Kernel::Products(all) if all.weights().count() == 1);
     assert_eq!(sizes(&schedule(&program, one_weight).unwrap()).into_iter().max(), Some(3));
     assert_eq!(sizes(&schedule(&program, |_| false).unwrap()), [1; 20]);
+}
+
+#[test]
+fn a_sum_passes_its_result_along_a_chain_if_the_back_end_wants() {
+    let mut builder = Builder::default();
+    let [parts, x] = [4, 1].map(|count| builder.external(DType::F32, &[TOKENS, count, WIDTH]));
+    let sum = builder.op(Op::Reduce { op: ReduceOp::Sum, axis: 1 }, &[parts]);
+    let result = builder.op(Op::Binary(BinaryOp::Add), &[sum, x]);
+    let steps = schedule(&builder.0, |_| true).unwrap().steps;
+    assert!(matches!(&steps[..], [Step { kernel: Kernel::Reduce { input, .. }, .. }] if *input == parts));
+    assert_eq!(steps[0].kernel.sinks(), [result]);
+    assert_eq!(sizes(&schedule(&builder.0, |kernel| !matches!(kernel, Kernel::Reduce { .. })).unwrap()), [1, 1]);
 }
 
 #[test]

@@ -17,6 +17,10 @@ struct Barrier {
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     }
 
+    DEVICE void invalidate() {
+        asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+    }
+
     // Arrives, and starts a copy that the phase also waits for.
     DEVICE void arrive_with_copy(void *to, u64 from, u32 bytes, bool is_last_use = false) {
         u64 policy;
@@ -49,9 +53,6 @@ DEVICE u64 describe_matrix(const void *matrix) {
     constexpr u64 SWIZZLE_128 = 1ull << 62, GROUP_STRIDE = u64(1024 / 16) << 32, UNUSED_STRIDE = 1 << 16;
     return SWIZZLE_128 | GROUP_STRIDE | UNUSED_STRIDE | (shared_address(matrix) & 0x3ffff) / 16;
 }
-
-// Has a value computed by now. Moved among the products that use it, it would make them run one by one.
-DEVICE void settle(u32 &value) { asm volatile("" : "+r"(value)); }
 
 // Comes between writing a product's registers and starting it.
 DEVICE void warpgroup_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

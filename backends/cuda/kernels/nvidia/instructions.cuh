@@ -19,6 +19,9 @@ template <class T> DEVICE T *global(u64 address) {
 
 DEVICE u32 shared_address(const void *pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
+// Has a value computed by now, and hides from the compiler how.
+DEVICE void settle(u32 &value) { asm volatile("" : "+r"(value)); }
+
 // Lets the next launch start, as far as its own `wait_for_previous_launch`.
 DEVICE void allow_next_launch() {
 #if __CUDA_ARCH__ >= 900
@@ -30,6 +33,24 @@ DEVICE void wait_for_previous_launch() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+// Adds one to a count that starts again after `last`. Whoever sees that also sees what this thread had seen.
+DEVICE void count_up(u32 *count, u32 last) {
+    asm volatile("red.release.gpu.global.inc.u32 [%0], %1;" ::"l"(count), "r"(last) : "memory");
+}
+
+DEVICE void wait_for_count(const u32 *count, u32 wanted) {
+    u32 seen;
+    do {
+        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(count) : "memory");
+    } while (seen != wanted);
+}
+
+DEVICE u32 cycles() {
+    u32 count;
+    asm volatile("mov.u32 %0, %%clock;" : "=r"(count));
+    return count;
 }
 
 DEVICE u64 nanoseconds() {

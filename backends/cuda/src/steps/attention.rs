@@ -1,8 +1,9 @@
 //! Chooses among the kernels of `kernels/attention.cu`.
 
-use super::encoder::{Block, Encoder};
-use super::{narrow, no_kernel};
-use crate::args::{self, AttentionArgs, KEYS, SPLIT_KEYS};
+use super::encoder::{Block, Derived, Encoder};
+use super::layout::{layout_of_axes, merge_axes};
+use super::{narrow, no_kernel, threads_for};
+use crate::args::{self, AttentionArgs, KEYS, Layout, SPLIT_KEYS, Span, SpansArgs};
 use crate::kernels::{Function, Launch};
 use bytemuck::Zeroable;
 use tensorite_base::{Attention, DType, Mask, Result, View};
@@ -19,6 +20,25 @@ fn is_plain_f16(cache: &View) -> bool {
     let outer = (0..cache.rank() - 1).filter(|&axis| cache.shape[axis] > 1).map(|axis| cache.strides[axis]);
     let is_aligned = outer.chain([cache.offset, 2 * cache.shape.row_len()]).all(|bytes| bytes.is_multiple_of(16));
     cache.dtype == DType::F16 && cache.has_dense_rows() && is_aligned && !cache.is_empty()
+}
+
+/// Where each query's span of an additive mask is. Unless an earlier step left them there, a launch finds them.
+fn spans(encoder: &mut Encoder, mask: &View) -> Result<Layout> {
+    let (mut distinct, last, mut rows) = (*mask, mask.rank() - 1, 1);
+    let mut axes = vec![(1, 0); last];
+    for axis in (0..last).rev() {
+        let repeats = mask.strides[axis] == 0;
+        axes[axis] = (mask.shape[axis], if repeats { 0 } else { rows * size_of::<Span>() });
+        distinct.shape[axis] = if repeats { 1 } else { mask.shape[axis] };
+        rows = narrow(rows.saturating_mul(distinct.shape[axis]), "rows in a mask")? as usize;
+    }
+    let address = encoder.derive(Derived::Spans(*mask), &[rows, size_of::<Span>()], |encoder, spans| {
+        let (key_count, stride) = (mask.shape[last], mask.strides[last] as u64);
+        let args = SpansArgs { mask: encoder.layout(&distinct, 1), spans, key_count: key_count as u64, stride };
+        let threads = threads_for(key_count / 4).min(256);
+        encoder.launch(Block(Function("attention", c"mask_spans"), threads, 32 * size_of::<u32>()), rows, args)
+    })?;
+    Ok(layout_of_axes(address, DType::I64, &merge_axes(&axes)))
 }
 
 pub(super) fn encode(encoder: &mut Encoder, params: Attention, inputs: &[View], output: &View) -> Result<()> {
@@ -85,6 +105,9 @@ pub(super) fn encode(encoder: &mut Encoder, params: Attention, inputs: &[View], 
         );
     };
 
+    if params.mask == Mask::Additive {
+        args.spans = spans(encoder, &inputs[3])?;
+    }
     let tiles = heads.saturating_mul(rows.div_ceil(block_rows));
     let splits = (2 * encoder.hardware.multiprocessors / tiles).clamp(1, key_count.div_ceil(SPLIT_KEYS as usize));
     (args.stages, args.splits) = (stages as u32, splits as u32);

@@ -2,7 +2,7 @@
 
 use super::encoder::{Block, Encoder};
 use super::rope::RopeTable;
-use super::{no_kernel, threads_for};
+use super::{no_kernel, sequence, threads_for};
 use crate::args::{self, MapArgs};
 use crate::kernels::Function;
 use bytemuck::Zeroable;
@@ -103,9 +103,13 @@ pub(super) fn map(encoder: &mut Encoder, source: args::Table, length: usize, cha
     let args = MapArgs { source, length: length as u64, wide_stage, chain: encoder.chain(&[], chain, run)? };
     let others_are_elementwise = chain.stages.iter().filter(|stage| granule(stage) != Some(1)).count() == 1;
     match wide.map(|wide| &chain.stages[wide]) {
+        None if encoder.join(args::TASK_MAP, sequence::parts_for(length.div_ceil(4)), 0, &args) => Ok(()),
         None => encoder.launch_over(Block(Function("map", c"map"), 256, 0), length.div_ceil(4), args),
         Some(Stage::RmsNorm { .. } | Stage::Softmax { .. }) if others_are_elementwise => {
             let block = Block(Function("map", c"map_rows"), threads_for(run.div_ceil(4)), 32 * size_of::<f32>());
+            if encoder.join(args::TASK_MAP_ROWS, length / run, block.2, &args) {
+                return Ok(());
+            }
             encoder.launch(block, (length / run).min(1 << 16), args)
         }
         Some(Stage::Rope { .. }) if chain.stages.len() == 1 => {

@@ -1,12 +1,14 @@
 //! Collects a plan's launches, their arguments, and the memory that they need.
 
 use super::rope::RopeTable;
+use super::sequence::{Footprint, Sequence};
 use super::{narrow, no_kernel};
-use crate::args::{Portion, ProbeArgs};
+use crate::args::ProbeArgs;
 use crate::hardware::Hardware;
 use crate::kernels::{Function, Launch};
 use crate::packing::Packing;
 use bytemuck::{Pod, Zeroable};
+use std::ops::Range;
 use tensorite_base::{Result, StorageId, View};
 
 /// Of each piece of scratch.
@@ -51,6 +53,23 @@ pub(crate) struct Encoded {
     pub uses: Vec<(StorageId, Use)>,
 }
 
+/// A table that one launch computes for all the steps that follow it.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Derived {
+    Rope(RopeTable),
+    /// Of an additive mask.
+    Spans(View),
+}
+
+impl Derived {
+    pub(super) fn depends_on(&self, view: &View) -> bool {
+        match self {
+            Self::Rope(table) => table.factors.iter().chain([&table.positions]).any(|source| source.overlaps(view)),
+            Self::Spans(mask) => mask.overlaps(view),
+        }
+    }
+}
+
 /// A kernel with the size of its blocks, and the shared memory that it wants after its arguments.
 #[derive(Clone, Copy)]
 pub(super) struct Block(pub Function, pub u32, pub usize);
@@ -58,13 +77,18 @@ pub(super) struct Block(pub Function, pub u32, pub usize);
 pub(super) struct Encoder<'a> {
     pub hardware: &'a Hardware,
     places: &'a Places,
-    encoded: Encoded,
+    pub encoded: Encoded,
+    /// The launch that further steps may still join.
+    pub sequence: Option<Sequence>,
+    /// This step's.
+    pub footprint: Footprint,
     /// Those that are still right, with their addresses.
-    pub rope_tables: Vec<(RopeTable, u64)>,
+    pub derived: Vec<(Derived, u64)>,
     /// The scratch that outlives its step.
     lasting: usize,
-    /// Where the next step writes its time, in a profile.
-    clock: Option<u64>,
+    /// In a profile: where the next step writes its time, and this one unless it has started.
+    next_clock: Option<u64>,
+    pub clock: u64,
     /// What this step has taken.
     scratch: usize,
     counters: usize,
@@ -73,31 +97,56 @@ pub(super) struct Encoder<'a> {
 impl<'a> Encoder<'a> {
     pub(super) fn new(hardware: &'a Hardware, places: &'a Places, profiled_steps: Option<usize>) -> Self {
         let args = vec![0; profiled_steps.map_or(0, |steps| (steps + 1) * size_of::<u64>())];
-        let (encoded, clock) = (Encoded { args, ..Encoded::default() }, profiled_steps.map(|_| places.args));
-        Self { hardware, places, encoded, rope_tables: Vec::new(), lasting: 0, clock, scratch: 0, counters: 0 }
+        Self {
+            hardware,
+            places,
+            encoded: Encoded { args, ..Encoded::default() },
+            sequence: None,
+            footprint: Footprint::default(),
+            derived: Vec::new(),
+            lasting: 0,
+            next_clock: profiled_steps.map(|_| places.args),
+            clock: 0,
+            scratch: 0,
+            counters: 0,
+        }
     }
 
-    pub(super) fn step(&mut self, body: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        let first = self.encoded.launches.len();
-        (self.scratch, self.counters) = (self.lasting, 0);
+    pub(super) fn step(
+        &mut self,
+        touched: Vec<View>,
+        written: &[View],
+        body: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let ranges = |views: &[View]| views.iter().map(|view| self.range(view)).collect();
+        self.footprint = Footprint { touched: ranges(&touched), written: ranges(written) };
+        // A step's time ends where the next one's starts, so they must not overlap.
+        if self.next_clock.is_some() {
+            self.footprint.claim(0..u64::MAX);
+        }
+        (self.scratch, self.counters, self.clock) = (self.lasting, 0, self.next_clock.unwrap_or(0));
+        self.next_clock = self.next_clock.map(|clock| clock + size_of::<u64>() as u64);
         body(self)?;
-        if let Some(clock) = self.clock {
-            if self.encoded.launches.len() == first {
-                self.launch(Block(Function("probe", c"mark_time"), 32, 0), 1, ProbeArgs::zeroed())?;
-            }
-            self.encoded.launches[first].parameter.clock = clock;
-            self.clock = Some(clock + size_of::<u64>() as u64);
+        if self.clock != 0 {
+            self.launch(Block(Function("probe", c"mark_time"), 32, 0), 1, ProbeArgs::zeroed())?;
         }
         Ok(())
     }
 
-    pub(super) fn finish(self) -> Encoded {
+    pub(super) fn finish(mut self) -> Encoded {
+        self.end_sequence();
         self.encoded
+    }
+
+    /// The addresses from a view's first byte to its last.
+    pub(super) fn range(&self, view: &View) -> Range<u64> {
+        let start = self.places.addresses.get(view.storage.0).copied().unwrap_or(0).wrapping_add(view.offset as u64);
+        start..start.saturating_add(view.span().len() as u64)
     }
 
     fn locate(&mut self, view: &View, how: Use) -> u64 {
         self.encoded.uses.push((view.storage, how));
-        self.places.addresses.get(view.storage.0).copied().unwrap_or(0).wrapping_add(view.offset as u64)
+        self.range(view).start
     }
 
     /// Where a view starts, which will be read or written in the standard layout.
@@ -121,14 +170,25 @@ impl<'a> Encoder<'a> {
         let (start, bytes) = (self.scratch, factors.iter().fold(1, |all: usize, &own| all.saturating_mul(own)));
         self.scratch = start.saturating_add(bytes).checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX);
         self.encoded.scratch_bytes = self.encoded.scratch_bytes.max(self.scratch);
-        self.places.scratch.wrapping_add(start as u64)
+        let address = self.places.scratch.wrapping_add(start as u64);
+        self.footprint.claim(address..address.saturating_add(bytes as u64));
+        address
     }
 
-    /// Memory that later steps leave alone.
-    pub(super) fn lasting_scratch(&mut self, factors: &[usize]) -> u64 {
-        let address = self.scratch(factors);
+    /// Where a table is. Unless an earlier step left it there, `make` fills memory that later steps leave alone.
+    pub(super) fn derive(
+        &mut self,
+        wanted: Derived,
+        size: &[usize],
+        make: impl FnOnce(&mut Self, u64) -> Result<()>,
+    ) -> Result<u64> {
+        if let Some(&(_, address)) = self.derived.iter().find(|known| known.0 == wanted) {
+            return Ok(address);
+        }
+        let address = self.scratch(size);
         self.lasting = self.scratch;
-        address
+        self.derived.push((wanted, address));
+        make(self, address).map(|()| address)
     }
 
     /// Zeros that the kernel must leave as zeros.
@@ -141,29 +201,16 @@ impl<'a> Encoder<'a> {
         Ok(self.places.counters + (first * size_of::<u32>()) as u64)
     }
 
-    fn push(&mut self, bytes: &[u8]) -> u64 {
-        let start = self.encoded.args.len();
-        self.encoded.args.extend_from_slice(bytes);
+    /// Adds to the arguments, and says where the kernels find these values.
+    pub(super) fn push<T: Pod>(&mut self, values: &[T], alignment: usize) -> u64 {
+        let start = self.encoded.args.len().next_multiple_of(alignment);
+        self.encoded.args.resize(start, 0);
+        self.encoded.args.extend_from_slice(bytemuck::cast_slice(values));
         self.places.args + start as u64
-    }
-
-    /// Where the kernels find these values.
-    pub(super) fn constant(&mut self, values: &[f64]) -> u64 {
-        self.push(bytemuck::cast_slice(values))
     }
 
     pub(super) fn launch<Args: Pod>(&mut self, block: Block, blocks: usize, args: Args) -> Result<()> {
         self.launch_jobs(block, &[(blocks, args)])
-    }
-
-    /// Gives the last launch its blocks' portions, and shows them to the last before it that had any.
-    pub(super) fn share_portions(&mut self, portions: &[Portion]) {
-        let address = self.push(bytemuck::cast_slice(portions));
-        let mut launches = self.encoded.launches.iter_mut().rev().map(|launch| &mut launch.parameter);
-        launches.next().into_iter().for_each(|own| own.portions = address);
-        if let Some(earlier) = launches.find(|launch| launch.portions != 0) {
-            (earlier.next_portions, earlier.next_blocks) = (address, portions.len() as u64);
-        }
     }
 
     /// A launch whose threads go round until `work` items are done.
@@ -178,7 +225,9 @@ impl<'a> Encoder<'a> {
         jobs: &[(usize, Args)],
     ) -> Result<()> {
         let blocks = narrow(jobs.iter().fold(0, |all: usize, job| all.saturating_add(job.0)), "blocks")?;
-        let mut launch = Launch::new::<Args>(function, blocks, threads, shared, self.push(&[]));
+        self.end_sequence();
+        let args = self.push(&jobs.iter().map(|job| job.1).collect::<Vec<_>>(), size_of::<u64>());
+        let mut launch = Launch::new::<Args>(function, blocks, threads, shared, args);
         if launch.shared_bytes as usize > self.hardware.shared_per_block || jobs.len() > launch.parameter.starts.len() {
             return Err(no_kernel(format_args!(
                 "{:?} with {} bytes of shared memory",
@@ -186,11 +235,13 @@ impl<'a> Encoder<'a> {
             )));
         }
         let mut next = 0;
-        for (start, (blocks, args)) in launch.parameter.starts.iter_mut().zip(jobs) {
+        for (start, (blocks, _)) in launch.parameter.starts.iter_mut().zip(jobs) {
             (*start, next) = (next, next + *blocks as u32);
-            self.push(bytemuck::bytes_of(args));
         }
-        self.encoded.launches.extend((blocks > 0).then_some(launch));
+        if blocks > 0 {
+            launch.parameter.clock = std::mem::take(&mut self.clock);
+            self.encoded.launches.push(launch);
+        }
         Ok(())
     }
 }

@@ -54,6 +54,11 @@ impl Layout {
         let is_dense = self.quads != QUADS_SCATTERED && self.dtype == DType::F32.id() && self.strides[0] != 0;
         is_dense && self.lengths[0].is_multiple_of(length as u64)
     }
+
+    /// Whether all such runs are the same one.
+    pub(super) fn repeats_row(&self, length: usize) -> bool {
+        self.has_plain_rows(length) && self.lengths[0] == length as u64 && self.strides[1..].iter().all(|&own| own == 0)
+    }
 }
 
 /// The values that ids select.

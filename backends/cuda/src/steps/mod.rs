@@ -10,6 +10,7 @@ pub(crate) mod layout;
 mod product;
 mod reduce;
 mod rope;
+mod sequence;
 mod streamed;
 #[cfg(test)]
 mod tests;
@@ -18,8 +19,8 @@ pub(crate) use encoder::{ALIGNMENT, COUNTERS, Encoded, Places, Use};
 
 use crate::hardware::Hardware;
 use encoder::Encoder;
-use tensorite_base::{Error, Instruction, Op, ReduceOp, Result};
-use tensorite_plan::Kernel;
+use tensorite_base::{Error, Instruction, Op, Result};
+use tensorite_plan::{Chain, Kernel, Sink};
 
 /// Says why there is no kernel for a step whose output is not empty.
 pub(crate) fn check(kernel: &Kernel, hardware: &Hardware) -> Result<()> {
@@ -34,16 +35,12 @@ pub(crate) fn encode<'a>(
 ) -> Result<Encoded> {
     let mut encoder = Encoder::new(hardware, places, profiles.then_some(kernels.len()));
     for kernel in kernels {
-        encoder.step(|encoder| select(encoder, kernel))?;
-        let written = match kernel {
-            Kernel::Chain { chain, .. } => vec![chain.sink.view],
-            Kernel::Products(all) => all.products.iter().map(|product| product.epilogue.sink.view).collect(),
-            Kernel::Single(instruction) => vec![instruction.output],
-        };
-        encoder.rope_tables.retain(|(table, _)| !written.iter().any(|view| table.depends_on(view)));
+        let written = kernel.sinks();
+        encoder.step(kernel.views(), &written, |encoder| select(encoder, kernel))?;
+        encoder.derived.retain(|(table, _)| !written.iter().any(|view| table.depends_on(view)));
     }
     // One more step, with no work, tells when the last one ended.
-    encoder.step(|_| Ok(()))?;
+    encoder.step(Vec::new(), &[], |_| Ok(()))?;
     Ok(encoder.finish())
 }
 
@@ -58,6 +55,7 @@ fn select(encoder: &mut Encoder, kernel: &Kernel) -> Result<()> {
             return chain::map(encoder, source, length, chain);
         }
         Kernel::Products(products) => return product::encode(encoder, products),
+        Kernel::Reduce { op, axis, input, chain } => return reduce::fold(encoder, *op, *axis, input, chain),
         Kernel::Single(instruction) => instruction,
     };
     let x = &inputs[0];
@@ -67,7 +65,9 @@ fn select(encoder: &mut Encoder, kernel: &Kernel) -> Result<()> {
         }
         Op::Copy => copy::convert(encoder, (x, None), (output, None)),
         Op::GetRows => copy::convert(encoder, (x, Some(&inputs[1])), (output, None)),
-        Op::Reduce { op: op @ (ReduceOp::Sum | ReduceOp::Max), axis } => reduce::fold(encoder, op, axis, x, output),
+        Op::Reduce { op, axis } => {
+            reduce::fold(encoder, op, axis, x, &Chain { stages: Vec::new(), sink: Sink { view: *output, rows: None } })
+        }
         Op::TopK { .. } => reduce::top_k(encoder, x, output),
         Op::Attention(params) => attention::encode(encoder, params, inputs, output),
         _ => Err(no_kernel(op.name())),

@@ -1,10 +1,10 @@
 //! What all products have in common, and the choice among their kernels: [`streamed`] for a few tokens, [`gemm`] for
-//! many, and `kernels/dot.cu` for `f32` weights.
+//! many, and `kernels/dot.cuh` for `f32` weights.
 
 use super::chain::{WARP_VALUES, granule};
 use super::encoder::{Block, Encoder};
 use super::layout::{layout_at, layout_of_axes, merge_axes};
-use super::{gemm, narrow, no_kernel, streamed};
+use super::{gemm, narrow, no_kernel, sequence, streamed};
 use crate::args::{self, DotArgs, Input, Layout, PANEL, PackArgs};
 use crate::kernels::Function;
 use crate::packing::{PACK, PACK_THREADS, Packing};
@@ -127,7 +127,9 @@ pub(super) fn encode(encoder: &mut Encoder, all: &Products) -> Result<()> {
         Ok(Job { args, packing, granule })
     };
     let jobs = all.products.iter().map(job).collect::<Result<Vec<_>>>()?;
-    if streamed::suits(&groups, &input, all.experts.is_some()) && streamed::encode(encoder, &groups, input, &jobs)? {
+    if streamed::suits(&groups, &input, &jobs, all.experts.is_some())
+        && streamed::encode(encoder, &groups, input, &jobs, all.experts.as_ref())
+    {
         return Ok(());
     }
     gemm::encode(encoder, &groups, input, &jobs)
@@ -156,19 +158,27 @@ fn input(encoder: &mut Encoder, all: &Products) -> Result<Input> {
 fn dot(encoder: &mut Encoder, all: &Products, groups: &Groups) -> Result<()> {
     const ROWS: usize = 4;
     const TOKENS: usize = 8;
-    let ([product @ Product { gate: None, weight, .. }], []) = (&all.products[..], &all.prologue[..]) else {
+    let [product @ Product { gate: None, weight, .. }] = &all.products[..] else {
         return Err(no_kernel("several products with f32 weights at once"));
     };
     let (mut args, _) = groups.args(encoder, all, product, ROWS)?;
     args.matrices[0] = groups.matrices(encoder.address(weight), weight, &weight.strides)?;
     let outer = groups.batches.len();
-    let blocks = (groups.count * groups.tokens.div_ceil(TOKENS)).saturating_mul(weight.shape[outer].div_ceil(ROWS));
-    let threads = super::threads_for(groups.depth / 8).min(256);
-    let block = Block(Function("dot", c"dot"), threads, threads as usize / 32 * TOKENS * ROWS * size_of::<f32>());
-    let x = encoder.layout(&all.input, groups.depth);
-    let are_plain = [x, layout_at(0, weight, groups.depth)].iter().all(|own| own.has_plain_rows(groups.depth));
+    let blocks =
+        |tokens| (groups.count * groups.tokens.div_ceil(tokens)).saturating_mul(weight.shape[outer].div_ceil(ROWS));
+    let shared = |threads: usize| threads / 32 * TOKENS * 2 * ROWS * size_of::<f32>();
+    let input = input(encoder, all)?;
+    let are_plain = [input.x, layout_at(0, weight, groups.depth)].iter().all(|own| own.has_plain_rows(groups.depth));
+    if !all.prologue.is_empty() && !(are_plain && (input.factor.rank == 0 || input.factor.repeats_row(groups.depth))) {
+        return Err(no_kernel("these stages before a product with f32 weights"));
+    }
     let [row_stride, weight_stride, input_stride] =
-        [weight.strides[outer], weight.strides[outer + 1], all.input.strides[outer + 1]].map(|bytes| bytes as u64);
-    let args = DotArgs { product: args, x, row_stride, weight_stride, input_stride, are_plain: are_plain.into() };
-    encoder.launch(block, blocks, args)
+        [weight.strides[outer], weight.strides[outer + 1], all.input.strides[all.input.rank() - 1]]
+            .map(|bytes| bytes as u64);
+    let args = DotArgs { product: args, input, row_stride, weight_stride, input_stride, are_plain: are_plain.into() };
+    if encoder.join(args::TASK_DOT, blocks(encoder.sequence_tokens()), shared(sequence::THREADS), &args) {
+        return Ok(());
+    }
+    let threads = super::threads_for(groups.depth / 8).min(256);
+    encoder.launch(Block(Function("dot", c"dot"), threads, shared(threads as usize)), blocks(TOKENS), args)
 }

@@ -1,31 +1,41 @@
-//! Sums, maxima and top-k, for `kernels/reduce.cu`.
+//! Sums, maxima and top-k, for `kernels/reduce.cuh`.
 
+use super::chain::granule;
 use super::encoder::{Block, Encoder};
-use super::{narrow, threads_for};
-use crate::args::{ReduceArgs, SHORT_ROW, TopKArgs};
+use super::{narrow, no_kernel, sequence, threads_for};
+use crate::args::{QUADS_FLAT, ReduceArgs, SHORT_ROW, TASK_REDUCE, TASK_TOP_K, TopKArgs};
 use crate::kernels::Function;
 use tensorite_base::{ReduceOp, Result, View};
+use tensorite_plan::Chain;
 
 /// Up to this length, one thread folds an axis faster than a block can.
 const SHORT_AXIS: usize = 32;
 
-pub(super) fn fold(encoder: &mut Encoder, op: ReduceOp, axis: usize, x: &View, output: &View) -> Result<()> {
-    let (length, inner, outputs) =
-        (x.shape[axis], x.shape[axis + 1..].iter().product::<usize>(), output.shape.elements());
+pub(super) fn fold(encoder: &mut Encoder, op: ReduceOp, axis: usize, x: &View, chain: &Chain) -> Result<()> {
+    if !matches!(op, ReduceOp::Sum | ReduceOp::Max) || chain.stages.iter().any(|stage| granule(stage) != Some(1)) {
+        return Err(no_kernel("this reduction"));
+    }
+    let (length, inner) = (x.shape[axis], x.shape[axis + 1..].iter().product::<usize>());
+    let outputs = x.shape[..axis].iter().product::<usize>() * inner;
     // Threads with an output each read neighbouring values only if the axis is an outer one, and must be many.
     let by_block = length > SHORT_AXIS && (inner == 1 || outputs < length);
+    let source = encoder.layout(x, if length > SHORT_AXIS { 1 } else { inner });
+    let run = if source.quads == QUADS_FLAT { 4 } else { 1 };
     let args = ReduceArgs {
-        source: encoder.layout(x, 1),
-        sink: encoder.layout(output, 1),
+        source,
         outputs: outputs as u64,
         length: length as u64,
         inner: inner as u64,
         is_max: (op == ReduceOp::Max).into(),
         by_block: by_block.into(),
+        chain: encoder.chain(&[], chain, run)?,
     };
     let threads = if by_block { threads_for(length / 8) } else { 128 };
     let block = Block(Function("reduce", c"reduce"), threads, 32 * size_of::<f64>());
-    encoder.launch_over(block, outputs.saturating_mul(if by_block { threads as usize } else { 1 }), args)
+    if encoder.join(TASK_REDUCE, if by_block { outputs } else { sequence::parts_for(outputs / run) }, block.2, &args) {
+        return Ok(());
+    }
+    encoder.launch_over(block, (outputs / run).saturating_mul(if by_block { threads as usize } else { 1 }), args)
 }
 
 pub(super) fn top_k(encoder: &mut Encoder, x: &View, output: &View) -> Result<()> {
@@ -34,6 +44,9 @@ pub(super) fn top_k(encoder: &mut Encoder, x: &View, output: &View) -> Result<()
         (output.shape.elements() / k, threads_for(width as usize), width.next_power_of_two() as usize);
     let (source, sink) = (encoder.layout(x, 1), encoder.layout(output, 1));
     let mut args = TopKArgs { source, sink, rows: rows as u64, width, k: k as u32, scratch: 0, padded: padded as u64 };
+    if padded <= sequence::THREADS && encoder.join(TASK_TOP_K, rows, sequence::THREADS * size_of::<u64>(), &args) {
+        return Ok(());
+    }
     if width <= SHORT_ROW {
         let block = Block(Function("reduce", c"top_k_short"), threads, threads as usize * size_of::<u64>());
         return encoder.launch_over(block, rows.saturating_mul(threads as usize), args);

@@ -1,35 +1,43 @@
-//! Shares out a product with few tokens, for `kernels/stream.cu`.
+//! Shares out a product with few tokens, for `kernels/stream.cuh`.
 
-use super::encoder::{Block, Encoder};
+use super::encoder::Encoder;
 use super::product::{Groups, Job};
-use crate::args::{Input, PANEL, Portion, RING_HEAD_BYTES, STREAM_WARPS as WARPS, StreamArgs};
-use crate::kernels::{Function, Launch};
-use tensorite_base::Result;
+use super::sequence::head_bytes;
+use crate::args::{
+    CHUNK, Input, PANEL, RING_HEAD_BYTES, SLAB, SLAB_BYTES, STAGE_ROPE, STREAM_WARPS as WARPS, SlabsArgs, Stage,
+    StreamArgs,
+};
+use crate::hardware::Hardware;
+use tensorite_base::View;
 
 /// The columns of one step of the tensor cores.
 const MOST_TOKENS: usize = 8;
 /// Each row reads its expert for itself. With more rows than this, enough of them share one to be worth sorting.
 const MOST_EXPERT_ROWS: usize = 32;
-/// Each block has an entry in a table.
-const MOST_GROUPS: usize = 4096;
-/// How much of a block's weights the launch before asks for: what its multiprocessor can read in the gap between them.
-const OPENING_BYTES: usize = 96 << 10;
-/// A slab, in chunks.
-const SLAB: usize = 4;
+/// Or slabs. Each part takes a ticket, and more are better served by tiles.
+const MOST_PANELS_IN_ALL: usize = 1 << 22;
+/// The blocks that make a few tokens' slabs, unless a warp would then have more than so many.
+const SLAB_MAKERS: usize = 8;
+const MOST_SLABS: usize = 8;
 /// The panels whose results one warp can finish.
 const MOST_PANELS: usize = 8;
-/// More keep no more of the memory busy, and filling them delays a block's start.
-const MOST_STAGES: usize = 3;
-/// Of shared memory: for the sums, at most a third; and for each warp, its squares and where its panels start.
+/// For one token and for several. More keep no more of the memory busy, and hold up other reads.
+const MOST_STAGES: [usize; 2] = [2, 3];
+/// Of shared memory, the sums may have a third, or what two stages and the arguments of a layer's other steps leave.
 const SUMS_SHARE: usize = 3;
+const MOST_SUMS_BYTES: usize = 64 << 10;
+const NEIGHBOURS_BYTES: usize = 16 << 10;
+/// Each warp has its squares and where its panels start.
 const WARP_BYTES: usize = MOST_TOKENS * size_of::<f32>() + 2 * size_of::<u64>();
-/// And for a lone token, each lane's place in the sink and its operands for one stage.
+/// And for each token, each lane's place in the sink and its operands for one stage.
 const SINKS_BYTES: usize = 32 * size_of::<u64>();
 const OPERANDS_BYTES: usize = 32 * 8 * size_of::<f32>();
 
-pub(super) fn suits(groups: &Groups, input: &Input, has_experts: bool) -> bool {
-    let is_few =
-        groups.tokens <= MOST_TOKENS && groups.count <= if has_experts { MOST_EXPERT_ROWS } else { MOST_GROUPS };
+pub(super) fn suits(groups: &Groups, input: &Input, jobs: &[Job], has_experts: bool) -> bool {
+    let is_few = groups.tokens <= MOST_TOKENS
+        && (!has_experts || groups.count <= MOST_EXPERT_ROWS)
+        && groups.count.saturating_mul(groups.depth.div_ceil((SLAB * CHUNK) as usize)) <= MOST_PANELS_IN_ALL
+        && jobs.iter().all(|job| job.args.rows.div_ceil(PANEL) as usize <= MOST_PANELS_IN_ALL / groups.count);
     is_few
         && input.x.has_plain_rows(groups.depth)
         && (input.factor.rank == 0 || input.factor.has_plain_rows(groups.depth))
@@ -46,13 +54,16 @@ impl Job {
     }
 }
 
-/// Gives out the multiprocessors one by one, each to the job whose blocks have the most to read.
+/// Gives out the multiprocessors one by one, each to the job whose busiest block has the most to do.
 fn share_out(jobs: &[Job], multiprocessors: usize) -> Vec<usize> {
     let mut blocks = vec![1; jobs.len()];
     for _ in jobs.len()..multiprocessors {
         let load = |&index: &usize| {
             let job = &jobs[index];
-            ((job.units() * job.unit()) << job.args.has_gate).saturating_mul(job.packing.panel_bytes()) / blocks[index]
+            // With several tokens, unpacking a weight takes about as long as reading half a byte.
+            let unpacking = if job.args.tokens > 1 { job.args.depth as usize * PANEL as usize / 2 } else { 0 };
+            let panel = job.packing.panel_bytes() + unpacking;
+            ((job.units().div_ceil(blocks[index]) * job.unit()) << job.args.has_gate).saturating_mul(panel)
         };
         let Some(busiest) = (0..jobs.len()).filter(|&index| blocks[index] < jobs[index].units()).max_by_key(load)
         else {
@@ -64,67 +75,97 @@ fn share_out(jobs: &[Job], multiprocessors: usize) -> Vec<usize> {
     jobs.iter().zip(blocks).map(|(job, blocks)| job.units().div_ceil(job.units().div_ceil(blocks))).collect()
 }
 
-/// How a block with this many panels works, and the shared memory that it takes, if it fits in `room`.
-fn arrange(job: &Job, input: Input, tokens: usize, panels: usize, room: usize) -> Option<(StreamArgs, usize)> {
+/// How a job is cut and worked on if each group has this many blocks, and the shared memory that it takes, if it fits in `room`.
+fn arrange(job: &Job, input: Input, tokens: usize, blocks: usize, room: usize) -> Option<(StreamArgs, usize)> {
+    let panels = job.units().div_ceil(blocks) * job.unit();
     let (mut ring, unit, gate) = (job.packing.ring(), job.unit(), job.args.has_gate);
-    let (slabs, stage_bytes) = ((ring.chunks as usize).div_ceil(SLAB), (WARPS * ring.span * ring.chunk_bytes) as usize);
-    let operands = if tokens == 1 { SINKS_BYTES + job.args.chain.count as usize * OPERANDS_BYTES } else { 0 };
+    let (slabs, stage_bytes) =
+        ((ring.chunks as usize).div_ceil(SLAB as usize), (WARPS * ring.span * ring.chunk_bytes) as usize);
+    let columns = if tokens == 1 { 1 } else { MOST_TOKENS };
+    let has_operands = |stage: &Stage| stage.kind == STAGE_ROPE || stage.operand.rank > 0;
+    let early = &job.args.chain.stages[..(job.args.chain.count as usize).min(WARPS as usize / columns - 1)];
+    let ready_stages = early.iter().rposition(has_operands).map_or(0, |last| last + 1);
+    let operands = columns * (SINKS_BYTES + ready_stages * OPERANDS_BYTES);
     let fixed = WARPS as usize * WARP_BYTES + RING_HEAD_BYTES as usize + operands;
-    let sums_room = room.checked_sub(fixed + stage_bytes)?.min(room / SUMS_SHARE);
+    let least_room = room.checked_sub(fixed + stage_bytes)?.min(room / SUMS_SHARE);
+    let sums_room =
+        room.saturating_sub(fixed + 2 * stage_bytes + NEIGHBOURS_BYTES).max(least_room).min(MOST_SUMS_BYTES);
 
-    // 2^sharing warps share a panel's columns.
+    // 2^sharing warps share a panel's columns. Where the sums do not fit, each block takes several parts.
     let panel_bytes = |sharing: u32| (tokens * PANEL as usize * size_of::<f32>()) << (sharing + gate);
-    let round = |sharing| panels.min(MOST_PANELS).min(sums_room / panel_bytes(sharing)) / unit * unit;
-    // The slabs that the busiest warp takes in, and the slots that it multiplies by each.
-    let work = |sharing: u32| {
-        let slots = (round(sharing) << gate).div_ceil(WARPS as usize >> sharing);
-        (slabs.div_ceil(1 << sharing) * panels.div_ceil(round(sharing)), slots)
-    };
+    let most_panels = |sharing| MOST_PANELS.min(sums_room / panel_bytes(sharing)) / unit * unit;
+    let turns = |sharing| panels.div_ceil(most_panels(sharing));
+    let parts = |sharing| (blocks * turns(sharing)).min(job.units());
+    let longest = |sharing| job.units().div_ceil(parts(sharing)) * unit;
+    // In each, the slabs that the busiest warp takes in, and the slots that it multiplies by each.
+    let work =
+        |sharing: u32| (slabs.div_ceil(1 << sharing), (longest(sharing) << gate).div_ceil(WARPS as usize >> sharing));
     // Taking in a slab costs about as much as a slot.
-    let sharings = (0..=WARPS.ilog2()).filter(|&sharing| 1 << sharing <= slabs && round(sharing) > 0);
-    let sharing = sharings.min_by_key(|&sharing| work(sharing).0 * (work(sharing).1 + 1))?;
+    let sharings = (0..=WARPS.ilog2()).filter(|&sharing| 1 << sharing <= slabs && most_panels(sharing) > 0);
+    let sharing = sharings.min_by_key(|&own| turns(own) * work(own).0 * (work(own).1 + 1))?;
 
-    let fixed = fixed + round(sharing) * panel_bytes(sharing);
-    let wanted = work(sharing).0 * work(sharing).1 * SLAB / ring.span as usize;
-    let stages = ((room - fixed) / stage_bytes).min(wanted).min(MOST_STAGES);
+    let fixed = fixed + longest(sharing) * panel_bytes(sharing);
+    let wanted = work(sharing).0 * work(sharing).1 * SLAB as usize / ring.span as usize;
+    let stages = ((room - fixed).saturating_sub(NEIGHBOURS_BYTES) / stage_bytes)
+        .clamp(1, wanted.min(MOST_STAGES[usize::from(tokens > 1)]));
     ring.stages = stages as u32;
-    Some((
-        StreamArgs { product: job.args, input, ring, round: round(sharing) as u32, sharing },
-        fixed + stages * stage_bytes,
-    ))
+    let args = StreamArgs {
+        product: job.args,
+        input,
+        slabs: 0,
+        ready_stages: ready_stages as u32,
+        ring,
+        sharing,
+        parts: parts(sharing) as u32,
+        panels: (job.units() / parts(sharing) * unit) as u32,
+        longer_parts: (job.units() % parts(sharing)) as u32,
+        unit: unit as u32,
+    };
+    Some((args, fixed + stages * stage_bytes))
 }
 
-fn portions(job: &Job, groups: &Groups, blocks: usize) -> impl Iterator<Item = Portion> {
-    let (all, panel_bytes, gate) =
-        (job.args.rows.div_ceil(PANEL) as usize, job.packing.panel_bytes(), job.args.has_gate);
-    let edge = move |block: usize| (job.units() * block / blocks * job.unit()).min(all);
-    let is_known = groups.count == 1 && job.args.is_constant != 0 && job.args.experts.layout.rank == 0;
-    (0..groups.count * blocks).map(move |index| {
-        let (first, end) = (edge(index % blocks), edge(index % blocks + 1));
-        let start = |which: usize| job.args.matrices[which].address.wrapping_add((first * panel_bytes) as u64);
-        Portion {
-            opening: [start(0), if gate == 0 { 0 } else { start(1) }],
-            opening_bytes: if is_known { ((end - first) * panel_bytes).min(OPENING_BYTES >> gate) as u32 } else { 0 },
-            group: (index / blocks) as u32,
-            first_panel: first as u32,
-            panels: (end - first) as u32,
-        }
-    })
+/// The task that makes several tokens ready.
+fn slabs(encoder: &mut Encoder, groups: &Groups, input: Input) -> SlabsArgs {
+    let (rows, count) = (groups.count * groups.tokens, groups.depth.div_ceil((SLAB * CHUNK) as usize));
+    let sharers = (SLAB_MAKERS * WARPS as usize / rows).max(count.div_ceil(MOST_SLABS)).min(count);
+    let slabs = encoder.scratch(&[groups.count, count, SLAB_BYTES as usize]);
+    let [rows, tokens, depth, sharers] = [rows, groups.tokens, groups.depth, sharers].map(|own| own as u32);
+    SlabsArgs { input, slabs, rows, tokens, depth, sharers }
 }
 
-/// Says whether it could: on some GPUs, the larger formats' rings leave no room for the sums.
-pub(super) fn encode(encoder: &mut Encoder, groups: &Groups, input: Input, jobs: &[Job]) -> Result<bool> {
-    let room = encoder.hardware.shared_per_block - Launch::args_bytes::<StreamArgs>();
-    let (mut shared, mut launches, mut all) = (0, Vec::new(), Vec::new());
-    for (job, blocks) in jobs.iter().zip(share_out(jobs, encoder.hardware.multiprocessors / groups.count)) {
-        let panels = job.units().div_ceil(blocks) * job.unit();
-        let Some((args, bytes)) = arrange(job, input, groups.tokens, panels, room) else { return Ok(false) };
+/// Each job's parts and arguments, and the shared memory that they take, if they fit in one sequence.
+fn tasks(
+    hardware: &Hardware,
+    groups: &Groups,
+    input: Input,
+    jobs: &[Job],
+) -> Option<(Vec<(usize, StreamArgs)>, usize)> {
+    let room = hardware.shared_per_block - head_bytes((1 + jobs.len()) * size_of::<StreamArgs>());
+    let (mut tasks, mut shared) = (Vec::new(), 0);
+    for (job, blocks) in jobs.iter().zip(share_out(jobs, hardware.multiprocessors / groups.count)) {
+        let (args, bytes) = arrange(job, input, groups.tokens, blocks, room)?;
         shared = shared.max(bytes);
-        launches.push((groups.count * blocks, args));
-        all.extend(portions(job, groups, blocks));
+        tasks.push((groups.count * args.parts as usize, args));
     }
-    let name = if groups.tokens == 1 { c"stream_one" } else { c"stream_few" };
-    encoder.launch_jobs(Block(Function("stream", name), WARPS * 32, shared), &launches)?;
-    encoder.share_portions(&all);
-    Ok(true)
+    Some((tasks, shared))
+}
+
+/// Says whether it could. On some GPUs, the larger formats' rings leave room for only one product, or for none.
+pub(super) fn encode(
+    encoder: &mut Encoder,
+    groups: &Groups,
+    input: Input,
+    jobs: &[Job],
+    experts: Option<&View>,
+) -> bool {
+    let in_sets =
+        |size| jobs.chunks(size).map(|set| tasks(encoder.hardware, groups, input, set)).collect::<Option<Vec<_>>>();
+    let Some(sets) = in_sets(jobs.len()).or_else(|| in_sets(1)) else { return false };
+    let mut slabs = (groups.tokens > 1).then(|| slabs(encoder, groups, input));
+    let address = slabs.map_or(0, |own| own.slabs);
+    for (mut tasks, shared) in sets {
+        tasks.iter_mut().for_each(|task| task.1.slabs = address);
+        encoder.stream(shared, slabs.take(), &tasks, experts);
+    }
+    true
 }

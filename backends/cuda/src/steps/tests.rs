@@ -1,6 +1,7 @@
 //! The choice of kernels, on made-up GPUs.
 
 use super::{Places, encode};
+use crate::args::{Board, MOST_TASKS};
 use crate::hardware::Hardware;
 use crate::kernels::Launch;
 use crate::plan::Compiled;
@@ -79,4 +80,39 @@ fn memory_for_a_weight_that_cannot_stay_packed_is_known_before_the_run() {
         Compiled::new(&program, &Hardware::made_up()[4].1, true, false).unwrap().info.memory
     };
     assert!(memory(32_000) < 1 << 20 && memory(32_001) > 32_001 * 4096 * 2);
+}
+
+/// For each task of products `[x, w, y]` among these tensors, which make one sequence, the tasks that it waits for.
+fn needs(tensors: &[(DType, &[usize])], products: &[[usize; 3]], profiles: bool) -> Vec<u32> {
+    let view = |id: usize| View::contiguous(StorageId(id), TensorType::new(tensors[id].0, tensors[id].1).unwrap());
+    let product =
+        |&[x, w, y]: &[usize; 3]| Instruction { op: Op::MatMul, inputs: vec![view(x), view(w)], output: view(y) };
+    let kernels: Vec<_> = products.iter().map(|own| Kernel::unfused(&product(own))).collect();
+    let places = Places {
+        addresses: (1..=tensors.len() as u64).map(|id| id << 32).collect(),
+        packed: tensors.iter().map(|(_, shape)| shape[0].is_multiple_of(16)).collect(),
+        ..Places::default()
+    };
+    let encoded = encode(kernels.iter(), &Hardware::made_up()[4].1, &places, profiles).unwrap();
+    let at = encoded.launches.iter().find(|launch| launch.function.0 == "sequence").unwrap().parameter.args as usize;
+    let board: Board = bytemuck::pod_read_unaligned(&encoded.args[at..][..size_of::<Board>()]);
+    board.tasks.iter().filter(|task| task.parts > 0).map(|task| task.needs ^ 1 << MOST_TASKS).collect()
+}
+
+/// The emulator runs tasks in order, so only this shows a missing wait.
+#[test]
+fn a_task_waits_for_just_those_whose_memory_it_shares() {
+    let (x, w) = ((F32, &[1, 64][..]), (F16, &[64, 64][..]));
+    let needs = |products: &[_], profiles| needs(&[w, x, x, x, x], products, profiles);
+    assert_eq!(needs(&[[1, 0, 2], [1, 0, 3], [3, 0, 4]], false), [0, 0, 0b10], "a read after a write");
+    assert_eq!(needs(&[[1, 0, 2], [3, 0, 1]], false), [0, 1], "a write after a read");
+    assert_eq!(needs(&[[1, 0, 2], [3, 0, 2]], false), [0, 1], "a write after a write");
+    assert_eq!(needs(&[[1, 0, 2], [1, 0, 3]], true), [0, 1], "steps that are timed");
+}
+
+#[test]
+fn slabs_wait_for_the_product_that_reads_weights_from_the_same_scratch() {
+    let tensors: [(_, &[_]); _] =
+        [(F32, &[4, 256]), (F16, &[1000, 256]), (F32, &[4, 1000]), (F16, &[64, 256]), (F32, &[4, 64])];
+    assert_eq!(needs(&tensors, &[[0, 1, 2], [0, 3, 4]], false), [0, 0b1, 0b11, 0b111]);
 }

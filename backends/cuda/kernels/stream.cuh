@@ -1,0 +1,360 @@
+// Products with one to eight tokens. Memory bounds their speed, so the point is never to let it idle.
+//
+// A product has about one part for each multiprocessor, and a part is a range of panels. The block's warps share each
+// panel's slabs of 256 columns, and each streams its own through a ring, which it fills while other blocks still work
+// on the step before. Asking for more than that at once holds up the small reads that everyone waits for.
+//
+// A warp keeps one slab of the input in registers while all of the part's panels pass, and adds its sums to its own
+// part of shared memory. A norm is only a factor of the results, so the input is read once and with no barrier.
+#pragma once
+
+#include "slabs.cuh"
+#include "stages.cuh"
+
+constexpr u32 WARPS = STREAM_WARPS;
+// A multiprocessor's share of an H100's memory.
+constexpr u32 BYTES_PER_CYCLE = 12;
+
+// One slab of the input as the `b` of 16 steps.
+using Steps = u32[SLAB][4][2];
+
+// A lone token leaves the eight columns of `b` free to keep runs apart: each has 16 values of every other chunk, and
+// zeros for the rest. The tensor cores then multiply bare codes, and scales are applied to their sums, not to weights.
+struct OneToken {
+    static constexpr u32 TOKENS = 1;
+    Row row;
+    Eight next;
+    Steps b;
+    // For each two chunks, the input's own sums in this lane's two columns.
+    f32 totals[2][2];
+    f32 scale;
+
+    DEVICE OneToken(const StreamArgs &args, u32 group) : row(args.input, group, args.product.depth) {}
+
+    DEVICE void expect(u32 slab) const { row.prefetch_factors(slab); }
+    DEVICE void fetch(u32 slab) { next.fetch(row, slab); }
+
+    // Starts on the slab that was fetched, and adds this lane's share of its squares.
+    DEVICE void take(f32 &squares) {
+        u32 pairs[4];
+        scale = next.convert(pairs, squares);
+        const u32 part = lane() % 4, column = lane() / 4;
+        EACH(own, 4)
+            EACH(chunks, 2)
+                EACH(source, 2) {
+                    const u32 pair = __shfl_sync(ALL_LANES, pairs[own], 16 * chunks + 2 * column + source);
+                    EACH(odd, 2)
+                        b[2 * chunks + odd][2 * source + own / 2][own % 2] = column == 4 * odd + part ? pair : 0;
+                }
+        constexpr u32 ONES = 0x3c003c00;
+        EACH(chunks, 2) {
+            f32 sums[4] = {};
+            EACH(step, 4) {
+                const u32(&even)[2] = b[2 * chunks][step], (&odd)[2] = b[2 * chunks + 1][step];
+                mma(sums, {ONES, ONES, ONES, ONES}, even[0] | odd[0], even[1] | odd[1]);
+            }
+            totals[chunks][0] = sums[0], totals[chunks][1] = sums[1];
+        }
+    }
+
+    static DEVICE f32 gather_squares(f32 squares) { return across_lanes(squares, Sum{}); }
+
+    // Adds the chunks of one stage of a ring, those from `first` up to `end`, to the sums of this lane's two rows.
+    template <class F> DEVICE void multiply(f32 (&sums)[4], const u8 *tiles, u32 first, u32 end) const {
+        using T = Tile<F>;
+        f32 runs[2][4] = {};
+        // Each step waits for the one before it, so two chains take turns. Past the end, any codes meet zeros.
+        constexpr u32 CHAINS = (T::SPAN + 1) / 2;
+        EACH(odd, T::SPAN / CHAINS) {
+            u32 a[CHAINS][4][4];
+            EACH(chain, CHAINS) T::unpack_codes(a[chain], tiles, 2 * chain + odd);
+            EACH(step, 4)
+                EACH(chain, CHAINS) {
+                    const u32(&own)[2] = b[first + 2 * chain + odd][step];
+                    mma(runs[chain], a[chain][step], own[0], own[1]);
+                }
+        }
+        if constexpr (F::HEAD == 0) {
+            EACH(half, 2) sums[half] += runs[0][2 * half] + runs[0][2 * half + 1];
+        } else {
+            // Where a scale serves 32 values, it serves both of this lane's columns.
+            constexpr u32 LINES = F::RUN == 16 ? 2 : 1;
+            EACH(chunks, T::SPAN / 2)
+                EACH(half, 2)
+                    EACH(column, LINES) {
+                        const u32 within = 2 * chunks | lane() % 4 / 2;
+                        const u32 line = T::line(tiles, lane() / 4 + 8 * half, within, lane() % 2 * 2 + column);
+                        const f32 *run = runs[chunks] + 2 * half, *own = totals[first / 2 + chunks];
+                        const f32 codes = LINES == 2 ? run[column] : run[0] + run[1],
+                                  total = LINES == 2 ? own[column] : own[0] + own[1];
+                        const f32 centred = F::BIAS ? codes - F::BIAS * T::unit(half) * total : codes;
+                        if (T::CHUNKS < SLAB && first + within >= end) continue;
+                        sums[2 + half] += from_f16(line) * centred;
+                        if (F::MINIMUM) sums[half] += from_f16(line >> 16) * total;
+                    }
+        }
+    }
+
+    template <class F> DEVICE void add(f32 *partial, const f32 (&sums)[4], u32, bool is_first) const {
+        f32 rows[2];
+        EACH(half, 2) rows[half] = sums[half] + sums[2 + half] * (1.0f / Tile<F>::unit(half));
+        // Even lanes gather the upper row, and odd ones the lower.
+        const bool is_odd = lane() % 2;
+        f32 &total = partial[lane() / 4 + 8 * is_odd];
+        const f32 before = is_first ? 0.0f : total;
+        f32 sum = (is_odd ? rows[1] : rows[0]) + __shfl_xor_sync(ALL_LANES, is_odd ? rows[0] : rows[1], 1);
+        sum += __shfl_xor_sync(ALL_LANES, sum, 2);
+        if (lane() % 4 < 2) total = before + sum * scale;
+    }
+};
+
+// Each column of `b` is a token. One that does not exist repeats the last.
+struct FewTokens {
+    static constexpr u32 TOKENS = 8;
+    const Slab *slabs;
+    u32 token;
+    uint4 next[2 * SLAB];
+    float2 next_sums;
+    Steps b;
+    // Of this lane's two columns of sums.
+    f32 scales[2];
+
+    DEVICE FewTokens(const StreamArgs &args, u32 group)
+        : slabs(global<Slab>(args.slabs) + u64(group) * divide_up(args.ring.chunks, SLAB)),
+          token(least(lane() / 4, args.product.tokens - 1)) {}
+
+    DEVICE void expect(u32) const {}
+
+    DEVICE void fetch(u32 slab) {
+        EACH(n, 2 * SLAB) next[n] = slabs[slab].steps[n][4 * token + lane() % 4];
+        next_sums = slabs[slab].sums[token];
+    }
+
+    DEVICE void take(f32 &squares) {
+        EACH(n, 2 * SLAB) {
+            u32(*own)[2] = b[n / 2] + n % 2 * 2;
+            own[0][0] = next[n].x, own[0][1] = next[n].y, own[1][0] = next[n].z, own[1][1] = next[n].w;
+        }
+        EACH(column, 2) scales[column] = __shfl_sync(ALL_LANES, next_sums.x, (lane() % 4 * 2 + column) * 4);
+        squares += next_sums.y;
+    }
+
+    static DEVICE f32 gather_squares(f32 squares) { return squares; }
+
+    template <class F> DEVICE void multiply(f32 (&sums)[4], const u8 *tiles, u32 first, u32 end) const {
+        using T = Tile<F>;
+        // Two chains of sums, since each step waits for the one before it.
+        f32 odd[4] = {};
+        const auto add_chunk = [&](const u32(&a)[4][4], u32 chunk) {
+            EACH(step, 4) mma(step % 2 ? odd : sums, a[step], b[chunk][step][0], b[chunk][step][1]);
+        };
+        u32 a[4][4];
+        if constexpr (T::CHUNKS == SLAB) {
+            const typename T::Normalised tile(tiles);
+            EACH(chunk, SLAB) tile.unpack(a, tiles, chunk), add_chunk(a, chunk);
+            EACH(i, 4) sums[i] = (sums[i] + odd[i]) * tile.rest[i / 2];
+        } else {
+            EACH(within, T::SPAN) {
+                if (within > 0 && first + within >= end) break;
+                T::unpack(a, tiles, within), add_chunk(a, first + within);
+            }
+            EACH(i, 4) sums[i] += odd[i];
+        }
+    }
+
+    template <class F> DEVICE void add(f32 *partial, const f32 (&sums)[4], u32 tokens, bool is_first) const {
+        f32 *own = partial + lane() % 4 * 2 * PANEL + lane() / 4;
+        const auto exists = [&](u32 i) { return lane() % 4 * 2 + i % 2 < tokens; };
+        f32 totals[4];
+        EACH(i, 4) totals[i] = !is_first && exists(i) ? own[i % 2 * PANEL + i / 2 * 8] : 0.0f;
+        EACH(i, 4) totals[i] += sums[i] * scales[i % 2];
+        EACH(i, 4) {
+            if (exists(i)) own[i % 2 * PANEL + i / 2 * 8] = totals[i];
+        }
+    }
+};
+
+// A warp's share of its block's work. A slot is a panel, or with a gate each panel has two: its own, then the gate's.
+struct Share {
+    u32 chunks, slots;
+    // The first slab and slot. The steps to the next are powers of two, and these are their exponents.
+    u32 slab, slab_shift, slot, slot_shift;
+};
+
+// Fills a ring in the order in which it is emptied: by slab, by slot, and by stage. Every 32 stages, each lane works
+// out where one of the next lies, which leaves next to nothing to do for each.
+struct Feeder {
+    const StreamArgs &args;
+    const Share &share;
+    u32 first_panel;
+    u32 next = 0, own_bytes, own_matrix;
+    u64 own_address;
+
+    // Gives the place within a matrix, since an expert's may not be known yet.
+    DEVICE void look_ahead() {
+        const u32 span = args.ring.span, has_gate = args.product.has_gate, index = (next + lane()) * span / SLAB;
+        const u32 slots = (share.slots + (1 << share.slot_shift) - 1 - share.slot) >> share.slot_shift;
+        const u32 slab = index / greatest(slots, 1u), slot = share.slot + ((index - slab * slots) << share.slot_shift);
+        const u32 chunk = (share.slab + (slab << share.slab_shift)) * SLAB + lane() * span % SLAB;
+        own_bytes = slots > 0 && chunk < share.chunks ? least(span, share.chunks - chunk) * args.ring.chunk_bytes : 0;
+        own_address = (u64(first_panel + (slot >> has_gate)) * share.chunks + chunk) * args.ring.chunk_bytes;
+        own_matrix = slot & has_gate;
+    }
+
+    // `matrices` is where the warp keeps their addresses, in shared memory.
+    DEVICE void start(Ring &ring, u64 *matrices, i64 matrix, u32 stages) {
+        if (matrix < 0) return;
+        if (lane() <= args.product.has_gate) matrices[lane()] = locate(args.product.matrices[lane()], matrix);
+        __syncwarp();
+        own_address += matrices[own_matrix];
+        fill(ring, stages);
+    }
+
+    DEVICE void fill(Ring &ring, u32 stages) {
+#pragma unroll 1
+        while (next < stages) send(ring);
+    }
+
+    DEVICE void feed(Ring &ring, const u64 *matrices) {
+        if (next % LANES == 0) look_ahead(), own_address += matrices[own_matrix];
+        send(ring);
+    }
+
+    DEVICE void send(Ring &ring) {
+        ring.refill(__shfl_sync(ALL_LANES, own_address, next), __shfl_sync(ALL_LANES, own_bytes, next), true);
+        ring.commit();
+        next++;
+    }
+};
+
+// Adds up what the warps that shared a panel left, `stride` floats apart.
+DEVICE Quad add_shares(const f32 *first, u32 stride, u32 sharers) {
+    Quad total{};
+#pragma unroll 8
+    for (u32 sharer = 0; sharer < sharers; sharer++) {
+        const Quad own = *reinterpret_cast<const Quad *>(first + sharer * stride);
+        EACH(i, 4) total[i] += own[i];
+    }
+    return total;
+}
+
+template <class Tokens> DEVICE void stream_product(const Turn<StreamArgs> &job) {
+    const StreamArgs &args = job.args;
+    const Product &product = args.product;
+    const Task &task = job.task;
+    const u32 tokens = Tokens::TOKENS == 1 ? 1 : product.tokens, has_gate = product.has_gate, own_warp = warp();
+    const u32 group = job.block < args.parts ? 0 : job.block / args.parts, part = job.block - group * args.parts;
+    const u32 first_panel = part * args.panels + least(part, args.longer_parts) * args.unit;
+    const u32 first_row = first_panel * PANEL, sharers = 1 << args.sharing;
+    const u32 end_row =
+        least(first_row + (args.panels + (part < args.longer_parts ? args.unit : 0)) * PANEL, product.rows);
+    const Share share{args.ring.chunks,         divide_up(end_row - first_row, PANEL) << has_gate,
+                      own_warp & (sharers - 1), args.sharing,
+                      own_warp >> args.sharing, 4 - args.sharing};
+    static_assert(WARPS == 1 << 4);
+
+    // Shared memory: each warp's squares and where its matrices start, the rings, the sums as
+    // [sharer][slot][token][row], and the epilogue's places and operands.
+    f32 *squares = scratch_of<f32>(job);
+    u64 *matrices = reinterpret_cast<u64 *>(squares + WARPS * 8) + 2 * own_warp;
+    u8 *rings = reinterpret_cast<u8 *>(squares + WARPS * (8 + 4));
+    Ring ring(rings, args.ring, own_warp);
+    f32 *partials = reinterpret_cast<f32 *>(rings + RING_HEAD_BYTES + WARPS * ring.stages * ring.stage_bytes);
+    const u32 slot_floats = tokens * PANEL, sharer_floats = share.slots * slot_floats;
+    u64 *sinks = reinterpret_cast<u64 *>(partials + sharers * sharer_floats) + lane();
+    Operands *operands = reinterpret_cast<Operands *>(sinks - lane() + Tokens::TOKENS * LANES) + lane();
+
+    // All that can be worked out is, before the wait.
+    Tokens input(args, group);
+    input.expect(share.slab);
+    Feeder feeder{args, share, first_panel};
+    feeder.look_ahead();
+    const bool has_experts = product.experts.layout.rank, starts_early = task.weights_need != task.needs;
+    const auto choose = [&]() -> i64 { return has_experts ? load_id(product.experts, group, -1) : group; };
+    i64 matrix = 0;
+    if (starts_early) {
+        if (task.weights_need) job.watch(task.weights_need), __syncthreads();
+        feeder.start(ring, matrices, matrix = choose(), Tokens::TOKENS == 1 || own_warp == 0);
+    }
+    const u32 dtype = product.matrices[0].dtype, token = own_warp % Tokens::TOKENS;
+    const u32 count = token < tokens ? quad_count(first_row + 4 * lane(), end_row) : 0;
+    const u64 result = (u64(group) * tokens + token) * product.rows + first_row + 4 * lane();
+    // Several tokens wait long, for their slabs to be made. Meanwhile the warps take turns to ask, at memory's pace.
+    const u32 pace = ring.stage_bytes / BYTES_PER_CYCLE;
+    u32 due = cycles() + own_warp * pace;
+    const auto ask = [&] {
+        if (!starts_early || matrix < 0 || feeder.next == ring.stages) return false;
+        if (__shfl_sync(ALL_LANES, i32(cycles() - due) >= 0, 0)) feeder.send(ring), due += WARPS * pace;
+        return true;
+    };
+    if constexpr (Tokens::TOKENS > 1) job.pass_time(ask);
+    job.wait(Tokens::TOKENS == 1 ? task.needs : 0);
+
+    input.fetch(share.slab);
+    if (!starts_early) feeder.start(ring, matrices, matrix = choose(), 0);
+    const bool has_work = matrix >= 0 && share.slot < share.slots;
+    if (has_work) feeder.fill(ring, 1);
+    // While the input is on its way, a token's warps each get ready one stage of its epilogue, and the last its store.
+    constexpr u32 READY_STAGES = WARPS / Tokens::TOKENS - 1;
+    if (const u32 stage = own_warp / Tokens::TOKENS; stage == READY_STAGES) {
+        sinks[token * LANES] = locate_quad(product.chain.sink, result, count);
+    } else if (stage < args.ready_stages) {
+        operands[own_warp * LANES] = gather(product.chain.stages[stage], result, count);
+    }
+    if (has_work) feeder.fill(ring, ring.stages);
+    f32 own_squares = 0.0f;
+    for (u32 slab = share.slab; has_work && slab * SLAB < share.chunks; slab += sharers) {
+        input.take(own_squares);
+        const u32 chunks = share.chunks - slab * SLAB;
+        // Several tokens leave no registers for a second slab.
+        const bool has_next = chunks > sharers * SLAB;
+        if (has_next && Tokens::TOKENS == 1) input.fetch(slab + sharers);
+        with_format(dtype, [&](auto format) {
+            using F = decltype(format);
+#pragma unroll 1
+            for (u32 slot = share.slot; slot < share.slots; slot += 1 << share.slot_shift) {
+                f32 sums[4] = {};
+                EACH(stage, SLAB / Tile<F>::SPAN) {
+                    ring.wait();
+                    if (stage * Tile<F>::SPAN < chunks)
+                        input.template multiply<F>(sums, ring.tiles(), stage * Tile<F>::SPAN, chunks);
+                    feeder.feed(ring, matrices);
+                }
+                f32 *partial = partials + share.slab * sharer_floats + slot * slot_floats;
+                input.template add<F>(partial, sums, tokens, slab == share.slab);
+            }
+        });
+        if (has_next && Tokens::TOKENS > 1) input.fetch(slab + sharers);
+    }
+    if (args.input.is_normalised) {
+        constexpr u32 LANES_PER_TOKEN = LANES / Tokens::TOKENS;
+        own_squares = Tokens::gather_squares(own_squares);
+        // Warps that share no columns have the same squares, which count once.
+        if (lane() % LANES_PER_TOKEN == 0)
+            squares[lane() / LANES_PER_TOKEN * WARPS + own_warp] = share.slot ? 0.0f : own_squares;
+    }
+    __syncthreads();
+
+    // Each token's results are finished by one warp.
+    if (own_warp < tokens) {
+        Values<1> values{{}, {result}, {count}};
+        Quad gates[1]{};
+        if (count && matrix >= 0) {
+            const f32 *sums = partials + (lane() / 4 << has_gate) * slot_floats + own_warp * PANEL + lane() % 4 * 4;
+            values.quads[0] = add_shares(sums, sharer_floats, sharers);
+            if (has_gate) gates[0] = add_shares(sums + slot_floats, sharer_floats, sharers);
+            if (args.input.is_normalised) {
+                const Quad total = add_shares(squares + own_warp * WARPS, 4, WARPS / 4);
+                const f32 scale =
+                    norm_scale((total[0] + total[1]) + (total[2] + total[3]), product.depth, args.input.eps);
+                EACH(i, 4) values.quads[0][i] *= scale, gates[0][i] *= scale;
+            }
+        }
+        run_stages(product.chain, values, gates, [&](u32 stage, u32) {
+            if (stage < args.ready_stages) return operands[(stage * Tokens::TOKENS + token) * LANES];
+            return Tokens::TOKENS == 1 ? Operands{} : gather(product.chain.stages[stage], result, count);
+        });
+        store_quad_at(sinks[token * LANES], product.chain.sink, result, count, values.quads[0]);
+    }
+    ring.close();
+}
