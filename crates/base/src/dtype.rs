@@ -73,6 +73,36 @@ dtypes! {
     Q6_K = 14, "q6_k", 256 in 210;
     /// 4-bit indices into a fixed table, with a scale.
     IQ4_NL = 20, "iq4_nl", 32 in 18;
+    /// 4-bit indices into the same table, with a 6-bit scale for every 32.
+    IQ4_XS = 23, "iq4_xs", 256 in 136;
+    /// Signs, and a choice among 512 patterns for every 4 magnitudes.
+    IQ3_S = 21, "iq3_s", 256 in 110;
+    /// Signs, and a choice among 256 patterns for every 4 magnitudes.
+    IQ3_XXS = 18, "iq3_xxs", 256 in 98;
+    /// Signs, and a choice among 1,024 patterns for every 8 magnitudes.
+    IQ2_S = 22, "iq2_s", 256 in 82;
+    /// Signs, and a choice among 512 patterns for every 8 magnitudes.
+    IQ2_XS = 17, "iq2_xs", 256 in 74;
+    /// Signs, and a choice among 256 patterns for every 8 magnitudes.
+    IQ2_XXS = 16, "iq2_xxs", 256 in 66;
+    /// A choice among 2,048 ternary patterns for every 8 values, with a scale for every 16.
+    IQ1_M = 29, "iq1_m", 256 in 56;
+    /// A choice among 2,048 ternary patterns for every 8 values, with a scale for every 32.
+    IQ1_S = 19, "iq1_s", 256 in 50;
+    /// Ternary codes, five to a byte, with a scale.
+    TQ1_0 = 34, "tq1_0", 256 in 54;
+    /// Ternary codes, four to a byte, with a scale.
+    TQ2_0 = 35, "tq2_0", 256 in 66;
+    /// Signs with a scale.
+    Q1_0 = 41, "q1_0", 128 in 18;
+    /// 2-bit codes with a scale.
+    Q2_0 = 42, "q2_0", 64 in 18;
+    /// 4-bit floats with a scale that is a power of two.
+    MXFP4 = 39, "mxfp4", 32 in 17;
+    /// 4-bit floats, with an 8-bit float as the scale of every 16.
+    NVFP4 = 40, "nvfp4", 64 in 36;
+    /// 8-bit floats. They count as quantized: a format for weights, not for arithmetic.
+    F8_E4M3 = 43, "f8_e4m3", 1 in 1;
 }
 
 impl DType {
@@ -81,9 +111,9 @@ impl DType {
         Self::ALL.iter().copied().find(|dtype| dtype.id() == id)
     }
 
-    /// Whether values are stored in blocks.
+    /// Whether this is a format for weights: one with blocks, or `f8_e4m3`.
     pub const fn is_quantized(self) -> bool {
-        self.block_len() > 1
+        !self.is_float() && !self.is_integer()
     }
 
     /// Whether this is `f32`, `f16` or `bf16`.

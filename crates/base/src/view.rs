@@ -150,7 +150,7 @@ impl View {
         self.ty().bytes()?;
         ensure!(self.strides.len() == self.rank(), "{self} needs one stride for each axis");
         ensure!(!self.dtype.is_quantized() || self.has_dense_rows(), "{self} has gaps between the blocks of a row");
-        let align = if self.dtype.is_quantized() { 2 } else { self.dtype.block_bytes() };
+        let align = if self.dtype.is_quantized() { 2 - self.dtype.block_bytes() % 2 } else { self.dtype.block_bytes() };
         let mut distances = self.moving_axes().map(|(_, stride)| stride).chain([self.offset]);
         ensure!(distances.all(|bytes| bytes.is_multiple_of(align)), "{self} is not aligned to {align} bytes");
         // A span that overflows ends at `usize::MAX`, which must not pass for the end of a storage of that size.

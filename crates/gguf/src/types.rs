@@ -4,28 +4,8 @@ use std::borrow::Cow;
 use tensorite_base::{DType, Error, Result};
 
 /// The types that [`DType`] lacks: number, name, values in a block, and its bytes.
-const OTHERS: &[(u32, &str, usize, usize)] = &[
-    (9, "q8_1", 32, 36),
-    (15, "q8_k", 256, 292),
-    (16, "iq2_xxs", 256, 66),
-    (17, "iq2_xs", 256, 74),
-    (18, "iq3_xxs", 256, 98),
-    (19, "iq1_s", 256, 50),
-    (21, "iq3_s", 256, 110),
-    (22, "iq2_s", 256, 82),
-    (23, "iq4_xs", 256, 136),
-    (24, "i8", 1, 1),
-    (25, "i16", 1, 2),
-    (28, "f64", 1, 8),
-    (29, "iq1_m", 256, 56),
-    (34, "tq1_0", 256, 54),
-    (35, "tq2_0", 256, 66),
-    (39, "mxfp4", 32, 17),
-    (40, "nvfp4", 64, 36),
-    (41, "q1_0", 128, 18),
-    (42, "q2_0", 64, 18),
-    (43, "f8_e4m3", 1, 1),
-];
+const OTHERS: &[(u32, &str, usize, usize)] =
+    &[(9, "q8_1", 32, 36), (15, "q8_k", 256, 292), (24, "i8", 1, 1), (25, "i16", 1, 2), (28, "f64", 1, 8)];
 
 /// Types that ggml once had.
 const WITHDRAWN: &[(u32, &str)] = &[

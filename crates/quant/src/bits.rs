@@ -56,3 +56,11 @@ impl Half {
         block[self.0..self.0 + 2].copy_from_slice(&f16::from_f32(value).to_le_bytes());
     }
 }
+
+/// The little-endian number in `LEN` bytes from `start`.
+#[inline(always)]
+pub(crate) fn word<const LEN: usize>(block: &[u8], start: usize) -> u32 {
+    let mut bytes = [0; 4];
+    bytes[..LEN].copy_from_slice(&block[start..start + LEN]);
+    u32::from_le_bytes(bytes)
+}

@@ -20,6 +20,7 @@
 #![forbid(unsafe_code)]
 
 mod bits;
+pub mod codebooks;
 mod formats;
 mod search;
 

@@ -34,7 +34,7 @@ pub(super) const F16: Codec = Codec {
 };
 
 #[inline(always)]
-fn map<A: Copy, B>(from: &[A], to: &mut [B], convert: impl Fn(A) -> B) {
+pub(super) fn map<A: Copy, B>(from: &[A], to: &mut [B], convert: impl Fn(A) -> B) {
     for (to, &from) in to.iter_mut().zip(from) {
         *to = convert(from);
     }

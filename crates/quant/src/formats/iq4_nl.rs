@@ -33,7 +33,7 @@ fn write(fit: &scaled::Block, block: &mut [u8; 18]) {
     CODES.write(block, &fit.codes);
 }
 
-struct Table;
+pub(super) struct Table;
 
 /// The nearest level and its code, for each interval of a half from -128. Levels are whole numbers, so the midpoints
 /// between them fall on the intervals' ends.

@@ -3,8 +3,21 @@
 //! Decoders round after every `f32` operation, in the order that each file's formula gives. That order is part of the
 //! format: it is what makes the results equal to other readers' bit for bit.
 
+mod f8_e4m3;
 mod float;
+mod iq1_m;
+mod iq1_s;
+mod iq2_s;
+mod iq2_xs;
+mod iq2_xxs;
+mod iq3_s;
+mod iq3_xxs;
 pub(crate) mod iq4_nl;
+mod iq4_xs;
+mod mxfp4;
+mod nvfp4;
+mod q1_0;
+mod q2_0;
 mod q2_k;
 mod q3_k;
 mod q4_0;
@@ -15,6 +28,9 @@ mod q5_1;
 mod q5_k;
 mod q6_k;
 mod q8_0;
+mod signed;
+mod tq1_0;
+mod tq2_0;
 
 use crate::search::Target;
 use std::ops::Range;
@@ -51,6 +67,21 @@ pub(crate) fn codec(dtype: DType) -> Result<Codec> {
         DType::Q5_K => blocks!(q5_k),
         DType::Q6_K => blocks!(q6_k),
         DType::IQ4_NL => blocks!(iq4_nl),
+        DType::IQ4_XS => blocks!(iq4_xs),
+        DType::IQ3_S => blocks!(iq3_s),
+        DType::IQ3_XXS => blocks!(iq3_xxs),
+        DType::IQ2_S => blocks!(iq2_s),
+        DType::IQ2_XS => blocks!(iq2_xs),
+        DType::IQ2_XXS => blocks!(iq2_xxs),
+        DType::IQ1_M => blocks!(iq1_m),
+        DType::IQ1_S => blocks!(iq1_s),
+        DType::TQ1_0 => blocks!(tq1_0),
+        DType::TQ2_0 => blocks!(tq2_0),
+        DType::Q1_0 => blocks!(q1_0),
+        DType::Q2_0 => blocks!(q2_0),
+        DType::MXFP4 => blocks!(mxfp4),
+        DType::NVFP4 => blocks!(nvfp4),
+        DType::F8_E4M3 => f8_e4m3::CODEC,
         _ => return Err(Error::unsupported(format!("{dtype} is neither a float nor a quantized type"))),
     })
 }

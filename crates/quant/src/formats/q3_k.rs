@@ -28,7 +28,7 @@ pub(super) fn decode(block: &[u8; 110], values: &mut [f32; 256]) {
 }
 
 pub(super) fn encode(target: &Target<256>, block: &mut [u8; 110]) {
-    let fit = scaled::super_block::<Integers<-4, 3>, Integers<-32, 31>>(target);
+    let fit = scaled::super_block::<Integers<-4, 3>, Integers<-32, 31>, 16>(target);
     HIGH.write(block, &fit.codes);
     LOW.write(block, &fit.codes);
     SCALES_LOW.write(block, &fit.scales);

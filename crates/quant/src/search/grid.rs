@@ -1,6 +1,6 @@
 //! The levels that a format's codes stand for.
 
-/// Levels in rising order. A level's code is its place among them.
+/// Levels, each with a code.
 pub(crate) trait Grid {
     /// The lowest level.
     const LOW: f32;
@@ -16,7 +16,7 @@ pub(crate) trait Grid {
     fn code(position: f32) -> u8;
 }
 
-/// The whole numbers from `LOW` to `HIGH`.
+/// The whole numbers from `LOW` to `HIGH`. A level's code is its place among them.
 pub(crate) struct Integers<const LOW: i32, const HIGH: i32>;
 
 /// Near this number, floats are whole numbers: adding it rounds, and leaves the result in the low bits.

@@ -5,8 +5,12 @@
 //! lanes of a vector while the loop runs over the values: there is no horizontal sum, so the compiler vectorises it
 //! without reordering any addition, and the result is the same on every machine.
 
+pub(crate) mod book;
 pub(crate) mod direct;
 mod grid;
+pub(crate) mod minifloat;
+pub(crate) mod patterned;
+pub(crate) mod quick;
 pub(crate) mod scaled;
 pub(crate) mod shifted;
 
@@ -51,6 +55,12 @@ impl<const N: usize> Target<N> {
             }
         }
         Self { values, weights }
+    }
+
+    /// One of the parts of `LEN` values, as a block of its own.
+    #[inline(always)]
+    pub(crate) fn part<const LEN: usize>(&self, index: usize) -> Target<LEN> {
+        Target { values: self.values.as_chunks().0[index], weights: self.weights.as_chunks().0[index] }
     }
 
     /// One of `count` equal parts.
@@ -117,7 +127,7 @@ impl Group<'_> {
     /// Which of these lines, taken as they are, gives the least error.
     fn best<G: Grid>(self, candidates: &[Line; LANES]) -> usize {
         let [misses] = self.sums::<G, 1>(candidates, |_, miss| [miss * miss]);
-        least(array::from_fn(|lane| match candidates[lane] {
+        least::<LANES>(array::from_fn(|lane| match candidates[lane] {
             Line { scale: 0.0, offset } => self.pairs().map(|(value, weight)| weight * (value - offset).powi(2)).sum(),
             Line { scale, .. } => misses[lane] * scale * scale,
         }))
@@ -136,8 +146,8 @@ impl Group<'_> {
 
 /// The first lane with the least error.
 #[inline(always)]
-fn least(errors: [f32; LANES]) -> usize {
-    (1..LANES).fold(0, |best, lane| if errors[lane] < errors[best] { lane } else { best })
+fn least<const N: usize>(errors: [f32; N]) -> usize {
+    (1..N).fold(0, |best, lane| if errors[lane] < errors[best] { lane } else { best })
 }
 
 /// Zero for zero: with no scale, every value takes the level nearest to zero.

@@ -16,23 +16,23 @@ pub(crate) fn block<G: Grid>(target: &Target<32>) -> Block {
     block
 }
 
-/// 16 groups of 16 values. A group's scale is `d` times a level of a second grid, whose code is in `scales`.
-pub(crate) struct SuperBlock {
+/// 256 values in groups. A group's scale is `d` times a level of a second grid, whose code is in `scales`.
+pub(crate) struct SuperBlock<const GROUPS: usize> {
     pub(crate) d: f32,
-    pub(crate) scales: [u8; 16],
+    pub(crate) scales: [u8; GROUPS],
     pub(crate) codes: [u8; 256],
 }
 
-pub(crate) fn super_block<G: Grid, Scales: Grid>(target: &Target<256>) -> SuperBlock {
-    let wanted: [f32; 16] = array::from_fn(|index| free_scale::<G>(target.group(index, 16)));
-    let mut block = SuperBlock { d: storable_scale(peak(&wanted) / Scales::LOW), scales: [0; 16], codes: [0; 256] };
-    for (index, codes) in block.codes.chunks_exact_mut(16).enumerate() {
+pub(crate) fn super_block<G: Grid, Scales: Grid, const GROUPS: usize>(target: &Target<256>) -> SuperBlock<GROUPS> {
+    let wanted: [f32; GROUPS] = array::from_fn(|index| free_scale::<G>(target.group(index, GROUPS)));
+    let mut block = SuperBlock { d: storable_scale(peak(&wanted) / Scales::LOW), scales: [0; GROUPS], codes: [0; 256] };
+    for (index, codes) in block.codes.chunks_exact_mut(256 / GROUPS).enumerate() {
         // Rounding a scale moves every level, so the nearest scale is often not the best. Try those around it, and
         // their negatives, which mirror the grid.
         let centre = Scales::nearest(wanted[index] * reciprocal(block.d));
         let levels = AROUND.map(|(sign, step)| Scales::nearest(sign * (centre + step)));
         let candidates = levels.map(|level| through_zero(block.d * level));
-        let group = target.group(index, 16);
+        let group = target.group(index, GROUPS);
         let best = group.best::<G>(&candidates);
         block.scales[index] = Scales::code(levels[best]);
         group.write_codes::<G>(candidates[best], codes);
@@ -58,7 +58,7 @@ fn free_scale<G: Grid>(group: Group<'_>) -> f32 {
         group.sums::<G, 3>(&candidates, |level, miss| [level * level, level * miss, miss * miss]);
     // Least squares: stretching a candidate by this much removes the part of the misses that follows the levels.
     let stretch: [f32; LANES] = array::from_fn(|lane| level_miss[lane] / level_level[lane]);
-    let best = least(array::from_fn(|lane| {
+    let best = least::<LANES>(array::from_fn(|lane| {
         (miss_miss[lane] - stretch[lane] * level_miss[lane]) * candidates[lane].scale * candidates[lane].scale
     }));
     candidates[best].scale * (1.0 + stretch[best])
