@@ -14,6 +14,7 @@
 
 mod encode;
 mod folder;
+mod importance;
 mod json;
 mod mix;
 mod vocabulary;
@@ -21,7 +22,9 @@ mod vocabulary;
 pub use folder::check_family;
 pub use mix::Mix;
 
-use std::{num::NonZeroUsize, path::Path, thread};
+use importance::Importance;
+use std::path::{Path, PathBuf};
+use std::{num::NonZeroUsize, thread};
 use tensorite_base::{DType, Result, Source, TensorType};
 use tensorite_gguf::{Gguf, Metadata, Writer};
 
@@ -31,6 +34,9 @@ use tensorite_gguf::{Gguf, Metadata, Writer};
 pub struct Options {
     /// The types of the weights. `q8_0` by default.
     pub mix: Mix,
+    /// An importance matrix as llama-imatrix saves it, in GGUF or the older `.dat` form. It tells the quantizers which
+    /// columns matter most.
+    pub imatrix: Option<PathBuf>,
     /// How many threads encode. By default, as many as affinity and quotas allow. The output does not depend on it.
     pub threads: Option<NonZeroUsize>,
 }
@@ -49,12 +55,17 @@ pub fn convert(input: &Path, output: &Path, options: &Options, progress: &dyn Fn
     let Model { mut metadata, weights } = model.map_err(|error| error.context(input.display()))?;
     metadata.insert("general.quantization_version", QUANTIZATION_VERSION);
     metadata.insert("general.file_type", options.mix.file_type());
+    let importance = options.imatrix.as_deref().map(Importance::open).transpose()?;
+    if let Some(importance) = &importance {
+        importance.check(&weights)?;
+        importance.describe(&mut metadata);
+    }
 
-    let dtypes = options.mix.choose(&metadata, &weights);
+    let dtypes = options.mix.choose(&metadata, &weights, importance.is_some());
     let table = weights.iter().zip(&dtypes).map(|(weight, &dtype)| (&weight.name, TensorType { dtype, ..weight.ty }));
     let mut writer = Writer::create(output, &metadata, table)?;
     let threads = options.threads.or_else(|| thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
-    encode::write_all(&weights, &dtypes, threads, &mut writer, progress)?;
+    encode::write_all(&weights, &dtypes, importance.as_ref(), threads, &mut writer, progress)?;
     writer.finish()
 }
 

@@ -30,7 +30,7 @@ impl<'a> Tensor<'a> {
         Ok(TensorType { dtype: types::dtype(self.entry.type_id, self.name())?, shape: self.entry.shape })
     }
 
-    /// The name of the type, whatever it is: `q4_k`, `iq2_xxs`, `unknown(99)`.
+    /// The name of the type, whatever it is: `q4_k`, `q8_1`, `unknown(99)`.
     pub fn type_name(&self) -> Cow<'static, str> {
         types::name(self.entry.type_id)
     }

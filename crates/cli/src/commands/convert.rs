@@ -18,6 +18,12 @@ pub(crate) struct Args {
     output: PathBuf,
     #[arg(long = "type", value_name = "TYPE", help = type_help())]
     mix: Mix,
+    /// An importance matrix from llama-imatrix, which tells the quantizers which columns matter most
+    #[arg(long, value_name = "FILE")]
+    imatrix: Option<PathBuf>,
+    /// Give every matrix the named type, and none a wider one
+    #[arg(long)]
+    pure: bool,
     /// How many threads quantize [default: as many as this process may use]
     #[arg(short, long, value_name = "N")]
     threads: Option<NonZeroUsize>,
@@ -30,15 +36,23 @@ fn type_help() -> String {
 
 pub(crate) fn run(args: Args) -> Result<()> {
     let (input, output) = (args.model.original()?, &args.output);
-    let same = output.canonicalize().is_ok_and(|output| input.canonicalize().is_ok_and(|input| input == output));
-    ensure!(!same, "{} is the model itself, which converting would destroy; name another file", output.display());
+    for (input, what) in [(Some(&input), "model"), (args.imatrix.as_ref(), "importance matrix")] {
+        let same = input
+            .and_then(|input| input.canonicalize().ok())
+            .is_some_and(|input| output.canonicalize().is_ok_and(|output| input == output));
+        ensure!(!same, "{} is the {what} itself, which converting would destroy; name another file", output.display());
+    }
 
     let mut options = Options::default();
-    (options.mix, options.threads) = (args.mix, args.threads);
+    options.mix = if args.pure { args.mix.pure() } else { args.mix };
+    (options.imatrix, options.threads) = (args.imatrix, args.threads);
     // Made at the first progress, so that a model that is refused prints its error and nothing else.
     let bar = std::cell::LazyCell::new(|| Bar::bytes(format_args!("Converting to {}", args.mix)));
     convert(&input, output, &options, &|done, total| bar.set(done, total))?;
     drop(bar);
     note(format_args!("Wrote {} ({})", output.display(), HumanBytes(fs::metadata(output)?.len())));
+    if options.imatrix.is_none() && args.mix.needs_importance() {
+        note(format_args!("A {} model is far better with an importance matrix: see --imatrix", args.mix));
+    }
     Ok(())
 }

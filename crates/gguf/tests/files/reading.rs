@@ -58,12 +58,12 @@ fn odd_shapes_and_long_names_stay_intact() {
 
 #[test]
 fn types_that_cannot_run_are_listed_and_named() {
-    let raw = Raw::new().tensor("grid", &[256], 16, &[7; 66]).tensor("old", &[32], 31, &[0; 18]);
+    let raw = Raw::new().tensor("bytes", &[66], 24, &[7; 66]).tensor("old", &[32], 31, &[0; 18]);
     let gguf = open(&raw.tensor("new", &[5], 999, &[0; 5]).bytes()).unwrap();
     let listed: Vec<_> = gguf.tensors().map(|tensor| (tensor.type_name(), tensor.size())).collect();
-    assert_eq!(listed, [("iq2_xxs".into(), Some(66)), ("q4_0_4_4".into(), None), ("unknown(999)".into(), None)]);
-    assert_eq!(gguf.tensor("grid").unwrap().bytes().unwrap(), [7; 66]);
-    assert_fails(gguf.tensor("grid").unwrap().ty(), r#""grid" has type iq2_xxs"#);
+    assert_eq!(listed, [("i8".into(), Some(66)), ("q4_0_4_4".into(), None), ("unknown(999)".into(), None)]);
+    assert_eq!(gguf.tensor("bytes").unwrap().bytes().unwrap(), [7; 66]);
+    assert_fails(gguf.tensor("bytes").unwrap().ty(), r#""bytes" has type i8"#);
     assert_fails(gguf.tensor("old").unwrap().ty(), r#""old" has type q4_0_4_4, which ggml has withdrawn"#);
     assert_fails(gguf.tensor("new").unwrap().bytes(), r#""new" has type unknown(999)"#);
 }
