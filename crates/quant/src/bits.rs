@@ -4,6 +4,7 @@
 //! consecutive codes, the next field to the next `RUN` codes, and so on: a shift and a mask unpack a whole vector.
 //! With `BITS` 4 and `RUN` 16, byte `i` holds code `i` in its low half and code `16 + i` in its high half.
 
+use crate::search::minifloat::F16;
 use half::f16;
 use std::ops::Range;
 
@@ -32,6 +33,14 @@ impl<const BITS: usize, const RUN: usize> Plane<BITS, RUN> {
     /// Stores this plane's bits of `codes` in a block that began as zeros.
     #[inline(always)]
     pub(crate) fn write(self, block: &mut [u8], codes: &[u8]) {
+        if RUN == 1 && BITS == 1 {
+            for (byte, codes) in block[self.bytes].iter_mut().zip(codes.as_chunks().0) {
+                // The product gathers a bit of each byte in its top byte.
+                let bits = u64::from_le_bytes(*codes) >> self.shift & 0x0101_0101_0101_0101;
+                *byte = (bits.wrapping_mul(0x0102_0408_1020_4080) >> 56) as u8;
+            }
+            return;
+        }
         for (run, codes) in block[self.bytes].chunks_exact_mut(RUN).zip(codes.chunks_exact(RUN * 8 / BITS)) {
             for (field, codes) in codes.chunks_exact(RUN).enumerate() {
                 for (byte, code) in run.iter_mut().zip(codes) {
@@ -53,7 +62,8 @@ impl Half {
 
     #[inline(always)]
     pub(crate) fn write(self, block: &mut [u8], value: f32) {
-        block[self.0..self.0 + 2].copy_from_slice(&f16::from_f32(value).to_le_bytes());
+        let bits = F16::round(value.abs()).1 | value.to_bits() >> 31 << 15;
+        block[self.0..self.0 + 2].copy_from_slice(&(bits as u16).to_le_bytes());
     }
 }
 

@@ -47,8 +47,8 @@ pub fn quantize(dtype: DType, values: &[f32], bytes: &mut [u8]) -> Result<()> {
     Ok(())
 }
 
-/// Like [`quantize`], for values that are made at run time, such as an attention cache's. Blocks of 32 take their
-/// scale from their extreme values, as in ggml: many times faster than a search, and a little less accurate.
+/// Like [`quantize`], for values that are made at run time, such as an attention cache's. `q4_0`, `q4_1`, `q5_0`,
+/// `q5_1`, `q8_0` and `iq4_nl` take their scale from their extreme values, and so get the codes that ggml would give them.
 pub fn round(dtype: DType, values: &[f32], bytes: &mut [u8]) -> Result<()> {
     check_sizes(dtype, values.len(), bytes.len())?;
     if formats::round(dtype, values, bytes) { Ok(()) } else { quantize(dtype, values, bytes) }
@@ -57,14 +57,16 @@ pub fn round(dtype: DType, values: &[f32], bytes: &mut [u8]) -> Result<()> {
 /// Like [`quantize`], but spends a block's precision where it matters most.
 ///
 /// `values` holds rows as long as `importance`, which says for each column what a squared error there costs: usually
-/// the mean square of the activation that the column multiplies. Only ratios within a block count.
+/// the mean square of the activation that the column multiplies. Only ratios within a block count. As in ggml,
+/// `q8_0`, `q2_0`, `q1_0`, `tq1_0`, `tq2_0` and the floats make no use of it.
 pub fn quantize_with_importance(dtype: DType, values: &[f32], importance: &[f32], bytes: &mut [u8]) -> Result<()> {
     let codec = formats::codec(dtype)?;
     check_sizes(dtype, values.len(), bytes.len())?;
     let (len, columns) = (values.len(), importance.len());
     ensure!(len.is_multiple_of(columns), "{len} values are not whole rows of {columns}, the length of the importance");
+    // `all` would stop early, which keeps the compiler from vectorising it.
     ensure!(
-        importance.iter().all(|cost| cost.is_finite() && *cost >= 0.0),
+        importance.iter().fold(true, |valid, &cost| valid & (cost >= 0.0) & (cost < f32::INFINITY)),
         "importance must be finite and not negative"
     );
     let row_bytes = dtype.row_bytes(columns)?;

@@ -22,6 +22,18 @@ fn quantized_types() -> impl Iterator<Item = DType> {
     DType::ALL.iter().copied().filter(|dtype| dtype.is_quantized())
 }
 
+/// Neither a level nor a group's scale can be zero in these.
+const WITHOUT_ZERO: [DType; 8] = [
+    DType::Q1_0,
+    DType::IQ1_S,
+    DType::IQ1_M,
+    DType::IQ2_XXS,
+    DType::IQ2_XS,
+    DType::IQ2_S,
+    DType::IQ3_XXS,
+    DType::IQ3_S,
+];
+
 fn round_trip(dtype: DType, values: &[f32], importance: Option<&[f32]>) -> Vec<f32> {
     // Dirty and misaligned, as a caller's buffer may be.
     let mut buffer = vec![0xA5; dtype.row_bytes(values.len()).unwrap() + 1];
@@ -39,9 +51,9 @@ fn relative_error<'a>(pairs: impl Iterator<Item = (&'a f32, &'a f32)>) -> f32 {
     f32::sqrt(error / size)
 }
 
-/// The digests are of what the Python package `gguf` 0.19 decodes from the same bytes.
+/// The digests are of what ggml 1.0 decodes from the same bytes.
 #[test]
-fn random_bytes_decode_as_in_the_python_package() {
+fn random_bytes_decode_as_in_ggml() {
     for (dtype, expected) in [
         (DType::F16, 0x7739ced633a6ae02),
         (DType::BF16, 0xe4a9b0e384b818e5),
@@ -56,6 +68,21 @@ fn random_bytes_decode_as_in_the_python_package() {
         (DType::Q5_K, 0xf0497384751da7f1),
         (DType::Q6_K, 0x98c618ffcc449e6d),
         (DType::IQ4_NL, 0x384237ac5261a185),
+        (DType::IQ4_XS, 0x1974254425392125),
+        (DType::IQ3_S, 0xf5e6010733d3a7e5),
+        (DType::IQ3_XXS, 0x354fa35ca148ae9d),
+        (DType::IQ2_S, 0x04790dda24d98c59),
+        (DType::IQ2_XS, 0xf0e48aaeb1716b31),
+        (DType::IQ2_XXS, 0x4f1706481e390cc1),
+        (DType::IQ1_M, 0x8fffe02e4be0cf65),
+        (DType::IQ1_S, 0x019c47224dce9f45),
+        (DType::TQ1_0, 0x2ffeb4a40f4d4125),
+        (DType::TQ2_0, 0x9d15f4d673904025),
+        (DType::Q1_0, 0xd9ed19d7e9cc9f25),
+        (DType::Q2_0, 0x104e6e8d735f97e5),
+        (DType::MXFP4, 0x3d7b62ac4bc72325),
+        (DType::NVFP4, 0x80bee335be772325),
+        (DType::F8_E4M3, 0xdfdd04885b233abb),
     ] {
         let (mut random, mut values) = (Random(1), vec![0.0; 16384]);
         let bytes: Vec<_> = (0..dtype.row_bytes(values.len()).unwrap()).map(|_| random.byte()).collect();
@@ -68,9 +95,9 @@ fn random_bytes_decode_as_in_the_python_package() {
     }
 }
 
-/// The bounds are the errors of ggml 1.0's quantizers on the same values.
+/// The bounds are the errors of ggml 1.0's quantizers on the same values, rounded up.
 #[test]
-fn normal_weights_come_back_closer_than_from_ggml() {
+fn normal_weights_come_back_as_close_as_from_ggml() {
     let values = Random(2).weights(1 << 15, 0.02);
     for (dtype, bound) in [
         (DType::Q8_0, 0.005282),
@@ -79,6 +106,21 @@ fn normal_weights_come_back_closer_than_from_ggml() {
         (DType::Q5_0, 0.04219),
         (DType::Q5_1, 0.03758),
         (DType::IQ4_NL, 0.07562),
+        (DType::IQ4_XS, 0.07612),
+        (DType::IQ3_S, 0.1646),
+        (DType::IQ3_XXS, 0.2132),
+        (DType::IQ2_S, 0.2623),
+        (DType::IQ2_XS, 0.2969),
+        (DType::IQ2_XXS, 0.3421),
+        (DType::IQ1_M, 0.5785),
+        (DType::IQ1_S, 0.4818),
+        (DType::TQ1_0, 0.801),
+        (DType::TQ2_0, 0.801),
+        (DType::Q1_0, 0.5948),
+        (DType::Q2_0, 0.7156),
+        (DType::MXFP4, 0.1138),
+        (DType::NVFP4, 0.1038),
+        (DType::F8_E4M3, 0.03291),
         (DType::Q2_K, 0.2936),
         (DType::Q3_K, 0.1487),
         (DType::Q4_K, 0.07083),
@@ -105,7 +147,9 @@ fn zeros_stay_zeros() {
         for importance in [None, Some(&[0.0; 256][..]), Some(&[1.0; 256])] {
             assert_eq!(round_trip(dtype, &[0.0; 256], importance), [0.0; 256], "{dtype}");
         }
-        // Also beside groups that are not zero, and share their block's scale.
+    }
+    // Also beside groups that are not zero, and share their block's scale.
+    for dtype in quantized_types().filter(|dtype| !WITHOUT_ZERO.contains(dtype)) {
         let mut values = Random(3).weights(256, 1.0);
         values[64..96].fill(0.0);
         assert_eq!(round_trip(dtype, &values, None)[64..96], [0.0; 32], "{dtype}");

@@ -29,7 +29,7 @@ pub(super) fn decode(block: &[u8; 136], values: &mut [f32; 256]) {
 }
 
 pub(super) fn encode(target: &Target<256>, block: &mut [u8; 136]) {
-    let fit = scaled::super_block::<Table, Integers<-32, 31>, 8>(target);
+    let fit = scaled::super_block::<Table, Integers<-32, 31>, 8, 8>(target);
     D.write(block, fit.d);
     SCALES_HIGH.write(block, &fit.scales);
     SCALES_LOW.write(block, &fit.scales);

@@ -32,7 +32,7 @@ mod signed;
 mod tq1_0;
 mod tq2_0;
 
-use crate::search::Target;
+use crate::search::{Target, tame};
 use std::ops::Range;
 use tensorite_base::{DType, Error, Result};
 
@@ -44,25 +44,35 @@ pub(crate) struct Codec {
 }
 
 pub(crate) fn codec(dtype: DType) -> Result<Codec> {
+    // Whether a format searches always, only when it is given importance, or never.
     macro_rules! blocks {
         ($format:ident) => {
-            Codec {
-                decode: |bytes, values| decode_blocks(bytes, values, $format::decode),
-                encode: |values, importance, bytes| encode_blocks(values, importance, bytes, $format::encode),
-            }
+            blocks!($format, |values, importance, bytes| search_blocks(values, importance, bytes, $format::encode))
+        };
+        ($format:ident: searched for importance) => {
+            blocks!($format, |values, importance, bytes| match importance {
+                Some(_) => search_blocks(values, importance, bytes, $format::encode),
+                None => quick_blocks(values, bytes, $format::encode_quickly),
+            })
+        };
+        ($format:ident: quick) => {
+            blocks!($format, |values, _, bytes| quick_blocks(values, bytes, $format::encode_quickly))
+        };
+        ($format:ident, $encode:expr) => {
+            Codec { decode: |bytes, values| decode_blocks(bytes, values, $format::decode), encode: $encode }
         };
     }
     Ok(match dtype {
         DType::F32 => float::F32,
         DType::F16 => float::F16,
         DType::BF16 => float::BF16,
-        DType::Q4_0 => blocks!(q4_0),
-        DType::Q4_1 => blocks!(q4_1),
-        DType::Q5_0 => blocks!(q5_0),
-        DType::Q5_1 => blocks!(q5_1),
-        DType::Q8_0 => blocks!(q8_0),
+        DType::Q4_0 => blocks!(q4_0: searched for importance),
+        DType::Q4_1 => blocks!(q4_1: searched for importance),
+        DType::Q5_0 => blocks!(q5_0: searched for importance),
+        DType::Q5_1 => blocks!(q5_1: searched for importance),
+        DType::Q8_0 => blocks!(q8_0: quick),
         DType::Q2_K => blocks!(q2_k),
-        DType::Q3_K => blocks!(q3_k),
+        DType::Q3_K => blocks!(q3_k: searched for importance),
         DType::Q4_K => blocks!(q4_k),
         DType::Q5_K => blocks!(q5_k),
         DType::Q6_K => blocks!(q6_k),
@@ -75,10 +85,10 @@ pub(crate) fn codec(dtype: DType) -> Result<Codec> {
         DType::IQ2_XXS => blocks!(iq2_xxs),
         DType::IQ1_M => blocks!(iq1_m),
         DType::IQ1_S => blocks!(iq1_s),
-        DType::TQ1_0 => blocks!(tq1_0),
-        DType::TQ2_0 => blocks!(tq2_0),
-        DType::Q1_0 => blocks!(q1_0),
-        DType::Q2_0 => blocks!(q2_0),
+        DType::TQ1_0 => blocks!(tq1_0: quick),
+        DType::TQ2_0 => blocks!(tq2_0: quick),
+        DType::Q1_0 => blocks!(q1_0: quick),
+        DType::Q2_0 => blocks!(q2_0: quick),
         DType::MXFP4 => blocks!(mxfp4),
         DType::NVFP4 => blocks!(nvfp4),
         DType::F8_E4M3 => f8_e4m3::CODEC,
@@ -114,7 +124,18 @@ fn decode_blocks<const BYTES: usize, const N: usize>(
     }
 }
 
-fn encode_blocks<const BYTES: usize, const N: usize>(
+fn quick_blocks<const BYTES: usize, const N: usize>(
+    values: &[f32],
+    bytes: &mut [u8],
+    encode: impl Fn(&[f32; N], &mut [u8; BYTES]),
+) {
+    for (values, block) in values.as_chunks().0.iter().zip(bytes.as_chunks_mut().0) {
+        *block = [0; BYTES];
+        encode(&tame(values), block);
+    }
+}
+
+fn search_blocks<const BYTES: usize, const N: usize>(
     values: &[f32],
     importance: Option<&[f32]>,
     bytes: &mut [u8],

@@ -8,7 +8,7 @@
 use super::expand;
 use crate::bits::Plane;
 use crate::codebooks::FP4_VALUES;
-use crate::search::{Target, minifloat::Fp4, quick};
+use crate::search::{Target, minifloat::Fp4, scaled};
 
 const CODES: Plane<4, 16> = Plane { bytes: 1..17, shift: 0 };
 
@@ -20,7 +20,7 @@ pub(super) fn decode(block: &[u8; 17], values: &mut [f32; 32]) {
 pub(super) fn encode(target: &Target<32>, block: &mut [u8; 17]) {
     // The powers of two on either side of the scale that would put the peak on the last level.
     let candidates = |peak: f32| [1, 2].map(|up| ((peak / 12.0).to_bits() >> 23) as u8 + up);
-    let (exponent, codes) = quick::among::<Fp4, 32, 2>(target, candidates, scale);
+    let (exponent, codes) = scaled::among::<Fp4, 32, 2>(target, candidates, scale);
     block[0] = exponent;
     CODES.write(block, &codes);
 }

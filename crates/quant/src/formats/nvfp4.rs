@@ -9,7 +9,7 @@ use super::expand;
 use crate::bits::Plane;
 use crate::codebooks::FP4_VALUES;
 use crate::search::minifloat::{E4M3, Fp4};
-use crate::search::{Target, quick};
+use crate::search::{Target, scaled};
 
 const CODES: Plane<4, 8> = Plane { bytes: 4..36, shift: 0 };
 
@@ -28,7 +28,7 @@ pub(super) fn encode(target: &Target<64>, block: &mut [u8; 36]) {
     };
     let mut codes = [[0; 16]; 4];
     for (group, codes) in codes.iter_mut().enumerate() {
-        (block[group], *codes) = quick::among::<Fp4, 16, 4>(&target.part(group), candidates, scale);
+        (block[group], *codes) = scaled::among::<Fp4, 16, 4>(&target.part(group), candidates, scale);
     }
     CODES.write(block, codes.as_flattened());
 }

@@ -7,7 +7,7 @@
 
 use super::expand;
 use crate::bits::{Half, Plane};
-use crate::search::{Target, quick};
+use crate::search::quick;
 
 const D: Half = Half(0);
 const CODES: Plane<1, 1> = Plane { bytes: 2..18, shift: 0 };
@@ -17,8 +17,8 @@ pub(super) fn decode(block: &[u8; 18], values: &mut [f32; 128]) {
     expand(&CODES.read(block, [0; 128]), values, |code| if code == 1 { d } else { -d });
 }
 
-pub(super) fn encode(target: &Target<128>, block: &mut [u8; 18]) {
-    let fit = quick::binary(target);
+pub(super) fn encode_quickly(values: &[f32; 128], block: &mut [u8; 18]) {
+    let fit = quick::binary(values);
     D.write(block, fit.d);
     CODES.write(block, &fit.codes);
 }

@@ -10,7 +10,10 @@
 
 use super::{expand, groups};
 use crate::bits::{Half, Plane};
-use crate::search::{Integers, Target, scaled};
+use crate::search::{Integers, Target, quick, scaled};
+
+type Levels = Integers<-4, 3>;
+type Scales = Integers<-32, 31>;
 
 const HIGH: Plane<1, 32> = Plane { bytes: 0..32, shift: 2 };
 const LOW: Plane<2, 32> = Plane { bytes: 32..96, shift: 0 };
@@ -28,7 +31,14 @@ pub(super) fn decode(block: &[u8; 110], values: &mut [f32; 256]) {
 }
 
 pub(super) fn encode(target: &Target<256>, block: &mut [u8; 110]) {
-    let fit = scaled::super_block::<Integers<-4, 3>, Integers<-32, 31>, 16>(target);
+    write(&scaled::super_block::<Levels, Scales, 16, 16>(target), block);
+}
+
+pub(super) fn encode_quickly(values: &[f32; 256], block: &mut [u8; 110]) {
+    write(&quick::super_block::<Levels, Scales>(values, &[-4.2, -3.6, 3.1]), block);
+}
+
+fn write(fit: &scaled::SuperBlock<16>, block: &mut [u8; 110]) {
     HIGH.write(block, &fit.codes);
     LOW.write(block, &fit.codes);
     SCALES_LOW.write(block, &fit.scales);

@@ -8,7 +8,7 @@
 
 use super::expand;
 use crate::bits::{Half, Plane};
-use crate::search::{Integers, Target, direct, shifted};
+use crate::search::{Integers, Target, direct, quick, shifted};
 
 type Levels = Integers<0, 15>;
 
@@ -25,10 +25,15 @@ pub(super) fn encode(target: &Target<32>, block: &mut [u8; 20]) {
     write(&shifted::block::<Levels>(target), block);
 }
 
+pub(super) fn encode_quickly(values: &[f32; 32], block: &mut [u8; 20]) {
+    write(&quick::shifted::<Levels>(values), block);
+}
+
 pub(super) fn round(values: &[f32; 32], block: &mut [u8; 20]) {
     write(&direct::spanning::<Levels>(values), block);
 }
 
+#[inline(always)]
 fn write(fit: &shifted::Block, block: &mut [u8; 20]) {
     D.write(block, fit.d);
     M.write(block, fit.m);

@@ -8,7 +8,7 @@
 
 use super::expand;
 use crate::bits::{Half, Plane};
-use crate::search::{Integers, Target, direct, scaled};
+use crate::search::{Integers, Target, direct, quick, scaled};
 
 type Levels = Integers<-16, 15>;
 
@@ -25,10 +25,15 @@ pub(super) fn encode(target: &Target<32>, block: &mut [u8; 22]) {
     write(&scaled::block::<Levels>(target), block);
 }
 
+pub(super) fn encode_quickly(values: &[f32; 32], block: &mut [u8; 22]) {
+    write(&quick::scaled::<Levels>(values), block);
+}
+
 pub(super) fn round(values: &[f32; 32], block: &mut [u8; 22]) {
     write(&direct::lopsided::<Levels>(values), block);
 }
 
+#[inline(always)]
 fn write(fit: &scaled::Block, block: &mut [u8; 22]) {
     D.write(block, fit.d);
     HIGH.write(block, &fit.codes);

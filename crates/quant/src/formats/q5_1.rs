@@ -9,7 +9,7 @@
 
 use super::expand;
 use crate::bits::{Half, Plane};
-use crate::search::{Integers, Target, direct, shifted};
+use crate::search::{Integers, Target, direct, quick, shifted};
 
 type Levels = Integers<0, 31>;
 
@@ -27,10 +27,15 @@ pub(super) fn encode(target: &Target<32>, block: &mut [u8; 24]) {
     write(&shifted::block::<Levels>(target), block);
 }
 
+pub(super) fn encode_quickly(values: &[f32; 32], block: &mut [u8; 24]) {
+    write(&quick::shifted::<Levels>(values), block);
+}
+
 pub(super) fn round(values: &[f32; 32], block: &mut [u8; 24]) {
     write(&direct::spanning::<Levels>(values), block);
 }
 
+#[inline(always)]
 fn write(fit: &shifted::Block, block: &mut [u8; 24]) {
     D.write(block, fit.d);
     M.write(block, fit.m);

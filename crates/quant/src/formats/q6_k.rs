@@ -25,7 +25,7 @@ pub(super) fn decode(block: &[u8; 210], values: &mut [f32; 256]) {
 }
 
 pub(super) fn encode(target: &Target<256>, block: &mut [u8; 210]) {
-    let fit = scaled::super_block::<Integers<-32, 31>, Integers<-128, 127>, 16>(target);
+    let fit = scaled::super_block::<Integers<-32, 31>, Integers<-128, 127>, 16, 16>(target);
     LOW.write(block, &fit.codes);
     HIGH.write(block, &fit.codes);
     block[SCALES..][..16].copy_from_slice(&fit.scales.map(|code| code.wrapping_sub(128)));

@@ -7,7 +7,7 @@
 
 use super::expand;
 use crate::bits::Half;
-use crate::search::{Integers, Target, direct, scaled};
+use crate::search::{Integers, direct, quick, scaled};
 
 /// Never -128, which a kernel that moves signs between its operands cannot negate.
 type Levels = Integers<-127, 127>;
@@ -19,14 +19,15 @@ pub(super) fn decode(block: &[u8; 34], values: &mut [f32; 32]) {
     expand(&block[2..], values, |code| d * f32::from(code.cast_signed()));
 }
 
-pub(super) fn encode(target: &Target<32>, block: &mut [u8; 34]) {
-    write(&scaled::block::<Levels>(target), block);
+pub(super) fn encode_quickly(values: &[f32; 32], block: &mut [u8; 34]) {
+    write(&quick::scaled::<Levels>(values), block);
 }
 
 pub(super) fn round(values: &[f32; 32], block: &mut [u8; 34]) {
     write(&direct::symmetric::<Levels>(values), block);
 }
 
+#[inline(always)]
 fn write(fit: &scaled::Block, block: &mut [u8; 34]) {
     D.write(block, fit.d);
     block[2..].copy_from_slice(&fit.codes.map(|code| code.wrapping_sub(127)));

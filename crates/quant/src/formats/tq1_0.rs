@@ -9,7 +9,7 @@
 //! | 52..54 | `d`, an `f16` |
 
 use crate::bits::Half;
-use crate::search::{Target, quick};
+use crate::search::quick;
 use std::ops::Range;
 
 /// Each run's bytes, and the codes that they hold.
@@ -27,8 +27,8 @@ pub(super) fn decode(block: &[u8; 54], values: &mut [f32; 256]) {
     }
 }
 
-pub(super) fn encode(target: &Target<256>, block: &mut [u8; 54]) {
-    let fit = quick::ternary(target);
+pub(super) fn encode_quickly(values: &[f32; 256], block: &mut [u8; 54]) {
+    let fit = quick::ternary(values);
     for (bytes, span) in RUNS {
         for (codes, worth) in fit.codes[span].chunks_exact(bytes.len()).zip([81, 27, 9, 3, 1]) {
             block[bytes.clone()].iter_mut().zip(codes).for_each(|(byte, code)| *byte += code * worth);

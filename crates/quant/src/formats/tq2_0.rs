@@ -7,7 +7,7 @@
 
 use super::expand;
 use crate::bits::{Half, Plane};
-use crate::search::{Target, quick};
+use crate::search::quick;
 
 const D: Half = Half(64);
 const CODES: Plane<2, 32> = Plane { bytes: 0..64, shift: 0 };
@@ -17,8 +17,8 @@ pub(super) fn decode(block: &[u8; 66], values: &mut [f32; 256]) {
     expand(&CODES.read(block, [0; 256]), values, |code| d * (f32::from(code) - 1.0));
 }
 
-pub(super) fn encode(target: &Target<256>, block: &mut [u8; 66]) {
-    let fit = quick::ternary(target);
+pub(super) fn encode_quickly(values: &[f32; 256], block: &mut [u8; 66]) {
+    let fit = quick::ternary(values);
     D.write(block, fit.d);
     CODES.write(block, &fit.codes);
 }

@@ -2,14 +2,18 @@
 //!
 //! An entry's error is that of its lower half plus that of its upper half, and a half has at most 81 forms. So the errors
 //! of all forms are tabulated first. Entries with the same upper half lie in a run, and each then costs one vector minimum.
+//! Most runs are skipped: their upper half alone is worse than an entry that is already known.
 
-use super::{Group, Line, PASS};
+use super::{Group, Line};
 use std::array;
 
 /// The most forms that half an entry has: four elements of three levels.
 const FORMS: usize = 81;
 
-type Lanes = [f32; PASS];
+/// How many scales a search tries: one vector of the narrowest kind.
+pub(super) const SCALES: usize = 4;
+
+pub(super) type Lanes = [f32; SCALES];
 
 /// `LEN` entries of `WIDTH` elements, each of which is one of `LEVELS` levels.
 pub(crate) struct Book<const LEVELS: usize, const WIDTH: usize, const LEN: usize> {
@@ -69,75 +73,104 @@ impl<const LEVELS: usize, const WIDTH: usize, const LEN: usize> Book<LEVELS, WID
         book
     }
 
-    /// For each line, the least error of `WIDTH` values, and the run whose entry gives it.
+    /// For each line, the least error of `WIDTH` values, and the run whose entry gives it. Fills `lower` on the way.
     #[inline(always)]
-    pub(super) fn search(&self, piece: Group<'_>, lines: &[Line; PASS], scratch: &mut Scratch) -> (Lanes, [u32; PASS]) {
-        let Scratch { lower, upper } = scratch;
-        self.tabulate(piece, 0, lines, lower);
-        self.tabulate(piece, WIDTH / 2, lines, upper);
-        let (mut errors, mut runs) = ([f32::INFINITY; PASS], [0; PASS]);
-        for (run, upper) in (0..).zip(&upper[..Self::FORMS]) {
-            let mut least = [f32::INFINITY; PASS];
-            for &form in &self.lower[self.run(run)] {
-                let error = &lower[usize::from(form)];
-                least = array::from_fn(|lane| if least[lane] < error[lane] { least[lane] } else { error[lane] });
-            }
-            for lane in 0..PASS {
-                let error = least[lane] + upper[lane];
-                runs[lane] = if error < errors[lane] { run } else { runs[lane] };
-                errors[lane] = if error < errors[lane] { error } else { errors[lane] };
-            }
+    pub(super) fn search(
+        &self,
+        piece: Group<'_>,
+        lines: &[Line; SCALES],
+        lower: &mut Table,
+        upper: &mut Table,
+    ) -> Found {
+        let (floor, _) = self.tabulate(piece, 0, lines, lower);
+        let (_, likely) = self.tabulate(piece, WIDTH / 2, lines, upper);
+        let mut found = Found { errors: [f32::INFINITY; SCALES], runs: [0; SCALES] };
+        self.improve(&mut found, likely, lower, upper);
+
+        // Listed without a branch, which could not be predicted.
+        let room: Lanes = array::from_fn(|lane| found.errors[lane] - floor[lane]);
+        let (mut hopeful, mut count) = ([0; 128], 0);
+        for (run, upper) in (0..).zip(&upper.0[..Self::FORMS]) {
+            hopeful[count % 128] = run;
+            count += usize::from((0..SCALES).fold(false, |any, lane| any | (upper[lane] < room[lane])));
         }
-        (errors, runs)
-    }
-
-    /// The nearest entry of a run.
-    pub(super) fn nearest(&self, piece: Group<'_>, line: Line, run: u32) -> usize {
-        let mut best = (f32::INFINITY, 0);
-        for index in self.run(run) {
-            let misses = piece.pairs().zip(&self.entries[index][..WIDTH / 2]).map(|((value, weight), &level)| {
-                weight * (value - line.offset - line.scale * f32::from(level)).powi(2)
-            });
-            let error = misses.sum();
-            best = if error < best.0 { (error, index) } else { best };
+        for &run in &hopeful[..count] {
+            self.improve(&mut found, run, lower, upper);
         }
-        best.1
+        found
     }
 
     #[inline(always)]
-    fn run(&self, run: u32) -> std::ops::Range<usize> {
-        self.runs[run as usize].into()..self.runs[run as usize + 1].into()
+    fn improve(&self, found: &mut Found, run: u8, lower: &Table, upper: &Table) {
+        let mut least = [f32::INFINITY; SCALES];
+        for &form in &self.lower[self.run(run.into())] {
+            least = min(least, lower.0[usize::from(form)]);
+        }
+        let errors: Lanes = array::from_fn(|lane| least[lane] + upper.0[usize::from(run)][lane]);
+        found.runs =
+            array::from_fn(|lane| if errors[lane] < found.errors[lane] { run.into() } else { found.runs[lane] });
+        found.errors = min(errors, found.errors);
     }
 
-    /// The error of each form, for the half that begins at `start`.
+    /// The entry behind one lane of a search.
     #[inline(always)]
-    fn tabulate(&self, piece: Group<'_>, start: usize, lines: &[Line; PASS], table: &mut [Lanes; 256]) {
-        table[0] = [0.0; PASS];
-        let mut known = 1;
+    pub(super) fn entry(&self, found: &Found, lower: &Table, lane: usize) -> usize {
+        // Errors are not negative, so their bits have their order.
+        let key =
+            |index: usize| u64::from(lower.0[usize::from(self.lower[index])][lane].to_bits()) << 32 | index as u64;
+        self.run(found.runs[lane] as usize).map(key).min().unwrap_or(0) as u32 as usize
+    }
+
+    #[inline(always)]
+    fn run(&self, run: usize) -> std::ops::Range<usize> {
+        self.runs[run].into()..self.runs[run + 1].into()
+    }
+
+    /// Finds each form's error, for the half that begins at `start`. Returns the least, and a middle lane's best form.
+    #[inline(always)]
+    fn tabulate(&self, piece: Group<'_>, start: usize, lines: &[Line; SCALES], table: &mut Table) -> (Lanes, u8) {
+        table.0[0] = [0.0; SCALES];
+        let (mut known, mut floor, mut likely) = (1, [0.0; SCALES], 0);
         for element in start..start + WIDTH / 2 {
             let (value, weight) = (piece.values[element], piece.weights[element]);
-            // Downwards, because the first level's forms replace those that all are made from.
-            for (digit, level) in self.levels.iter().enumerate().rev() {
-                let error: Lanes =
-                    array::from_fn(|lane| weight * (value - lines[lane].offset - lines[lane].scale * level).powi(2));
-                for form in 0..known {
-                    table[digit * known + form] = array::from_fn(|lane| table[form][lane] + error[lane]);
+            let errors: [Lanes; LEVELS] = array::from_fn(|digit| {
+                array::from_fn(|lane| {
+                    weight * (value - lines[lane].offset - lines[lane].scale * self.levels[digit]).powi(2)
+                })
+            });
+            for form in 0..known {
+                let before = table.0[form];
+                for (digit, error) in errors.iter().enumerate() {
+                    table.0[digit * known + form] = array::from_fn(|lane| before[lane] + error[lane]);
                 }
             }
+            let least = errors.into_iter().fold([f32::INFINITY; SCALES], min);
+            floor = array::from_fn(|lane| floor[lane] + least[lane]);
+            // The error falls until the best level, and then rises.
+            likely += known * (1..LEVELS).filter(|&digit| errors[digit][1] < errors[digit - 1][1]).count();
             known *= LEVELS;
         }
+        (floor, likely as u8)
     }
 }
 
-/// The tables of a search. Any byte is a valid index, which spares the inner loop a check.
-#[repr(align(32))]
-pub(super) struct Scratch {
-    lower: [Lanes; 256],
-    upper: [Lanes; 256],
+/// The outcome of a search, for each lane.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Found {
+    pub(super) errors: Lanes,
+    runs: [u32; SCALES],
 }
 
-impl Scratch {
-    pub(super) fn new() -> Self {
-        Self { lower: [[0.0; PASS]; 256], upper: [[0.0; PASS]; 256] }
-    }
+/// The error of each form. Any byte is a valid index, which spares the inner loop a check.
+#[derive(Clone, Copy)]
+#[repr(align(16))]
+pub(super) struct Table([Lanes; 256]);
+
+impl Table {
+    pub(super) const EMPTY: Self = Self([[0.0; SCALES]; 256]);
+}
+
+#[inline(always)]
+fn min(a: Lanes, b: Lanes) -> Lanes {
+    array::from_fn(|lane| if a[lane] < b[lane] { a[lane] } else { b[lane] })
 }

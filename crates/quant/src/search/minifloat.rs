@@ -5,6 +5,8 @@ use super::Grid;
 /// Magnitudes up to `MAX`, with `FRACTION` bits after the point. Those below `2^LEAST` are subnormal.
 pub(crate) struct Minifloat<const FRACTION: u32, const LEAST: i32, const MAX: u32>;
 
+/// `f16`, less its sign. Unlike the conversions of `half`, these are inlined, and they saturate.
+pub(crate) type F16 = Minifloat<10, -14, 65504>;
 /// The 8-bit float of the Open Compute Project, less its sign.
 pub(crate) type E4M3 = Minifloat<3, -6, 448>;
 /// Twice the 4-bit float E2M1, less its sign.
@@ -23,7 +25,7 @@ impl<const FRACTION: u32, const LEAST: i32, const MAX: u32> Minifloat<FRACTION, 
         let rounder = f32::from_bits(power.wrapping_add((23 - FRACTION) << 23));
         let sum = magnitude + rounder;
         let below = power.wrapping_sub(Self::FIRST_NORMAL.to_bits()) >> (23 - FRACTION);
-        (sum - rounder, below.wrapping_add(sum.to_bits() & 0xff))
+        (sum - rounder, below.wrapping_add(sum.to_bits() & 0xffff))
     }
 
     /// The magnitude that a code stands for.

@@ -1,13 +1,14 @@
 //! Chooses a block's scales and codes, so that the weighted squared error is small.
 //!
 //! Once a scale is fixed, each value takes its nearest level; once the levels are fixed, least squares gives the best
-//! scale. The error between the two has many local minima, so every search tries [`LANES`] candidates. They sit in the
+//! scale. The error between the two has many local minima, so a search tries up to [`LANES`] candidates. They sit in the
 //! lanes of a vector while the loop runs over the values: there is no horizontal sum, so the compiler vectorises it
 //! without reordering any addition, and the result is the same on every machine.
 
 pub(crate) mod book;
 pub(crate) mod direct;
 mod grid;
+mod lanes;
 pub(crate) mod minifloat;
 pub(crate) mod patterned;
 pub(crate) mod quick;
@@ -17,6 +18,7 @@ pub(crate) mod shifted;
 pub(crate) use grid::{Grid, Integers};
 
 use half::f16;
+use lanes::range;
 use std::array;
 
 /// How many candidates a search tries.
@@ -34,6 +36,16 @@ const LEAST_IMPORTANCE: f32 = 1e-6;
 /// models further from the original.
 const EMPHASIS: f32 = 0.25;
 
+/// The values as the searches need them: finite, and zero if too small to store.
+#[inline(always)]
+pub(crate) fn tame<const N: usize>(values: &[f32; N]) -> [f32; N] {
+    lanes::map(values, |value| {
+        let value = if value.abs() >= SMALLEST { value } else { 0.0 };
+        let value = if value > -LARGEST { value } else { -LARGEST };
+        if value < LARGEST { value } else { LARGEST }
+    })
+}
+
 /// A block to approximate: finite values, and for each a positive weight on its squared error.
 pub(crate) struct Target<const N: usize> {
     values: [f32; N],
@@ -42,16 +54,17 @@ pub(crate) struct Target<const N: usize> {
 
 impl<const N: usize> Target<N> {
     pub(crate) fn new(values: &[f32; N], importance: Option<&[f32; N]>) -> Self {
-        let values = values.map(|value| if value.abs() >= SMALLEST { value.clamp(-LARGEST, LARGEST) } else { 0.0 });
+        let values = tame(values);
         // Plain least squares clips a block's largest weights, and a model misses those more than their share of the
         // error says. So a value counts for more the further it stands out.
-        let mean_square = values.iter().map(|value| value * value).sum::<f32>() / N as f32;
+        let mean_square = lanes::sums(N, |at| [values[at] * values[at]])[0] / N as f32;
         let emphasis = EMPHASIS / mean_square.max(SMALLEST * SMALLEST);
-        let mut weights = values.map(|value| 1.0 + emphasis * value * value);
+        let mut weights = lanes::map(&values, |value| 1.0 + emphasis * value * value);
         if let Some(importance) = importance {
-            let largest = importance.iter().copied().fold(f32::MIN_POSITIVE, f32::max);
+            let inverse = 1.0 / range(importance).1.max(f32::MIN_POSITIVE);
             for (weight, importance) in weights.iter_mut().zip(importance) {
-                *weight *= (importance / largest).max(LEAST_IMPORTANCE);
+                let share = importance * inverse;
+                *weight *= if share > LEAST_IMPORTANCE { share } else { LEAST_IMPORTANCE };
             }
         }
         Self { values, weights }
@@ -97,12 +110,12 @@ impl Group<'_> {
     /// For each candidate, rounds every value to its nearest level and sums `terms(level, miss)`, weighted.
     /// The miss is in levels, and small: sums of it lose no precision to cancellation, as sums of the values would.
     #[inline(always)]
-    fn sums<G: Grid, const TERMS: usize>(
+    fn sums<G: Grid, const TERMS: usize, const TRIED: usize>(
         self,
-        candidates: &[Line; LANES],
+        candidates: &[Line; TRIED],
         terms: impl Fn(f32, f32) -> [f32; TERMS],
-    ) -> [[f32; LANES]; TERMS] {
-        let mut all = [[0.0; LANES]; TERMS];
+    ) -> [[f32; TRIED]; TERMS] {
+        let mut all = [[0.0; TRIED]; TERMS];
         for (pass, candidates) in candidates.as_chunks::<PASS>().0.iter().enumerate() {
             let offsets: [f32; PASS] = array::from_fn(|lane| candidates[lane].offset);
             let inverses: [f32; PASS] = array::from_fn(|lane| reciprocal(candidates[lane].scale));
@@ -125,9 +138,9 @@ impl Group<'_> {
     }
 
     /// Which of these lines, taken as they are, gives the least error.
-    fn best<G: Grid>(self, candidates: &[Line; LANES]) -> usize {
-        let [misses] = self.sums::<G, 1>(candidates, |_, miss| [miss * miss]);
-        least::<LANES>(array::from_fn(|lane| match candidates[lane] {
+    fn best<G: Grid, const TRIED: usize>(self, candidates: &[Line; TRIED]) -> usize {
+        let [misses] = self.sums::<G, 1, TRIED>(candidates, |_, miss| [miss * miss]);
+        least::<TRIED>(array::from_fn(|lane| match candidates[lane] {
             Line { scale: 0.0, offset } => self.pairs().map(|(value, weight)| weight * (value - offset).powi(2)).sum(),
             Line { scale, .. } => misses[lane] * scale * scale,
         }))
@@ -157,11 +170,13 @@ fn reciprocal(scale: f32) -> f32 {
 }
 
 /// The nearest finite `f16`.
+#[inline(always)]
 fn storable(value: f32) -> f32 {
-    f16::from_f32(value.clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const())).to_f32()
+    minifloat::F16::round(value.abs()).0.copysign(value)
 }
 
 /// A finite `f16` for a scale. The tiniest ones are far apart, and rounding down to one would clip the block: round up.
+#[inline(always)]
 fn storable_scale(scale: f32) -> f32 {
     let (spacing, first_normal) = (f16::MIN_POSITIVE_SUBNORMAL.to_f32_const(), f16::MIN_POSITIVE.to_f32_const());
     if scale.abs() < first_normal {
@@ -169,12 +184,4 @@ fn storable_scale(scale: f32) -> f32 {
     } else {
         storable(scale)
     }
-}
-
-/// The least and the greatest of some finite values.
-#[inline(always)]
-fn range(values: &[f32]) -> (f32, f32) {
-    values.iter().fold((f32::MAX, f32::MIN), |(low, high), &value| {
-        (if value < low { value } else { low }, if value > high { value } else { high })
-    })
 }

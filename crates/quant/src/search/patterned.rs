@@ -3,8 +3,8 @@
 //! A group's scale is an odd multiple of the block's `d`. A first search, with free scales, settles `d`; a second tries
 //! the multiples near each group's wish; and least squares then corrects `d` for the entries that were chosen.
 
-use super::book::{Book, Scratch};
-use super::{Group, Line, PASS, Target, least, range, reciprocal, storable, storable_scale};
+use super::book::{Book, Found, SCALES, Table};
+use super::{Group, Line, Target, least, range, reciprocal, storable, storable_scale};
 use std::array;
 
 /// How far the shifted formats move their levels, up or down.
@@ -59,7 +59,7 @@ pub(crate) fn block<const LEVELS: usize, const WIDTH: usize, const LEN: usize>(
     let shifted = matches!(rules.signs, Signs::GroupShift | Signs::PieceShift);
     let target = if shifted { target } else { &magnitudes(target, rules.signs, &mut block.signs) };
     let (groups, pieces) = (256 / rules.group, rules.group / WIDTH);
-    let mut search = Search { book, signs: rules.signs, scratch: Scratch::new() };
+    let mut search = Search { book, signs: rules.signs, lower: [Table::EMPTY; 8], upper: Table::EMPTY };
     // The two shifts of a scale take two lanes.
     let rank = |lane: usize| if shifted { lane / 2 } else { lane };
 
@@ -68,14 +68,13 @@ pub(crate) fn block<const LEVELS: usize, const WIDTH: usize, const LEN: usize>(
         let group = target.group(index, groups);
         let (squares, total) = group.pairs().fold((0.0, 0.0), |sums, (x, w)| (sums.0 + w * x * x, sums.1 + w));
         let guess = (squares / total / book.power).sqrt();
-        let factors: &[f32] =
-            if shifted { &[0.8, 1.0, 1.25, 1.6] } else { &[0.66, 0.77, 0.88, 1.0, 1.12, 1.26, 1.45, 1.8] };
+        let factors: &[f32] = if shifted { &[0.95, 1.3] } else { &[0.8, 0.95, 1.1, 1.3] };
         let fit = search.best(group, array::from_fn(|lane| guess * factors[rank(lane)]));
         *wanted = (fit.along * reciprocal(fit.norm)).max(0.0);
     }
 
     let d = storable_scale(range(&wanted).1 / (rules.unit * f32::from(2 * rules.top + 1)));
-    let (step, tried) = (d * rules.unit, rank(PASS) as f32);
+    let (step, tried) = (d * rules.unit, rank(SCALES) as f32);
     let (mut along, mut norm) = (0.0, 0.0);
     for (index, wanted) in wanted[..groups].iter().enumerate() {
         let first = (0.5 * wanted * reciprocal(step) + 0.5 - tried / 2.0).min(f32::from(rules.top + 1) - tried) as u8;
@@ -111,7 +110,9 @@ fn magnitudes(target: &Target<256>, rule: Signs, signs: &mut [u8; 32]) -> Target
 struct Search<'a, const LEVELS: usize, const WIDTH: usize, const LEN: usize> {
     book: &'a Book<LEVELS, WIDTH, LEN>,
     signs: Signs,
-    scratch: Scratch,
+    /// One for each piece of a group.
+    lower: [Table; 8],
+    upper: Table,
 }
 
 /// A group's entries under its best scale.
@@ -126,24 +127,24 @@ struct Fit {
 }
 
 impl<const LEVELS: usize, const WIDTH: usize, const LEN: usize> Search<'_, LEVELS, WIDTH, LEN> {
-    fn best(&mut self, group: Group<'_>, scales: [f32; PASS]) -> Fit {
+    fn best(&mut self, group: Group<'_>, scales: [f32; SCALES]) -> Fit {
         let shift = if matches!(self.signs, Signs::Free | Signs::Even) { [0.0; 2] } else { [SHIFT, -SHIFT] };
         let lines = array::from_fn(|lane| Line { scale: scales[lane], offset: scales[lane] * shift[lane % 2] });
         let pieces = || group.values.chunks_exact(WIDTH).zip(group.weights.chunks_exact(WIDTH));
         let pieces = || pieces().map(|(values, weights)| Group { values, weights }).enumerate();
         // A piece with a shift of its own may take the other lane of its pair.
-        let choose = |errors: &[f32; PASS], lane: usize| {
+        let choose = |errors: &[f32; SCALES], lane: usize| {
             lane ^ usize::from(self.signs == Signs::PieceShift && errors[lane ^ 1] < errors[lane])
         };
-        let (mut found, mut totals) = ([([0.0; PASS], [0; PASS]); 8], [0.0; PASS]);
+        let (mut found, mut totals) = ([Found::default(); 8], [0.0; SCALES]);
         for (index, piece) in pieces() {
-            found[index] = self.book.search(piece, &lines, &mut self.scratch);
-            totals = array::from_fn(|lane| totals[lane] + found[index].0[choose(&found[index].0, lane)]);
+            found[index] = self.book.search(piece, &lines, &mut self.lower[index], &mut self.upper);
+            totals = array::from_fn(|lane| totals[lane] + found[index].errors[choose(&found[index].errors, lane)]);
         }
         let mut fit = Fit { lane: least(totals), ..Fit::default() };
         for (index, piece) in pieces() {
-            let lane = choose(&found[index].0, fit.lane);
-            let entry = self.book.nearest(piece, lines[lane], found[index].1[lane]);
+            let lane = choose(&found[index].errors, fit.lane);
+            let entry = self.book.entry(&found[index], &self.lower[index], lane);
             (fit.entries[index], fit.shifts[index]) = (entry as u16, lane as u8 % 2);
             for ((value, weight), level) in piece.pairs().zip(self.book.entries[entry]) {
                 let level = f32::from(level) + shift[lane % 2];

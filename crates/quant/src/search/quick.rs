@@ -1,90 +1,103 @@
-//! Formats whose scale takes only a pass or two to find: those of two to four levels, and those with few scales to
-//! choose from. Here the values sit in the lanes, and the lanes are added up in a fixed order.
+//! Scales that take only a pass or two over the values, and no importance: a first guess, and least squares for the
+//! levels that it gives. This gains less than a search, at a tenth of the time.
 
-use super::{Grid, Integers, PASS, Target, reciprocal, storable};
+use super::lanes::{map, peak, range, sums};
+use super::{Grid, Integers, Target, reciprocal, scaled, scaled::Block, shifted, storable, storable_scale};
+use half::f16;
+use std::array;
 
-/// `N` values with an `f16` scale.
-pub(crate) struct Block<const N: usize> {
-    pub(crate) d: f32,
-    pub(crate) codes: [u8; N],
+/// Between these, rounding a scale to `f16` hardly moves the levels.
+const PRECISE: std::ops::Range<f32> = f16::MIN_POSITIVE.to_f32_const()..f16::MAX.to_f32_const() / 64.0;
+
+/// The value of largest magnitude takes the lowest level.
+#[inline(always)]
+pub(crate) fn scaled<G: Grid>(values: &[f32; 32]) -> Block<32> {
+    let peak = peak(values);
+    let d = if G::LOW == -G::HIGH { peak.abs() / G::HIGH } else { peak / G::LOW };
+    if !PRECISE.contains(&d.abs()) {
+        return with_scale::<G, 32>(values, storable_scale(d));
+    }
+    let [along, norm] = moments::<G, 32>(values, 1.0 / d);
+    Block { d: along / norm, ..with_scale::<G, 32>(values, d) }
+}
+
+/// The levels span the values.
+#[inline(always)]
+pub(crate) fn shifted<G: Grid>(values: &[f32; 32]) -> shifted::Block {
+    let (low, high) = range(values);
+    // The outermost levels serve values on one side only, so they do best a little inside the range.
+    let overhang = 2.5 / G::HIGH;
+    let d = (high - low) * (1.0 / (G::HIGH + 2.0 * overhang));
+    let (d, m) = (storable_scale(d), storable(low + overhang * d));
+    let inverse = reciprocal(d);
+    shifted::Block { d, m, codes: map(values, |value| G::code((value - m) * inverse)) }
+}
+
+/// Groups of 16, each with the best of a few `landings` for its value of largest magnitude.
+pub(crate) fn super_block<G: Grid, Scales: Grid>(values: &[f32; 256], landings: &[f32]) -> scaled::SuperBlock<16> {
+    let groups = values.as_chunks::<16>().0;
+    // With so few levels a plain fit clips the large values, which the weights prevent.
+    let target = Target::new(values, None);
+    let wanted: [f32; 16] = array::from_fn(|index| {
+        let (inverse, mut best) = (reciprocal(peak(&groups[index])), (0.0, 0.0));
+        for landing in landings {
+            let Target { values, weights } = target.part::<16>(index);
+            let levels = map(&values, |value| G::nearest(value * (landing * inverse)));
+            let [along, norm] =
+                sums(16, |at| [weights[at] * levels[at] * values[at], weights[at] * levels[at] * levels[at]]);
+            let scale = along * reciprocal(norm);
+            // Least squares takes this much off the error.
+            best = if scale * along > best.0 { (scale * along, scale) } else { best };
+        }
+        best.1
+    });
+    let d = storable_scale(peak(&wanted) / Scales::LOW);
+    let positions = map(&wanted, |scale| scale * reciprocal(d));
+    let mut block = scaled::SuperBlock { d, scales: map(&positions, Scales::code), codes: [0; 256] };
+    for ((codes, values), position) in block.codes.as_chunks_mut().0.iter_mut().zip(groups).zip(positions) {
+        *codes = with_scale::<G, 16>(values, d * Scales::nearest(position)).codes;
+    }
+    block
 }
 
 /// The levels -1 and 1.
-pub(crate) fn binary<const N: usize>(target: &Target<N>) -> Block<N> {
-    Block { d: storable(mean_above(target, -1.0)), codes: target.values.map(|value| u8::from(value >= 0.0)) }
+pub(crate) fn binary<const N: usize>(values: &[f32; N]) -> Block<N> {
+    Block { d: storable(mean_magnitude(values)), codes: map(values, |value| u8::from(value >= 0.0)) }
 }
 
 /// The levels -1, 0 and 1. Values that were trained to be ternary are kept exactly.
-pub(crate) fn ternary<const N: usize>(target: &Target<N>) -> Block<N> {
-    let d = storable(ternary_scale(target));
-    Block { d, codes: codes::<Integers<-1, 1>, N>(&target.values, d) }
+pub(crate) fn ternary<const N: usize>(values: &[f32; N]) -> Block<N> {
+    with_scale::<Integers<-1, 1>, N>(values, storable(ternary_scale(values)))
 }
 
 /// The levels -1 to 2, with the last on the side that has more use for it. Ternary values are kept exactly here too.
-pub(crate) fn quaternary<const N: usize>(target: &Target<N>) -> Block<N> {
-    type Levels = Integers<-1, 2>;
-    let [skew] = sums(target, |value| [value * value * value]);
-    let inverse = reciprocal(ternary_scale(target).copysign(skew));
-    let [along, norm] = sums(target, |value| {
-        let level = Levels::nearest(1.2 * value * inverse);
-        [level * value, level * level]
-    });
-    let d = storable(along * reciprocal(norm));
-    Block { d, codes: codes::<Levels, N>(&target.values, d) }
+pub(crate) fn quaternary<const N: usize>(values: &[f32; N]) -> Block<N> {
+    let [skew] = sums(N, |at| [values[at] * values[at] * values[at]]);
+    let [along, norm] = moments::<Integers<-1, 2>, N>(values, 1.2 * reciprocal(ternary_scale(values).copysign(skew)));
+    with_scale::<Integers<-1, 2>, N>(values, storable(along * reciprocal(norm)))
 }
 
-/// The best of a few scales. `candidates` gives their codes, from the greatest magnitude; `scale` decodes one.
 #[inline(always)]
-pub(crate) fn among<G: Grid, const N: usize, const COUNT: usize>(
-    target: &Target<N>,
-    candidates: impl Fn(f32) -> [u8; COUNT],
-    scale: impl Fn(u8) -> f32,
-) -> (u8, [u8; N]) {
-    let (low, high) = super::range(&target.values);
-    let mut best = (f32::INFINITY, 0);
-    for candidate in candidates(high.max(-low)) {
-        let (scale, inverse) = (scale(candidate), reciprocal(scale(candidate)));
-        let [error] = sums(target, |value| [(value - scale * G::nearest(value * inverse)).powi(2)]);
-        best = if error < best.0 { (error, candidate) } else { best };
-    }
-    (best.1, codes::<G, N>(&target.values, scale(best.1)))
-}
-
-fn ternary_scale<const N: usize>(target: &Target<N>) -> f32 {
+fn ternary_scale<const N: usize>(values: &[f32; N]) -> f32 {
     // For normal values, the best line between zero and the rest lies at three quarters of the mean magnitude.
-    mean_above(target, 0.75 * mean_above(target, -1.0))
-}
-
-/// The weighted mean of the magnitudes above `floor`.
-#[inline(always)]
-fn mean_above<const N: usize>(target: &Target<N>, floor: f32) -> f32 {
-    let [sum, count] = sums(target, |value| {
-        let counts = if value.abs() > floor { 1.0 } else { 0.0 };
-        [counts * value.abs(), counts]
-    });
-    sum * reciprocal(count)
+    let [along, norm] = moments::<Integers<-1, 1>, N>(values, reciprocal(1.5 * mean_magnitude(values)));
+    along * reciprocal(norm)
 }
 
 #[inline(always)]
-fn codes<G: Grid, const N: usize>(values: &[f32; N], scale: f32) -> [u8; N] {
-    let (mut codes, inverse) = ([0; N], reciprocal(scale));
-    for (code, value) in codes.iter_mut().zip(values) {
-        *code = G::code(value * inverse);
-    }
-    codes
+fn mean_magnitude<const N: usize>(values: &[f32; N]) -> f32 {
+    sums(N, |at| [values[at].abs()])[0] / N as f32
 }
 
-/// The weighted sums of each value's `terms`.
+/// The sums of level times value and of level times level, whose ratio is the best scale for those levels.
 #[inline(always)]
-fn sums<const N: usize, const TERMS: usize>(target: &Target<N>, terms: impl Fn(f32) -> [f32; TERMS]) -> [f32; TERMS] {
-    let mut sums = [[0.0; PASS]; TERMS];
-    for (values, weights) in target.values.as_chunks::<PASS>().0.iter().zip(target.weights.as_chunks::<PASS>().0) {
-        for lane in 0..PASS {
-            let terms = terms(values[lane]);
-            for term in 0..TERMS {
-                sums[term][lane] += weights[lane] * terms[term];
-            }
-        }
-    }
-    sums.map(|lanes| lanes.iter().sum())
+fn moments<G: Grid, const N: usize>(values: &[f32; N], inverse: f32) -> [f32; 2] {
+    let levels = map(values, |value| G::nearest(value * inverse));
+    sums(N, |at| [levels[at] * values[at], levels[at] * levels[at]])
+}
+
+#[inline(always)]
+pub(super) fn with_scale<G: Grid, const N: usize>(values: &[f32; N], d: f32) -> Block<N> {
+    let inverse = reciprocal(d);
+    Block { d, codes: map(values, |value| G::code(value * inverse)) }
 }

@@ -1,19 +1,40 @@
 //! Formats where `value = scale * level`, with levels on both sides of zero.
 
-use super::{Grid, Group, LANES, Line, Target, least, reciprocal, storable_scale};
+use super::lanes::{self, peak};
+use super::{Grid, Group, LANES, Line, Target, least, quick, reciprocal, storable_scale};
 use std::array;
 
-/// 32 values with an `f16` scale.
-pub(crate) struct Block {
+/// `N` values with an `f16` scale.
+pub(crate) struct Block<const N: usize = 32> {
     pub(crate) d: f32,
-    pub(crate) codes: [u8; 32],
+    pub(crate) codes: [u8; N],
 }
 
 pub(crate) fn block<G: Grid>(target: &Target<32>) -> Block {
     let group = target.group(0, 1);
-    let mut block = Block { d: storable_scale(free_scale::<G>(group)), codes: [0; 32] };
+    let mut block = Block { d: storable_scale(free_scale::<G, LANES>(group)), codes: [0; 32] };
     group.write_codes::<G>(through_zero(block.d), &mut block.codes);
     block
+}
+
+/// For formats with few scales to choose from: the code of the best one, and the values' codes. `candidates` gives the
+/// codes to try, from the greatest magnitude, and `scale` decodes one.
+#[inline(always)]
+pub(crate) fn among<G: Grid, const N: usize, const TRIED: usize>(
+    target: &Target<N>,
+    candidates: impl Fn(f32) -> [u8; TRIED],
+    scale: impl Fn(u8) -> f32,
+) -> (u8, [u8; N]) {
+    let Target { values, weights } = target;
+    let candidates = candidates(peak(values).abs());
+    let best = candidates[least::<TRIED>(array::from_fn(|index| {
+        let scale = scale(candidates[index]);
+        let inverse = reciprocal(scale);
+        // The levels are symmetric.
+        let misses = lanes::map(values, |value| value.abs() - scale * G::nearest((value * inverse).abs()));
+        lanes::sums(N, |at| [weights[at] * misses[at] * misses[at]])[0]
+    }))];
+    (best, quick::with_scale::<G, N>(values, scale(best)).codes)
 }
 
 /// 256 values in groups. A group's scale is `d` times a level of a second grid, whose code is in `scales`.
@@ -23,17 +44,19 @@ pub(crate) struct SuperBlock<const GROUPS: usize> {
     pub(crate) codes: [u8; 256],
 }
 
-pub(crate) fn super_block<G: Grid, Scales: Grid, const GROUPS: usize>(target: &Target<256>) -> SuperBlock<GROUPS> {
-    let wanted: [f32; GROUPS] = array::from_fn(|index| free_scale::<G>(target.group(index, GROUPS)));
+pub(crate) fn super_block<G: Grid, Scales: Grid, const GROUPS: usize, const TRIED: usize>(
+    target: &Target<256>,
+) -> SuperBlock<GROUPS> {
+    let wanted: [f32; GROUPS] = array::from_fn(|index| free_scale::<G, TRIED>(target.group(index, GROUPS)));
     let mut block = SuperBlock { d: storable_scale(peak(&wanted) / Scales::LOW), scales: [0; GROUPS], codes: [0; 256] };
     for (index, codes) in block.codes.chunks_exact_mut(256 / GROUPS).enumerate() {
         // Rounding a scale moves every level, so the nearest scale is often not the best. Try those around it, and
         // their negatives, which mirror the grid.
         let centre = Scales::nearest(wanted[index] * reciprocal(block.d));
-        let levels = AROUND.map(|(sign, step)| Scales::nearest(sign * (centre + step)));
+        let levels: [f32; TRIED] = array::from_fn(|lane| Scales::nearest(AROUND[lane].0 * (centre + AROUND[lane].1)));
         let candidates = levels.map(|level| through_zero(block.d * level));
         let group = target.group(index, GROUPS);
-        let best = group.best::<G>(&candidates);
+        let best = group.best::<G, TRIED>(&candidates);
         block.scales[index] = Scales::code(levels[best]);
         group.write_codes::<G>(candidates[best], codes);
     }
@@ -48,17 +71,18 @@ const AROUND: [(f32, f32); LANES] = [
 
 /// The best scale, if it could be any number.
 #[inline(always)]
-fn free_scale<G: Grid>(group: Group<'_>) -> f32 {
+fn free_scale<G: Grid, const TRIED: usize>(group: Group<'_>) -> f32 {
     let peak = peak(group.values);
     if peak == 0.0 {
         return 0.0;
     }
-    let candidates = const { landings::<G>() }.map(|position| through_zero(peak / position));
+    let landings = const { landings::<G>() };
+    let candidates: [Line; TRIED] = array::from_fn(|lane| through_zero(peak / landings[lane * LANES / TRIED]));
     let [level_level, level_miss, miss_miss] =
-        group.sums::<G, 3>(&candidates, |level, miss| [level * level, level * miss, miss * miss]);
+        group.sums::<G, 3, TRIED>(&candidates, |level, miss| [level * level, level * miss, miss * miss]);
     // Least squares: stretching a candidate by this much removes the part of the misses that follows the levels.
-    let stretch: [f32; LANES] = array::from_fn(|lane| level_miss[lane] / level_level[lane]);
-    let best = least::<LANES>(array::from_fn(|lane| {
+    let stretch: [f32; TRIED] = array::from_fn(|lane| level_miss[lane] / level_level[lane]);
+    let best = least::<TRIED>(array::from_fn(|lane| {
         (miss_miss[lane] - stretch[lane] * level_miss[lane]) * candidates[lane].scale * candidates[lane].scale
     }));
     candidates[best].scale * (1.0 + stretch[best])
@@ -83,13 +107,6 @@ const fn landings<G: Grid>() -> [f32; LANES] {
         lane += 1;
     }
     landings
-}
-
-/// The value of largest magnitude, with its sign.
-#[inline(always)]
-fn peak(values: &[f32]) -> f32 {
-    let (low, high) = super::range(values);
-    if -low > high { low } else { high }
 }
 
 fn through_zero(scale: f32) -> Line {

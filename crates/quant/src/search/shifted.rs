@@ -39,7 +39,7 @@ pub(crate) fn super_block<G: Grid, Scales: Grid, const GROUPS: usize>(target: &T
             square([-0.5, 0.5, -1.5, 1.5]).map(|(a, b)| (Scales::nearest(scale + a), Scales::nearest(min + b)));
         let candidates = levels.map(|(scale, min)| Line { scale: d * scale, offset: -dmin * min });
         let group = target.group(index, GROUPS);
-        let best = group.best::<G>(&candidates);
+        let best = group.best::<G, LANES>(&candidates);
         (block.scales[index], block.mins[index]) = (Scales::code(levels[best].0), Scales::code(levels[best].1));
         group.write_codes::<G>(candidates[best], codes);
     }
@@ -62,7 +62,7 @@ fn free_line<G: Grid>(group: Group<'_>, max_offset: f32) -> Line {
     });
     let total: f32 = group.weights.iter().sum();
     let [levels, misses, level_level, level_miss, miss_miss] =
-        group.sums::<G, 5>(&candidates, |level, miss| [level, miss, level * level, level * miss, miss * miss]);
+        group.sums::<G, 5, LANES>(&candidates, |level, miss| [level, miss, level * level, level * miss, miss * miss]);
     let (mut fitted, mut errors) = (candidates, [0.0; LANES]);
     for (lane, line) in candidates.into_iter().enumerate() {
         // Least squares of the misses on the levels: `miss = stretch * level + shift`. Where every value took one
