@@ -164,9 +164,12 @@ fn any_magnitude_decodes_to_finite_values_no_worse_than_zeros() {
             let decoded = round_trip(dtype, &values, None);
             let squares =
                 |of: &dyn Fn(usize) -> f64| (0..256).map(|i| (f64::from(values[i]) - of(i)).powi(2)).sum::<f64>();
-            // IQ4_NL has no level for zero: under the smallest scale, 6e-8, a value may be five of those from a level.
-            let floor =
-                if dtype == DType::IQ4_NL && (-8..=-7).contains(&exponent) { 256.0 * 3e-7f64.powi(2) } else { 0.0 };
+            // IQ4's table has no level for zero: under the smallest scale, 6e-8, a value may be five of those from a level.
+            let floor = if matches!(dtype, DType::IQ4_NL | DType::IQ4_XS) && (-8..=-7).contains(&exponent) {
+                256.0 * 3e-7f64.powi(2)
+            } else {
+                0.0
+            };
             assert!(squares(&|i| decoded[i].into()) <= squares(&|_| 0.0) + floor, "{dtype} at 1e{exponent}");
         }
     }
@@ -174,7 +177,8 @@ fn any_magnitude_decodes_to_finite_values_no_worse_than_zeros() {
 
 #[test]
 fn small_weights_lose_little_to_subnormal_scales() {
-    for dtype in quantized_types() {
+    // The 8-bit floats of the other two end at 1/512.
+    for dtype in quantized_types().filter(|dtype| !matches!(dtype, DType::NVFP4 | DType::F8_E4M3)) {
         let [usual, small] = [0.02, 1e-4].map(|sigma| {
             let values = Random(7).weights(4096, sigma);
             relative_error(values.iter().zip(&round_trip(dtype, &values, None)))
@@ -190,7 +194,9 @@ fn constant_and_one_sided_blocks_survive() {
     for dtype in quantized_types() {
         for values in [vec![0.75; 256], vec![-0.75; 256], ramp.iter().map(|value| -value).collect(), ramp.clone()] {
             let error = relative_error(values.iter().zip(&round_trip(dtype, &values, None)));
-            assert!(error < 0.03, "{dtype}: {error} near {}", values[0]);
+            // With 4-bit floats, the nearest that the ramp can be given is 3 throughout.
+            let bound = if matches!(dtype, DType::MXFP4 | DType::NVFP4) { 0.045 } else { 0.03 };
+            assert!(error < bound, "{dtype}: {error} near {}", values[0]);
         }
     }
 }
@@ -235,14 +241,54 @@ fn rounding_is_nearly_as_close_as_a_search_and_as_safe() {
 }
 
 #[test]
-fn importance_moves_the_error_away_and_none_at_all_changes_nothing() {
+fn importance_moves_the_error_away_and_none_at_all_is_the_same_for_all() {
     let values = Random(6).weights(4096, 0.02);
     let importance: Vec<_> = (0..512).map(|column| if column % 8 == 0 { 100.0 } else { 0.0 }).collect();
     for dtype in quantized_types() {
         let error =
             |importance, step| relative_error(values.iter().zip(&round_trip(dtype, &values, importance)).step_by(step));
-        assert!(error(Some(&importance), 8) < 0.8 * error(None, 8), "{dtype}");
-        assert!((error(Some(&[0.0; 512]), 1) / error(None, 1) - 1.0).abs() < 0.01, "{dtype}");
+        let gain = error(Some(&importance), 8) / error(None, 8);
+        match dtype {
+            DType::Q8_0 | DType::Q2_0 | DType::Q1_0 | DType::TQ1_0 | DType::TQ2_0 | DType::F8_E4M3 => {
+                assert_eq!(gain, 1.0, "{dtype}")
+            }
+            // It has only two scales to choose from.
+            DType::MXFP4 => assert!(gain < 1.0, "{dtype}: {gain}"),
+            _ => assert!(gain < 0.8, "{dtype}: {gain}"),
+        }
+        assert!((error(Some(&[0.0; 512]), 1) / error(Some(&[1.0; 512]), 1) - 1.0).abs() < 0.01, "{dtype}");
+    }
+}
+
+/// Models are trained or published in these formats, and passed on as 16-bit floats.
+#[test]
+fn weights_that_a_format_holds_exactly_come_back_exactly() {
+    let mut random = Random(9);
+    let mut drawn = |levels: &[i8]| -> Vec<f32> {
+        (0..4096).map(|_| f32::from(levels[usize::from(random.byte()) % levels.len()]) * 0.0234375).collect()
+    };
+    for (dtype, values) in [
+        (DType::Q1_0, drawn(&[-1, 1])),
+        (DType::Q2_0, drawn(&[-1, 0, 1])),
+        (DType::TQ1_0, drawn(&[-1, 0, 1])),
+        (DType::TQ2_0, drawn(&[-1, 0, 0, 0, 0, 0, 0, 1])),
+        (DType::MXFP4, round_trip(DType::MXFP4, &Random(10).weights(4096, 0.02), None)),
+    ] {
+        assert!(round_trip(dtype, &values, None) == values, "{dtype}");
+    }
+}
+
+#[test]
+fn every_8_bit_float_survives_and_ties_go_to_even() {
+    let (mut values, mut bytes) = ([0.0; 127], [0; 127]);
+    for sign in [0, 128] {
+        let codes: [u8; 127] = std::array::from_fn(|code| sign + code as u8);
+        dequantize(DType::F8_E4M3, &codes, &mut values).unwrap();
+        quantize(DType::F8_E4M3, &values, &mut bytes).unwrap();
+        assert_eq!(bytes, codes);
+        let ties: Vec<_> = values.windows(2).map(|pair| (pair[0] + pair[1]) / 2.0).collect();
+        quantize(DType::F8_E4M3, &ties, &mut bytes[..126]).unwrap();
+        assert!(bytes[..126].iter().zip(codes).all(|(&byte, below)| byte == below + below % 2));
     }
 }
 

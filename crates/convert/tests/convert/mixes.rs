@@ -1,4 +1,4 @@
-use crate::fixture::{Folder, assert_fails, assert_keys, values};
+use crate::fixture::{Folder, assert_fails, assert_keys};
 use serde_json::json;
 use std::{cell::RefCell, fs, num::NonZeroUsize};
 use tensorite_convert::{Mix, Options, convert};
@@ -33,12 +33,31 @@ fn q4_k_m_widens_some_layers_and_the_head() {
 }
 
 #[test]
-fn every_mix_keeps_the_values_roughly() {
-    let folder = Folder::new(json!({"hidden_size": 256, "intermediate_size": 8, "head_dim": 2}));
+fn every_mix_writes_what_its_type_s_quantizer_gives() {
+    let mut folder = Folder::new(json!({"hidden_size": 256, "intermediate_size": 8, "head_dim": 2}));
+    assert_fails(folder.convert("f8_e4m3"), "which f8_e4m3 cannot store: use q8_0");
+    folder.tensors.values_mut().flat_map(|tensor| &mut tensor.1).for_each(|value| *value = value.sin());
     let original = &folder.tensors["model.layers.0.mlp.up_proj.weight"].1;
     for mix in Mix::ALL {
-        let decoded = values(&folder.convert(mix.name()).unwrap(), "blk.0.ffn_up.weight");
-        assert!(original.iter().zip(&decoded).all(|(a, b)| (a - b).abs() < 0.1 * a + 32.0), "{mix}");
+        let gguf = folder.convert(mix.name()).unwrap();
+        let tensor = gguf.tensor("blk.0.ffn_up.weight").unwrap();
+        let mut expected = vec![0; tensor.size().unwrap()];
+        tensorite_quant::quantize(tensor.ty().unwrap().dtype, original, &mut expected).unwrap();
+        assert!(tensor.bytes().unwrap() == expected, "{mix}");
+    }
+}
+
+#[test]
+fn a_pure_mix_gives_every_matrix_the_named_type_or_its_fallback() {
+    let folder = Folder::new(json!({"hidden_size": 256, "intermediate_size": 32, "head_dim": 2}));
+    folder.convert("f32").unwrap();
+    for (mix, named, short) in [("iq2_s", "iq2_s", "iq4_nl"), ("q4_k_m", "q4_k", "q5_0"), ("q1_0", "q1_0", "q4_0")] {
+        let mut options = Options::default();
+        options.mix = mix.parse::<Mix>().unwrap().pure();
+        convert(&folder.path("out.gguf"), &folder.path("pure.gguf"), &options, &|_, _| ()).unwrap();
+        let gguf = Gguf::open(folder.path("pure.gguf")).unwrap();
+        let found = ["output", "token_embd", "blk.0.attn_v", "blk.0.ffn_down"].map(|name| type_of(&gguf, name));
+        assert_eq!(found, [named, named, named, short]);
     }
 }
 

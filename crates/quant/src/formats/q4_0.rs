@@ -23,6 +23,7 @@ pub(super) fn encode(target: &Target<32>, block: &mut [u8; 18]) {
     write(&scaled::block::<Levels>(target), block);
 }
 
+#[inline(always)]
 pub(super) fn encode_quickly(values: &[f32; 32], block: &mut [u8; 18]) {
     write(&quick::scaled::<Levels>(values), block);
 }

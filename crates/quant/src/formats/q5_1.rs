@@ -27,6 +27,7 @@ pub(super) fn encode(target: &Target<32>, block: &mut [u8; 24]) {
     write(&shifted::block::<Levels>(target), block);
 }
 
+#[inline(always)]
 pub(super) fn encode_quickly(values: &[f32; 32], block: &mut [u8; 24]) {
     write(&quick::shifted::<Levels>(values), block);
 }

@@ -19,6 +19,7 @@ pub(super) fn decode(block: &[u8; 34], values: &mut [f32; 32]) {
     expand(&block[2..], values, |code| d * f32::from(code.cast_signed()));
 }
 
+#[inline(always)]
 pub(super) fn encode_quickly(values: &[f32; 32], block: &mut [u8; 34]) {
     write(&quick::scaled::<Levels>(values), block);
 }

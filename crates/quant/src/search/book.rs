@@ -174,3 +174,39 @@ impl Table {
 fn min(a: Lanes, b: Lanes) -> Lanes {
     array::from_fn(|lane| if a[lane] < b[lane] { a[lane] } else { b[lane] })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::codebooks;
+
+    fn check<const LEVELS: usize, const WIDTH: usize, const LEN: usize>(book: &Book<LEVELS, WIDTH, LEN>) {
+        let lines = [0.5, 0.9, 1.2, 3.0].map(|scale| Line { scale: scale / book.power.sqrt(), offset: 0.05 });
+        let (mut lower, mut upper) = (Table::EMPTY, Table::EMPTY);
+        for case in 0..200 {
+            let noise = |at: usize, rate: f32| (((case * WIDTH + at) as f32).powi(2) * rate).sin();
+            let values: [f32; WIDTH] = array::from_fn(|at| 0.5 + 2.0 * noise(at, 0.37));
+            let weights: [f32; WIDTH] = array::from_fn(|at| (3.0 * noise(at, 0.11)).exp());
+            let piece = Group { values: &values, weights: &weights };
+            let found = book.search(piece, &lines, &mut lower, &mut upper);
+            for (lane, line) in lines.iter().enumerate() {
+                let error = |entry: &[i8; WIDTH]| -> f32 {
+                    let misses = piece.pairs().zip(entry);
+                    misses.map(|((x, w), &level)| w * (x - line.offset - line.scale * f32::from(level)).powi(2)).sum()
+                };
+                let least = book.entries.iter().map(error).fold(f32::INFINITY, f32::min);
+                assert!(error(&book.entries[book.entry(&found, &lower, lane)]) <= least * 1.00001, "{LEN}: {case}");
+            }
+        }
+    }
+
+    #[test]
+    fn the_search_finds_what_trying_every_entry_does() {
+        check(&Book::<3, 8, _>::new(codebooks::IQ1));
+        check(&Book::<3, 8, _>::of_magnitudes(&codebooks::IQ2_XXS));
+        check(&Book::<3, 8, _>::of_magnitudes(&codebooks::IQ2_XS));
+        check(&Book::<3, 8, _>::of_magnitudes(&codebooks::IQ2_S));
+        check(&Book::<8, 4, _>::of_magnitudes(&codebooks::IQ3_XXS));
+        check(&Book::<8, 4, _>::of_magnitudes(&codebooks::IQ3_S));
+    }
+}

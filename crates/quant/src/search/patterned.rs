@@ -63,11 +63,14 @@ pub(crate) fn block<const LEVELS: usize, const WIDTH: usize, const LEN: usize>(
     // The two shifts of a scale take two lanes.
     let rank = |lane: usize| if shifted { lane / 2 } else { lane };
 
+    // A codebook is made for varied values. Of the entries whose magnitudes are all alike, only the first is sure to be there.
+    let (low, high) = range(&target.values);
+    let power = if !shifted && high < 1.25 * low { f32::from(book.entries[0][0]).powi(2) } else { book.power };
     let mut wanted = [0.0; 16];
     for (index, wanted) in wanted[..groups].iter_mut().enumerate() {
         let group = target.group(index, groups);
         let (squares, total) = group.pairs().fold((0.0, 0.0), |sums, (x, w)| (sums.0 + w * x * x, sums.1 + w));
-        let guess = (squares / total / book.power).sqrt();
+        let guess = (squares / total / power).sqrt();
         let factors: &[f32] = if shifted { &[0.95, 1.3] } else { &[0.8, 0.95, 1.1, 1.3] };
         let fit = search.best(group, array::from_fn(|lane| guess * factors[rank(lane)]));
         *wanted = (fit.along * reciprocal(fit.norm)).max(0.0);

@@ -12,7 +12,12 @@ const PRECISE: std::ops::Range<f32> = f16::MIN_POSITIVE.to_f32_const()..f16::MAX
 /// The value of largest magnitude takes the lowest level.
 #[inline(always)]
 pub(crate) fn scaled<G: Grid>(values: &[f32; 32]) -> Block<32> {
-    let peak = peak(values);
+    let (low, high) = range(values);
+    if low > 0.0 || high < 0.0 {
+        // Values on one side of zero may all fall on a level or two, and then the guess matters. It is rare in weights.
+        return scaled::block::<G>(&Target::new(values, None));
+    }
+    let peak = if -low > high { low } else { high };
     let d = if G::LOW == -G::HIGH { peak.abs() / G::HIGH } else { peak / G::LOW };
     if !PRECISE.contains(&d.abs()) {
         return with_scale::<G, 32>(values, storable_scale(d));
@@ -28,7 +33,10 @@ pub(crate) fn shifted<G: Grid>(values: &[f32; 32]) -> shifted::Block {
     // The outermost levels serve values on one side only, so they do best a little inside the range.
     let overhang = 2.5 / G::HIGH;
     let d = (high - low) * (1.0 / (G::HIGH + 2.0 * overhang));
-    let (d, m) = (storable_scale(d), storable(low + overhang * d));
+    let m = low + overhang * d;
+    // Usually the codes need not wait for the rounding.
+    let precise = PRECISE.contains(&d) && m.abs() <= G::HIGH * d;
+    let (d, m) = if precise { (d, m) } else { (storable_scale(d), storable(m)) };
     let inverse = reciprocal(d);
     shifted::Block { d, m, codes: map(values, |value| G::code((value - m) * inverse)) }
 }
