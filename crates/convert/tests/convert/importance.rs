@@ -33,7 +33,7 @@ fn with(folder: &Folder, imatrix: PathBuf) -> Result<Gguf> {
 #[test]
 fn each_expert_gets_its_own_importance_from_either_kind_of_file() {
     // A piece ends inside a row of the third expert.
-    let (experts, rows, columns) = (3, 480, 96);
+    let (experts, rows, columns) = (3usize, 480usize, 96usize);
     let mut folder = Folder::new(json!({
         "model_type": "qwen3_moe", "num_experts": experts, "num_experts_per_tok": 2, "hidden_size": columns,
         "intermediate_size": rows, "moe_intermediate_size": rows,
