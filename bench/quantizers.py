@@ -22,8 +22,9 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 
-TYPES = """f8_e4m3 q8_0 q6_K q5_1 q5_K q5_0 q4_1 q4_K iq4_nl q4_0 nvfp4 iq4_xs mxfp4 q3_K iq3_s iq3_xxs q2_K iq2_s iq2_xs
-q2_0 iq2_xxs tq2_0 iq1_m tq1_0 iq1_s q1_0""".split()
+TYPES = ["f8_e4m3", "q8_0", "q6_K", "q5_1", "q5_K", "q5_0", "q4_1", "q4_K", "iq4_nl", "q4_0", "nvfp4", "iq4_xs"]
+TYPES += ["mxfp4", "q3_K", "iq3_s", "iq3_xxs", "q2_K", "iq2_s", "iq2_xs", "q2_0", "iq2_xxs", "tq2_0", "iq1_m"]
+TYPES += ["tq1_0", "iq1_s", "q1_0"]
 
 
 @dataclass
@@ -56,6 +57,7 @@ def compare(
     ggml.ggml_quantize_init(kind)
     # Where ggml insists on importance, "none" is the same for every column.
     insists = bool(ggml.ggml_quantize_requires_imatrix(kind) & 1)
+    functions: list[Callable[..., int]] = [ours, ggml.ggml_quantize_chunk]
     errors, times, total = [0.0, 0.0], [0.0, 0.0], 0.0
     for sample in data:
         rows, costs = sample.rows, sample.importance if weighted else np.ones_like(sample.importance)
@@ -63,7 +65,7 @@ def compare(
         blocks, decoded = np.zeros((2, 2 * rows.size), np.uint8), np.empty_like(rows)
         least, end = [math.inf, math.inf], time.thread_time() + seconds / len(data)
         while math.inf in least or time.thread_time() < end:
-            for side, function in enumerate((ours, ggml.ggml_quantize_chunk)):
+            for side, function in enumerate(functions):
                 importance = costs.ctypes if weighted or (insists and side) else None
                 arguments = (kind, rows.ctypes, blocks[side].ctypes, *shape, importance)
                 start = time.thread_time_ns()
