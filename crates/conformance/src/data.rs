@@ -28,8 +28,8 @@ impl Fill<'_> {
     pub(crate) fn bytes(self, ty: TensorType, random: &mut Random) -> Result<Vec<u8>> {
         let (count, row_len) = (ty.shape.elements(), ty.shape.row_len());
         let values: Vec<f32> = match self {
-            Self::Normal(deviation) if ty.dtype.is_quantized() => return random_blocks(ty, deviation, random),
-            Self::Extreme if ty.dtype.is_quantized() => return extreme_blocks(ty),
+            Self::Normal(deviation) if ty.dtype.block_len() > 1 => return random_blocks(ty, deviation, random),
+            Self::Extreme if ty.dtype.block_len() > 1 => return extreme_blocks(ty),
             Self::Integers(values) => {
                 let bytes = |value: &i64| value.to_le_bytes().into_iter().take(ty.dtype.block_bytes());
                 return Ok(values.iter().cycle().take(count).flat_map(bytes).collect());
@@ -51,38 +51,74 @@ impl Fill<'_> {
 
 /// The fields of a block that cannot be left to chance.
 struct Fields {
-    /// Where the `f16` scale is.
-    scale: usize,
-    /// Whether an `f16` minimum follows it.
-    minimum: bool,
+    scale: Scale,
     /// Where the packed sub-scales are.
     sub_scales: Range<usize>,
     /// The rough size of a random block's values under a scale of 1.
     size: f32,
 }
 
+#[derive(Clone, Copy)]
+enum Scale {
+    /// An `f16` at this offset.
+    Half(usize),
+    /// Another follows it.
+    WithMinimum(usize),
+    /// An `f16`, as the top nibbles of the last four 16-bit words.
+    Nibbles,
+    /// The first byte is a power of two.
+    Exponent,
+    /// The first four bytes are 8-bit floats.
+    Bytes,
+}
+
 fn fields(dtype: DType) -> Result<Fields> {
-    let (scale, minimum, sub_scales, size) = match dtype {
-        DType::Q4_0 => (0, false, 0..0, 4.6),
-        DType::Q4_1 => (0, true, 0..0, 10.0),
-        DType::Q5_0 => (0, false, 0..0, 9.0),
-        DType::Q5_1 => (0, true, 0..0, 18.0),
-        DType::Q8_0 | DType::IQ4_NL => (0, false, 0..0, 70.0),
-        DType::Q2_K => (80, true, 0..16, 35.0),
-        DType::Q3_K => (108, false, 96..108, 43.0),
-        DType::Q4_K => (0, true, 4..16, 350.0),
-        DType::Q5_K => (0, true, 4..16, 680.0),
-        DType::Q6_K => (208, false, 192..208, 1400.0),
+    use Scale::*;
+    let (scale, sub_scales, size) = match dtype {
+        DType::Q1_0 | DType::Q2_0 => (Half(0), 0..0, 1.0),
+        DType::Q4_0 => (Half(0), 0..0, 4.6),
+        DType::Q4_1 => (WithMinimum(0), 0..0, 10.0),
+        DType::Q5_0 => (Half(0), 0..0, 9.0),
+        DType::Q5_1 => (WithMinimum(0), 0..0, 18.0),
+        DType::Q8_0 | DType::IQ4_NL => (Half(0), 0..0, 70.0),
+        DType::Q2_K => (WithMinimum(80), 0..16, 35.0),
+        DType::Q3_K => (Half(108), 96..108, 43.0),
+        DType::Q4_K => (WithMinimum(0), 4..16, 350.0),
+        DType::Q5_K => (WithMinimum(0), 4..16, 680.0),
+        DType::Q6_K => (Half(208), 192..208, 1400.0),
+        DType::IQ1_S => (Half(0), 34..50, 7.0),
+        DType::IQ1_M => (Nibbles, 48..56, 7.0),
+        DType::IQ2_XXS => (Half(0), 0..0, 50.0),
+        DType::IQ2_XS => (Half(0), 66..74, 50.0),
+        DType::IQ2_S => (Half(0), 74..82, 50.0),
+        DType::IQ3_XXS => (Half(0), 66..98, 140.0),
+        DType::IQ3_S => (Half(0), 106..110, 140.0),
+        DType::IQ4_XS => (Half(0), 2..8, 1300.0),
+        DType::TQ1_0 => (Half(52), 0..0, 0.8),
+        DType::TQ2_0 => (Half(64), 0..0, 1.2),
+        DType::MXFP4 => (Exponent, 0..0, 3.0),
+        DType::NVFP4 => (Bytes, 0..0, 3.0),
         _ => return Err(crate::failure(format!("the suite does not know the fields of a {dtype} block"))),
     };
-    Ok(Fields { scale, minimum, sub_scales, size })
+    Ok(Fields { scale, sub_scales, size })
 }
 
 impl Fields {
     fn set(&self, block: &mut [u8], scale: f32, minimum: f32) {
         let halves = [scale, minimum].map(|value| f16::from_f32(value).to_le_bytes());
-        let bytes = halves[..1 + usize::from(self.minimum)].as_flattened();
-        block[self.scale..][..bytes.len()].copy_from_slice(bytes);
+        let exponent = (scale.to_bits() >> 23) as u8;
+        match self.scale {
+            Scale::Half(at) => block[at..][..2].copy_from_slice(&halves[0]),
+            Scale::WithMinimum(at) => block[at..][..4].copy_from_slice(halves.as_flattened()),
+            Scale::Nibbles => {
+                for (index, word) in block.rchunks_mut(2).take(4).rev().enumerate() {
+                    word[1] = word[1] & 15 | halves[0][index / 2] >> (index % 2 * 4) << 4;
+                }
+            }
+            Scale::Exponent => block[0] = exponent,
+            // The mantissas stay as they are, and so does the top bit, which means nothing.
+            Scale::Bytes => block[..4].iter_mut().for_each(|own| *own = *own & 0x87 | (exponent.clamp(120, 134) - 120) << 3),
+        }
     }
 }
 

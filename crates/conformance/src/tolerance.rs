@@ -215,7 +215,7 @@ fn halved((x, slack): Row, floor: f64) -> Vec<Slack> {
 /// Among subnormal numbers, a scale's error is multiplied by a code of up to 32.
 fn halved_block(dtype: DType, largest: f32) -> Slack {
     match dtype {
-        DType::F16 | DType::F32 => Slack::EXACT,
+        DType::F16 | DType::F32 | DType::F8_E4M3 => Slack::EXACT,
         DType::BF16 => Slack::up_to(HALF_TINY),
         _ => Slack::up_to(4.0 * HALF_UNIT * f64::from(largest) + 34.0 * HALF_TINY),
     }
@@ -256,7 +256,7 @@ fn products(x: &Operand, w: &Operand, kind: Products, matrix: impl Fn(usize) -> 
     for (row, out) in all.chunks_mut(n).enumerate() {
         let Some(matrix) = matrix(row) else { continue };
         let x = x.row(row);
-        let x_slack = match w.dtype.is_quantized() {
+        let x_slack = match block > 1 {
             // A row is scaled so that its largest value is at least 2¹³.
             _ if is_half => halved(x, f64::from(largest(x.0)) * HALF_TINY / f64::from(1 << 13)),
             true => rounded(x, block),

@@ -72,6 +72,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     binary!(Float: add = _mm256_add_ps, sub = _mm256_sub_ps, mul = _mm256_mul_ps, div = _mm256_div_ps);
     binary!(Float: max = _mm256_max_ps, min = _mm256_min_ps);
     binary!(Int: and = _mm256_and_si256, or = _mm256_or_si256, shuffle = _mm256_shuffle_epi8);
+    binary!(Int: xor = _mm256_xor_si256, mul_words = _mm256_mullo_epi16);
     binary!(Int: add_bytes = _mm256_add_epi8, add_lanes = _mm256_add_epi32);
     binary!(Int: sub_lanes = _mm256_sub_epi32, max_lanes = _mm256_max_epi32);
     shifts!(shift_left = _mm256_sllv_epi32, shift_right = _mm256_srlv_epi32, shift_right_signed = _mm256_srav_epi32);
@@ -154,6 +155,20 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     #[inline(always)]
     fn store_int(self, a: Self::Int) -> Bytes {
         cast(a)
+    }
+
+    #[inline(always)]
+    fn widen_bytes(self, from: &[u8; 16]) -> Self::Int {
+        let halves: [__m128i; 2] = cast(cast::<_, [u64; 2]>(*from).map(|eight| [eight, 0]));
+        both!(_mm256_cvtepu8_epi32, halves)
+    }
+
+    #[inline(always)]
+    fn negate_bytes(self, a: Self::Int, flags: Self::Int, bits: Self::Int) -> Self::Int {
+        let flags = self.and(flags, bits);
+        let set = both!(_mm256_cmpeq_epi8, flags, bits);
+        let flipped = self.xor(a, set);
+        both!(_mm256_sub_epi8, flipped, set)
     }
 
     #[inline(always)]

@@ -76,10 +76,15 @@ impl Simd for Avx512 {
         fn splat_int(value: i32) -> __m512i = _mm512_set1_epi32(value);
         fn load_int(from: &Bytes) -> __m512i = cast(*from);
         fn store_int(a: __m512i) -> Bytes = cast(a);
+        fn widen_bytes(from: &[u8; 16]) -> __m512i = _mm512_cvtepu8_epi32(cast(*from));
 
         fn and(a: __m512i, b: __m512i) -> __m512i = _mm512_and_si512(a, b);
         fn or(a: __m512i, b: __m512i) -> __m512i = _mm512_or_si512(a, b);
         fn add_bytes(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi8(a, b);
+        fn xor(a: __m512i, b: __m512i) -> __m512i = _mm512_xor_si512(a, b);
+        fn negate_bytes(a: __m512i, flags: __m512i, bits: __m512i) -> __m512i =
+            _mm512_mask_sub_epi8(a, _mm512_test_epi8_mask(flags, bits), _mm512_setzero_si512(), a);
+        fn mul_words(a: __m512i, b: __m512i) -> __m512i = _mm512_mullo_epi16(a, b);
         fn add_lanes(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi32(a, b);
         fn sub_lanes(a: __m512i, b: __m512i) -> __m512i = _mm512_sub_epi32(a, b);
         fn max_lanes(a: __m512i, b: __m512i) -> __m512i = _mm512_max_epi32(a, b);
@@ -97,6 +102,26 @@ impl Simd for Avx512 {
             _mm512_dpbusd_epi32(sum, codes, values);
         fn pin(a: __m512i) -> __m512i = opaque(a);
         fn dot_words(sum: __m512i, a: __m512i, b: __m512i) -> __m512i = _mm512_dpwssd_epi32(sum, a, b);
+    }
+
+    /// One permutation looks among 64 words. Making all of them and choosing is several times faster than gathering.
+    #[inline(always)]
+    fn look_up<const N: usize>(self, table: &[u16; N], indices: __m512i) -> __m512i {
+        let mut found = indices;
+        for (page, words) in table.as_chunks::<256>().0.iter().enumerate() {
+            let [a, b, c, d, e, f, g, h]: [__m512i; 8] = cast(*words);
+            // SAFETY: the token proves that the processor has the instructions.
+            unsafe {
+                let odd = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(64));
+                let upper = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(128));
+                let [ab, cd] = [_mm512_permutex2var_epi16(a, indices, b), _mm512_permutex2var_epi16(c, indices, d)];
+                let [ef, gh] = [_mm512_permutex2var_epi16(e, indices, f), _mm512_permutex2var_epi16(g, indices, h)];
+                let [low, high] = [_mm512_mask_blend_epi16(odd, ab, cd), _mm512_mask_blend_epi16(odd, ef, gh)];
+                let is_here = _mm512_cmpge_epu16_mask(indices, _mm512_set1_epi16(256 * page as i16));
+                found = _mm512_mask_blend_epi16(is_here, found, _mm512_mask_blend_epi16(upper, low, high));
+            }
+        }
+        found
     }
 }
 

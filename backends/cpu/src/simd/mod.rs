@@ -125,10 +125,16 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn splat_int(self, value: i32) -> Self::Int;
     fn load_int(self, from: &Bytes) -> Self::Int;
     fn store_int(self, a: Self::Int) -> Bytes;
+    /// An unsigned byte for each lane.
+    fn widen_bytes(self, from: &[u8; LANES]) -> Self::Int;
 
     fn and(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn or(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    fn xor(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn add_bytes(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    /// Negates each byte of `a` whose byte in `flags` has the one bit of its byte in `bits`.
+    fn negate_bytes(self, a: Self::Int, flags: Self::Int, bits: Self::Int) -> Self::Int;
+    fn mul_words(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn add_lanes(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn sub_lanes(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn max_lanes(self, a: Self::Int, b: Self::Int) -> Self::Int;
@@ -145,6 +151,17 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn upper_bytes(self, a: Self::Int) -> Self::Int;
     /// Replaces each byte of `indices`, which is below 16, by that byte of the same 16 in `table`.
     fn shuffle(self, table: Self::Int, indices: Self::Int) -> Self::Int;
+
+    /// Replaces each word of `indices`, which is below `N`, by that word of `table`. `N` is a multiple of 256.
+    #[inline(always)]
+    fn look_up<const N: usize>(self, table: &[u16; N], indices: Self::Int) -> Self::Int {
+        // Gathering instructions are no faster than this, and with some microcode far slower.
+        #[inline(never)]
+        fn one_by_one<const N: usize>(table: &[u16; N], indices: &[u16; 2 * LANES]) -> [u16; 2 * LANES] {
+            std::array::from_fn(|word| table[usize::from(indices[word]) % N])
+        }
+        self.load_int(&bytemuck::cast(one_by_one(table, &bytemuck::cast(self.store_int(indices)))))
+    }
 
     /// Adds to each lane of `sum` the products of its four unsigned `codes` with its four signed `values`.
     ///

@@ -52,6 +52,9 @@ impl Simd for Portable {
         fn and(a, b): Ints as Ints = a & b;
         fn or(a, b): Ints as Ints = a | b;
         fn add_bytes(a, b): Ints as Bytes = a.wrapping_add(b);
+        fn xor(a, b): Ints as Ints = a ^ b;
+        fn negate_bytes(a, flags, bits): Ints as Bytes = if flags & bits == 0 { a } else { a.wrapping_neg() };
+        fn mul_words(a, b): Ints as [u16; 2 * LANES] = a.wrapping_mul(b);
         fn add_lanes(a, b): Ints as Ints = a.wrapping_add(b);
         fn sub_lanes(a, b): Ints as Ints = a.wrapping_sub(b);
         fn max_lanes(a, b): Ints as Ints = a.max(b);
@@ -121,6 +124,11 @@ impl Simd for Portable {
     #[inline]
     fn store_int(self, a: Ints) -> Bytes {
         cast(a)
+    }
+
+    #[inline]
+    fn widen_bytes(self, from: &[u8; LANES]) -> Ints {
+        from.map(i32::from)
     }
 
     #[inline]

@@ -125,7 +125,7 @@ fn to_bytes<S: Simd>(s: S, values: &[f32], block: usize, run: usize, offset: i32
             false => (i32::from(low) + i32::from(high), cast([low, high].map(|sum| sum.wrapping_mul(-offset as i16)))),
         };
         header[STARTS + index] = start;
-        // Runs of 16 occur only in blocks of 256, whose scales are all the same.
+        // Runs of 16 with a minimum occur only in blocks of 256, whose scales are all the same.
         header[SUMS + index] = cast(sum as f32 * scales[index % (SLAB / 32)]);
     }
 }

@@ -5,7 +5,7 @@ use super::formats::{Block, floats::Float};
 use super::panel::SLAB;
 use super::slab::PREFETCH_BYTES;
 use super::strip::{Strip, Sums, Tokens};
-use super::walk::{Multiply, by_tokens, gemm, stream};
+use super::walk::{Cached, Streamed, by_tokens, gemm, stream};
 use crate::region::Scratch;
 use crate::simd::{LANES, Simd, prefetch};
 use std::array::from_fn;
@@ -19,34 +19,39 @@ pub(super) fn run<S: Simd, F: Float>(s: S, strip: &Strip, tokens: Tokens, tile: 
         // Several panels give few tokens enough independent sums, and several streams from memory.
         1 => stream::<S, Floats<F>, 4, 1>,
         2 => stream::<S, Floats<F>, 2, 2>,
-        _ if const { S::REGISTERS < 8 } => gemm::<S, Floats<F>, 2, 2>,
+        _ if const { S::REGISTERS < 8 } => return gemm::<S, Floats<F>, 2, 2>(s, keep, strip, tokens, tile, scratch),
         3 | 4 | 7 | 8 => stream::<S, Floats<F>, 1, 4>,
-        _ if const { S::REGISTERS >= 32 } => gemm::<S, Floats<F>, 4, 6>,
+        _ if const { S::REGISTERS >= 32 } => return gemm::<S, Floats<F>, 4, 6>(s, keep, strip, tokens, tile, scratch),
         _ => by_tokens::<S, Floats<F>, 1, 6>,
     };
     walk(s, strip, tokens, tile, scratch);
 }
 
+/// Converting in registers is free beside the multiplications, so nothing is unpacked.
+fn keep<S>(_: S, _: &[u8], (): &mut ()) {}
+
 struct Floats<F>(F);
 
-/// Converting in registers is free beside the multiplications, so nothing is unpacked.
-impl<S: Simd, F: Float> Multiply<S> for Floats<F> {
+impl<S: Simd, F: Float> Streamed<S> for Floats<F> {
     type Format = F;
+    const RECORD: usize = RECORD;
+
+    #[inline(always)]
+    fn multiply<const P: usize, const R: usize>(s: S, slabs: [&[u8]; P], records: &[i32]) -> [[S::Float; P]; R] {
+        multiply::<S, F, P, R>(s, slabs, records, P == 1)
+    }
+}
+
+impl<S: Simd, F: Float> Cached<S> for Floats<F> {
     type Unpacked = ();
     const RECORD: usize = RECORD;
 
-    fn unpack(_: S, _: &[u8], (): &mut ()) {}
-
     #[inline(always)]
-    fn packed<const P: usize, const R: usize>(s: S, slabs: [&[u8]; P], records: &[i32]) -> [[S::Float; P]; R] {
-        multiply::<S, F, P, R>(s, slabs, records, P == 1)
-    }
-
-    #[inline(always)]
-    fn unpacked<const P: usize, const R: usize>(
+    fn multiply<const P: usize, const R: usize>(
         s: S,
         slabs: [&[u8]; P],
         _: &[(); P],
+        _: usize,
         records: &[i32],
     ) -> [[S::Float; P]; R] {
         multiply::<S, F, P, R>(s, slabs, records, false)

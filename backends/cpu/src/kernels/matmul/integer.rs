@@ -4,11 +4,11 @@
 //! either packed weights, which it unpacks in registers, or weights that were unpacked for many tokens.
 
 use super::activations::{Form, SCALES, STARTS, SUMS, VALUES};
-use super::formats::Quantized;
+use super::formats::{Kind, Quantized};
 use super::panel::SLAB;
-use super::slab::{Packed, Slab, Unpacked, form, in_words};
+use super::slab::{Packed, Slab, Unpacked, in_words, record_len, unpack};
 use super::strip::{Strip, Sums, Tokens};
-use super::walk::{Multiply, gemm, stream};
+use super::walk::{Cached, Streamed, gemm, stream};
 use crate::region::Scratch;
 use crate::simd::Simd;
 use bytemuck::cast;
@@ -18,48 +18,60 @@ use std::array::from_fn;
 const FEW_TOKENS: usize = 16;
 
 pub(super) fn run<S: Simd, F: Quantized>(s: S, strip: &Strip, tokens: Tokens, tile: &mut [Sums], scratch: Scratch) {
-    let walk = match tokens.count {
-        1 if const { S::REGISTERS < 8 } => stream::<S, Integers<F>, 1, 1>,
-        _ if const { S::REGISTERS < 8 } => gemm::<S, Integers<F>, 2, 1>,
-        // The processor's own prefetcher, following four streams, reads a quarter faster than hints can make one.
-        1 => stream::<S, Integers<F>, 4, 1>,
-        2 => stream::<S, Integers<F>, 1, 2>,
-        3..=FEW_TOKENS => stream::<S, Integers<F>, 1, 4>,
-        // The largest tiles that fit the registers.
-        _ if const { S::REGISTERS >= 32 } => gemm::<S, Integers<F>, 2, 6>,
-        _ if const { S::WIDE_SUMS } => gemm::<S, Integers<F>, 1, 6>,
-        _ if const { in_words::<S, F>() } => gemm::<S, Integers<F>, 1, 4>,
-        _ => gemm::<S, Integers<F>, 1, 3>,
+    if const { F::STREAMS && S::REGISTERS >= 8 } {
+        match tokens.count {
+            // The processor's own prefetcher, following four streams, reads a quarter faster than hints can make one.
+            1 => return stream::<S, InRegisters<F>, 4, 1>(s, strip, tokens, tile, scratch),
+            2 => return stream::<S, InRegisters<F>, 1, 2>(s, strip, tokens, tile, scratch),
+            3..=FEW_TOKENS => return stream::<S, InRegisters<F>, 1, 4>(s, strip, tokens, tile, scratch),
+            _ => {}
+        }
+    } else if tokens.count <= 2 {
+        return gemm::<S, InCache<F::Kind>, 2, 1>(s, unpack::<S, F>, strip, tokens, tile, scratch);
+    }
+    // The largest tiles that fit the registers.
+    let walk = if const { S::REGISTERS < 8 } {
+        gemm::<S, InCache<F::Kind>, 2, 1>
+    } else if const { S::REGISTERS >= 32 } {
+        gemm::<S, InCache<F::Kind>, 2, 6>
+    } else if const { S::WIDE_SUMS } {
+        gemm::<S, InCache<F::Kind>, 1, 6>
+    } else if const { in_words::<S, F::Kind>() } {
+        gemm::<S, InCache<F::Kind>, 1, 4>
+    } else {
+        gemm::<S, InCache<F::Kind>, 1, 3>
     };
-    walk(s, strip, tokens, tile, scratch);
+    walk(s, unpack::<S, F>, strip, tokens, tile, scratch);
 }
 
-struct Integers<F>(F);
+struct InRegisters<F>(F);
 
-impl<S: Simd, F: Quantized> Multiply<S> for Integers<F> {
+impl<S: Simd, F: Quantized> Streamed<S> for InRegisters<F> {
     type Format = F;
-    type Unpacked = Unpacked;
-    const RECORD: usize = form::<S, F>().record_len();
+    const RECORD: usize = record_len::<S, F::Kind>();
 
     #[inline(always)]
-    fn unpack(s: S, slab: &[u8], into: &mut Unpacked) {
-        Packed::<S, F>::new(s, slab).unpack(into);
-    }
-
-    #[inline(always)]
-    fn packed<const P: usize, const R: usize>(s: S, slabs: [&[u8]; P], records: &[i32]) -> [[S::Float; P]; R] {
+    fn multiply<const P: usize, const R: usize>(s: S, slabs: [&[u8]; P], records: &[i32]) -> [[S::Float; P]; R] {
         let weights: [_; P] = from_fn(|p| Packed::<S, F>::new(s, slabs[p]));
-        multiply::<S, F, _, P, R>(s, weights, records, weights[0].runs())
+        multiply::<S, F::Kind, _, P, R>(s, weights, records, weights[0].runs())
     }
+}
+
+struct InCache<K>(K);
+
+impl<S: Simd, K: Kind> Cached<S> for InCache<K> {
+    type Unpacked = Unpacked;
+    const RECORD: usize = record_len::<S, K>();
 
     #[inline(always)]
-    fn unpacked<const P: usize, const R: usize>(
+    fn multiply<const P: usize, const R: usize>(
         s: S,
-        slabs: [&[u8]; P],
+        _: [&[u8]; P],
         unpacked: &[Unpacked; P],
+        columns: usize,
         records: &[i32],
     ) -> [[S::Float; P]; R] {
-        multiply::<S, F, _, P, R>(s, from_fn(|p| (s, &unpacked[p])), records, Packed::<S, F>::new(s, slabs[0]).runs())
+        multiply::<S, K, _, P, R>(s, from_fn(|p| (s, &unpacked[p])), records, columns / K::RUN)
     }
 }
 
@@ -76,29 +88,29 @@ macro_rules! each {
 
 /// The products of `P` slabs of weights with `R` tokens' records.
 #[inline(always)]
-fn multiply<S: Simd, F: Quantized, W: Slab<S>, const P: usize, const R: usize>(
+fn multiply<S: Simd, K: Kind, W: Slab<S>, const P: usize, const R: usize>(
     s: S,
     weights: [W; P],
     records: &[i32],
     runs: usize,
 ) -> [[S::Float; P]; R] {
-    let len = const { form::<S, F>().record_len() };
-    let runs = if F::LEN == SLAB { SLAB / F::RUN } else { runs.min(SLAB / F::RUN) };
+    let len = const { record_len::<S, K>() };
+    let runs = if K::HAS_RUN_SCALES { SLAB / K::RUN } else { runs.min(SLAB / K::RUN) };
     let float = |token: usize, at: usize| cast::<i32, f32>(records[token * len + at]);
     let mut totals = [[s.zero(); P]; R];
     let mut exact = [[s.splat_int(0); P]; R];
     for run in 0..runs {
-        add_run::<S, F, W, P, R>(s, weights, records, run, &mut totals, &mut exact);
+        add_run::<S, K, W, P, R>(s, weights, records, run, &mut totals, &mut exact);
     }
-    if const { in_words::<S, F>() } {
+    if const { in_words::<S, K>() } {
         each!(r < R, p < P => totals[r][p] = s.mul(totals[r][p], s.splat(float(r, SCALES))));
-    } else if F::LEN == SLAB {
+    } else if K::HAS_RUN_SCALES {
         each!(r < R, p < P => {
             let total = if S::WIDE_SUMS { totals[r][p] } else { s.to_float(exact[r][p]) };
             totals[r][p] = s.mul(total, s.mul(weights[p].scale(0), s.splat(float(r, SCALES))));
         });
     }
-    if F::HAS_MINIMUM {
+    if K::HAS_MINIMUM {
         for run in 0..runs {
             each!(r < R, p < P => {
                 totals[r][p] = s.mul_add(weights[p].minimum(run), s.splat(float(r, SUMS + run)), totals[r][p]);
@@ -110,7 +122,7 @@ fn multiply<S: Simd, F: Quantized, W: Slab<S>, const P: usize, const R: usize>(
 
 /// Adds one run to `totals`, or to `exact` where sums are words and the run's scale is an integer.
 #[inline(always)]
-fn add_run<S: Simd, F: Quantized, W: Slab<S>, const P: usize, const R: usize>(
+fn add_run<S: Simd, K: Kind, W: Slab<S>, const P: usize, const R: usize>(
     s: S,
     weights: [W; P],
     records: &[i32],
@@ -118,24 +130,24 @@ fn add_run<S: Simd, F: Quantized, W: Slab<S>, const P: usize, const R: usize>(
     totals: &mut [[S::Float; P]; R],
     exact: &mut [[S::Int; P]; R],
 ) {
-    let len = const { form::<S, F>().record_len() };
+    let len = const { record_len::<S, K>() };
     // With several streams, hints only disturb the processor's own prefetcher.
     if P == 1 {
         weights[0].prefetch(run);
     }
     let mut sums;
-    if const { in_words::<S, F>() } {
-        sums = dot_words::<S, W, P, R>(s, weights, records, run);
+    if const { in_words::<S, K>() } {
+        sums = dot_words::<S, K, W, P, R>(s, weights, records, run);
     } else {
-        sums = dot_bytes::<S, F, W, P, R>(s, weights, records, run);
-        if !S::WIDE_SUMS && F::LEN != SLAB {
+        sums = dot_bytes::<S, K, W, P, R>(s, weights, records, run);
+        if !S::WIDE_SUMS && !K::HAS_RUN_SCALES {
             each!(r < R, p < P => sums[r][p] = s.dot_words(s.splat_int(0), sums[r][p], s.splat_int(0x0001_0001)));
         }
     }
-    each!(r < R, p < P => if const { in_words::<S, F>() } {
+    each!(r < R, p < P => if const { in_words::<S, K>() } {
         totals[r][p] = s.mul_add(s.to_float(sums[r][p]), weights[p].scale(run), totals[r][p]);
-    } else if F::LEN != SLAB {
-        let scale = s.mul(weights[p].scale(run), s.splat(cast(records[r * len + SCALES + run])));
+    } else if !K::HAS_RUN_SCALES {
+        let scale = s.mul(weights[p].scale(run), s.splat(cast(records[r * len + SCALES + run * K::RUN / 32])));
         totals[r][p] = s.mul_add(s.to_float(sums[r][p]), scale, totals[r][p]);
     } else if S::WIDE_SUMS {
         totals[r][p] = s.mul_add(s.to_float(sums[r][p]), s.as_float(weights[p].run_scale(run)), totals[r][p]);
@@ -147,24 +159,24 @@ fn add_run<S: Simd, F: Quantized, W: Slab<S>, const P: usize, const R: usize>(
 
 /// One run's sums of centred codes times 8-bit values. In words they may wrap on the way, but the result fits.
 #[inline(always)]
-fn dot_bytes<S: Simd, F: Quantized, W: Slab<S>, const P: usize, const R: usize>(
+fn dot_bytes<S: Simd, K: Kind, W: Slab<S>, const P: usize, const R: usize>(
     s: S,
     weights: [W; P],
     records: &[i32],
     run: usize,
 ) -> [[S::Int; P]; R] {
-    let len = const { form::<S, F>().record_len() };
+    let len = const { record_len::<S, K>() };
     let mut sums = [[s.splat_int(0); P]; R];
-    if F::OFFSET != 0 || F::SIGNED {
+    if W::IS_OFFSET {
         each!(r < R, p < P => sums[r][p] = s.splat_int(records[r * len + STARTS + run]));
     }
-    unroll!(group < F::RUN / 4 => {
+    unroll!(group < K::RUN / 4 => {
         let mut codes = [s.splat_int(0); P];
         for p in 0..P {
             codes[p] = weights[p].bytes(run, group);
         }
         each!(r < R, p < P => {
-            let values = s.splat_int(records[r * len + VALUES + run * (F::RUN / 4) + group]);
+            let values = s.splat_int(records[r * len + VALUES + run * (K::RUN / 4) + group]);
             sums[r][p] = s.pin(s.dot_bytes(sums[r][p], codes[p], values));
         });
     });
@@ -173,18 +185,18 @@ fn dot_bytes<S: Simd, F: Quantized, W: Slab<S>, const P: usize, const R: usize>(
 
 /// One run's sums of 16-bit codes times 16-bit values.
 #[inline(always)]
-fn dot_words<S: Simd, W: Slab<S>, const P: usize, const R: usize>(
+fn dot_words<S: Simd, K: Kind, W: Slab<S>, const P: usize, const R: usize>(
     s: S,
     weights: [W; P],
     records: &[i32],
     run: usize,
 ) -> [[S::Int; P]; R] {
     let mut sums = [[s.splat_int(0); P]; R];
-    unroll!(group < 8 => {
+    unroll!(group < K::RUN / 4 => {
         for p in 0..P {
-            for (half, codes) in weights[p].words(run, group).into_iter().enumerate() {
+            for (half, codes) in weights[p].words::<K>(run, group).into_iter().enumerate() {
                 for r in 0..R {
-                    let values = records[r * Form::Words.record_len() + VALUES + 16 * run + 2 * group + half];
+                    let values = records[r * Form::Words.record_len() + VALUES + K::RUN / 2 * run + 2 * group + half];
                     sums[r][p] = s.pin(s.dot_words(sums[r][p], codes, s.splat_int(values)));
                 }
             }

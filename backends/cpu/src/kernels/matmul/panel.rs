@@ -1,6 +1,6 @@
 //! Packing: 16 rows of weights become a *panel*, in which each row is one lane.
 //!
-//! A packed block is the standard block with every field, a 16-bit float or four bytes, replaced by that field of
+//! A packed block is the standard block with every field, a scale or four bytes, replaced by that field of
 //! all 16 rows. So the field at offset `o` lies at `16 * o`, the size is unchanged, and one load gives a vector that
 //! needs no shuffle and whose sums need no horizontal addition. Rows that fill no panel keep the standard layout.
 
@@ -14,6 +14,10 @@ pub(super) const SLAB: usize = 256;
 
 /// The most bytes that a slab takes.
 pub(super) const SLAB_BYTES: usize = LANES * SLAB * size_of::<f32>();
+
+pub(super) const fn slab_bytes(dtype: DType) -> usize {
+    LANES * SLAB / dtype.block_len() * dtype.block_bytes()
+}
 
 /// No format's block takes more bytes.
 const LARGEST_BLOCK: usize = 256;
@@ -90,12 +94,13 @@ pub(super) fn pack_row(dtype: DType, row: &[u8], lane: usize, packed: &mut [u8])
     with_format!(dtype, |F| into_lane::<F>(row, lane, packed));
 }
 
-/// The offsets of a block's 16-bit fields, and of its four-byte fields.
+/// Calls `field` with the offset and the size of each of a block's fields.
 #[inline(always)]
-fn fields<F: Fields>() -> [impl Iterator<Item = usize>; 2] {
-    let words = if F::HALVES.start == 0 { F::HALVES.end..F::BYTES } else { 0..F::HALVES.start };
-    [(F::HALVES, 2), (words, 4)]
-        .map(|(range, size)| (0..range.len() / size).map(move |index| range.start + size * index))
+fn each_field<F: Fields>(mut field: impl FnMut(usize, usize)) {
+    let words = if F::NARROW.start == 0 { F::NARROW.end..F::BYTES } else { 0..F::NARROW.start };
+    let narrow = F::NARROW.len().clamp(1, 2);
+    (0..F::NARROW.len() / narrow).for_each(|index| field(F::NARROW.start + narrow * index, narrow));
+    (0..words.len() / 4).for_each(|index| field(words.start + 4 * index, 4));
 }
 
 fn into_lane<F: Fields>(row: &[u8], lane: usize, packed: &mut [u8]) {
@@ -105,18 +110,20 @@ fn into_lane<F: Fields>(row: &[u8], lane: usize, packed: &mut [u8]) {
             rearrange(block, spare);
             block = spare;
         }
-        let [halves, words] = fields::<F>();
-        halves.for_each(|at| packed[LANES * at + 2 * lane..][..2].copy_from_slice(&block[at..][..2]));
-        words.for_each(|at| packed[LANES * at + 4 * lane..][..4].copy_from_slice(&block[at..][..4]));
+        each_field::<F>(
+            #[inline(always)]
+            |at, size| packed[LANES * at + size * lane..][..size].copy_from_slice(&block[at..][..size]),
+        );
     }
 }
 
 fn from_lane<F: Fields>(packed: &[u8], lane: usize, row: &mut [u8]) {
     let (lane, spare) = (lane % LANES, &mut [0; LARGEST_BLOCK][..F::BYTES]);
     for (block, packed) in row.chunks_exact_mut(F::BYTES).zip(packed.chunks_exact(LANES * F::BYTES)) {
-        let [halves, words] = fields::<F>();
-        halves.for_each(|at| spare[at..][..2].copy_from_slice(&packed[LANES * at + 2 * lane..][..2]));
-        words.for_each(|at| spare[at..][..4].copy_from_slice(&packed[LANES * at + 4 * lane..][..4]));
+        each_field::<F>(
+            #[inline(always)]
+            |at, size| spare[at..][..size].copy_from_slice(&packed[LANES * at + size * lane..][..size]),
+        );
         match F::REARRANGED {
             Some([_, restore]) => restore(spare, block),
             None => block.copy_from_slice(spare),

@@ -1,7 +1,7 @@
 //! The two states in which the integer kernel reads a slab of quantized weights: as packed, or unpacked once.
 
 use super::activations::Form;
-use super::formats::{Block, Quantized};
+use super::formats::{Block, Kind, Quantized};
 use super::panel::SLAB;
 use crate::simd::{Bytes, Floats, LANES, Simd, prefetch};
 use bytemuck::{Pod, Zeroable};
@@ -13,24 +13,31 @@ pub(super) const PREFETCH_BYTES: usize = 2048;
 /// The form of activations that a format multiplies with. Without VNNI, a product of whole bytes saturates its
 /// 16-bit sum, so signed codes widen to words. With it, they move up by 128 to be unsigned.
 pub(super) const fn form<S: Simd, F: Quantized>() -> Form {
-    match (F::SIGNED, S::WIDE_SUMS) {
-        (true, false) => Form::Words,
-        (true, true) => Form::Bytes { block: F::LEN, run: F::RUN, offset: 128 },
-        (false, _) => Form::Bytes { block: F::LEN, run: F::RUN, offset: F::OFFSET },
+    let (block, run) = (if F::Kind::HAS_RUN_SCALES { SLAB } else { 32 }, F::Kind::RUN);
+    match in_words::<S, F::Kind>() {
+        true => Form::Words,
+        false => Form::Bytes { block, run, offset: if F::Kind::IS_SIGNED { 128 } else { F::OFFSET } },
     }
 }
 
-pub(super) const fn in_words<S: Simd, F: Quantized>() -> bool {
-    matches!(form::<S, F>(), Form::Words)
+pub(super) const fn in_words<S: Simd, K: Kind>() -> bool {
+    K::IS_SIGNED && !S::WIDE_SUMS
+}
+
+pub(super) const fn record_len<S: Simd, K: Kind>() -> usize {
+    if in_words::<S, K>() { Form::Words } else { Form::Bytes { block: SLAB, run: K::RUN, offset: 0 } }.record_len()
 }
 
 /// A slab's parts, as vectors with one row in each lane.
 pub(super) trait Slab<S: Simd>: Copy {
+    /// Whether its codes may have an offset.
+    const IS_OFFSET: bool;
+
     /// A group's unsigned codes.
     fn bytes(self, run: usize, group: usize) -> S::Int;
     /// A group's signed codes: the first and third, then the second and fourth.
-    fn words(self, run: usize, group: usize) -> [S::Int; 2];
-    /// The scale of the run's block.
+    fn words<K: Kind>(self, run: usize, group: usize) -> [S::Int; 2];
+    /// The scale of the run's block; with words, times the run's own.
     fn scale(self, run: usize) -> S::Float;
     /// The run's own scale: a float's bits where sums are wide, and otherwise in both words.
     fn run_scale(self, run: usize) -> S::Int;
@@ -56,7 +63,7 @@ impl<S: Copy, F> Clone for Packed<'_, S, F> {
 }
 
 impl<'a, S: Simd, F: Quantized> Packed<'a, S, F> {
-    const RUNS_PER_BLOCK: usize = F::LEN / F::RUN;
+    const RUNS_PER_BLOCK: usize = F::LEN / F::Kind::RUN;
 
     #[inline(always)]
     pub(super) fn new(s: S, bytes: &'a [u8]) -> Self {
@@ -66,7 +73,8 @@ impl<'a, S: Simd, F: Quantized> Packed<'a, S, F> {
     /// Fewer than a whole slab's where a row ends.
     #[inline(always)]
     pub(super) fn runs(self) -> usize {
-        if F::LEN == SLAB { Self::RUNS_PER_BLOCK } else { (self.bytes.len() / (LANES * F::BYTES)).min(SLAB / F::RUN) }
+        let blocks = if F::LEN == SLAB { 1 } else { (self.bytes.len() / (LANES * F::BYTES)).min(SLAB / F::LEN) };
+        blocks * Self::RUNS_PER_BLOCK
     }
 
     #[inline(always)]
@@ -80,54 +88,70 @@ impl<'a, S: Simd, F: Quantized> Packed<'a, S, F> {
     }
 
     #[inline(always)]
-    pub(super) fn unpack(self, into: &mut Unpacked) {
-        let s = self.s;
-        for run in 0..self.runs() {
-            if const { in_words::<S, F>() } {
-                unroll!(group < 8 => {
-                    let [even, odd] = self.words(run, group);
-                    into.codes.as_flattened_mut()[16 * run + 2 * group] = s.store_int(even);
-                    into.codes.as_flattened_mut()[16 * run + 2 * group + 1] = s.store_int(odd);
-                });
-            } else {
-                unroll!(group < F::RUN / 4 => {
-                    into.codes[run][group] = s.store_int(self.bytes(run, group));
-                });
-            }
-            if F::LEN == SLAB {
-                into.run_scales[run] = s.store_int(self.run_scale(run));
-            }
-            if F::LEN != SLAB || run == 0 {
-                into.scales[run] = s.store(self.scale(run));
-            }
-            if F::HAS_MINIMUM {
-                into.minimums[run] = s.store(self.minimum(run));
-            }
-        }
+    fn unsigned(self, codes: S::Int) -> S::Int {
+        if F::Kind::IS_SIGNED { self.s.add_bytes(codes, self.s.repeat([128; 16])) } else { codes }
+    }
+
+    #[inline(always)]
+    fn widened(self, codes: S::Int) -> [S::Int; 2] {
+        [self.s.upper_bytes(self.s.shift_left(codes, 8)), self.s.upper_bytes(codes)]
     }
 }
 
+/// All that a format without kernels of its own adds to the library.
+pub(super) fn unpack<S: Simd, F: Quantized>(s: S, slab: &[u8], into: &mut Unpacked) {
+    vectorized!(s, {
+        let (packed, in_words) = (Packed::<S, F>::new(s, slab), in_words::<S, F::Kind>());
+        for run in 0..packed.runs() {
+            let codes = F::run_codes(packed.block(run), run % Packed::<S, F>::RUNS_PER_BLOCK);
+            unroll!(group < F::Kind::RUN / 4 => {
+                if in_words {
+                    let [even, odd] = packed.widened(codes[group]);
+                    into.codes.as_flattened_mut()[F::Kind::RUN / 2 * run + 2 * group] = s.store_int(even);
+                    into.codes.as_flattened_mut()[F::Kind::RUN / 2 * run + 2 * group + 1] = s.store_int(odd);
+                } else {
+                    into.codes[run][group] = s.store_int(packed.unsigned(codes[group]));
+                }
+            });
+            let has_run_scale = F::Kind::HAS_RUN_SCALES && !in_words;
+            if has_run_scale {
+                into.run_scales[run] = s.store_int(packed.run_scale(run));
+            }
+            if !has_run_scale || run == 0 {
+                into.scales[run] = s.store(packed.scale(run));
+            }
+            if F::Kind::HAS_MINIMUM {
+                into.minimums[run] = s.store(packed.minimum(run));
+            }
+        }
+    })
+}
+
 impl<S: Simd, F: Quantized> Slab<S> for Packed<'_, S, F> {
+    const IS_OFFSET: bool = F::OFFSET != 0 || F::Kind::IS_SIGNED;
+
     #[inline(always)]
     fn bytes(self, run: usize, group: usize) -> S::Int {
-        let codes = self.codes(run, group);
-        if F::SIGNED { self.s.add_bytes(codes, self.s.repeat([128; 16])) } else { codes }
+        self.unsigned(self.codes(run, group))
     }
 
     #[inline(always)]
-    fn words(self, run: usize, group: usize) -> [S::Int; 2] {
-        let (s, codes) = (self.s, self.codes(run, group));
-        [s.upper_bytes(s.shift_left(codes, 8)), s.upper_bytes(codes)]
+    fn words<K: Kind>(self, run: usize, group: usize) -> [S::Int; 2] {
+        self.widened(self.codes(run, group))
     }
 
     #[inline(always)]
     fn scale(self, run: usize) -> S::Float {
-        F::scale(self.block(run))
+        let (s, scale) = (self.s, F::scale(self.block(run), run % Self::RUNS_PER_BLOCK));
+        if const { F::Kind::HAS_RUN_SCALES && in_words::<S, F::Kind>() } {
+            return s.mul(scale, s.byte_to_float(F::run_scale(self.block(run), run), run % 4));
+        }
+        scale
     }
 
     #[inline(always)]
     fn run_scale(self, run: usize) -> S::Int {
-        let (s, four) = (self.s, F::run_scales(self.block(run), run / 4));
+        let (s, four) = (self.s, F::run_scale(self.block(run), run));
         if S::WIDE_SUMS {
             return s.to_bits(s.byte_to_float(four, run % 4));
         }
@@ -153,7 +177,7 @@ impl<S: Simd, F: Quantized> Slab<S> for Packed<'_, S, F> {
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(super) struct Unpacked {
-    /// Words take two rows for each run.
+    /// Words take twice the room, and leave no gaps.
     codes: [[Bytes; 8]; 16],
     scales: [Floats; 16],
     run_scales: [Bytes; 16],
@@ -166,14 +190,16 @@ unsafe impl Zeroable for Unpacked {}
 unsafe impl Pod for Unpacked {}
 
 impl<S: Simd> Slab<S> for (S, &Unpacked) {
+    const IS_OFFSET: bool = true;
+
     #[inline(always)]
     fn bytes(self, run: usize, group: usize) -> S::Int {
         self.0.load_int(&self.1.codes[run][group])
     }
 
     #[inline(always)]
-    fn words(self, run: usize, group: usize) -> [S::Int; 2] {
-        let words = &self.1.codes[2 * run + group / 4][2 * (group % 4)..];
+    fn words<K: Kind>(self, run: usize, group: usize) -> [S::Int; 2] {
+        let words = &self.1.codes.as_flattened()[K::RUN / 2 * run + 2 * group..];
         [self.0.load_int(&words[0]), self.0.load_int(&words[1])]
     }
 

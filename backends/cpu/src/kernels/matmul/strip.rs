@@ -1,6 +1,5 @@
 //! What a product kernel is given: some rows of one weight matrix, some tokens, and a tile to add their products to.
 
-use super::formats::Fields;
 use super::panel::{SLAB, pack_row};
 use crate::memory::Memory;
 use crate::simd::{Floats, LANES, Simd, prefetch};
@@ -49,6 +48,12 @@ impl<'a> Strip<'a> {
         self.view.shape.row_len().div_ceil(SLAB)
     }
 
+    /// Fewer than a whole slab's where a row ends.
+    #[inline(always)]
+    pub(super) fn columns(&self, slab: usize) -> usize {
+        SLAB.min(self.view.shape.row_len() - slab * SLAB)
+    }
+
     /// The panels, `P` at a time. Each place in the groups goes through neighbouring panels, so it reads one long
     /// stream. Places left over repeat the last panel, into the tile's spare columns.
     #[inline(always)]
@@ -73,13 +78,12 @@ impl<'a> Strip<'a> {
 }
 
 impl<'a> Panel<'a> {
-    /// One packed slab: from memory if the weight is packed, and otherwise packed into `spare`.
+    /// One packed slab, which takes `bytes` if it is whole: from memory if the weight is packed, and otherwise packed into `spare`.
     #[inline(always)]
-    pub(super) fn slab<'b, F: Fields>(&self, slab: usize, spare: &'b mut [u8]) -> &'b [u8]
+    pub(super) fn slab<'b>(&self, slab: usize, bytes: usize, spare: &'b mut [u8]) -> &'b [u8]
     where
         'a: 'b,
     {
-        let bytes = LANES * SLAB / F::LEN * F::BYTES;
         match self.packed.get(slab * bytes..) {
             Some(rest) if !rest.is_empty() => &rest[..bytes.min(rest.len())],
             _ => self.pack(slab, spare),
@@ -88,8 +92,7 @@ impl<'a> Panel<'a> {
 
     /// Asks for one of `shares` equal parts of a slab, so that it reaches the cache while another is multiplied.
     #[inline(always)]
-    pub(super) fn prefetch<F: Fields>(&self, slab: usize, share: usize, shares: usize) {
-        let bytes = LANES * SLAB / F::LEN * F::BYTES;
+    pub(super) fn prefetch(&self, slab: usize, bytes: usize, share: usize, shares: usize) {
         let mut offset = 64 * share;
         while offset < bytes {
             prefetch(self.packed.as_ptr().wrapping_add(slab * bytes + offset));
@@ -101,7 +104,7 @@ impl<'a> Panel<'a> {
     fn pack<'b>(&self, slab: usize, spare: &'b mut [u8]) -> &'b [u8] {
         let Strip { memory, view, rows, .. } = *self.strip;
         let (dtype, stride) = (view.dtype, view.strides[view.rank() - 1]);
-        let blocks = SLAB.min(view.shape.row_len() - slab * SLAB) / dtype.block_len();
+        let blocks = self.strip.columns(slab) / dtype.block_len();
         let packed = &mut spare[..LANES * blocks * dtype.block_bytes()];
         let together = if view.has_dense_rows() { packed.len() / LANES } else { dtype.block_bytes() };
         let lanes = LANES.min(rows - self.index * LANES);

@@ -1,36 +1,39 @@
 //! The orders in which a strip is walked. Each takes `P` panels and `R` tokens at a time through one slab.
 
 use super::formats::Fields;
-use super::panel::SLAB_BYTES;
+use super::panel::{SLAB_BYTES, slab_bytes};
 use super::strip::{PANELS, Panel, Strip, Sums, Target, Tokens};
 use crate::region::Scratch;
 use crate::simd::{LANES, Simd, prefetch};
 use std::array::from_fn;
 
-/// The arithmetic of a family of formats.
-pub(super) trait Multiply<S: Simd> {
+/// Arithmetic on slabs that are on their way from memory.
+pub(super) trait Streamed<S: Simd> {
     type Format: Fields;
-    /// What is made of a slab that many tokens will use.
-    type Unpacked: bytemuck::Pod;
     /// The length of a token's record.
     const RECORD: usize;
 
-    fn unpack(s: S, slab: &[u8], into: &mut Self::Unpacked);
+    /// The slabs' products with `R` records.
+    fn multiply<const P: usize, const R: usize>(s: S, slabs: [&[u8]; P], records: &[i32]) -> [[S::Float; P]; R];
+}
 
-    /// The products of slabs that are on their way from memory with `R` records.
-    fn packed<const P: usize, const R: usize>(s: S, slabs: [&[u8]; P], records: &[i32]) -> [[S::Float; P]; R];
+/// Arithmetic on slabs that are in the cache.
+pub(super) trait Cached<S: Simd> {
+    /// What is made of a slab that many tokens will use.
+    type Unpacked: bytemuck::Pod;
+    const RECORD: usize;
 
-    /// The same for slabs that are in the cache, and were unpacked.
-    fn unpacked<const P: usize, const R: usize>(
+    fn multiply<const P: usize, const R: usize>(
         s: S,
         slabs: [&[u8]; P],
         unpacked: &[Self::Unpacked; P],
+        columns: usize,
         records: &[i32],
     ) -> [[S::Float; P]; R];
 }
 
 /// For few tokens, where memory is the bound: reads each panel from its start to its end.
-pub(super) fn stream<S: Simd, M: Multiply<S>, const P: usize, const R: usize>(
+pub(super) fn stream<S: Simd, M: Streamed<S>, const P: usize, const R: usize>(
     s: S,
     strip: &Strip,
     tokens: Tokens,
@@ -43,10 +46,10 @@ pub(super) fn stream<S: Simd, M: Multiply<S>, const P: usize, const R: usize>(
         let count = if R <= 2 { R } else { tokens.count };
         for panels in strip.groups::<P>() {
             for slab in 0..strip.slabs() {
-                let slabs = slabs::<M::Format, P>(&panels, slab, &mut spares);
+                let slabs = slabs(&panels, slab, slab_bytes(M::Format::DTYPE), &mut spares);
                 for first in (0..count).step_by(R) {
                     let records = tokens.records(slab, first, R, M::RECORD);
-                    Target::<P, R>::new(tile, first, &panels).add(s, M::packed(s, slabs, records));
+                    Target::<P, R>::new(tile, first, &panels).add(s, M::multiply(s, slabs, records));
                 }
             }
         }
@@ -55,8 +58,9 @@ pub(super) fn stream<S: Simd, M: Multiply<S>, const P: usize, const R: usize>(
 
 /// For many tokens, where arithmetic is the bound: unpacks each slab once, and keeps it in the first-level cache
 /// while all tokens pass. Going slab by slab keeps their records in the second-level cache for the other panels.
-pub(super) fn gemm<S: Simd, M: Multiply<S>, const P: usize, const R: usize>(
+pub(super) fn gemm<S: Simd, M: Cached<S>, const P: usize, const R: usize>(
     s: S,
+    unpack: fn(S, &[u8], &mut M::Unpacked),
     strip: &Strip,
     tokens: Tokens,
     tile: &mut [Sums],
@@ -64,22 +68,23 @@ pub(super) fn gemm<S: Simd, M: Multiply<S>, const P: usize, const R: usize>(
 ) {
     let mut spares = from_fn(|_| scratch.take(SLAB_BYTES));
     let unpacked: &mut [M::Unpacked; P] = bytemuck::from_bytes_mut(scratch.take(P * size_of::<M::Unpacked>()));
-    let rounds = tokens.count.div_ceil(R);
+    let (rounds, bytes) = (tokens.count.div_ceil(R), slab_bytes(strip.view.dtype));
     vectorized!(s, {
         for slab in 0..strip.slabs() {
             for (group, panels) in strip.groups::<P>().enumerate() {
-                let slabs = slabs::<M::Format, P>(&panels, slab, &mut spares);
+                let slabs = slabs(&panels, slab, bytes, &mut spares);
                 for p in 0..P {
-                    M::unpack(s, slabs[p], &mut unpacked[p]);
+                    unpack(s, slabs[p], &mut unpacked[p]);
                 }
                 for round in 0..rounds {
-                    panels.iter().for_each(|panel| panel.prefetch::<M::Format>(slab + 1, round, rounds));
+                    panels.iter().for_each(|panel| panel.prefetch(slab + 1, bytes, round, rounds));
                     let records = tokens.records(slab, round * R, R, M::RECORD);
                     if group == 0 {
                         let next = records.as_ptr_range().end.cast::<u8>();
                         (0..size_of_val(records) / 64).for_each(|line| prefetch(next.wrapping_add(64 * line)));
                     }
-                    Target::<P, R>::new(tile, round * R, &panels).add(s, M::unpacked(s, slabs, unpacked, records));
+                    let target = Target::<P, R>::new(tile, round * R, &panels);
+                    target.add(s, M::multiply(s, slabs, unpacked, strip.columns(slab), records));
                 }
             }
         }
@@ -88,7 +93,7 @@ pub(super) fn gemm<S: Simd, M: Multiply<S>, const P: usize, const R: usize>(
 
 /// For many tokens and weights that need no unpacking. Here the records are the larger operand, so a tile of them
 /// stays in the first-level cache while all panels pass, and the next tile arrives bit by bit meanwhile.
-pub(super) fn by_tokens<S: Simd, M: Multiply<S, Unpacked = ()>, const P: usize, const R: usize>(
+pub(super) fn by_tokens<S: Simd, M: Cached<S, Unpacked = ()>, const P: usize, const R: usize>(
     s: S,
     strip: &Strip,
     tokens: Tokens,
@@ -97,21 +102,22 @@ pub(super) fn by_tokens<S: Simd, M: Multiply<S, Unpacked = ()>, const P: usize, 
 ) {
     let mut spares: [[_; P]; PANELS] =
         from_fn(|group| from_fn(|_| scratch.take(if group * P < PANELS { SLAB_BYTES } else { 0 })));
-    let rounds = tokens.count.div_ceil(R);
+    let (rounds, bytes) = (tokens.count.div_ceil(R), slab_bytes(strip.view.dtype));
     let lines = (R * M::RECORD).div_ceil(16 * strip.rows.div_ceil(LANES * P));
     vectorized!(s, {
         for slab in 0..strip.slabs() {
             let mut groups = [None; PANELS];
             for ((group, spares), panels) in groups.iter_mut().zip(&mut spares).zip(strip.groups::<P>()) {
-                *group = Some((slabs::<M::Format, P>(&panels, slab, spares), panels));
+                *group = Some((slabs(&panels, slab, bytes, spares), panels));
             }
             for round in 0..rounds {
                 let records = tokens.records(slab, round * R, R, M::RECORD);
                 let next = records.as_ptr_range().end.cast::<u8>();
                 for (group, (slabs, panels)) in groups.iter().flatten().enumerate() {
-                    panels.iter().for_each(|panel| panel.prefetch::<M::Format>(slab + 1, round, rounds));
+                    panels.iter().for_each(|panel| panel.prefetch(slab + 1, bytes, round, rounds));
                     (group * lines..(group + 1) * lines).for_each(|line| prefetch(next.wrapping_add(64 * line)));
-                    Target::<P, R>::new(tile, round * R, panels).add(s, M::unpacked(s, *slabs, &[(); P], records));
+                    let target = Target::<P, R>::new(tile, round * R, panels);
+                    target.add(s, M::multiply(s, *slabs, &[(); P], strip.columns(slab), records));
                 }
             }
         }
@@ -119,14 +125,15 @@ pub(super) fn by_tokens<S: Simd, M: Multiply<S, Unpacked = ()>, const P: usize, 
 }
 
 #[inline(always)]
-fn slabs<'a, F: Fields, const P: usize>(
+fn slabs<'a, const P: usize>(
     panels: &[Panel<'a>; P],
     slab: usize,
+    bytes: usize,
     spares: &'a mut [&mut [u8]; P],
 ) -> [&'a [u8]; P] {
     let mut slabs: [&[u8]; P] = [&[]; P];
     for (p, spare) in spares.iter_mut().enumerate() {
-        slabs[p] = panels[p].slab::<F>(slab, spare);
+        slabs[p] = panels[p].slab(slab, bytes, spare);
     }
     slabs
 }

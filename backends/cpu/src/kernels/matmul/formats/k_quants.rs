@@ -1,6 +1,6 @@
 //! The K-quants up to five bits: blocks of 256 values, with a small integer scale for each run.
 
-use super::{Block, Quantized};
+use super::{Block, MINIMUM, Quantized, RUN_SCALES, Runs};
 use crate::simd::Simd;
 
 formats! {
@@ -60,8 +60,7 @@ fn negated<S: Simd>(block: Block<S>, scale_offset: usize, multiples: S::Int, run
 }
 
 impl Quantized for Q2_K {
-    const RUN: usize = 16;
-    const HAS_MINIMUM: bool = true;
+    type Kind = Runs<16, { RUN_SCALES | MINIMUM }>;
 
     #[inline(always)]
     fn codes<S: Simd>(block: Block<S>, run: usize, group: usize) -> S::Int {
@@ -69,8 +68,8 @@ impl Quantized for Q2_K {
     }
 
     #[inline(always)]
-    fn run_scales<S: Simd>(block: Block<S>, quad: usize) -> S::Int {
-        block.bits(4 * quad, 0, 4, 0)
+    fn run_scale<S: Simd>(block: Block<S>, run: usize) -> S::Int {
+        block.bits(run / 4 * 4, 0, 4, 0)
     }
 
     #[inline(always)]
@@ -80,7 +79,7 @@ impl Quantized for Q2_K {
 }
 
 impl Quantized for Q3_K {
-    const RUN: usize = 16;
+    type Kind = Runs<16, RUN_SCALES>;
     const OFFSET: i32 = 4;
 
     #[inline(always)]
@@ -90,15 +89,15 @@ impl Quantized for Q3_K {
     }
 
     #[inline(always)]
-    fn run_scales<S: Simd>(block: Block<S>, quad: usize) -> S::Int {
-        let s = block.s;
+    fn run_scale<S: Simd>(block: Block<S>, run: usize) -> S::Int {
+        let (s, quad) = (block.s, run / 4);
         let unsigned = s.or(block.bits(2 + 4 * (quad % 2), 4 * (quad / 2), 4, 0), block.bits(10, 2 * quad, 2, 4));
         s.add_bytes(unsigned, s.repeat([-32i8 as u8; 16]))
     }
 }
 
 impl Quantized for Q4_K {
-    const HAS_MINIMUM: bool = true;
+    type Kind = Runs<32, { RUN_SCALES | MINIMUM }>;
 
     #[inline(always)]
     fn codes<S: Simd>(block: Block<S>, run: usize, group: usize) -> S::Int {
@@ -106,8 +105,8 @@ impl Quantized for Q4_K {
     }
 
     #[inline(always)]
-    fn run_scales<S: Simd>(block: Block<S>, quad: usize) -> S::Int {
-        six_bits(block, 0, quad)
+    fn run_scale<S: Simd>(block: Block<S>, run: usize) -> S::Int {
+        six_bits(block, 0, run / 4)
     }
 
     #[inline(always)]
@@ -117,9 +116,9 @@ impl Quantized for Q4_K {
 }
 
 impl Quantized for Q5_K {
+    type Kind = Runs<32, { RUN_SCALES | MINIMUM }>;
     // The format has no offset, but uncentred codes would overflow a word. The minimum puts it back.
     const OFFSET: i32 = 16;
-    const HAS_MINIMUM: bool = true;
 
     #[inline(always)]
     fn codes<S: Simd>(block: Block<S>, run: usize, group: usize) -> S::Int {
@@ -127,14 +126,14 @@ impl Quantized for Q5_K {
     }
 
     #[inline(always)]
-    fn run_scales<S: Simd>(block: Block<S>, quad: usize) -> S::Int {
-        six_bits(block, 0, quad)
+    fn run_scale<S: Simd>(block: Block<S>, run: usize) -> S::Int {
+        six_bits(block, 0, run / 4)
     }
 
     #[inline(always)]
     fn minimum<S: Simd>(block: Block<S>, run: usize) -> S::Float {
         let s = block.s;
-        let offset = s.mul(Self::scale(block), s.splat(Self::OFFSET as f32));
-        s.mul_add(offset, s.byte_to_float(Self::run_scales(block, run / 4), run % 4), Q4_K::minimum(block, run))
+        let offset = s.mul(Self::scale(block, run), s.splat(Self::OFFSET as f32));
+        s.mul_add(offset, s.byte_to_float(Self::run_scale(block, run), run % 4), Q4_K::minimum(block, run))
     }
 }

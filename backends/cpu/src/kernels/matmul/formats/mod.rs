@@ -4,24 +4,27 @@
 //! share all but their code, and a *group* is four values of a run: the bytes of one lane. The layouts themselves
 //! are described in `tensorite-quant`.
 
-/// Declares formats, each with its [`Fields::HALVES`] and [`Fields::REARRANGED`].
+/// Declares formats, each with its [`Fields::NARROW`] and [`Fields::REARRANGED`].
 macro_rules! formats {
-    ($($name:ident: $halves:expr, $rearranged:expr;)+) => {$(
+    ($($name:ident: $narrow:expr, $rearranged:expr;)+) => {$(
         #[allow(non_camel_case_types)]
         pub(in super::super) struct $name;
 
         impl super::Fields for $name {
             const DTYPE: tensorite_base::DType = tensorite_base::DType::$name;
-            const HALVES: std::ops::Range<usize> = $halves;
+            const NARROW: std::ops::Range<usize> = $narrow;
             const REARRANGED: Option<[super::Rearrange; 2]> = $rearranged;
         }
     )+};
 }
 
+pub(super) mod codebooks;
 pub(super) mod floats;
 pub(super) mod k_quants;
+pub(super) mod low_bits;
 pub(super) mod q6_k;
 pub(super) mod simple;
+pub(super) mod tables;
 
 use crate::simd::{LANES, Simd};
 use std::ops::Range;
@@ -34,8 +37,11 @@ macro_rules! with_format {
     };
     ($dtype:expr, |$format:ident| $float:expr, $quantized:expr) => {
         with_format!(@ $dtype, $format,
-            $float => floats: F32 F16 BF16;
-            $quantized => simple: Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 IQ4_NL;
+            $float => floats: F32 F16 BF16 F8_E4M3;
+            $quantized => simple: Q4_0 Q4_1 Q5_0 Q5_1 Q8_0;
+            $quantized => tables: IQ4_NL IQ4_XS MXFP4 NVFP4;
+            $quantized => low_bits: Q1_0 Q2_0 TQ1_0 TQ2_0;
+            $quantized => codebooks: IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S;
             $quantized => k_quants: Q2_K Q3_K Q4_K Q5_K;
             $quantized => q6_k: Q6_K;)
     };
@@ -57,8 +63,8 @@ pub(super) type Rearrange = fn(&[u8], &mut [u8]);
 /// How a format's blocks are cut into fields for packing.
 pub(super) trait Fields {
     const DTYPE: DType;
-    /// The bytes that are 16-bit floats, at a block's start or end. The others are taken four at a time.
-    const HALVES: Range<usize>;
+    /// The bytes that are 16-bit fields or a lone byte, at a block's start or end. The others are taken four at a time.
+    const NARROW: Range<usize>;
 
     const LEN: usize = Self::DTYPE.block_len();
     const BYTES: usize = Self::DTYPE.block_bytes();
@@ -68,27 +74,59 @@ pub(super) trait Fields {
     const REARRANGED: Option<[Rearrange; 2]>;
 }
 
+/// How a format's runs are multiplied. Formats that agree in this share their kernels for many tokens.
+pub(super) trait Kind {
+    /// Values in a run.
+    const RUN: usize;
+    const HAS_RUN_SCALES: bool;
+    const IS_SIGNED: bool;
+    const HAS_MINIMUM: bool;
+}
+
+/// The runs of a block of 256 share one scale, and each has a small integer one too.
+const RUN_SCALES: u8 = 1;
+/// Codes are signed, and use their whole byte.
+const SIGNED: u8 = 2;
+const MINIMUM: u8 = 4;
+
+pub(super) struct Runs<const RUN: usize, const FLAGS: u8 = 0>;
+
+impl<const RUN: usize, const FLAGS: u8> Kind for Runs<RUN, FLAGS> {
+    const RUN: usize = RUN;
+    const HAS_RUN_SCALES: bool = FLAGS & RUN_SCALES != 0;
+    const IS_SIGNED: bool = FLAGS & SIGNED != 0;
+    const HAS_MINIMUM: bool = FLAGS & MINIMUM != 0;
+}
+
 /// A format whose products are computed in integers.
 pub(super) trait Quantized: Fields {
-    /// Values in a run.
-    const RUN: usize = 32;
-    /// Subtracted from each code. The centred codes of a run, times 127, must sum to less than 2¹⁶ in magnitude, as
-    /// AVX2 keeps half of that sum in each of two words.
+    type Kind: Kind;
+    /// Subtracted from each unsigned code. The centred codes of a run, times 127, must sum to less than 2¹⁶ in
+    /// magnitude, as AVX2 keeps half of that sum in each of two words.
     const OFFSET: i32 = 0;
-    /// Whether codes are signed, and use their whole byte.
-    const SIGNED: bool = false;
-    const HAS_MINIMUM: bool = false;
+    /// Whether it has kernels of its own for few tokens, which unpack in registers. They pay if that is cheap.
+    const STREAMS: bool = true;
 
     fn codes<S: Simd>(block: Block<S>, run: usize, group: usize) -> S::Int;
 
+    /// All groups of a run, for a format whose groups share work.
     #[inline(always)]
-    fn scale<S: Simd>(block: Block<S>) -> S::Float {
-        block.half(Self::HALVES.start)
+    fn run_codes<S: Simd>(block: Block<S>, run: usize) -> [S::Int; 8] {
+        let mut codes = [block.s.splat_int(0); 8];
+        unroll!(group < Self::Kind::RUN / 4 => {
+            codes[group] = Self::codes(block, run, group);
+        });
+        codes
     }
 
-    /// For blocks of several runs: the scales of runs `4 * quad..`, as four signed bytes.
     #[inline(always)]
-    fn run_scales<S: Simd>(block: Block<S>, _quad: usize) -> S::Int {
+    fn scale<S: Simd>(block: Block<S>, _run: usize) -> S::Float {
+        block.half(Self::NARROW.start)
+    }
+
+    /// With [`RUN_SCALES`]: the run's, as signed byte `run % 4` of each lane.
+    #[inline(always)]
+    fn run_scale<S: Simd>(block: Block<S>, _run: usize) -> S::Int {
         block.s.splat_int(0x0101_0101)
     }
 
@@ -119,6 +157,13 @@ impl<S: Simd> Block<'_, S> {
     #[inline(always)]
     pub(super) fn word(self, offset: usize) -> S::Int {
         self.s.load_int(self.field(offset))
+    }
+
+    /// The field of `width` bits that starts `bit` bits after the word at `offset`, and lies within one word.
+    #[inline(always)]
+    pub(super) fn number(self, offset: usize, bit: usize, width: usize) -> S::Int {
+        let s = self.s;
+        s.and(s.shift_right(self.word(offset + bit / 32 * 4), bit % 32), s.splat_int((1 << width) - 1))
     }
 
     /// Bits `from..from + width` of each of the four bytes at `offset`, moved to bit `to`.

@@ -9,7 +9,7 @@
 //! | 2..18 | The runs' scales |
 //! | 12 for each run | Its first 12 codes. The top two bits of bytes `i`, `4 + i` and `8 + i` make up code `12 + i` |
 
-use super::{Block, Quantized};
+use super::{Block, Quantized, RUN_SCALES, Runs};
 use crate::simd::Simd;
 use std::ops::Range;
 
@@ -55,7 +55,7 @@ fn restore(from: &[u8], to: &mut [u8]) {
     to[STANDARD_SCALES].copy_from_slice(&from[SCALES..CODES]);
     for (run, bytes) in from[CODES..].as_chunks::<RUN_BYTES>().0.iter().enumerate() {
         let [(low_at, low_shift), (high_at, high_shift)] = standard_places(run);
-        for index in 0..Q6_K::RUN {
+        for index in 0..16 {
             let spread = || (0..3).map(|group| bytes[4 * group + index % 4] >> 6 << (2 * group)).sum();
             let code: u8 = bytes.get(index).map_or_else(spread, |byte| byte & 0x3f);
             to[low_at + index] |= (code & 0xf) << low_shift;
@@ -65,7 +65,7 @@ fn restore(from: &[u8], to: &mut [u8]) {
 }
 
 impl Quantized for Q6_K {
-    const RUN: usize = 16;
+    type Kind = Runs<16, RUN_SCALES>;
     const OFFSET: i32 = 32;
 
     #[inline(always)]
@@ -78,7 +78,7 @@ impl Quantized for Q6_K {
     }
 
     #[inline(always)]
-    fn run_scales<S: Simd>(block: Block<S>, quad: usize) -> S::Int {
-        block.word(SCALES + 4 * quad)
+    fn run_scale<S: Simd>(block: Block<S>, run: usize) -> S::Int {
+        block.word(SCALES + run / 4 * 4)
     }
 }
