@@ -96,7 +96,7 @@ fn compile_all(nvcc: &Path, out: &Path) -> Result<Vec<Image>> {
         let wanted = paths.iter().filter(|(_, flags)| !flags.is_empty());
         images.extend(wanted.map(|(path, flags)| Image { module: module.to_string(), path, flags: flags.clone() }));
     }
-    let headers = [files("kernels", "cuh")?, files("kernels/nvidia", "cuh")?, vec![out.join("args.cuh")]].concat();
+    let headers = [files("kernels", "cuh")?, files("kernels/nvidia", "cuh")?, vec![out.join("args.cuh"), out.join("codebooks.cuh")]].concat();
     let headers = headers.iter().map(fs::read).collect::<std::io::Result<Vec<_>>>()?;
     let queue = Mutex::new(images.iter());
     let work =
@@ -109,10 +109,30 @@ fn compile_all(nvcc: &Path, out: &Path) -> Result<Vec<Image>> {
     Ok(images)
 }
 
+/// The codebooks as words of four values. IQ1's levels move up by one.
+fn codebooks() -> String {
+    use tensorite_quant::codebooks::*;
+    let iq1 = IQ1.map(|entry| entry.map(|level| (level + 1) as u8));
+    let books = [
+        ("IQ1", iq1.as_flattened()),
+        ("IQ2_XXS", IQ2_XXS.as_flattened()),
+        ("IQ2_XS", IQ2_XS.as_flattened()),
+        ("IQ2_S", IQ2_S.as_flattened()),
+        ("IQ3_XXS", IQ3_XXS.as_flattened()),
+        ("IQ3_S", IQ3_S.as_flattened()),
+    ];
+    let table = |(name, bytes): (&str, &[u8])| {
+        let words: Vec<_> = bytes.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word).to_string()).collect();
+        format!("alignas(8) static __device__ const u32 BOOK_{name}[] = {{{}}};\n", words.join(", "))
+    };
+    books.map(table).concat()
+}
+
 fn main() -> Result<()> {
     println!("cargo::rerun-if-changed=kernels");
     let out = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(out.join("args.cuh"), args::HEADER)?;
+    fs::write(out.join("codebooks.cuh"), codebooks())?;
     let images = match find_nvcc() {
         Some(nvcc) => compile_all(&nvcc, &out)?,
         None => {

@@ -6,8 +6,9 @@
 CHIP ?= hopper
 TARGET ?= ../../../target
 OUT := $(TARGET)/cuda-emulator/$(CHIP)
-# The crate's build script writes this header.
-ARGS := $(firstword $(shell ls -t $(TARGET)/*/build/tensorite-cuda-*/out/args.cuh))
+# The crate's build script writes these headers.
+WRITTEN := $(dir $(firstword $(shell ls -t $(TARGET)/*/build/tensorite-cuda-*/out/args.cuh)))
+HEADERS := $(OUT)/args.cuh $(OUT)/codebooks.cuh
 
 hopper := -DCAPABILITY=90 -DSHARED_KB=227 -DHOPPER_PATH
 ada := -DCAPABILITY=89 -DSHARED_KB=99
@@ -22,8 +23,8 @@ VPATH := ../kernels
 $(OUT)/libcuda.so.1: $(SOURCES:%=$(OUT)/%.o)
 	$(CXX) -shared -Wl,-soname,libcuda.so.1 $^ -o $@
 
-$(OUT)/%.o: % $(wildcard ../kernels/*.cuh *.cuh *.h) $(OUT)/args.cuh
+$(OUT)/%.o: % $(wildcard ../kernels/*.cuh *.cuh *.h) $(HEADERS)
 	$(CXX) $(FLAGS) -x c++ -c $< -o $@
 
-$(OUT)/args.cuh: $(ARGS)
+$(HEADERS): $(OUT)/%: $(WRITTEN)%
 	mkdir -p $(OUT) && (cmp -s $< $@ || cp $< $@)

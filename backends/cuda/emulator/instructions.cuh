@@ -13,6 +13,7 @@
 #define DEVICE inline
 #define OUT_OF_LINE [[gnu::noinline]] inline
 #define __global__ [[gnu::visibility("default")]]
+#define __device__
 #define __launch_bounds__(...)
 
 struct alignas(8) uint2 {

@@ -11,7 +11,11 @@ KERNEL(copy, 256) {
     for (u64 index = grid_index(); index < args.length; index += grid_size()) {
         const u64 from = locate(args.source.values, index), to = locate(args.sink.values, index);
         if (from_type == to_type) {
-            for (u32 half = 0; half < args.bytes / 2; half++) global<u16>(to)[half] = global<u16>(from)[half];
+            if (args.bytes % 2) {
+                for (u32 byte = 0; byte < args.bytes; byte++) global<u8>(to)[byte] = global<u8>(from)[byte];
+            } else {
+                for (u32 half = 0; half < args.bytes / 2; half++) global<u16>(to)[half] = global<u16>(from)[half];
+            }
             continue;
         }
         i64 integer = 0;
@@ -34,6 +38,14 @@ KERNEL(copy, 256) {
 template <class F> DEVICE Quad decode_quad(const CopyArgs &args, u64 index) {
     using T = Tile<F>;
     Quad quad{};
+    if (F::CODES == Codes::E4M3 && !args.depth) {
+        // Its rows may have any length.
+        EACH(i, 4) {
+            const u64 own = index + i < args.length ? locate(args.source, index + i) : 0;
+            if (own) quad[i] = from_f16(from_e4m3(*global<u8>(own)));
+        }
+        return quad;
+    }
     const u64 address = locate(args.source, index / F::LENGTH);
     if (!address) return quad;
     const u32 first = index % F::LENGTH;
@@ -45,23 +57,26 @@ template <class F> DEVICE Quad decode_quad(const CopyArgs &args, u64 index) {
         const u8 *tile = global<u8>(panel + column / T::COLUMNS * T::BYTES);
         const u32 across = column % T::COLUMNS;
         const u8 *head = tile + T::head_at(row % PANEL, across / F::LENGTH);
-        EACH(i, 4) quad[i] = exact_value<F>(head, first, T::code(tile, row % PANEL, across + i));
+        EACH(i, 4) quad[i] = exact_value<F>(head, first + i, T::code(tile, row % PANEL, across + i));
+    } else if constexpr (F::CODES == Codes::Found) {
+        EACH(i, 4) quad[i] = exact_value<F>(global<u8>(address), first + i, 0);
     } else if constexpr (F::HEAD > 0) {
         const u8 *block = global<u8>(address);
         alignas(16) u8 head[F::HEAD];
         EACH(byte, F::HEAD) head[byte] = block[(F::HEAD_AT + byte) % F::BYTES];
         EACH(i, 4) {
             quad[i] =
-                exact_value<F>(head, first, F::Low::read(block, first + i) | F::High::read(block, first + i) << T::LOW);
+                exact_value<F>(head, first + i, F::Low::read(block, first + i) | F::High::read(block, first + i) << T::LOW);
         }
     }
     return quad;
 }
 
 OUT_OF_LINE Quad any_quad(const CopyArgs &args, u64 index) {
-    if (args.source.values.block == 1 && !args.depth) return load_quad(args.source, index, 4);
+    const u32 dtype = args.source.values.dtype;
+    if ((dtype == TYPE_F32 || dtype == TYPE_F16 || dtype == TYPE_BF16) && !args.depth) return load_quad(args.source, index, 4);
     Quad quad;
-    with_format(args.source.values.dtype, [&](auto format) { quad = decode_quad<decltype(format)>(args, index); });
+    with_format(dtype, [&](auto format) { quad = decode_quad<decltype(format)>(args, index); });
     return quad;
 }
 
@@ -70,7 +85,7 @@ KERNEL(decode, 256) {
     const Job<CopyArgs> job(launch);
     job.wait();
     for (u64 index = 4 * grid_index(); index < job.args.length; index += 4 * grid_size()) {
-        store_quad(job.args.sink, index, 4, any_quad(job.args, index));
+        store_quad(job.args.sink, index, quad_count(index, job.args.length), any_quad(job.args, index));
     }
 }
 
@@ -129,7 +144,7 @@ KERNEL(encode, 256) {
         if (!to) continue;
         with_format(args.sink.values.dtype, [&](auto format) {
             using F = decltype(format);
-            if constexpr (F::LENGTH == 32) {
+            if constexpr (F::LENGTH == 32 && !F::HAS_OWN_SCALE) {
                 // Two ids may name one row, so the bits are gathered first, and each byte is stored once.
                 alignas(2) u8 block[F::BYTES];
                 round_block<F>(values, block);

@@ -2,7 +2,8 @@
 //
 // A block is a head and one or two planes of bits. The planes hold a code for each value, and the head holds what a
 // run of 16 or more codes is scaled by: value = (d · scale) · (code - BIAS) ± dmin · min. That description is all that
-// packing, gathering and the products know of a format.
+// packing, gathering and the products know of a format. A format that does not fit it says how to find its scale, or
+// keeps its whole block as the head and says how to find 16 codes: see `found.cuh`.
 #pragma once
 
 #include "layout.cuh"
@@ -43,7 +44,7 @@ struct Scales {
     u32 factors;
 };
 
-enum class Codes { Unsigned, Signed, Table, F16, BF16 };
+enum class Codes { Unsigned, Signed, Table, Found, F16, BF16, E4M3 };
 
 template <class T> DEVICE T field(const u8 *head, u32 at) { return *reinterpret_cast<const T *>(head + at); }
 
@@ -57,6 +58,8 @@ struct Format {
     static constexpr u32 RUN = 32;
     // The sign with which the minimum counts.
     static constexpr i32 MINIMUM = 0;
+    // Whether it has `f32 scale(head, part)`, for the values from 16 · part on, in the place of `scales`.
+    static constexpr bool HAS_OWN_SCALE = false;
 };
 
 template <u32 BYTES_, u32 HEAD_> struct Block32 : Format {
@@ -95,16 +98,57 @@ struct Q8_0 : Block32<34, 2> {
     static constexpr u32 BIAS = 128;
 };
 
+// The levels of the four codes in the low half, one in each byte, from a table of 16 bytes.
+DEVICE u32 choose_levels(u32 codes, u32 a, u32 b, u32 c, u32 d) {
+    const u32 low = __byte_perm(a, b, codes & 0x7777), high = __byte_perm(c, d, codes & 0x7777);
+    return __byte_perm(low, high, 0x3210 | (codes >> 1 & 0x4444));
+}
+
 struct IQ4_NL : Block32<18, 2> {
     using Low = Plane<2, 4, 16>;
     static constexpr Codes CODES = Codes::Table;
     static constexpr u32 BIAS = 128;
 
-    // The levels of the four codes in the low half, plus BIAS, one in each byte.
-    static DEVICE u32 levels(u32 codes) {
-        const u32 low = __byte_perm(0x3f2d1801, 0x766a5d4f, codes & 0x7777);
-        const u32 high = __byte_perm(0xa6998d81, 0xf1d9c5b5, codes & 0x7777);
-        return __byte_perm(low, high, 0x3210 | (codes >> 1 & 0x4444));
+    // Plus BIAS.
+    static DEVICE u32 levels(u32 codes) { return choose_levels(codes, 0x3f2d1801, 0x766a5d4f, 0xa6998d81, 0xf1d9c5b5); }
+};
+
+struct Q2_0 : Block32<18, 2> {
+    using Low = Plane<2, 2, 1>;
+    static constexpr u32 LENGTH = 64, BIAS = 1;
+};
+
+// A pair of f16 from the low bytes of both halves.
+DEVICE u32 from_e4m3(u32 bytes) {
+    const u32 sizes = bytes & 0x007f007f, not_numbers = (sizes + 0x00010001) & 0x00800080;
+    return multiply_pairs((sizes | not_numbers) << 7 | (bytes & 0x00800080) << 8, 0x5c005c00);
+}
+
+// The levels are twice those of a 4-bit float, so the scales are halved.
+struct Fp4 : Format {
+    static constexpr Codes CODES = Codes::Table;
+    static constexpr u32 BIAS = 12;
+    static constexpr bool HAS_OWN_SCALE = true;
+
+    static DEVICE u32 levels(u32 codes) { return choose_levels(codes, 0x0f0e0d0c, 0x18141210, 0x090a0b0c, 0x00040608); }
+};
+
+struct MXFP4 : Fp4 {
+    using Low = Plane<1, 4, 16>;
+    static constexpr u32 LENGTH = 32, BYTES = 17, HEAD = 1;
+
+    static DEVICE f32 scale(const u8 *head, u32) {
+        return __uint_as_float(*head < 2 ? 0x00200000 << *head : (*head - 1) << 23);
+    }
+};
+
+struct NVFP4 : Fp4 {
+    using Low = Plane<4, 4, 8>;
+    static constexpr u32 LENGTH = 64, BYTES = 36, HEAD = 4, RUN = 16;
+
+    // The top bit is no sign. With it, the greatest byte is a number, and without it zero.
+    static DEVICE f32 scale(const u8 *head, u32 part) {
+        return head[part] == 0x7f ? 0.0f : 128.0f * from_f16((head[part] & 0x7f) << 7);
     }
 };
 
@@ -166,15 +210,38 @@ struct Q6_K : Block256<210, 18> {
     }
 };
 
-template <Codes CODES_> struct Floats : Format {
-    using Low = Plane<0, 16, 1>;
+struct IQ4_XS : Block256<136, 8> {
+    using Low = Plane<8, 4, 16>;
+    static constexpr Codes CODES = Codes::Table;
+    static constexpr u32 BIAS = IQ4_NL::BIAS, SCALE_BIAS = 32, SCALE_BITS = 5;
+
+    static DEVICE u32 levels(u32 codes) { return IQ4_NL::levels(codes); }
+
+    static DEVICE Scales scales(const u8 *head, u32 chunk, u32 part) {
+        const uint2 words = field<uint2>(head, 0);
+        const u32 run = 2 * chunk + part / 2;
+        return {words.x & 0xffff, (words.y >> 4 * run & 15) | (words.x >> (12 + 2 * run) & 0x30)};
+    }
+};
+
+struct TQ2_0 : Block256<66, 2> {
+    using Low = Plane<0, 2, 32>;
+    static constexpr u32 HEAD_AT = 64, BIAS = 1, SCALE_BITS = 0;
+
+    static DEVICE Scales scales(const u8 *head, u32, u32) { return {field<u16>(head, 0), 1}; }
+};
+
+#include "found.cuh"
+
+template <Codes CODES_, u32 BYTES_ = 2> struct Floats : Format {
+    using Low = Plane<0, 8 * BYTES_, 1>;
     static constexpr Codes CODES = CODES_;
-    static constexpr u32 LENGTH = 1, BYTES = 2, HEAD = 0;
+    static constexpr u32 LENGTH = 1, BYTES = BYTES_, HEAD = 0;
 };
 
 // Calls `body` with the format that has this number in GGUF. The commonest come first.
 template <class Body> DEVICE void with_format(u32 dtype, Body body) {
-    const Choice type(dtype);
+    const Choice type(dtype < 32 ? dtype : 0);
     if (type.is(12)) return body(Q4_K{});
     if (type.is(14)) return body(Q6_K{});
     if (type.is(8)) return body(Q8_0{});
@@ -188,15 +255,35 @@ template <class Body> DEVICE void with_format(u32 dtype, Body body) {
     if (type.is(6)) return body(Q5_0{});
     if (type.is(7)) return body(Q5_1{});
     if (type.is(3)) return body(Q4_1{});
+    if (type.is(23)) return body(IQ4_XS{});
+    if (type.is(21)) return body(IQ3_S{});
+    if (type.is(18)) return body(IQ3_XXS{});
+    if (type.is(22)) return body(IQ2_S{});
+    if (type.is(17)) return body(IQ2_XS{});
+    if (type.is(16)) return body(IQ2_XXS{});
+    if (type.is(29)) return body(IQ1_M{});
+    if (type.is(19)) return body(IQ1_S{});
+    const Choice later(dtype - 32);
+    if (later.is(39 - 32)) return body(MXFP4{});
+    if (later.is(40 - 32)) return body(NVFP4{});
+    if (later.is(43 - 32)) return body(Floats<Codes::E4M3, 1>{});
+    if (later.is(35 - 32)) return body(TQ2_0{});
+    if (later.is(34 - 32)) return body(TQ1_0{});
+    if (later.is(42 - 32)) return body(Q2_0{});
+    return body(Q1_0{});
 }
 
 // One value, with the very roundings of the format's definition.
 template <class F> DEVICE f32 exact_value(const u8 *head, u32 index, u32 code) {
+    if constexpr (F::CODES == Codes::E4M3) return from_f16(from_e4m3(code));
+    if constexpr (F::CODES == Codes::Signed) code ^= 0x80;
+    if constexpr (F::CODES == Codes::Table) code = F::levels(code) & 0xff;
+    if constexpr (F::CODES == Codes::Found) code = F::sixteen(head, index / 16).at[index / 4 % 4] >> index % 4 * 8 & 0xff;
     if constexpr (F::HEAD == 0) {
         return widen(code, F::CODES == Codes::F16 ? TYPE_F16 : TYPE_BF16);
+    } else if constexpr (F::HAS_OWN_SCALE) {
+        return __fmul_rn(F::scale(head, index / 16), f32(i32(code - F::BIAS)));
     } else {
-        if constexpr (F::CODES == Codes::Signed) code ^= 0x80;
-        if constexpr (F::CODES == Codes::Table) code = F::levels(code) & 0xff;
         const Scales scales = F::scales(head, index / 64, index / 16 % 4);
         f32 scale = from_f16(scales.d), minimum = from_f16(scales.d >> 16);
         if constexpr (F::LENGTH == 256) {

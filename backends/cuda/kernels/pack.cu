@@ -43,7 +43,7 @@ template <class F> struct Packer {
     }
 
     DEVICE void pack(u8 *tile) const {
-        pack_plane<typename F::Low>(tile);
+        if constexpr (T::LOW > 0) pack_plane<typename F::Low>(tile);
         if constexpr (T::HIGH > 0) pack_plane<typename F::High>(tile + T::HIGH_AT);
         if constexpr (F::HEAD > 0) {
             for (u32 byte = lane(); byte < T::BYTES - T::HEADS_AT; byte += LANES) {
@@ -63,7 +63,7 @@ template <class F> struct Packer {
                     byte + 1 <= F::HEAD ? tile[T::head_at(down, index % T::BLOCKS) + byte] : 0;
             }
 #pragma unroll 1
-            for (u32 value = 0; value < F::LENGTH; value++) {
+            for (u32 value = 0; T::LOW > 0 && value < F::LENGTH; value++) {
                 const u32 code = T::code(tile, down, across + value);
                 F::Low::write(to, value, code);
                 F::High::write(to, value, code >> T::LOW);

@@ -149,7 +149,7 @@ struct FewTokens {
             EACH(step, 4) mma(step % 2 ? odd : sums, a[step], b[chunk][step][0], b[chunk][step][1]);
         };
         u32 a[4][4];
-        if constexpr (T::CHUNKS == SLAB) {
+        if constexpr (T::CHUNKS == SLAB && !F::HAS_OWN_SCALE) {
             const typename T::Normalised tile(tiles);
             EACH(chunk, SLAB) tile.unpack(a, tiles, chunk), add_chunk(a, chunk);
             EACH(i, 4) sums[i] = (sums[i] + odd[i]) * tile.rest[i / 2];

@@ -35,11 +35,10 @@ template <class F> struct Tile {
     }
 
     static DEVICE u32 code(const u8 *tile, u32 row, u32 column) {
-        const u32 low = plane_bits<LOW>(tile, row, column);
-        if constexpr (HIGH == 0)
-            return low;
-        else
-            return low | plane_bits<HIGH>(tile + HIGH_AT, row, column) << LOW;
+        u32 bits = 0;
+        if constexpr (LOW > 0) bits = plane_bits<LOW>(tile, row, column);
+        if constexpr (HIGH > 0) bits |= plane_bits<HIGH>(tile + HIGH_AT, row, column) << LOW;
+        return bits;
     }
 
     template <u32 BITS> static DEVICE void load_words(u32 (&words)[BITS], const u8 *plane, u32 chunk) {
@@ -62,16 +61,21 @@ template <class F> struct Tile {
 
     // One chunk's words for this lane, from a run of tiles in shared memory.
     struct Words {
-        u32 low[LOW], high[HIGH ? HIGH : 1];
+        u32 low[LOW ? LOW : 1], high[HIGH ? HIGH : 1];
+        Sixteen found[2];
 
         DEVICE Words(const u8 *tiles, u32 chunk) {
             const u8 *tile = tiles + chunk / CHUNKS * BYTES;
-            load_words(low, tile, chunk % CHUNKS);
+            if constexpr (F::CODES == Codes::Found)
+                EACH(half, 2) found[half] = F::sixteen(tile + head_at(lane() / 4 + 8 * half, 0), chunk % CHUNKS * 4 + lane() % 4);
+            if constexpr (LOW > 0) load_words(low, tile, chunk % CHUNKS);
             if constexpr (HIGH > 0) load_words(high, tile + HIGH_AT, chunk % CHUNKS);
         }
 
         // A pair of codes, made unsigned, from bit `shift` of each half of `base` up.
         DEVICE u32 codes(u32 pair, u32 shift, u32 base) const {
+            if constexpr (F::CODES == Codes::Found)
+                return __byte_perm(found[pair % 2].at[pair / 4], base, pair / 2 % 2 ? 0x7352 : 0x7150);
             const u32 word = low[pair * LOW / 16], at = pair * LOW % 16;
             if constexpr (F::CODES == Codes::Table) {
                 const u32 both = __byte_perm(F::levels(word), F::levels(word >> 16), 0x0400 + 0x0101 * (pair % 4));
@@ -86,6 +90,7 @@ template <class F> struct Tile {
         }
 
         DEVICE u32 floats(u32 pair) const {
+            if constexpr (F::CODES == Codes::E4M3) return from_e4m3(low[pair / 2] >> pair % 2 * 8);
             return F::CODES == Codes::F16 ? low[pair]
                                           : to_pair(widen(low[pair], TYPE_BF16), widen(low[pair] >> 16, TYPE_BF16));
         }
@@ -99,10 +104,14 @@ template <class F> struct Tile {
     // The pair of f16 (scale, offset) of 16 columns of a row, with which a value is scale · (code - BIAS) + offset.
     static DEVICE u32 line(const u8 *tiles, u32 row, u32 chunk, u32 part) {
         const u8 *head = tiles + chunk / CHUNKS * BYTES + head_at(row, 16 * part / F::LENGTH);
-        const Scales scales = F::scales(head, chunk % CHUNKS, part);
-        const u32 d = F::MINIMUM < 0 ? scales.d ^ 0x80000000 : scales.d;
-        if constexpr (F::LENGTH < 256) return d;
-        return multiply_pairs(d, subtract_pairs(scales.factors | magic(0, 0), magic(0, 0) | F::SCALE_BIAS));
+        if constexpr (F::HAS_OWN_SCALE) {
+            return to_f16(F::scale(head, (chunk % CHUNKS * 4 + part) % (F::LENGTH / 16)));
+        } else {
+            const Scales scales = F::scales(head, chunk % CHUNKS, part);
+            const u32 d = F::MINIMUM < 0 ? scales.d ^ 0x80000000 : scales.d;
+            if constexpr (F::LENGTH < 256) return d;
+            return multiply_pairs(d, subtract_pairs(scales.factors | magic(0, 0), magic(0, 0) | F::SCALE_BIAS));
+        }
     }
 
     // One chunk's weights as the `a` of four steps of `mma`. A code becomes an f16 by being laid into the mantissa of

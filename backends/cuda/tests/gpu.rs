@@ -6,6 +6,8 @@ use tensorite_base::{Backend, Device, ErrorKind};
 use tensorite_conformance::{Options, Outcome};
 use tensorite_cuda::{CudaBackend, Kernels};
 
+const MADE: [&str; 8] = ["f32", "f16", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "iq4_nl"];
+
 fn gpu(backend: CudaBackend) -> Option<Arc<dyn Device>> {
     // Unlike `eprintln`, this is not captured, so the skip shows.
     let skip = |reason: &_| drop(writeln!(std::io::stderr(), "skipped a GPU test: {reason}"));
@@ -19,8 +21,8 @@ fn both_paths_conform() {
         options.quick = true;
         let summary = tensorite_conformance::run(&*device, &options, |case| match &case.outcome {
             Outcome::Passed => {}
-            // Blocks of 256 are made by a search, on the CPU.
-            Outcome::Unsupported(reason) if reason.contains("converting") && reason.ends_with("_k") => {}
+            // Other formats than those of caches are made by a search, on the CPU.
+            Outcome::Unsupported(reason) if reason.contains("converting") && !MADE.iter().any(|own| reason.ends_with(own)) => {}
             other => faults.push(format!("{}: {other:?}", case.name)),
         });
         assert!(summary.unwrap().passed > 900 && faults.is_empty(), "{}", faults.join("\n"));

@@ -11,6 +11,8 @@ use tensorite_base::{DType, Result, View};
 use tensorite_plan::{Chain, Sink};
 
 const THREADS: u32 = 256;
+/// The formats that caches use. The others have no direct rule: their scales come from a search.
+const ROUNDED: [DType; 6] = [DType::Q4_0, DType::Q4_1, DType::Q5_0, DType::Q5_1, DType::Q8_0, DType::IQ4_NL];
 
 /// Keeps the bits, or converts to or from integers.
 pub(super) fn exact(encoder: &mut Encoder, x: &View, output: &View) -> Result<()> {
@@ -28,8 +30,7 @@ pub(super) fn exact(encoder: &mut Encoder, x: &View, output: &View) -> Result<()
 pub(super) fn convert(encoder: &mut Encoder, source: Rows, sink: Rows) -> Result<()> {
     let (from, to, length) = (source.0, sink.0.dtype, selected(source).shape.elements());
     let is_known = |view: &View| view.dtype == DType::F32 || Packing::padded(view.ty()).is_some();
-    // Blocks of 256 have no direct rule: their scales come from a search.
-    if !is_known(from) || !is_known(sink.0) || to.block_len() > 32 {
+    if !is_known(from) || !(to.is_float() || ROUNDED.contains(&to)) {
         return Err(no_kernel(format_args!("converting {} to {to}", from.dtype)));
     }
     // A table may be packed, as an embedding that is also the output's weights is. It must then start with a panel.
@@ -44,5 +45,5 @@ pub(super) fn convert(encoder: &mut Encoder, source: Rows, sink: Rows) -> Result
     (args.depth, args.row_bytes) = packing.map_or((0, 0), |own| (own.depth as u64, own.row_bytes() as u64));
     args.sink = encoder.table(sink, length);
     let (name, per_thread) = if to.is_float() { (c"decode", 4) } else { (c"encode", 32) };
-    encoder.launch_over(Block(Function("copy", name), THREADS, 0), length / per_thread, args)
+    encoder.launch_over(Block(Function("copy", name), THREADS, 0), length.div_ceil(per_thread), args)
 }
