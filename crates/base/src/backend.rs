@@ -65,6 +65,14 @@ impl DeviceInfo {
     /// [`Op::Attention`]: crate::Op::Attention
     pub const HALF_PRODUCTS: &str = "half_products";
 
+    /// The capability of a device whose buffers may be smaller than its memory: the most bytes that one can have.
+    pub const LARGEST_BUFFER: &str = "largest_buffer";
+
+    /// What it gives as [`LARGEST_BUFFER`](Self::LARGEST_BUFFER), if anything.
+    pub fn largest_buffer(&self) -> Option<usize> {
+        self.capabilities.iter().find(|(name, _)| name == Self::LARGEST_BUFFER)?.1.parse().ok()
+    }
+
     /// Whether it lists [`HALF_PRODUCTS`](Self::HALF_PRODUCTS).
     pub fn has_half_products(&self) -> bool {
         self.capabilities.iter().any(|(name, _)| name == Self::HALF_PRODUCTS)

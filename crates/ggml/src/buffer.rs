@@ -22,8 +22,18 @@ pub(crate) struct Context {
 }
 
 pub(crate) fn new_type(device: &'static abi::Device) -> BufferType {
-    let sizes = [None; 3];
-    BufferType { name, allocate, allocate_for_tensors: None, alignment, sizes, is_host: None, device, context: 0 }
+    let sizes = [None; 2];
+    BufferType {
+        name,
+        allocate,
+        allocate_for_tensors: None,
+        alignment,
+        largest,
+        sizes,
+        is_host: None,
+        device,
+        context: 0,
+    }
 }
 
 /// Where a tensor starts. It must lie in a buffer of this type.
@@ -49,6 +59,11 @@ extern "C" fn name(buffer_type: &BufferType) -> *const c_char {
 
 extern "C" fn alignment(_: &BufferType) -> usize {
     ALIGNMENT
+}
+
+/// ggml spreads a model over several buffers if one cannot hold it.
+extern "C" fn largest(buffer_type: &BufferType) -> usize {
+    buffer_type.device.context.device.info().largest_buffer().unwrap_or(usize::MAX)
 }
 
 extern "C" fn allocate(buffer_type: &'static BufferType, size: usize) -> *mut abi::Buffer {
