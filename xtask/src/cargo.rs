@@ -62,6 +62,11 @@ pub(crate) fn build(packages: &[&str], profile: &str) -> Result<Vec<Artifact>> {
     artifacts.collect::<Option<_>>().context("cannot understand cargo's messages")
 }
 
+/// Builds a package's program and runs it.
+pub(crate) fn run(package: &str, arguments: &[&Path]) -> Result<()> {
+    output_of(cargo().args(["run", "--locked", "--package", package, "--"]).args(arguments)).map(drop)
+}
+
 fn cargo() -> Command {
     let mut command = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
     // `cargo run` set these for us. Some build scripts watch them, and would not share a plain build's results.

@@ -11,8 +11,10 @@ use std::process::{Command, ExitCode, Stdio};
 
 const USAGE: &str = "\
 Usage: cargo xtask dist [--profile NAME]
+       cargo xtask shaders
 
-Builds the package for this system into target/dist, and an archive of it. The default profile is release.";
+dist     Builds the package for this system into target/dist, and an archive of it. The default profile is release.
+shaders  Compiles the Vulkan shaders that have changed into target/shaders, for TENSORITE_SHADER_DIR.";
 
 fn main() -> ExitCode {
     let arguments: Vec<_> = env::args_os().skip(1).map(|argument| argument.to_string_lossy().into_owned()).collect();
@@ -20,6 +22,7 @@ fn main() -> ExitCode {
     let outcome = match words[..] {
         ["dist"] => dist::run("release"),
         ["dist", "--profile", profile] => dist::run(profile),
+        ["shaders"] => shaders(),
         [.., "-h" | "--help"] => {
             println!("{USAGE}");
             Ok(())
@@ -30,6 +33,14 @@ fn main() -> ExitCode {
         }
     };
     outcome.inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn shaders() -> Result<()> {
+    let workspace = cargo::Workspace::find()?;
+    let (sources, output) = (workspace.root.join("backends/vulkan/shaders"), workspace.target.join("shaders"));
+    cargo::run("tensorite-vulkan-compiler", &[&sources, &output])?;
+    println!("{}", output.display());
+    Ok(())
 }
 
 /// The standard output of a program that must succeed. Its standard error goes to the user.

@@ -31,6 +31,7 @@
 //! |---|---|---|
 //! | `cpu` (default) | `cpu` | Tuned kernels for the host's processor, chosen at run time |
 //! | `cuda` | `cuda0`, ... | NVIDIA GPUs. Building its kernels needs nvcc; running them, only the driver |
+//! | `vulkan` | `vulkan0`, ... | Any vendor's GPUs. Building its shaders needs a C++ compiler; running them, a driver |
 //! | `reference` | `reference` | Plain loops with `f64` sums, to check other devices against |
 
 #![forbid(unsafe_code)]
@@ -80,6 +81,8 @@ impl Registry {
         registry.register(tensorite_cpu::CpuBackend::new());
         #[cfg(feature = "cuda")]
         registry.register(tensorite_cuda::CudaBackend::new());
+        #[cfg(feature = "vulkan")]
+        registry.register(tensorite_vulkan::VulkanBackend::new());
         #[cfg(feature = "reference")]
         registry.register(tensorite_reference::ReferenceBackend::new());
         registry

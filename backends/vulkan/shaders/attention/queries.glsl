@@ -1,0 +1,98 @@
+// What the kernels for attention share.
+//
+// A workgroup takes `ROWS` queries of one key head: the heads of a group for one token, then for the next. Where that
+// makes too few workgroups, they also divide the keys, taking tiles of them by turns, and leave parts for
+// `combine.comp`. How many keys are live is found here, so that one recording serves a cache at any fill.
+
+#include "common/layout.glsl"
+
+layout(constant_id = 40) const uint ROWS = 1;
+layout(constant_id = 41) const uint KEY_WIDTH = 64;
+layout(constant_id = 42) const uint VALUE_WIDTH = 64;
+layout(constant_id = 43) const uint QUERIES = 0;
+layout(constant_id = 44) const uint SINK = 0;
+// Where each head starts. Before the layout come the strides between its keys and between their values.
+layout(constant_id = 45) const uint KEYS = 0;
+layout(constant_id = 46) const uint VALUES = 0;
+layout(constant_id = 47) const uint MASK_KIND = 0;
+// The positions; or where each query's row of an additive mask starts, after the stride within it.
+layout(constant_id = 48) const uint MASK = 0;
+layout(constant_id = 49) const uint ARGS = 0;
+// The addresses of each part's greatest score and total weight, and of its sums; or 0 if keys are not divided.
+layout(constant_id = 50) const uint PARTS = 0;
+
+// These arguments are divisors, with their reciprocals.
+#define PART_COUNT ARGS
+const uint ROW_TILES = ARGS + 2, KEY_HEADS = ARGS + 4, GROUP_HEADS = ARGS + 6;
+#define TOKENS arg(ARGS + 8)
+#define KEY_COUNT arg(ARGS + 9)
+#define SCALE float_arg(ARGS + 10)
+
+struct Work {
+    uint part;
+    uint first_row;
+    uint rows;
+    // The key head, counted through all batches.
+    uint head;
+};
+
+Work find_work(uint group) {
+    Work work;
+    uint tile;
+    work.head = divide(divide(group, PART_COUNT, work.part), ROW_TILES, tile);
+    // Late queries see the most keys, so they start first.
+    work.first_row = (arg(ROW_TILES) - 1 - tile) * ROWS;
+    work.rows = min(ROWS, TOKENS * arg(GROUP_HEADS) - work.first_row);
+    return work;
+}
+
+// A row's index among all queries, and its token's among all tokens. Rows past the last stand for the last.
+uint query_of(Work work, uint row, out uint token) {
+    uint key_head, member, batch = divide(work.head, KEY_HEADS, key_head);
+    token = batch * TOKENS + divide(work.first_row + min(row, work.rows - 1), GROUP_HEADS, member);
+    return (token * arg(KEY_HEADS) + key_head) * arg(GROUP_HEADS) + member;
+}
+
+uint query_of(Work work, uint row) {
+    uint token;
+    return query_of(work, row, token);
+}
+
+// A row sees no key from this one on.
+uint end_of(Work work, uint row) {
+    if (MASK_KIND != MASK_CAUSAL) return KEY_COUNT;
+    uint token;
+    query_of(work, row, token);
+    return uint(clamp(saturate(load_wide(MASK, token)), -1, int(KEY_COUNT) - 1) + 1);
+}
+
+// What is added to a key's score, for a row with this end and this row of the mask.
+float bias_of(uint key, uint end, Address mask) {
+    if (key >= end) return -INFINITY;
+    return MASK_KIND == MASK_ADDITIVE ? load_at(MASK, advance(mask, key, arg(args_of(MASK) - 1))).x : 0;
+}
+
+Address mask_of(Work work, uint row) {
+    return MASK_KIND == MASK_ADDITIVE ? locate(MASK, query_of(work, row)) : Address(0);
+}
+
+// What weights are taken relative to. While every key is masked, any finite number will do.
+float origin_of(float peak) { return peak == -INFINITY ? 0 : peak; }
+
+void store_totals(Work work, uint row, float peak, float total) {
+    if (PARTS == 0 || row >= work.rows) return;
+    Pairs(address_arg(PARTS)).at[query_of(work, row) * arg(PART_COUNT) + work.part] = floatBitsToUint(vec2(peak, total));
+}
+
+// Stores a unit of a row's weighted sums.
+void store_sums(Work work, uint row, uint column, vec4 sums, float total) {
+    if (row >= work.rows) return;
+    uint query = query_of(work, row);
+    if (PARTS == 0) {
+        store(SINK, query * VALUE_WIDTH + column, total == 0 ? vec4(0) : sums / total);
+    } else {
+        Address part = advance(address_arg(PARTS + 2), query * arg(PART_COUNT) + work.part, 4 * VALUE_WIDTH);
+        if (unit_of(SINK) == 4) Quads(part).at[column / 4] = floatBitsToUint(sums);
+        else Floats(part).at[column] = sums.x;
+    }
+}

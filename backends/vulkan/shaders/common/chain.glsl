@@ -1,0 +1,75 @@
+// A chain of stages and its sink. Stages are specialization constants, so the driver compiles only those in use.
+//
+// A stage is its operand's layout with a code and flags. Its own arguments come just before the operand's.
+
+#include "common/rope.glsl"
+
+layout(constant_id = 10) const uint STAGE_0 = 0;
+layout(constant_id = 11) const uint STAGE_1 = 0;
+layout(constant_id = 12) const uint STAGE_2 = 0;
+layout(constant_id = 13) const uint STAGE_3 = 0;
+layout(constant_id = 14) const uint STAGE_4 = 0;
+layout(constant_id = 15) const uint STAGE_5 = 0;
+layout(constant_id = 16) const uint STAGE_6 = 0;
+layout(constant_id = 17) const uint STAGE_7 = 0;
+layout(constant_id = 20) const uint STAGES = 0;
+layout(constant_id = 21) const uint SINK = 0;
+layout(constant_id = 22) const uint SINK_IDS = 0;
+
+// How many values pass along the chain at once.
+#define UNIT unit_of(SINK)
+
+uint stage_at(uint position) {
+    uvec4 four = position < 4 ? uvec4(STAGE_0, STAGE_1, STAGE_2, STAGE_3) : uvec4(STAGE_4, STAGE_5, STAGE_6, STAGE_7);
+    return four[position & 3];
+}
+
+uint code_of(uint stage) { return stage >> FIELD_STAGE & 31; }
+
+vec4 apply_unary(uint stage, vec4 x) {
+    uint at = args_of(stage);
+    switch (code_of(stage)) {
+    case STAGE_NEG: return -x;
+    case STAGE_ABS: return abs(x);
+    case STAGE_SQRT: return sqrt(x);
+    case STAGE_EXP: return exp(x);
+    case STAGE_LOG: return log(x);
+    // Some drivers' `tanh` divides infinity by infinity.
+    case STAGE_TANH: return 1 - 2 / (exp(2 * x) + 1);
+    case STAGE_SIGMOID: return 1 / (1 + exp(-x));
+    case STAGE_RELU: return max(x, 0);
+    case STAGE_SILU: return x / (1 + exp(-x));
+    case STAGE_GELU: return x / (1 + exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)));
+    case STAGE_AFFINE: return x * float_arg(at - 2) + float_arg(at - 1);
+    default: return min(max(x, float_arg(at - 2)), float_arg(at - 1));
+    }
+}
+
+vec4 apply_binary(uint code, vec4 a, vec4 b) {
+    return code == STAGE_ADD ? a + b : code == STAGE_SUB ? a - b : code == STAGE_MUL ? a * b : a / b;
+}
+
+// Applies the stages `first..end`, none of which needs more than the unit at `index`. A binary stage with no operand
+// takes `gate`.
+vec4 apply(uint first, uint end, uint index, vec4 values, vec4 gate) {
+    [[unroll]] for (uint position = first; position < end; position++) {
+        uint stage = stage_at(position), code = code_of(stage);
+        if (code < STAGE_ADD) {
+            values = apply_unary(stage, values);
+        } else if (code <= STAGE_DIV) {
+            vec4 other = rank_of(stage) == 0 ? gate : load(stage, index);
+            bool is_swapped = (stage >> FIELD_FLAGS & FLAG_SWAPPED) != 0;
+            values = apply_binary(code, is_swapped ? other : values, is_swapped ? values : other);
+        } else {
+            uint place;
+            float token = rope_position(stage, index, place);
+            values = vec4(rotate(stage, token, place / 2, values.xy), rotate(stage, token, place / 2 + 1, values.zw));
+        }
+    }
+    return values;
+}
+
+void sink(uint index, vec4 values) {
+    Address address;
+    if (locate_chosen(SINK, SINK_IDS, index, address)) store_at(SINK, address, values);
+}

@@ -1,0 +1,36 @@
+// Turns rows of weights into floats: all of them, or those that ids choose. A thread takes a chunk.
+
+#include "common/layout.glsl"
+#include "common/formats.glsl"
+
+// Where each row starts.
+layout(constant_id = 100) const uint SOURCE = 0;
+layout(constant_id = 101) const uint SOURCE_IDS = 0;
+layout(constant_id = 102) const uint SINK = 0;
+// How many chunks there are; how many in a row, and the reciprocal; and the length of a row.
+layout(constant_id = 103) const uint ARGS = 0;
+
+void main() {
+    uint item = GROUP * THREADS + THREAD;
+    if (GROUP >= GROUPS || item >= arg(ARGS)) return;
+    uint chunk, row = divide(item, ARGS + 1, chunk), depth = arg(ARGS + 3);
+    Line line = Line(Address(0), 0, depth, 0);
+    if (PLACEMENT == WEIGHTS_PACKED) {
+        // The table is one matrix.
+        uint id = load_id(SOURCE_IDS, row, false);
+        if (id == NO_ID) return;
+        line = line_of(locate(SOURCE, 0), id, arg(args_of(SOURCE) - 3), depth, 0);
+    } else if (!locate_chosen(SOURCE, SOURCE_IDS, row, line.start)) {
+        return;
+    }
+
+    fetch(0, line, chunk);
+    vec4 values[CHUNK / 4];
+    [[unroll]] for (uint run = 0; run < 4; run++) {
+        Run own = run_of(0, chunk, run);
+        [[unroll]] for (uint quad = 0; quad < 4; quad++) values[4 * run + quad] = values_of(0, own, run, quad);
+    }
+    for (uint i = 0; i < min(CHUNK, depth - chunk * CHUNK); i += unit_of(SINK)) {
+        store(SINK, row * depth + chunk * CHUNK + i, unit_of(SINK) == 4 ? values[i / 4] : vec4(values[i / 4][i % 4]));
+    }
+}

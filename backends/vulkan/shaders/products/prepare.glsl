@@ -1,0 +1,86 @@
+// Gives a row of the input its form. The shader defines `put(chunk, quad, words)` first, which stores it.
+
+#include "common/workgroup.glsl"
+
+layout(constant_id = 60) const uint SOURCE = 0;
+// What the values are multiplied by, if anything: typically a norm's weights.
+layout(constant_id = 61) const uint GAIN = 0;
+// Where the norm's epsilon is, if there is a norm.
+layout(constant_id = 62) const uint NORM = 0;
+
+// Four values of a row, times their gains. `squares` gathers those of the values alone.
+vec4 read_quad(uint row, uint column, inout float squares) {
+    vec4 quad = vec4(0);
+    for (uint i = 0; i < 4 && column + i < DEPTH; i += unit_of(SOURCE)) {
+        vec4 values = load(SOURCE, row * DEPTH + column + i);
+        squares += unit_of(SOURCE) == 4 ? dot(values, values) : values.x * values.x;
+        if (GAIN != 0) values *= load(GAIN, row * DEPTH + column + i);
+        if (unit_of(SOURCE) == 4) return values;
+        quad[i] = values.x;
+    }
+    return quad;
+}
+
+// The bits of the greatest magnitude. NaN counts as the greatest, so it is not lost.
+uint top_of(vec4 values) {
+    uvec4 sizes = floatBitsToUint(values) & 0x7fffffff;
+    return max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
+}
+
+uint to_bytes(ivec4 codes) { return uint(codes.x & 255 | (codes.y & 255) << 8 | (codes.z & 255) << 16 | codes.w << 24); }
+
+// Two neighbouring threads have the runs that share a scale.
+void put_integers(uint chunk, uint run, vec4 values[4]) {
+    float limit = FORM == FORM_I16 ? 127 * 256 : 127;
+    uint bits = max(max(top_of(values[0]), top_of(values[1])), max(top_of(values[2]), top_of(values[3])));
+    float top = uintBitsToFloat(max(bits, subgroupShuffleXor(bits, 1)));
+    float scale = top / limit, inverse = top > 1e-33 ? limit / top : 0;
+    uvec4 high, low;
+    int sum = 0;
+    [[unroll]] for (uint quad = 0; quad < 4; quad++) {
+        ivec4 codes = ivec4(roundEven(values[quad] * inverse));
+        sum += codes.x + codes.y + codes.z + codes.w;
+        // The low byte is signed too.
+        high[quad] = to_bytes(codes + 128 >> 8);
+        low[quad] = to_bytes(codes);
+    }
+    if (PLANES == 2) put(chunk, run, high);
+    put(chunk, 4 * (PLANES - 1) + run, low);
+    int other = subgroupShuffleXor(sum, 1);
+    if (run % 2 == 0) put(chunk, 4 * PLANES + run / 2, floatBitsToUint(scale * vec4(1, sum, other, sum + other)));
+}
+
+// The whole workgroup prepares a row, and gets its factor.
+float prepare(uint row) {
+    float squares = 0, unused = 0;
+    int exponent = 0;
+    if (IS_HALF) {
+        uint top = 0;
+        for (uint column = 4 * THREAD; column < DEPTH; column += 4 * THREADS) {
+            top = max(top, top_of(read_quad(row, column, unused)));
+        }
+        // The greatest value comes to between 2¹⁴ and 2¹⁵.
+        exponent = max(int(workgroup_max(top) >> 23) - 127 - 14, -126);
+    }
+    for (uint item = THREAD; item < 4 * CHUNKS; item += THREADS) {
+        uint chunk = item / 4, run = item % 4;
+        vec4 values[4];
+        [[unroll]] for (uint quad = 0; quad < 4; quad++) values[quad] = read_quad(row, 16 * item + 4 * quad, squares);
+        if (IS_INTEGER) {
+            put_integers(chunk, run, values);
+        } else if (IS_HALF) {
+            uvec2 halves[4];
+            [[unroll]] for (uint quad = 0; quad < 4; quad++) {
+                vec4 scaled = values[quad] * ldexp(1.0, -exponent);
+                halves[quad] = narrow(F16, FORM == FORM_F16_CROSSED ? scaled.xzyw : scaled);
+            }
+            put(chunk, 2 * run, uvec4(halves[0], halves[1]));
+            put(chunk, 2 * run + 1, uvec4(halves[2], halves[3]));
+        } else {
+            [[unroll]] for (uint quad = 0; quad < 4; quad++) put(chunk, 4 * run + quad, floatBitsToUint(values[quad]));
+        }
+    }
+    float factor = ldexp(1.0, exponent);
+    if (NORM != 0) factor *= inversesqrt(workgroup_sum(squares) / float(DEPTH) + float_arg(NORM));
+    return factor;
+}

@@ -1,0 +1,59 @@
+// The indices of each row's largest values.
+
+#include "common/layout.glsl"
+#include "common/workgroup.glsl"
+
+layout(constant_id = 100) const uint SOURCE = 0;
+layout(constant_id = 101) const uint SINK = 0;
+// The length of a row; how many to keep; and the workgroups for a row, with the reciprocal.
+layout(constant_id = 102) const uint ARGS = 0;
+// Whether each thread counts the values that come before its own. If not, a workgroup finds them one after another.
+layout(constant_id = 103) const bool COUNTS = false;
+
+#define WIDTH arg(ARGS)
+#define KEPT arg(ARGS + 1)
+
+shared uint keys[THREADS];
+
+// What a value is sorted by. Greater ones come first, and no value has (0, 0).
+uvec2 entry(uint row, uint index) { return uvec2(to_ordered(load(SOURCE, row * WIDTH + index).x), ~index); }
+
+bool precedes(uvec2 a, uvec2 b) { return a.x > b.x || a.x == b.x && a.y > b.y; }
+
+void keep(uint row, uint rank, uvec2 own) { Words(locate(SINK, row * KEPT + rank)).at[0] = ~own.y; }
+
+void count(uint row, uint index) {
+    uvec2 own = entry(row, min(index, WIDTH - 1));
+    uint rank = 0;
+    for (uint start = 0; start < WIDTH; start += THREADS) {
+        barrier();
+        keys[THREAD] = entry(row, min(start + THREAD, WIDTH - 1)).x;
+        barrier();
+        for (uint i = 0; i < min(THREADS, WIDTH - start); i++) rank += uint(precedes(uvec2(keys[i], ~(start + i)), own));
+    }
+    if (index < WIDTH && rank < KEPT) keep(row, rank, own);
+}
+
+void search(uint row) {
+    uvec2 last = uvec2(0), best = uvec2(0);
+    for (uint rank = 0; rank < KEPT; rank++) {
+        // Only the thread whose best was taken must look again.
+        if (best == last) {
+            best = uvec2(0);
+            for (uint i = THREAD; i < WIDTH; i += THREADS) {
+                uvec2 own = entry(row, i);
+                if ((rank == 0 || precedes(last, own)) && precedes(own, best)) best = own;
+            }
+        }
+        last.x = workgroup_max(best.x);
+        last.y = workgroup_max(best.x == last.x ? best.y : 0u);
+        if (THREAD == 0) keep(row, rank, last);
+    }
+}
+
+void main() {
+    if (GROUP >= GROUPS) return;
+    uint part, row = divide(GROUP, ARGS + 2, part);
+    if (COUNTS) count(row, part * THREADS + THREAD);
+    else search(row);
+}

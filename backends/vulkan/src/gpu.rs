@@ -1,0 +1,162 @@
+//! A logical device and its one queue. Submissions are numbered, and a timeline semaphore counts those that are done.
+
+use crate::adapter::Adapter;
+use crate::error::Doing;
+use crate::hardware::Feature;
+use crate::{lock, nv};
+use ash::{ext, khr, vk};
+use std::sync::atomic::AtomicU32;
+use std::sync::{Arc, Mutex, OnceLock, RwLock};
+use std::time::{Duration, Instant};
+use tensorite_base::{DeviceKind, Error, ErrorKind, Result};
+
+/// A thread that sleeps in the driver wakes tens of microseconds late, which is much of a token's time. So a wait
+/// polls for about as long as a token takes.
+const POLLING: Duration = Duration::from_millis(8);
+
+/// The number of a submission.
+#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
+pub(crate) struct Ticket(u64);
+
+pub(crate) struct Gpu {
+    pub raw: ash::Device,
+    pub adapter: Arc<Adapter>,
+    /// How many there are, since drivers have a limit that they need not check.
+    pub allocations: AtomicU32,
+    /// Counts the times that any weight was packed or unpacked. It is held while work that depends on that is submitted.
+    pub packing_epoch: RwLock<u64>,
+    queue: Mutex<(vk::Queue, Ticket)>,
+    progress: vk::Semaphore,
+    loss: OnceLock<Error>,
+}
+
+impl Gpu {
+    pub(crate) fn open(adapter: &Arc<Adapter>) -> Result<Self> {
+        let (raw, family) = (create_device(adapter)?, adapter.family);
+        let mut gpu = Self {
+            // SAFETY: the device was made with this queue.
+            queue: Mutex::new((unsafe { raw.get_device_queue(family, 0) }, Ticket(0))),
+            raw,
+            adapter: Arc::clone(adapter),
+            allocations: AtomicU32::new(0),
+            packing_epoch: RwLock::new(0),
+            progress: vk::Semaphore::null(),
+            loss: OnceLock::new(),
+        };
+        let mut timeline = vk::SemaphoreTypeCreateInfo::default().semaphore_type(vk::SemaphoreType::TIMELINE);
+        let info = vk::SemaphoreCreateInfo::default().push_next(&mut timeline);
+        // SAFETY: the feature is enabled.
+        gpu.progress = unsafe { gpu.raw.create_semaphore(&info, None) }.doing("making a semaphore")?;
+        Ok(gpu)
+    }
+
+    /// Fails for good once the device is lost, since some drivers then accept work that they never finish.
+    pub(crate) fn check(&self) -> Result<()> {
+        self.loss.get().map_or(Ok(()), |loss| Err(loss.clone()))
+    }
+
+    fn watch<T>(&self, outcome: Result<T>) -> Result<T> {
+        if let Some(error) = outcome.as_ref().err().filter(|error| error.kind() == ErrorKind::DeviceLost) {
+            self.loss.get_or_init(|| error.clone());
+        }
+        outcome
+    }
+
+    /// # Safety
+    /// The buffers are recorded, and they and all that they use live until the ticket has been waited for.
+    pub(crate) unsafe fn submit(&self, buffers: &[vk::CommandBuffer]) -> Result<Ticket> {
+        self.check()?;
+        let (queue, last) = &mut *lock(&self.queue);
+        let (semaphores, values) = ([self.progress], [last.0 + 1]);
+        let mut timeline = vk::TimelineSemaphoreSubmitInfo::default().signal_semaphore_values(&values);
+        let info = vk::SubmitInfo::default().command_buffers(buffers).signal_semaphores(&semaphores);
+        // SAFETY: the caller's promise, and the queue is locked.
+        let submitted = unsafe { self.raw.queue_submit(*queue, &[info.push_next(&mut timeline)], vk::Fence::null()) };
+        self.watch(submitted.doing("submitting work"))?;
+        last.0 += 1;
+        Ok(*last)
+    }
+
+    pub(crate) fn wait(&self, ticket: Ticket) -> Result<()> {
+        const WAITING: &str = "waiting for the GPU";
+        self.check()?;
+        let (semaphores, values, started) = ([self.progress], [ticket.0], Instant::now());
+        while self.adapter.report.kind == DeviceKind::Gpu && started.elapsed() < POLLING {
+            // SAFETY: the semaphore is alive.
+            if self.watch(unsafe { self.raw.get_semaphore_counter_value(self.progress) }.doing(WAITING))? >= ticket.0 {
+                break;
+            }
+            std::thread::yield_now();
+        }
+        let info = vk::SemaphoreWaitInfo::default().semaphores(&semaphores).values(&values);
+        loop {
+            // SAFETY: the semaphore is alive.
+            match unsafe { self.raw.wait_semaphores(&info, 1_000_000_000) } {
+                // Another thread may have seen the loss that this wait does not.
+                Err(vk::Result::TIMEOUT) => self.check()?,
+                outcome => return self.watch(outcome.doing(WAITING)),
+            }
+        }
+    }
+
+    /// Waits for the work of every stream.
+    pub(crate) fn wait_for_all(&self) -> Result<()> {
+        let last = lock(&self.queue).1;
+        self.wait(last)
+    }
+}
+
+impl Drop for Gpu {
+    fn drop(&mut self) {
+        // SAFETY: all else that was made from the device held this, and waited for its work.
+        unsafe {
+            self.raw.destroy_semaphore(self.progress, None);
+            self.raw.destroy_device(None);
+        }
+    }
+}
+
+/// Enables only what the chosen shaders use, so that the validation layers show any use of a feature that is off.
+fn create_device(adapter: &Adapter) -> Result<ash::Device> {
+    let Adapter { physical, hardware, .. } = adapter;
+    let basics = vk::PhysicalDeviceFeatures::default().shader_int64(hardware.has(Feature::Int64));
+    let mut v11 = vk::PhysicalDeviceVulkan11Features::default().storage_buffer16_bit_access(true);
+    let mut v12 = vk::PhysicalDeviceVulkan12Features::default()
+        .buffer_device_address(true)
+        .timeline_semaphore(true)
+        .shader_float16(hardware.has(Feature::F16))
+        .vulkan_memory_model(hardware.has(Feature::Coopmat));
+    let mut control = vk::PhysicalDeviceSubgroupSizeControlFeatures::default()
+        .subgroup_size_control(adapter.has_subgroup_control)
+        .compute_full_subgroups(adapter.has_full_subgroups);
+    let mut dots = vk::PhysicalDeviceShaderIntegerDotProductFeatures::default().shader_integer_dot_product(true);
+    let mut matrices = vk::PhysicalDeviceCooperativeMatrixFeaturesKHR::default().cooperative_matrix(true);
+    let mut matrices2 = nv::Features::new(true);
+    let optional: [(bool, _, &mut dyn vk::ExtendsDeviceCreateInfo); 4] = [
+        (physical.has(ext::subgroup_size_control::NAME), ext::subgroup_size_control::NAME, &mut control),
+        (hardware.has(Feature::IntDot), khr::shader_integer_dot_product::NAME, &mut dots),
+        (hardware.has(Feature::Coopmat), khr::cooperative_matrix::NAME, &mut matrices),
+        (hardware.has(Feature::Coopmat2), nv::NAME, &mut matrices2),
+    ];
+
+    let queues = [vk::DeviceQueueCreateInfo::default().queue_family_index(adapter.family).queue_priorities(&[1.0])];
+    let mut info = vk::DeviceCreateInfo::default()
+        .queue_create_infos(&queues)
+        .enabled_features(&basics)
+        .push_next(&mut v11)
+        .push_next(&mut v12);
+    let mut extensions = Vec::from_iter(Some(khr::portability_subset::NAME).filter(|name| physical.has(name)));
+    for (_, name, features) in optional.into_iter().filter(|own| own.0) {
+        extensions.push(name);
+        info = info.push_next(features);
+    }
+    // Its shader is SPIR-V 1.6, which gives a workgroup's size in a way that needs this.
+    let mut maintenance = vk::PhysicalDeviceMaintenance4Features::default().maintenance4(true);
+    if hardware.has(Feature::Coopmat2) {
+        info = info.push_next(&mut maintenance);
+    }
+    let names: Vec<_> = extensions.iter().map(|name| name.as_ptr()).collect();
+    // SAFETY: the device offers all that is asked for.
+    unsafe { physical.instance.raw.create_device(physical.handle, &info.enabled_extension_names(&names), None) }
+        .doing("opening the device")
+}

@@ -1,0 +1,170 @@
+//! Allocations: each is one buffer, with memory and an address of its own.
+
+use crate::adapter::Adapter;
+use crate::error::Doing;
+use crate::gpu::Gpu;
+use crate::hardware::Feature;
+use ash::vk::{self, MemoryPropertyFlags as Flags};
+use std::ptr::{self, NonNull};
+use std::sync::{Arc, atomic::Ordering::Relaxed};
+use tensorite_base::{DeviceKind, Error, ErrorKind, Result};
+
+/// On a discrete GPU, tensors up to this size go where the host can write them, which spares each token's inputs a
+/// submission. That window may be only 256 MiB.
+const SMALL: usize = 64 << 10;
+
+const VISIBLE: Flags = Flags::from_raw(Flags::HOST_VISIBLE.as_raw() | Flags::HOST_COHERENT.as_raw());
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Purpose {
+    /// Only the device touches it.
+    Workspace,
+    /// The host reads and writes it too, in place if that is possible and fast.
+    Tensor,
+    /// The host writes it in place, and the device reads it often.
+    Arguments,
+    /// The host reads and writes it in place.
+    Staging,
+}
+
+pub(crate) struct Allocation {
+    pub gpu: Arc<Gpu>,
+    pub buffer: vk::Buffer,
+    pub address: u64,
+    pub bytes: usize,
+    /// Whether the host's caches cover it. If not, reading it in place is a hundred times slower than a copy.
+    pub is_cached: bool,
+    memory: vk::DeviceMemory,
+    mapping: Option<NonNull<u8>>,
+}
+
+// SAFETY: the mapping is plain memory, and the functions that touch it are unsafe.
+unsafe impl Send for Allocation {}
+// SAFETY: as above.
+unsafe impl Sync for Allocation {}
+
+impl Allocation {
+    pub(crate) fn new(gpu: &Arc<Gpu>, bytes: usize, purpose: Purpose) -> Result<Self> {
+        gpu.check()?;
+        Self::make(gpu, bytes, purpose).map_err(|error| {
+            let memory = gpu.adapter.free_memory();
+            error.context(format_args!("allocating {bytes} bytes while {} of {} are free", memory.free, memory.total))
+        })
+    }
+
+    fn make(gpu: &Arc<Gpu>, bytes: usize, purpose: Purpose) -> Result<Self> {
+        let (adapter, raw) = (&gpu.adapter, &gpu.raw);
+        let (buffer, memory, gpu) = (vk::Buffer::null(), vk::DeviceMemory::null(), Arc::clone(gpu));
+        let count = gpu.allocations.fetch_add(1, Relaxed);
+        let mut own = Self { gpu, buffer, address: 0, bytes, is_cached: false, memory, mapping: None };
+
+        let no_room = |reason: String| Error::new(ErrorKind::OutOfMemory, reason);
+        // Buffers are cleared in words, and none may be empty.
+        let size = (bytes as u64).max(1).saturating_add(15) & !15;
+        if size > adapter.largest_allocation {
+            return Err(no_room(format!("the driver allows {} at once", adapter.largest_allocation)));
+        } else if count >= adapter.properties.limits.max_memory_allocation_count {
+            return Err(no_room(format!("the driver allows only {count} allocations")));
+        }
+        let usage = vk::BufferUsageFlags::SHADER_DEVICE_ADDRESS
+            | vk::BufferUsageFlags::STORAGE_BUFFER
+            | vk::BufferUsageFlags::TRANSFER_SRC
+            | vk::BufferUsageFlags::TRANSFER_DST;
+        // SAFETY: the size is within the limits, and the memory is of a type and size that the buffer asked for.
+        // Dropping `own` frees whatever was made.
+        unsafe {
+            let info = vk::BufferCreateInfo::default().size(size).usage(usage);
+            own.buffer = raw.create_buffer(&info, None).doing("making a buffer")?;
+            let needs = raw.get_buffer_memory_requirements(own.buffer);
+            let mut outcome = Err(no_room("no heap is that large".to_owned()));
+            for (index, flags) in candidates(adapter, &needs, purpose) {
+                let mut addressed =
+                    vk::MemoryAllocateFlagsInfo::default().flags(vk::MemoryAllocateFlags::DEVICE_ADDRESS);
+                let info = vk::MemoryAllocateInfo::default().allocation_size(needs.size).memory_type_index(index);
+                let memory = raw.allocate_memory(&info.push_next(&mut addressed), None).doing("asking for memory");
+                outcome = memory.map(|memory| (memory, flags));
+                if outcome.is_ok() {
+                    break;
+                }
+            }
+            let flags;
+            (own.memory, flags) = outcome?;
+            raw.bind_buffer_memory(own.buffer, own.memory, 0).doing("binding memory")?;
+            own.address = raw.get_buffer_device_address(&vk::BufferDeviceAddressInfo::default().buffer(own.buffer));
+            if flags.contains(VISIBLE) {
+                let mapping = raw.map_memory(own.memory, 0, vk::WHOLE_SIZE, vk::MemoryMapFlags::empty());
+                own.mapping = NonNull::new(mapping.doing("mapping memory")?.cast());
+                own.is_cached = flags.contains(Flags::HOST_CACHED);
+            }
+        }
+        Ok(own)
+    }
+
+    pub(crate) fn is_mapped(&self) -> bool {
+        self.mapping.is_some()
+    }
+
+    /// Where these bytes are for the host. It panics unless they are mapped.
+    fn pointer(&self, offset: usize, len: usize) -> *mut u8 {
+        let mapping = self.mapping.filter(|_| offset.saturating_add(len) <= self.bytes);
+        mapping.expect("the bytes are in mapped memory").as_ptr().wrapping_add(offset)
+    }
+
+    /// The bytes of a mapped allocation.
+    ///
+    /// # Safety
+    /// No work in flight uses them while they are borrowed.
+    pub(crate) unsafe fn as_bytes(&mut self) -> &mut [u8] {
+        // SAFETY: the caller's promise.
+        unsafe { std::slice::from_raw_parts_mut(self.pointer(0, self.bytes), self.bytes) }
+    }
+
+    /// Copies into a mapped allocation. As with any device, work in flight may see either the old bytes or the new.
+    pub(crate) fn write(&self, offset: usize, bytes: &[u8]) {
+        // SAFETY: the range was checked, and no reference to it is alive while `self` is shared.
+        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), self.pointer(offset, bytes.len()), bytes.len()) }
+    }
+
+    pub(crate) fn read(&self, offset: usize, bytes: &mut [u8]) {
+        // SAFETY: as for `write`.
+        unsafe { ptr::copy_nonoverlapping(self.pointer(offset, bytes.len()), bytes.as_mut_ptr(), bytes.len()) }
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        self.gpu.allocations.fetch_sub(1, Relaxed);
+        // SAFETY: work in flight keeps what it uses alive. Null handles are ignored.
+        unsafe {
+            self.gpu.raw.destroy_buffer(self.buffer, None);
+            self.gpu.raw.free_memory(self.memory, None);
+        }
+    }
+}
+
+/// The memory types to try, best first, each with those of its properties that will be used.
+fn candidates(adapter: &Adapter, needs: &vk::MemoryRequirements, purpose: Purpose) -> Vec<(u32, Flags)> {
+    let (local, cached) = (Flags::DEVICE_LOCAL, Flags::HOST_CACHED);
+    let is_worth_mapping = adapter.report.kind != DeviceKind::Gpu || needs.size <= SMALL as u64;
+    let wishes = match purpose {
+        Purpose::Tensor if is_worth_mapping && adapter.hardware.has(Feature::Mapping) => {
+            vec![local | VISIBLE | cached, local | VISIBLE, local]
+        }
+        Purpose::Tensor | Purpose::Workspace => vec![local],
+        Purpose::Arguments => vec![local | VISIBLE, VISIBLE],
+        Purpose::Staging => vec![VISIBLE | cached, VISIBLE],
+    };
+    // The host's memory is an integrated GPU's too, and may be most of it.
+    let spill = (adapter.report.kind == DeviceKind::IntegratedGpu).then_some(Flags::empty());
+    let spill = spill.filter(|_| matches!(purpose, Purpose::Tensor | Purpose::Workspace));
+    let find = |wish: Flags| {
+        let types = (0..).zip(adapter.memory.memory_types_as_slice()).filter(|&(index, own)| {
+            let fits = adapter.memory.memory_heaps[own.heap_index as usize].size >= needs.size;
+            let is_elsewhere = !wish.is_empty() || !own.property_flags.contains(local);
+            needs.memory_type_bits >> index & 1 == 1 && fits && own.property_flags.contains(wish) && is_elsewhere
+        });
+        // Drivers list the types that have no more than was asked for first.
+        types.map(|(index, _)| (index, wish)).next()
+    };
+    wishes.into_iter().chain(spill).filter_map(find).collect()
+}

@@ -1,0 +1,130 @@
+//! Flash attention, for the shaders of `shaders/attention`.
+
+use super::call::{Call, Use};
+use super::encoder::Encoder;
+use super::layout::{axes_of, has_aligned_rows};
+use super::no_shader;
+use crate::codes::{ACCESS_QUAD, ACCESS_SINGLE, MASK_ADDITIVE, MASK_CAUSAL, MASK_NONE};
+use crate::hardware::{BASE_THREADS, Feature, Hardware, Shape};
+use tensorite_base::{Attention, DType, Mask, Result, View};
+
+/// The most queries whose sums a thread of the plain shader keeps.
+const PLAIN_ROWS: usize = 8;
+/// Wider heads would not fit in a subgroup's registers.
+const WIDEST_IN_MATRICES: usize = 256;
+/// Workgroups for each compute unit, below which the keys are divided too.
+const WANTED_GROUPS: usize = 4;
+
+/// A shader, and how it divides the work.
+struct Choice {
+    shader: &'static str,
+    constants: Vec<(&'static str, usize)>,
+    threads: usize,
+    /// The queries of a workgroup, and the keys that it takes at once.
+    rows: usize,
+    tile: usize,
+    /// The workgroups that share the values' columns.
+    bands: usize,
+}
+
+pub(super) fn encode(encoder: &mut Encoder, params: Attention, inputs: &[View], output: &View) -> Result<()> {
+    let (hardware, (q, k, v)) = (encoder.hardware, (&inputs[0], &inputs[1], &inputs[2]));
+    let outer = q.rank() - 3;
+    let [tokens, heads, key_width] = [0, 1, 2].map(|axis| q.shape[outer + axis]);
+    let [keys, key_heads, value_width] = [0, 1, 2].map(|axis| v.shape[outer + axis]);
+    let (queries, rows) = (output.shape.elements() / value_width, tokens * (heads / key_heads));
+
+    let quads = [q, k, v, output].iter().all(|view| has_aligned_rows(view, 4 * view.dtype.block_bytes()));
+    let suits_matrices =
+        quads && rows > PLAIN_ROWS && [k, v].iter().all(|own| own.dtype == DType::F16 && has_aligned_rows(own, 16));
+    let widths = [key_width, value_width];
+    let choice = (hardware.matrices.filter(|_| suits_matrices).and_then(|shape| in_matrices(hardware, shape, widths)))
+        .or_else(|| plain(hardware, rows, widths, quads))
+        .ok_or_else(|| no_shader(format_args!("heads of {key_width} values")))?;
+
+    let row_tiles = rows.div_ceil(choice.rows);
+    let wholes = (queries / rows * row_tiles).saturating_mul(choice.bands);
+    let wanted = WANTED_GROUPS * hardware.compute_units / wholes / if choice.rows > PLAIN_ROWS { 2 } else { 1 };
+    let parts = wanted.min(keys.div_ceil(choice.tile)).clamp(1, BASE_THREADS);
+
+    let mut call = encoder.call();
+    choice.constants.iter().for_each(|&(name, value)| _ = call.set(name, value));
+    call.set("ROWS", choice.rows).set("KEY_WIDTH", key_width).set("VALUE_WIDTH", value_width).mark("ARGS");
+    call.divisor(parts)?.divisor(row_tiles)?.divisor(key_heads)?.divisor(heads / key_heads)?;
+    call.number(tokens)?.number(keys)?.float(params.scale);
+    call.mask(params.mask, inputs.get(3))?.view("QUERIES", q, Use::Read, quads)?;
+    call.cache("KEYS", k, quads)?.cache("VALUES", v, quads)?.view("SINK", output, Use::Write, quads)?;
+    if parts == 1 {
+        return encoder.dispatch(choice.shader, call, choice.threads, wholes);
+    }
+    let totals = encoder.scratch(DType::F32, &[queries, parts, 2])?;
+    let sums = encoder.scratch(DType::F32, &[queries, parts, value_width])?;
+    call.mark("PARTS").address(&totals, Use::Write).address(&sums, Use::Write);
+    encoder.dispatch(choice.shader, call, choice.threads, wholes * parts)?;
+
+    let mut call = encoder.call();
+    call.mark("ARGS").address(&totals, Use::Read).address(&sums, Use::Read).number(parts)?.number(value_width)?;
+    call.view("SINK", output, Use::Write, false)?;
+    encoder.dispatch("attention/combine", call, BASE_THREADS, queries)
+}
+
+fn plain(hardware: &Hardware, rows: usize, [key_width, value_width]: [usize; 2], quads: bool) -> Option<Choice> {
+    let (threads, unit) = (BASE_THREADS, if quads { 4 } else { 1 });
+    // Each row's query, weights and peaks; and each thread's sums and flag.
+    let row_bytes = (key_width / unit).saturating_mul(16).saturating_add(4 * (threads + threads / hardware.subgroup));
+    let room = (hardware.shared_bytes - 24 * threads) / row_bytes;
+    let rows = rows.min(PLAIN_ROWS).next_power_of_two().min(1 << room.checked_ilog2()?);
+    let lanes = (value_width / unit).min(threads).next_power_of_two();
+    let (constants, bands) = (vec![("UNIT", unit), ("LANES", lanes)], (value_width / unit).div_ceil(lanes));
+    Some(Choice { shader: "attention/plain", constants, threads, rows, tile: threads, bands })
+}
+
+fn in_matrices(hardware: &Hardware, Shape { m, n, k }: Shape, widths: [usize; 2]) -> Option<Choice> {
+    if !widths.iter().all(|&width| (1..=WIDEST_IN_MATRICES).contains(&width) && width.is_multiple_of(n.max(k))) {
+        return None;
+    }
+    let subgroups = (hardware.most_threads / hardware.subgroup).min(4);
+    let (rows, sharers, [key_pitch, value_pitch]) =
+        (subgroups * m, hardware.subgroup / m, widths.map(|own| own / 8 + 1));
+    // The scores become the weights, so they must have the shape of a left operand.
+    let in_registers = hardware.has(Feature::Coopmat2) && n == k;
+    let fits = |&tile: &usize| {
+        // The shaders' shared memory, with a quad for each row's and subgroup's few words.
+        let quads = match in_registers {
+            true => (tile * (key_pitch + value_pitch)).max(rows * key_pitch).max(2 * rows * value_pitch),
+            false => tile.max(rows) * key_pitch.max(value_pitch) + rows * (tile / 4 + 1) + rows * (tile / 8 + 1),
+        };
+        (8..=32).contains(&(tile / sharers)) && 16 * (quads + rows + subgroups) <= hardware.shared_bytes
+    };
+    let tile =
+        [64, 32, 16].into_iter().filter(|tile| (k..=hardware.tuning.attention_keys).contains(tile)).find(fits)?;
+    let shader = if in_registers { "attention/coopmat2" } else { "attention/coopmat" };
+    let constants = vec![("TILE", tile), ("M", m), ("N", n), ("K", k)];
+    Some(Choice { shader, constants, threads: subgroups * hardware.subgroup, rows, tile, bands: 1 })
+}
+
+impl Call<'_> {
+    /// Where each head of the keys or values starts, after the strides within it.
+    fn cache(&mut self, name: &'static str, view: &View, quads: bool) -> Result<&mut Self> {
+        let mut axes = axes_of(view);
+        let (key, value) = (axes.remove(view.rank() - 3), axes.remove(view.rank() - 2));
+        self.number(key.1)?.number(value.1)?;
+        let layout = self.walk(view, Use::Read, &axes, if quads { ACCESS_QUAD } else { ACCESS_SINGLE })?;
+        Ok(self.set(name, layout))
+    }
+
+    fn mask(&mut self, kind: Mask, mask: Option<&View>) -> Result<&mut Self> {
+        match (kind, mask) {
+            (Mask::None, _) => Ok(self.set("MASK_KIND", MASK_NONE)),
+            (Mask::Causal, Some(positions)) => {
+                self.set("MASK_KIND", MASK_CAUSAL).view("MASK", positions, Use::Read, false)
+            }
+            (Mask::Additive, Some(mask)) => {
+                let (axes, last) = (axes_of(mask), mask.rank() - 1);
+                let layout = self.number(axes[last].1)?.walk(mask, Use::Read, &axes[..last], ACCESS_SINGLE)?;
+                Ok(self.set("MASK_KIND", MASK_ADDITIVE).set("MASK", layout))
+            }
+            _ => Err(no_shader(format_args!("a mask of kind {kind:?}"))),
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! The constants and arguments of one dispatch, as `shaders/common/base.glsl` reads them.
+//!
+//! An address becomes an argument only through a view, so the bytes that a dispatch touches are known.
+
+use super::encoder::Places;
+use super::narrow;
+use crate::packing::Packing;
+use std::ops::Range;
+use tensorite_base::{Result, StorageId, View};
+
+/// What a shader does with a view.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Use {
+    Read,
+    /// It reads panels, since [`Call::is_packed`] said so.
+    ReadPacked,
+    Write,
+}
+
+#[derive(Clone)]
+pub(super) struct Touch {
+    addresses: Range<u64>,
+    writes: bool,
+}
+
+impl Touch {
+    pub(super) fn conflicts_with(&self, other: &Self) -> bool {
+        let (a, b) = (&self.addresses, &other.addresses);
+        (self.writes || other.writes) && a.start.max(b.start) < a.end.min(b.end)
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Call<'a> {
+    places: &'a Places,
+    pub constants: Vec<(&'static str, u32)>,
+    pub args: Vec<u32>,
+    pub touches: Vec<Touch>,
+    pub must_unpack: Vec<StorageId>,
+}
+
+impl<'a> Call<'a> {
+    pub(super) fn new(places: &'a Places) -> Self {
+        Self { places, constants: Vec::new(), args: vec![0], touches: Vec::new(), must_unpack: Vec::new() }
+    }
+
+    /// Gives a specialization constant its value.
+    pub(super) fn set(&mut self, name: &'static str, value: usize) -> &mut Self {
+        self.constants.push((name, value as u32));
+        self
+    }
+
+    /// Makes a constant say where the next argument is.
+    pub(super) fn mark(&mut self, name: &'static str) -> &mut Self {
+        self.set(name, self.args.len())
+    }
+
+    pub(super) fn number(&mut self, number: usize) -> Result<&mut Self> {
+        self.args.push(narrow(number)?);
+        Ok(self)
+    }
+
+    pub(super) fn float(&mut self, value: f32) -> &mut Self {
+        self.args.push(value.to_bits());
+        self
+    }
+
+    /// A number and its reciprocal, for `divide`. Nothing is divided by the length of an empty axis.
+    pub(super) fn divisor(&mut self, divisor: usize) -> Result<&mut Self> {
+        let divisor = narrow(divisor.max(1))?;
+        self.args.extend([divisor, u32::MAX / divisor]);
+        Ok(self)
+    }
+
+    pub(super) fn is_packed(&self, view: &View) -> bool {
+        self.places.of(view.storage).packing.is_some_and(|packing| Packing::of_view(view) == Some(packing))
+    }
+
+    pub(super) fn address(&mut self, view: &View, how: Use) -> &mut Self {
+        let (place, mut span) = (self.places.of(view.storage), view.span());
+        match place.packing {
+            // A view may end within a panel, whose rows are interleaved.
+            Some(packing) if how == Use::ReadPacked => span.end = span.end.next_multiple_of(packing.panel_bytes()),
+            Some(_) => self.must_unpack.push(view.storage),
+            None => {}
+        }
+        let [start, end] = [span.start, span.end].map(|offset| place.address.wrapping_add(offset as u64));
+        self.touches.push(Touch { addresses: start..end, writes: how == Use::Write });
+        self.wide(start)
+    }
+
+    /// Where bad ids are reported. Any of them will do, so writes there need no order.
+    pub(super) fn fault(&mut self) -> &mut Self {
+        self.wide(self.places.fault)
+    }
+
+    fn wide(&mut self, address: u64) -> &mut Self {
+        self.args.extend([address as u32, (address >> 32) as u32]);
+        self
+    }
+}

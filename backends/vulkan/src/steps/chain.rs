@@ -1,0 +1,130 @@
+//! Chains of stages, for `shaders/common/chain.glsl`, and the two shaders that run one alone.
+
+use super::call::{Call, Use};
+use super::encoder::Encoder;
+use super::layout::{Rows, has_quads};
+use super::no_shader;
+use crate::codes::*;
+use std::f64::consts::TAU;
+use tensorite_base::{BinaryOp, Result, Rope, RopeLayout, UnaryOp, View};
+use tensorite_plan::Stage;
+
+const NAMES: [&str; MOST_STAGES] =
+    ["STAGE_0", "STAGE_1", "STAGE_2", "STAGE_3", "STAGE_4", "STAGE_5", "STAGE_6", "STAGE_7"];
+/// A pair's number times the first 8 bits of the frequencies' decay must be exact.
+const MOST_ROPE_DIMS: usize = 1 << 16;
+
+/// Whether values can pass along a chain four at a time.
+pub(super) fn takes_quads(stages: &[Stage], sink: &Rows) -> bool {
+    let suits = |stage: &Stage| match stage {
+        Stage::Binary { operand, .. } => operand.as_ref().is_none_or(has_quads),
+        Stage::Rope { rope, .. } if rope.layout == RopeLayout::Halves && !rope.dims.is_multiple_of(8) => false,
+        _ => stage.width() == 1 && matches!(stage, Stage::Unary(_)) || stage.width().is_multiple_of(4),
+    };
+    sink.has_quads() && stages.iter().all(suits)
+}
+
+/// Whether a stage needs no more values than a thread holds.
+pub(super) fn is_local(stage: &Stage, quads: bool) -> bool {
+    match stage {
+        Stage::Unary(_) | Stage::Binary { .. } => true,
+        Stage::Rope { rope, .. } => quads && rope.layout == RopeLayout::Interleaved,
+        _ => false,
+    }
+}
+
+/// Passes floats along a chain.
+pub(super) fn encode(encoder: &mut Encoder, source: Rows, stages: &[Stage], sink: Rows) -> Result<()> {
+    let (length, quads) = (source.chosen().shape.elements(), source.has_quads() && takes_quads(stages, &sink));
+    let unit = if quads { 4 } else { 1 };
+    let wide: Vec<_> = (0..stages.len()).filter(|&position| !is_local(&stages[position], quads)).collect();
+    let (is_rope, none) = (|position| matches!(stages[position], Stage::Rope { .. }), stages.len());
+    let (fold, rope) = match wide[..] {
+        [] => (none, none),
+        [only] if is_rope(only) => (none, only),
+        [only] => (only, none),
+        [fold, rope] if !is_rope(fold) && is_rope(rope) && stages[fold].width() == stages[rope].width() => (fold, rope),
+        _ => return Err(no_shader("a chain that needs whole rows so often")),
+    };
+    let width = wide.first().map(|&position| stages[position].width());
+    let mut call = encoder.call();
+    call.mark("ARGS").number(width.unwrap_or(length / unit))?;
+    call.rows(["SOURCE", "SOURCE_IDS"], source, Use::Read, quads)?.chain(stages, sink, quads)?;
+    let Some(width) = width else { return encoder.dispatch_over("map", call, length / unit) };
+    call.set("FOLD", fold).set("ROPE", rope);
+    encoder.dispatch("rows", call, encoder.hardware.threads_for(width / unit), length / width)
+}
+
+impl Call<'_> {
+    pub(super) fn chain(&mut self, stages: &[Stage], sink: Rows, quads: bool) -> Result<&mut Self> {
+        if stages.len() > MOST_STAGES || !sink.table.dtype.is_float() {
+            return Err(no_shader(format_args!("{} stages that end in {}", stages.len(), sink.table.dtype)));
+        }
+        for (name, stage) in NAMES.into_iter().zip(stages) {
+            let stage = self.stage(stage, quads)?;
+            self.set(name, stage);
+        }
+        self.set("STAGES", stages.len()).rows(["SINK", "SINK_IDS"], sink, Use::Write, quads)
+    }
+
+    fn stage(&mut self, stage: &Stage, quads: bool) -> Result<usize> {
+        let operand = match *stage {
+            Stage::Unary(UnaryOp::Affine { scale: a, bias: b } | UnaryOp::Clamp { min: a, max: b }) => {
+                self.float(a).float(b).args.len()
+            }
+            Stage::RmsNorm { eps, .. } => self.float(eps).args.len(),
+            Stage::Binary { operand, swapped, .. } => {
+                let layout = operand.map_or(Ok(0), |operand| self.layout(&operand, Use::Read, quads))?;
+                layout | (usize::from(swapped) * FLAG_SWAPPED) << FIELD_FLAGS
+            }
+            Stage::Rope { rope, heads, width, positions, factors } => {
+                self.divisor(width)?.divisor(heads)?.divisor(positions.shape.elements())?;
+                let flags = self.rope(rope, factors)?;
+                self.layout(&positions, Use::Read, false)? | flags << FIELD_FLAGS
+            }
+            _ => 0,
+        };
+        Ok(operand | code_of(stage).ok_or_else(|| no_shader(format_args!("{stage:?}")))? << FIELD_STAGE)
+    }
+
+    /// The arguments of `shaders/common/rope.glsl` from `ROPE_DIMS` on. Gives the stage's flags.
+    fn rope(&mut self, rope: Rope, factors: Option<View>) -> Result<usize> {
+        let decay = -f64::from(rope.base).log2() / (rope.dims / 2).max(1) as f64;
+        let coarse = f32::from_bits((decay as f32).to_bits() & 0xffff_0000);
+        self.number(rope.dims)?.float(coarse).float((decay - f64::from(coarse)) as f32);
+        self.float((f64::from(rope.scale) / TAU) as f32).float(rope.magnitude);
+        match factors {
+            Some(factors) => self.address(&factors, Use::Read).number(factors.strides[0])?,
+            None => self.number(0)?.number(0)?.number(0)?,
+        };
+        Ok(usize::from(rope.layout == RopeLayout::Halves) * FLAG_HALVES + usize::from(factors.is_some()) * FLAG_FACTORS)
+    }
+}
+
+fn code_of(stage: &Stage) -> Option<usize> {
+    Some(match stage {
+        Stage::Unary(UnaryOp::Neg) => STAGE_NEG,
+        Stage::Unary(UnaryOp::Abs) => STAGE_ABS,
+        Stage::Unary(UnaryOp::Sqrt) => STAGE_SQRT,
+        Stage::Unary(UnaryOp::Exp) => STAGE_EXP,
+        Stage::Unary(UnaryOp::Log) => STAGE_LOG,
+        Stage::Unary(UnaryOp::Tanh) => STAGE_TANH,
+        Stage::Unary(UnaryOp::Sigmoid) => STAGE_SIGMOID,
+        Stage::Unary(UnaryOp::Relu) => STAGE_RELU,
+        Stage::Unary(UnaryOp::Silu) => STAGE_SILU,
+        Stage::Unary(UnaryOp::Gelu) => STAGE_GELU,
+        Stage::Unary(UnaryOp::Affine { .. }) => STAGE_AFFINE,
+        Stage::Unary(UnaryOp::Clamp { .. }) => STAGE_CLAMP,
+        Stage::Binary { op: BinaryOp::Add, .. } => STAGE_ADD,
+        Stage::Binary { op: BinaryOp::Sub, .. } => STAGE_SUB,
+        Stage::Binary { op: BinaryOp::Mul, .. } => STAGE_MUL,
+        Stage::Binary { op: BinaryOp::Div, .. } => STAGE_DIV,
+        Stage::RmsNorm { .. } => STAGE_RMS_NORM,
+        Stage::Softmax { .. } => STAGE_SOFTMAX,
+        Stage::Rope {
+            rope: Rope { layout: RopeLayout::Interleaved | RopeLayout::Halves, dims: ..=MOST_ROPE_DIMS, .. },
+            ..
+        } => STAGE_ROPE,
+        _ => return None,
+    })
+}

@@ -1,0 +1,79 @@
+//! Turns steps into dispatches. This is the one place that picks shaders: what the device supports and which fusions
+//! it accepts are both found by trying it, with no addresses.
+
+mod attention;
+mod call;
+mod chain;
+mod copy;
+mod encoder;
+mod layout;
+mod product;
+mod reduce;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use encoder::{ALIGNMENT, Dispatch, Encoded, Place, Places};
+
+use crate::hardware::Hardware;
+use encoder::Encoder;
+use layout::Rows;
+use tensorite_base::{Error, Instruction, Op, ReduceOp, Result};
+use tensorite_plan::Kernel;
+
+/// Says why there is no shader for a step whose output is not empty.
+pub(crate) fn check(kernel: &Kernel, hardware: &Hardware) -> Result<()> {
+    encode([kernel].into_iter(), hardware, &Places::default(), false).map(drop)
+}
+
+/// With `apart`, each step waits for the one before, so that they can be timed.
+pub(crate) fn encode<'a>(
+    kernels: impl Iterator<Item = &'a Kernel>,
+    hardware: &Hardware,
+    places: &Places,
+    apart: bool,
+) -> Result<Encoded> {
+    let mut encoder = Encoder::new(hardware, places);
+    for kernel in kernels {
+        select(&mut encoder, kernel)?;
+        encoder.end_step(apart);
+    }
+    Ok(encoder.finish())
+}
+
+fn select(encoder: &mut Encoder, kernel: &Kernel) -> Result<()> {
+    let Instruction { op, inputs, output } = match kernel {
+        Kernel::Chain { input, chain } if chain.stages.is_empty() => {
+            return copy::convert(encoder, Rows::all(input), Rows::of_sink(&chain.sink));
+        }
+        Kernel::Chain { input, chain } => {
+            return chain::encode(encoder, Rows::all(input), &chain.stages, Rows::of_sink(&chain.sink));
+        }
+        Kernel::Products(products) => return product::encode(encoder, products),
+        Kernel::Single(instruction) => instruction,
+        #[allow(unreachable_patterns, reason = "a fusion that the planner learns is declined until it has a shader")]
+        _ => return Err(no_shader("this fusion")),
+    };
+    let x = &inputs[0];
+    match *op {
+        Op::Copy if x.dtype == output.dtype || x.dtype.is_integer() || output.dtype.is_integer() => {
+            copy::exact(encoder, x, output)
+        }
+        Op::Copy => copy::convert(encoder, Rows::all(x), Rows::all(output)),
+        Op::GetRows => copy::convert(encoder, Rows { table: *x, ids: Some(inputs[1]) }, Rows::all(output)),
+        Op::Reduce { op: op @ (ReduceOp::Sum | ReduceOp::Max), axis } => reduce::fold(encoder, op, axis, x, output),
+        Op::TopK { .. } => reduce::top_k(encoder, x, output),
+        Op::Attention(params) => attention::encode(encoder, params, inputs, output),
+        _ => Err(no_shader(op.name())),
+    }
+}
+
+fn no_shader(what: impl std::fmt::Display) -> Error {
+    Error::unsupported(format!("the Vulkan back end has no shader for {what}"))
+}
+
+/// Shaders count in 32 bits, and may step a workgroup's worth past the end.
+fn narrow(number: usize) -> Result<u32> {
+    const LIMIT: u32 = u32::MAX - (1 << 20);
+    let fitting = u32::try_from(number).ok().filter(|&number| number <= LIMIT);
+    fitting.ok_or_else(|| Error::unsupported(format!("a count or a stride is {number}, and shaders go up to {LIMIT}")))
+}

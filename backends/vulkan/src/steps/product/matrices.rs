@@ -1,0 +1,64 @@
+//! Products on the matrix units, for `shaders/products/coopmat.comp`.
+
+use super::Job;
+use super::input::Input;
+use super::tiles::Batches;
+use crate::codes::{FORM_F16, FORM_F16_CROSSED};
+use crate::hardware::{BASE_THREADS, Feature, Shape};
+use crate::steps::call::Use;
+use crate::steps::encoder::Encoder;
+use tensorite_base::{DType, Result};
+
+/// The rows of weights that a workgroup takes: one for each thread.
+const LINES: usize = BASE_THREADS;
+/// Of a line or a token in shared memory.
+const PITCH_BYTES: usize = 9 * 16;
+/// The tokens whose sums leave together, which no matrix may have more of.
+const SLAB: usize = 32;
+/// A part with fewer chunks than this spends more on its sums than on making them.
+const LEAST_CHUNKS: usize = 4;
+
+pub(super) fn encode(
+    encoder: &mut Encoder,
+    shape: Shape,
+    batches: &Batches,
+    mut input: Input,
+    jobs: &[Job],
+) -> Result<()> {
+    let hardware = encoder.hardware;
+    let room = 1 << (hardware.shared_bytes / PITCH_BYTES - LINES).ilog2();
+    let tokens = batches.rows_together().clamp(16, hardware.tuning.matrix_tokens.min(room)).next_power_of_two();
+    let tiles = batches.cut(encoder, tokens)?;
+    let form = |job: &Job| if job.dtype().is_float() { FORM_F16 } else { FORM_F16_CROSSED };
+    jobs.iter().try_for_each(|job| input.prepare(encoder, &tiles, form(job)))?;
+
+    // A subgroup loads least for its sums if they are a square.
+    let subgroups = LINES / hardware.subgroup;
+    let down = if tokens >= 64 && subgroups >= 4 { 2 } else { 1 };
+    let shape = match hardware.has(Feature::Coopmat2) {
+        // The driver then chooses the instructions, and how to load their operands.
+        true => Shape { m: SLAB.min(tokens / down), n: LINES / (subgroups / down), ..shape },
+        false => shape,
+    };
+    // A workgroup unpacks and multiplies by turns, so each unit needs a few; more if they are small.
+    let wanted = hardware.compute_units * (256 / tokens).min(4);
+    let wholes = |job: &Job| job.strips(LINES).saturating_mul(tiles.count);
+    let parts =
+        (wanted / jobs.iter().map(wholes).fold(0, usize::saturating_add)).min(input.chunks / LEAST_CHUNKS).max(1);
+
+    let mut unfinished = Vec::new();
+    for job in jobs {
+        let mut call = encoder.call();
+        input.describe(&mut call, form(job), false)?;
+        job.describe(&mut call, batches, &tiles, 0)?;
+        if parts > 1 {
+            let (sums, mut finish) = (encoder.scratch(DType::F32, &[wholes(job), parts, tokens, LINES])?, call.clone());
+            call.mark("PARTS").divisor(parts)?.address(&sums, Use::Write);
+            finish.set("LINES", LINES).mark("PARTS").divisor(parts)?.address(&sums, Use::Read);
+            unfinished.push((finish, wholes(job) * tokens * LINES / job.weights.len() / 4));
+        }
+        call.set("LINES", LINES).set("DOWN", down).set("M", shape.m).set("N", shape.n).set("K", shape.k);
+        encoder.dispatch("products/coopmat", call, LINES, wholes(job).saturating_mul(parts))?;
+    }
+    unfinished.into_iter().try_for_each(|(call, quads)| encoder.dispatch_over("products/finish", call, quads))
+}

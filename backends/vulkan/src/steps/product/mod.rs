@@ -1,0 +1,82 @@
+//! What all products have in common, and the choice between their two kinds of shader.
+
+mod dot;
+mod input;
+mod matrices;
+mod tiles;
+
+use super::call::Call;
+use super::chain::{is_local, takes_quads};
+use super::encoder::Encoder;
+use super::layout::Rows;
+use super::no_shader;
+use crate::codes::ACCESS_SINGLE;
+use crate::packing::pieces;
+use input::Input;
+use tensorite_base::{DType, Result, View};
+use tensorite_plan::{Product, Products, Stage};
+use tiles::{Batches, Tiles};
+
+/// Up to this many tokens, reading the weights takes longer than multiplying them on the ordinary units.
+const FEW_TOKENS: usize = 8;
+
+pub(super) fn encode(encoder: &mut Encoder, all: &Products) -> Result<()> {
+    let (batches, input) = (Batches::of(all)?, Input::of(all)?);
+    let jobs = all.products.iter().map(Job::of).collect::<Result<Vec<_>>>()?;
+    let suits_matrices = batches.rows_together() > FEW_TOKENS && jobs.iter().all(|job| job.dtype() != DType::F32);
+    match encoder.hardware.matrices.filter(|_| suits_matrices) {
+        Some(shape) => matrices::encode(encoder, shape, &batches, input, &jobs),
+        None => dot::encode(encoder, &batches, input, &jobs),
+    }
+}
+
+/// One product of a step.
+struct Job<'a> {
+    /// Its own, and then its gate's.
+    weights: Vec<&'a View>,
+    /// The length of a row of results.
+    columns: usize,
+    /// The gate's, and then its own.
+    stages: Vec<Stage>,
+    gate_stages: usize,
+    sink: Rows,
+    quads: bool,
+}
+
+impl<'a> Job<'a> {
+    fn of(Product { weight, gate, epilogue }: &'a Product) -> Result<Self> {
+        let weights: Vec<_> = [weight].into_iter().chain(gate.as_ref().map(|gate| &gate.weight)).collect();
+        if pieces(weight.dtype).is_none() || weights.iter().any(|own| own.dtype != weight.dtype) {
+            return Err(no_shader(format_args!("this product with {} weights", weight.dtype)));
+        }
+        let gate_stages = gate.as_ref().map_or(&[][..], |gate| &gate.stages);
+        let (stages, sink) = ([gate_stages, &epilogue.stages].concat(), Rows::of_sink(&epilogue.sink));
+        let columns = weight.shape[weight.rank() - 2];
+        let quads = columns.is_multiple_of(4) && takes_quads(&stages, &sink);
+        if !stages.iter().all(|stage| is_local(stage, quads)) {
+            return Err(no_shader("a stage that needs more of a product's results than a thread has"));
+        }
+        Ok(Self { weights, columns, stages, gate_stages: gate_stages.len(), sink, quads })
+    }
+
+    fn dtype(&self) -> DType {
+        self.weights[0].dtype
+    }
+
+    /// How many workgroups a tile needs, if each takes this many rows of weights.
+    fn strips(&self, lines: usize) -> usize {
+        self.columns.div_ceil(lines / self.weights.len())
+    }
+
+    /// The arguments of `shaders/products/product.glsl` but for the input's. `own` is the shader's to define.
+    fn describe(&self, call: &mut Call, batches: &Batches, tiles: &Tiles, own: usize) -> Result<()> {
+        call.tiles(tiles)?.mark("PRODUCT").number(self.columns)?.number(own)?;
+        let how = call.format(&self.weights, self.weights.iter().all(|weight| call.is_packed(weight)));
+        for (name, weight) in ["WEIGHTS", "GATE"].into_iter().zip(&self.weights) {
+            call.number(weight.strides[weight.rank() - 2])?.number(weight.strides[weight.rank() - 1])?;
+            let layout = call.walk(weight, how, &batches.matrices(weight), ACCESS_SINGLE)?;
+            call.set(name, layout);
+        }
+        call.set("GATE_STAGES", self.gate_stages).chain(&self.stages, self.sink, self.quads).map(drop)
+    }
+}
