@@ -1,6 +1,7 @@
 """SmolLM2 as llama-quantize makes it: we must be as close to the original model as llama.cpp is."""
 
 import json
+import os
 import re
 from collections import Counter
 from pathlib import Path
@@ -14,6 +15,8 @@ TEXT = Path(__file__).with_name("english.txt")
 LENGTH = 320
 # The reference device is slow.
 SPLIT_LENGTH = 96
+# So is a software Vulkan driver.
+VULKAN_LENGTH = 40
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +64,18 @@ def test_a_model_split_over_two_devices_meets_the_same_bound(
     with capsys.disabled():
         print(f"\nmean KL of q8_0 with layers {dict(layers)}: ours {ours:.3g}, the peer's {theirs:.3g}")
     assert layers == {"cpu": 15, "reference": 15}
+    assert ours <= 1.15 * theirs + 0.0002
+
+
+@pytest.mark.skipif("VK_ICD_FILENAMES" not in os.environ, reason="VK_ICD_FILENAMES names no Vulkan driver")
+@pytest.mark.parametrize("mix", ["q8_0", "q4_k_m"])
+@pytest.mark.parametrize("batch", [VULKAN_LENGTH, 7, 1])
+def test_vulkan_meets_the_same_bound(mix, batch, tensorite, smollm2_by_peer, tokens, mean_kl, capsys):
+    model, tokens = smollm2_by_peer(mix), tokens[:VULKAN_LENGTH]
+    ours = mean_kl(our_logits(tensorite, model, tokens, batch, "--device", "vulkan0"))
+    theirs = mean_kl(peer_logits(model, tokens, batch))
+    with capsys.disabled():
+        print(f"\nmean KL of {mix} on Vulkan, by {batch}: ours {ours:.3g}, the peer's {theirs:.3g}")
     assert ours <= 1.15 * theirs + 0.0002
 
 
