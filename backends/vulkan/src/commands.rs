@@ -58,7 +58,7 @@ impl Commands {
             record(raw, buffer);
             barrier(raw, buffer, (work, writes), (Stage::HOST, Access::HOST_READ | Access::HOST_WRITE));
             raw.end_command_buffer(buffer).doing(RECORDING)?;
-            self.last = self.gpu.submit(&[buffer])?;
+            self.last = self.gpu.submit(buffer)?;
         }
         self.recorded += 1;
         Ok(())
@@ -69,8 +69,10 @@ impl Commands {
     /// # Safety
     /// As for [`send`](Self::send).
     pub(crate) unsafe fn replay(&mut self) -> Result<()> {
-        // SAFETY: the caller's promise.
-        self.last = unsafe { self.gpu.submit(&self.buffers[..self.recorded]) }?;
+        for &buffer in &self.buffers[..self.recorded] {
+            // SAFETY: the caller's promise.
+            self.last = unsafe { self.gpu.submit(buffer) }?;
+        }
         Ok(())
     }
 }

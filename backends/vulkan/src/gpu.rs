@@ -63,13 +63,13 @@ impl Gpu {
     }
 
     /// # Safety
-    /// The buffers are recorded, and they and all that they use live until the ticket has been waited for.
-    pub(crate) unsafe fn submit(&self, buffers: &[vk::CommandBuffer]) -> Result<Ticket> {
+    /// The buffer is recorded, and it and all that it uses live until the ticket has been waited for.
+    pub(crate) unsafe fn submit(&self, buffer: vk::CommandBuffer) -> Result<Ticket> {
         self.check()?;
         let (queue, last) = &mut *lock(&self.queue);
-        let (semaphores, values) = ([self.progress], [last.0 + 1]);
+        let (buffers, semaphores, values) = ([buffer], [self.progress], [last.0 + 1]);
         let mut timeline = vk::TimelineSemaphoreSubmitInfo::default().signal_semaphore_values(&values);
-        let info = vk::SubmitInfo::default().command_buffers(buffers).signal_semaphores(&semaphores);
+        let info = vk::SubmitInfo::default().command_buffers(&buffers).signal_semaphores(&semaphores);
         // SAFETY: the caller's promise, and the queue is locked.
         let submitted = unsafe { self.raw.queue_submit(*queue, &[info.push_next(&mut timeline)], vk::Fence::null()) };
         self.watch(submitted.doing("submitting work"))?;

@@ -30,7 +30,7 @@ pub(crate) fn measure(pipelines: &Pipelines) -> Result<Limits> {
         let variant = Variant { shader, constants: constants.collect() };
         let args = vec![groups as u32, memory.address as u32, (memory.address >> 32) as u32];
         let (mut dispatches, mut recording) =
-            (vec![Dispatch { variant, args, waits: true, step: 0 }], Recording::new(gpu, 0, None)?);
+            (vec![Dispatch { variant, args, waits: true, step: 0, operations: 0 }], Recording::new(gpu, 0, None)?);
         loop {
             // SAFETY: the probes stay within the memory, which outlives the recording.
             unsafe { recording.start(pipelines, &dispatches) }.and_then(|()| recording.wait())?;

@@ -76,7 +76,11 @@ impl Compiled {
             }
             ranges.push((id, (buffer, range)));
         }
-        let encoded = self.encode(&gpu.adapter.hardware, &places)?;
+        let mut encoded = self.encode(&gpu.adapter.hardware, &places)?;
+        for last in encoded.dispatches.chunk_by_mut(|a, b| a.step == b.step).filter_map(<[_]>::last_mut) {
+            let step = &self.info.steps[last.step];
+            last.operations = step.integer_ops.saturating_add(step.float_ops);
+        }
         unusable.extend(encoded.must_unpack);
         ranges.retain(|(id, _)| unusable.contains(id));
         Ok(match ranges[..] {

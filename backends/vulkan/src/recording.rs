@@ -8,12 +8,14 @@ use crate::memory::{Allocation, Purpose};
 use crate::pipelines::Pipelines;
 use crate::steps::Dispatch;
 use ash::vk::{self, AccessFlags as Access, PipelineStageFlags as Stage};
-use std::{sync::Arc, time::Duration};
+use std::{ops::Range, sync::Arc, time::Duration};
 use tensorite_base::{Error, Result, StepTime};
 
 /// The first batch is small, so that the GPU starts while the host records the next. Each is four times the last.
 const FIRST_BATCH: usize = 24;
 const LARGEST_BATCH: usize = 1024;
+/// Systems reset a GPU whose submission takes seconds. A slow compute unit needs a tenth of one for this many.
+const BATCH_OPERATIONS: u64 = 4 << 30;
 
 pub(crate) struct Recording {
     /// It is dropped first, and so waits before the others are freed.
@@ -26,6 +28,19 @@ pub(crate) struct Recording {
 /// The bytes of the arguments that go through memory.
 pub(crate) fn overflow_bytes(dispatches: &[Dispatch], pushed_words: usize) -> usize {
     dispatches.iter().map(|dispatch| 4 * dispatch.args.len().saturating_sub(pushed_words)).sum()
+}
+
+/// Cuts dispatches into submissions.
+fn batches(dispatches: &[Dispatch], compute_units: usize) -> Vec<Range<usize>> {
+    let (mut batches, mut start, mut most, mut operations) = (Vec::new(), 0, FIRST_BATCH, 0u64);
+    for (end, dispatch) in (1..).zip(dispatches) {
+        operations = operations.saturating_add(dispatch.operations);
+        if end - start == most || operations >= BATCH_OPERATIONS * compute_units as u64 || end == dispatches.len() {
+            batches.push(start..end);
+            (start, most, operations) = (end, LARGEST_BATCH.min(4 * most), 0);
+        }
+    }
+    batches
 }
 
 impl Recording {
@@ -53,11 +68,10 @@ impl Recording {
         self.commands.clear()?;
         self.reserve(overflow_bytes(dispatches, pushed_words))?;
 
-        let (mut done, mut batch, mut used) = (0, FIRST_BATCH, 0);
-        while done < dispatches.len() {
-            let end = dispatches.len().min(done + batch);
+        let mut used = 0;
+        for batch in batches(dispatches, pipelines.gpu.adapter.hardware.compute_units) {
             let record = |raw: &ash::Device, buffer| {
-                for index in done..end {
+                for index in batch {
                     let dispatch = &dispatches[index];
                     let (first, rest) = dispatch.args.split_at(pushed_words.min(dispatch.args.len()));
                     let mut words = vec![0; 2 + pushed_words];
@@ -89,7 +103,6 @@ impl Recording {
             };
             // SAFETY: the caller's promise.
             unsafe { self.commands.send(record) }?;
-            (done, batch) = (end, LARGEST_BATCH.min(4 * batch));
         }
         Ok(())
     }
@@ -169,5 +182,23 @@ impl Drop for Clocks {
     fn drop(&mut self) {
         // SAFETY: the recording's commands have been waited for.
         unsafe { self.gpu.raw.destroy_query_pool(self.pool, None) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::pipelines::Variant;
+
+    #[test]
+    fn batches_grow_unless_they_would_take_long() {
+        let lengths = |count, operations| {
+            let variant = Variant { shader: "map", constants: Vec::new() };
+            let dispatch = Dispatch { variant, args: Vec::new(), waits: false, step: 0, operations };
+            batches(&vec![dispatch; count], 8).iter().map(Range::len).collect::<Vec<_>>()
+        };
+        assert_eq!(lengths(0, 0), []);
+        assert_eq!(lengths(2000, 0), [24, 96, 384, 1024, 472]);
+        assert_eq!(lengths(5, 4 * BATCH_OPERATIONS), [2, 2, 1]);
     }
 }

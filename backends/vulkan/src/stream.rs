@@ -1,4 +1,4 @@
-//! Runs plans. A run with the same bindings as the plan's last costs one submission; any other is recorded anew.
+//! Runs plans. A run with the same bindings as the plan's last replays that one's commands; any other records anew.
 
 use crate::gpu::Gpu;
 use crate::lock;

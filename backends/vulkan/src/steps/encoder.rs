@@ -48,6 +48,8 @@ pub(crate) struct Dispatch {
     /// Whether a barrier comes before it.
     pub waits: bool,
     pub step: usize,
+    /// Those of its step's products, if it is the step's last. The plan fills this in.
+    pub operations: u64,
 }
 
 #[derive(Default)]
@@ -109,7 +111,7 @@ impl<'a> Encoder<'a> {
         self.in_flight.extend(call.touches);
         self.encoded.must_unpack.extend(call.must_unpack);
         let variant = Variant { shader, constants: call.constants };
-        self.encoded.dispatches.push(Dispatch { variant, args: call.args, waits, step: self.step });
+        self.encoded.dispatches.push(Dispatch { variant, args: call.args, waits, step: self.step, operations: 0 });
         Ok(())
     }
 
