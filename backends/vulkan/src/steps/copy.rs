@@ -37,7 +37,7 @@ fn in_quads(view: &View) -> Option<Vec<Axis>> {
 pub(super) fn convert(encoder: &mut Encoder, source: Rows, sink: Rows) -> Result<()> {
     let (from, to) = (source.table.dtype, sink.table.dtype);
     // Blocks of 256 have no direct rule: their scales come from a search.
-    if pieces(from).is_none() || pieces(to).is_none() || to.block_len() > 32 {
+    if to.block_len() > 32 {
         return Err(no_shader(format_args!("converting {from} to {to}")));
     }
     // An embedding that is also the output's weights is packed.

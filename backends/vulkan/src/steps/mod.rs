@@ -15,9 +15,10 @@ mod tests;
 pub(crate) use encoder::{ALIGNMENT, Dispatch, Encoded, Place, Places};
 
 use crate::hardware::Hardware;
+use crate::packing::pieces;
 use encoder::Encoder;
 use layout::Rows;
-use tensorite_base::{Error, Instruction, Op, ReduceOp, Result};
+use tensorite_base::{DType, Error, Instruction, Op, ReduceOp, Result};
 use tensorite_plan::Kernel;
 
 /// Says why there is no shader for a step whose output is not empty.
@@ -41,6 +42,10 @@ pub(crate) fn encode<'a>(
 }
 
 fn select(encoder: &mut Encoder, kernel: &Kernel) -> Result<()> {
+    let is_known = |dtype: DType| dtype.is_integer() || pieces(dtype).is_some();
+    if let Some(view) = kernel.views().iter().find(|view| !is_known(view.dtype)) {
+        return Err(no_shader(format_args!("the type {}", view.dtype)));
+    }
     let Instruction { op, inputs, output } = match kernel {
         Kernel::Chain { input, chain } if chain.stages.is_empty() => {
             return copy::convert(encoder, Rows::all(input), Rows::of_sink(&chain.sink));

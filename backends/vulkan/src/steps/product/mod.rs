@@ -11,7 +11,6 @@ use super::encoder::Encoder;
 use super::layout::Rows;
 use super::no_shader;
 use crate::codes::ACCESS_SINGLE;
-use crate::packing::pieces;
 use input::Input;
 use tensorite_base::{DType, Result, View};
 use tensorite_plan::{Product, Products, Stage};
@@ -46,8 +45,8 @@ struct Job<'a> {
 impl<'a> Job<'a> {
     fn of(Product { weight, gate, epilogue }: &'a Product) -> Result<Self> {
         let weights: Vec<_> = [weight].into_iter().chain(gate.as_ref().map(|gate| &gate.weight)).collect();
-        if pieces(weight.dtype).is_none() || weights.iter().any(|own| own.dtype != weight.dtype) {
-            return Err(no_shader(format_args!("this product with {} weights", weight.dtype)));
+        if weights.iter().any(|own| own.dtype != weight.dtype) {
+            return Err(no_shader("a gate of another type than its product"));
         }
         let gate_stages = gate.as_ref().map_or(&[][..], |gate| &gate.stages);
         let (stages, sink) = ([gate_stages, &epilogue.stages].concat(), Rows::of_sink(&epilogue.sink));
