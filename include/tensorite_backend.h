@@ -299,10 +299,25 @@ enum {
     TSB_TYPE_Q4_K = 12,
     TSB_TYPE_Q5_K = 13,
     TSB_TYPE_Q6_K = 14,
+    TSB_TYPE_IQ2_XXS = 16,
+    TSB_TYPE_IQ2_XS = 17,
+    TSB_TYPE_IQ3_XXS = 18,
+    TSB_TYPE_IQ1_S = 19,
     TSB_TYPE_IQ4_NL = 20,
+    TSB_TYPE_IQ3_S = 21,
+    TSB_TYPE_IQ2_S = 22,
+    TSB_TYPE_IQ4_XS = 23,
     TSB_TYPE_I32 = 26,
     TSB_TYPE_I64 = 27,
-    TSB_TYPE_BF16 = 30
+    TSB_TYPE_IQ1_M = 29,
+    TSB_TYPE_BF16 = 30,
+    TSB_TYPE_TQ1_0 = 34,
+    TSB_TYPE_TQ2_0 = 35,
+    TSB_TYPE_MXFP4 = 39,
+    TSB_TYPE_NVFP4 = 40,
+    TSB_TYPE_Q1_0 = 41,
+    TSB_TYPE_Q2_0 = 42,
+    TSB_TYPE_F8_E4M3 = 43
 };
 
 #ifdef __cplusplus

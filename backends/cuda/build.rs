@@ -96,7 +96,12 @@ fn compile_all(nvcc: &Path, out: &Path) -> Result<Vec<Image>> {
         let wanted = paths.iter().filter(|(_, flags)| !flags.is_empty());
         images.extend(wanted.map(|(path, flags)| Image { module: module.to_string(), path, flags: flags.clone() }));
     }
-    let headers = [files("kernels", "cuh")?, files("kernels/nvidia", "cuh")?, vec![out.join("args.cuh"), out.join("codebooks.cuh")]].concat();
+    let headers = [
+        files("kernels", "cuh")?,
+        files("kernels/nvidia", "cuh")?,
+        vec![out.join("args.cuh"), out.join("codebooks.cuh")],
+    ]
+    .concat();
     let headers = headers.iter().map(fs::read).collect::<std::io::Result<Vec<_>>>()?;
     let queue = Mutex::new(images.iter());
     let work =

@@ -65,8 +65,8 @@ template <class F> DEVICE Quad decode_quad(const CopyArgs &args, u64 index) {
         alignas(16) u8 head[F::HEAD];
         EACH(byte, F::HEAD) head[byte] = block[(F::HEAD_AT + byte) % F::BYTES];
         EACH(i, 4) {
-            quad[i] =
-                exact_value<F>(head, first + i, F::Low::read(block, first + i) | F::High::read(block, first + i) << T::LOW);
+            quad[i] = exact_value<F>(head, first + i,
+                                     F::Low::read(block, first + i) | F::High::read(block, first + i) << T::LOW);
         }
     }
     return quad;
@@ -74,7 +74,8 @@ template <class F> DEVICE Quad decode_quad(const CopyArgs &args, u64 index) {
 
 OUT_OF_LINE Quad any_quad(const CopyArgs &args, u64 index) {
     const u32 dtype = args.source.values.dtype;
-    if ((dtype == TYPE_F32 || dtype == TYPE_F16 || dtype == TYPE_BF16) && !args.depth) return load_quad(args.source, index, 4);
+    if ((dtype == TYPE_F32 || dtype == TYPE_F16 || dtype == TYPE_BF16) && !args.depth)
+        return load_quad(args.source, index, 4);
     Quad quad;
     with_format(dtype, [&](auto format) { quad = decode_quad<decltype(format)>(args, index); });
     return quad;

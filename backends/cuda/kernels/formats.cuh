@@ -278,7 +278,8 @@ template <class F> DEVICE f32 exact_value(const u8 *head, u32 index, u32 code) {
     if constexpr (F::CODES == Codes::E4M3) return from_f16(from_e4m3(code));
     if constexpr (F::CODES == Codes::Signed) code ^= 0x80;
     if constexpr (F::CODES == Codes::Table) code = F::levels(code) & 0xff;
-    if constexpr (F::CODES == Codes::Found) code = F::sixteen(head, index / 16).at[index / 4 % 4] >> index % 4 * 8 & 0xff;
+    if constexpr (F::CODES == Codes::Found)
+        code = F::sixteen(head, index / 16).at[index / 4 % 4] >> index % 4 * 8 & 0xff;
     if constexpr (F::HEAD == 0) {
         return widen(code, F::CODES == Codes::F16 ? TYPE_F16 : TYPE_BF16);
     } else if constexpr (F::HAS_OWN_SCALE) {

@@ -127,8 +127,11 @@ struct IQ3_XXS : Found<98, 62, 32> {
     static DEVICE Sixteen sixteen(const u8 *block, u32 part) {
         const u32 low = word(block, 2 + 4 * part), signs = word(block, 66 + part / 2 * 4) >> part % 2 * 14;
         const auto four = [=](u32 index) { return BOOK_IQ3_XXS[low >> 8 * index & 255]; };
-        return signed_entries([=](u32 half) { return uint2{four(2 * half), four(2 * half + 1)}; },
-                              [=](u32 half) { return with_parity(signs >> 7 * half); });
+        return signed_entries(
+            [=](u32 half) {
+                return uint2{four(2 * half), four(2 * half + 1)};
+            },
+            [=](u32 half) { return with_parity(signs >> 7 * half); });
     }
 };
 
@@ -141,8 +144,11 @@ struct IQ3_S : Found<110, 15, 32> {
         const u32 low = word(block, 2 + 4 * part), high = nibble(block, 66, part);
         const u32 signs = field<u16>(block, 74 + 2 * part);
         const auto four = [=](u32 index) { return BOOK_IQ3_S[(low >> 8 * index & 255) | (high >> index & 1) << 8]; };
-        return signed_entries([=](u32 half) { return uint2{four(2 * half), four(2 * half + 1)}; },
-                              [=](u32 half) { return signs >> 8 * half; });
+        return signed_entries(
+            [=](u32 half) {
+                return uint2{four(2 * half), four(2 * half + 1)};
+            },
+            [=](u32 half) { return signs >> 8 * half; });
     }
 };
 

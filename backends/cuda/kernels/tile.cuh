@@ -67,7 +67,8 @@ template <class F> struct Tile {
         DEVICE Words(const u8 *tiles, u32 chunk) {
             const u8 *tile = tiles + chunk / CHUNKS * BYTES;
             if constexpr (F::CODES == Codes::Found)
-                EACH(half, 2) found[half] = F::sixteen(tile + head_at(lane() / 4 + 8 * half, 0), chunk % CHUNKS * 4 + lane() % 4);
+                EACH(half, 2)
+                    found[half] = F::sixteen(tile + head_at(lane() / 4 + 8 * half, 0), chunk % CHUNKS * 4 + lane() % 4);
             if constexpr (LOW > 0) load_words(low, tile, chunk % CHUNKS);
             if constexpr (HIGH > 0) load_words(high, tile + HIGH_AT, chunk % CHUNKS);
         }

@@ -12,7 +12,10 @@ pub(crate) const PACK_THREADS: u32 = 256;
 pub(crate) const LARGEST_PANEL: usize = 2 << 20;
 
 /// The types of `kernels/formats.cuh`.
-const FORMATS: [DType; 28] = [F16, BF16, F8_E4M3, Q1_0, Q2_0, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, IQ4_NL, IQ4_XS, TQ1_0, TQ2_0, MXFP4, NVFP4];
+const FORMATS: [DType; 28] = [
+    F16, BF16, F8_E4M3, Q1_0, Q2_0, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ1_S, IQ1_M, IQ2_XXS,
+    IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, IQ4_NL, IQ4_XS, TQ1_0, TQ2_0, MXFP4, NVFP4,
+];
 
 /// What one panel holds.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -2,11 +2,15 @@
 
 use std::io::Write;
 use std::sync::Arc;
-use tensorite_base::{Backend, Device, ErrorKind};
+use tensorite_base::{Backend, DType, Device, ErrorKind};
 use tensorite_conformance::{Options, Outcome};
 use tensorite_cuda::{CudaBackend, Kernels};
 
-const MADE: [&str; 8] = ["f32", "f16", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "iq4_nl"];
+/// Whether a case was declined because it quantizes with a search, which is the CPU's work.
+fn needs_search(reason: &str) -> bool {
+    let mut searched = DType::ALL.iter().filter(|own| own.is_quantized() && !own.has_rounding_rule());
+    reason.contains("converting") && searched.any(|own| reason.ends_with(&format!(" to {own}")))
+}
 
 fn gpu(backend: CudaBackend) -> Option<Arc<dyn Device>> {
     // Unlike `eprintln`, this is not captured, so the skip shows.
@@ -21,8 +25,7 @@ fn both_paths_conform() {
         options.quick = true;
         let summary = tensorite_conformance::run(&*device, &options, |case| match &case.outcome {
             Outcome::Passed => {}
-            // Other formats than those of caches are made by a search, on the CPU.
-            Outcome::Unsupported(reason) if reason.contains("converting") && !MADE.iter().any(|own| reason.ends_with(own)) => {}
+            Outcome::Unsupported(reason) if needs_search(reason) => {}
             other => faults.push(format!("{}: {other:?}", case.name)),
         });
         assert!(summary.unwrap().passed > 900 && faults.is_empty(), "{}", faults.join("\n"));

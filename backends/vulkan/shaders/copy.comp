@@ -30,12 +30,21 @@ float to_float(ivec2 wide) {
     return ldexp(wide.y < 0 ? -float(top) : float(top), shift);
 }
 
+// Other threads may be storing the rest of its word.
+void store_byte(Address address, uint byte) {
+    uint shift = low_word(address) % 4 * 8;
+    atomicAnd(Words(word_around(address)).at[0], ~(255u << shift));
+    atomicOr(Words(word_around(address)).at[0], byte << shift);
+}
+
 void main() {
     uint index = GROUP * THREADS + THREAD;
     if (GROUP >= GROUPS || index >= arg(ARGS)) return;
     Address to = locate(SINK, index);
     if (BYTES == 16) {
         Quads(to).at[0] = Quads(locate(SOURCE, index)).at[0];
+    } else if (BYTES % 2 == 1) {
+        for (uint i = 0; i < BYTES; i++) store_byte(advance(to, i, 1), load_byte(advance(locate(SOURCE, index), i, 1)));
     } else if (BYTES > 0) {
         Shorts from = Shorts(locate(SOURCE, index));
         for (uint i = 0; i < BYTES / 2; i++) Shorts(to).at[i] = from.at[i];

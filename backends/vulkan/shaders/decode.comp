@@ -14,7 +14,7 @@ void main() {
     uint item = GROUP * THREADS + THREAD;
     if (GROUP >= GROUPS || item >= arg(ARGS)) return;
     uint chunk, row = divide(item, ARGS + 1, chunk), depth = arg(ARGS + 3);
-    Line line = Line(Address(0), 0, depth, 0);
+    Line line = Line(Address(0), 0, depth, BLOCK_BYTES);
     if (PLACEMENT == WEIGHTS_PACKED) {
         // The table is one matrix.
         uint id = load_id(SOURCE_IDS, row, false);

@@ -69,6 +69,7 @@ impl Device for VulkanDevice {
     }
 
     fn open_stream(&self, options: &StreamOptions) -> Result<Box<dyn Stream>> {
-        Ok(Box::new(VulkanStream::new(&self.open()?.1, options)?))
+        let (transfers, pipelines) = self.open()?;
+        Ok(Box::new(VulkanStream::new(transfers, pipelines, options)?))
     }
 }

@@ -13,6 +13,7 @@
 mod adapter;
 mod buffer;
 mod cache;
+mod codebooks;
 mod commands;
 mod device;
 mod drivers;

@@ -9,7 +9,7 @@ use tensorite_base::{DType, DType::*, StorageId, TensorType, View};
 /// The sizes of the pieces of a block, or of 16 bytes of floats. `None` is for types that the shaders do not know.
 pub(crate) fn pieces(dtype: DType) -> Option<&'static [usize]> {
     Some(match dtype {
-        F32 | F16 | BF16 => &[16],
+        F32 | F16 | BF16 | F8_E4M3 => &[16],
         Q4_0 | IQ4_NL => &[2, 16],
         Q4_1 => &[4, 16],
         Q5_0 => &[2, 4, 16],
@@ -20,8 +20,32 @@ pub(crate) fn pieces(dtype: DType) -> Option<&'static [usize]> {
         Q4_K => &[16; 9],
         Q5_K => &[16; 11],
         Q6_K => &[16, 16, 16, 16, 16, 16, 16, 16, 16, 16, 16, 16, 4, 4, 4, 4, 2],
+        IQ1_S => &const { scale_and_words::<13>() },
+        IQ1_M => &[4; 14],
+        IQ2_XXS => &const { scale_and_words::<17>() },
+        IQ2_XS => &const { scale_and_words::<19>() },
+        IQ2_S => &const { scale_and_words::<21>() },
+        IQ3_XXS => &const { scale_and_words::<25>() },
+        IQ3_S => &const { scale_and_words::<28>() },
+        IQ4_XS => &[4, 4, 16, 16, 16, 16, 16, 16, 16, 16],
+        TQ1_0 => &[16, 16, 16, 4, 2],
+        TQ2_0 => &[16, 16, 16, 16, 2],
+        Q1_0 | Q2_0 => &[2, 4, 4, 4, 4],
+        MXFP4 => &[1, 16],
+        NVFP4 => &[4; 9],
         _ => return None,
     })
+}
+
+const fn scale_and_words<const PIECES: usize>() -> [usize; PIECES] {
+    let mut pieces = [4; PIECES];
+    pieces[0] = 2;
+    pieces
+}
+
+/// Whether shaders read a weight's values as floats, and not as codes with scales.
+pub(crate) fn holds_floats(dtype: DType) -> bool {
+    dtype.block_len() == 1
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -88,6 +112,7 @@ fn copy(from: &[u8], to: &mut [u8], size: usize) {
     match size {
         16 => to[..16].copy_from_slice(&from[..16]),
         4 => to[..4].copy_from_slice(&from[..4]),
-        _ => to[..2].copy_from_slice(&from[..2]),
+        2 => to[..2].copy_from_slice(&from[..2]),
+        _ => to[0] = from[0],
     }
 }

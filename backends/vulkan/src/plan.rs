@@ -55,12 +55,13 @@ impl Compiled {
         bindings: &'a [Binding],
         workspace: u64,
         fault: u64,
+        codebooks: u64,
     ) -> Result<Bound<'a>> {
         self.program.check_bindings(bindings)?;
         let temporary =
             |offset: &Option<usize>| Place { address: workspace + offset.unwrap_or(0) as u64, packing: None };
         let storages = self.schedule.offsets.iter().map(temporary).collect();
-        let mut places = Places { storages, scratch: workspace + self.scratch_offset() as u64, fault };
+        let mut places = Places { storages, scratch: workspace + self.scratch_offset() as u64, fault, codebooks };
         let (mut ranges, mut unusable) = (Vec::new(), Vec::new());
         for (id, Binding { buffer, offset }) in self.program.externals().zip(bindings) {
             let own = (&**buffer as &dyn Any).downcast_ref::<VulkanBuffer>();

@@ -1,11 +1,12 @@
 //! Runs plans. A run with the same bindings as the plan's last replays that one's commands; any other records anew.
 
 use crate::gpu::Gpu;
-use crate::lock;
 use crate::memory::{Allocation, Purpose};
 use crate::pipelines::Pipelines;
 use crate::plan::{Bound, Compiled};
 use crate::recording::Recording;
+use crate::transfer::Transfers;
+use crate::{codebooks, lock};
 use std::any::Any;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use tensorite_base::{
@@ -22,6 +23,7 @@ pub(crate) struct VulkanStream {
     workspace: Arc<Allocation>,
     /// Where a shader reports an id that is out of range. It also tells this stream's plans from others.
     fault: Arc<Allocation>,
+    codebooks: Allocation,
     in_flight: Vec<(Arc<Shared>, Vec<Binding>)>,
     times: Vec<StepTime>,
 }
@@ -57,7 +59,7 @@ impl Plan for VulkanPlan {
 }
 
 impl VulkanStream {
-    pub(crate) fn new(pipelines: &Arc<Pipelines>, options: &StreamOptions) -> Result<Self> {
+    pub(crate) fn new(transfers: &Transfers, pipelines: &Arc<Pipelines>, options: &StreamOptions) -> Result<Self> {
         let fault = Allocation::new(&pipelines.gpu, size_of::<[u32; 4]>(), Purpose::Staging)?;
         fault.write(0, &[0; 16]);
         Ok(Self {
@@ -65,6 +67,7 @@ impl VulkanStream {
             pipelines: Arc::clone(pipelines),
             options: options.clone(),
             fault: Arc::new(fault),
+            codebooks: codebooks::upload(transfers)?,
             in_flight: Vec::new(),
             times: Vec::new(),
         })
@@ -86,7 +89,13 @@ impl VulkanStream {
                 // SAFETY: it was made for this very memory, which the caller keeps in flight.
                 return unsafe { recording.replay() };
             }
-            match plan.compiled.bind(self.gpu(), bindings, self.workspace.address, self.fault.address)? {
+            match plan.compiled.bind(
+                self.gpu(),
+                bindings,
+                self.workspace.address,
+                self.fault.address,
+                self.codebooks.address,
+            )? {
                 Bound::MustUnpack(ranges) => {
                     drop(epoch);
                     ranges.iter().try_for_each(|(buffer, range)| buffer.unpack(range))?;

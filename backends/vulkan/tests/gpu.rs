@@ -19,6 +19,12 @@ fn gpu(without: &str) -> Option<Arc<dyn Device>> {
     devices.inspect_err(|reason| skip(reason)).ok().map(|mut devices| devices.remove(0))
 }
 
+/// Quantizing with a search is the CPU's work.
+fn needs_search(reason: &str) -> bool {
+    let to = reason.rsplit_once(" to ").filter(|(start, _)| start.contains("converting")).map(|(_, to)| to.parse());
+    to.is_some_and(|to: Result<DType, _>| to.is_ok_and(|to| to.is_quantized() && !to.has_rounding_rule()))
+}
+
 #[test]
 fn every_tier_conforms() {
     let mut seen = Vec::new();
@@ -33,8 +39,7 @@ fn every_tier_conforms() {
         options.quick = true;
         let summary = tensorite_conformance::run(&*device, &options, |case| match &case.outcome {
             Outcome::Passed => {}
-            // Blocks of 256 are made by a search, on the CPU.
-            Outcome::Unsupported(reason) if reason.contains("converting") && reason.ends_with("_k") => {}
+            Outcome::Unsupported(reason) if needs_search(reason) => {}
             other => faults.push(format!("{}: {other:?}", case.name)),
         });
         assert!(summary.unwrap().passed > 900 && faults.is_empty(), "{:?}\n{}", device.info(), faults.join("\n"));

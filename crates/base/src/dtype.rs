@@ -116,6 +116,12 @@ impl DType {
         !self.is_float() && !self.is_integer()
     }
 
+    /// Whether a copy quantizes to this format by a fixed rule, with no search. Every device can then write it, so it
+    /// can serve as an attention cache.
+    pub const fn has_rounding_rule(self) -> bool {
+        matches!(self, Self::Q4_0 | Self::Q4_1 | Self::Q5_0 | Self::Q5_1 | Self::Q8_0 | Self::IQ4_NL)
+    }
+
     /// Whether this is `f32`, `f16` or `bf16`.
     pub const fn is_float(self) -> bool {
         matches!(self, Self::F32 | Self::F16 | Self::BF16)

@@ -117,7 +117,9 @@ impl Fields {
             }
             Scale::Exponent => block[0] = exponent,
             // The mantissas stay as they are, and so does the top bit, which means nothing.
-            Scale::Bytes => block[..4].iter_mut().for_each(|own| *own = *own & 0x87 | (exponent.clamp(120, 134) - 120) << 3),
+            Scale::Bytes => {
+                block[..4].iter_mut().for_each(|own| *own = *own & 0x87 | (exponent.clamp(120, 134) - 120) << 3)
+            }
         }
     }
 }

@@ -66,7 +66,7 @@ pub fn quantize_with_importance(dtype: DType, values: &[f32], importance: &[f32]
     ensure!(len.is_multiple_of(columns), "{len} values are not whole rows of {columns}, the length of the importance");
     // `all` would stop early, which keeps the compiler from vectorising it.
     ensure!(
-        importance.iter().fold(true, |valid, &cost| valid & (cost >= 0.0) & (cost < f32::INFINITY)),
+        importance.iter().fold(true, |valid, &cost| valid & (0.0..f32::INFINITY).contains(&cost)),
         "importance must be finite and not negative"
     );
     let row_bytes = dtype.row_bytes(columns)?;

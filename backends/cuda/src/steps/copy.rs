@@ -11,8 +11,6 @@ use tensorite_base::{DType, Result, View};
 use tensorite_plan::{Chain, Sink};
 
 const THREADS: u32 = 256;
-/// The formats that caches use. The others have no direct rule: their scales come from a search.
-const ROUNDED: [DType; 6] = [DType::Q4_0, DType::Q4_1, DType::Q5_0, DType::Q5_1, DType::Q8_0, DType::IQ4_NL];
 
 /// Keeps the bits, or converts to or from integers.
 pub(super) fn exact(encoder: &mut Encoder, x: &View, output: &View) -> Result<()> {
@@ -30,7 +28,7 @@ pub(super) fn exact(encoder: &mut Encoder, x: &View, output: &View) -> Result<()
 pub(super) fn convert(encoder: &mut Encoder, source: Rows, sink: Rows) -> Result<()> {
     let (from, to, length) = (source.0, sink.0.dtype, selected(source).shape.elements());
     let is_known = |view: &View| view.dtype == DType::F32 || Packing::padded(view.ty()).is_some();
-    if !is_known(from) || !(to.is_float() || ROUNDED.contains(&to)) {
+    if !is_known(from) || !(to.is_float() || to.has_rounding_rule()) {
         return Err(no_kernel(format_args!("converting {} to {to}", from.dtype)));
     }
     // A table may be packed, as an embedding that is also the output's weights is. It must then start with a panel.

@@ -7,6 +7,8 @@
 
 Address address_of(uint low, uint high) { return uint64_t(high) << 32 | low; }
 Address advance(Address start, uint count, uint stride) { return start + uint64_t(count) * uint64_t(stride); }
+uint low_word(Address address) { return uint(address); }
+Address word_around(Address address) { return address >> 2 << 2; }
 
 #else
 
@@ -14,6 +16,8 @@ Address advance(Address start, uint count, uint stride) { return start + uint64_
 #define Address uvec2
 
 Address address_of(uint low, uint high) { return uvec2(low, high); }
+uint low_word(Address address) { return address.x; }
+Address word_around(Address address) { return uvec2(address.x & ~3u, address.y); }
 
 Address advance(Address start, uint count, uint stride) {
     uint high, low, carry;

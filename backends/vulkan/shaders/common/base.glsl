@@ -33,7 +33,11 @@ layout(buffer_reference, std430, buffer_reference_align = 16) buffer Quads { uve
 // For memory that the dispatch does not change, which some devices read through faster caches.
 layout(buffer_reference, std430, buffer_reference_align = 2) readonly buffer FixedShorts { uint16_t at[]; };
 layout(buffer_reference, std430, buffer_reference_align = 4) readonly buffer FixedWords { uint at[]; };
+layout(buffer_reference, std430, buffer_reference_align = 8) readonly buffer FixedPairs { uvec2 at[]; };
 layout(buffer_reference, std430, buffer_reference_align = 16) readonly buffer FixedQuads { uvec4 at[]; };
+
+// Not every device can address a byte. Allocations are whole words.
+uint load_byte(Address address) { return FixedWords(word_around(address)).at[0] >> low_word(address) % 4 * 8 & 255; }
 
 // The arguments are a list of words. Specialization constants say where each part starts, so reading one costs nothing.
 layout(push_constant, std430) uniform Arguments {

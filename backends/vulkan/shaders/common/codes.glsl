@@ -6,9 +6,9 @@ const uint GRID_WIDTH = 32768;
 // The fields of a layout, and of a stage, which adds to its operand's layout. Each is named by its lowest bit.
 const uint FIELD_RANK = 10;
 const uint FIELD_TYPE = 14;
-const uint FIELD_ACCESS = 19;
-const uint FIELD_STAGE = 21;
-const uint FIELD_FLAGS = 26;
+const uint FIELD_ACCESS = 20;
+const uint FIELD_STAGE = 22;
+const uint FIELD_FLAGS = 27;
 
 // What an index stands for: one value, four that are aligned neighbours, or one that is repeated four times.
 const uint ACCESS_SINGLE = 0;

@@ -1,6 +1,6 @@
 // The formats of weights. A thread fetches a chunk of 64 values of one row, and then takes it apart in runs of 16.
 //
-// A block is a list of pieces of 2, 4 or 16 bytes. In a packed weight, each piece is followed by the same piece of the
+// A block is a list of pieces of 1, 2, 4 or 16 bytes. In a packed weight, each piece is followed by the same piece of the
 // next 15 rows, so threads with neighbouring rows read neighbouring, aligned bytes. Only the addresses differ from the
 // standard layout, and one decoder serves both. `src/packing.rs` lists the pieces, and `crates/quant` the fields.
 
@@ -8,19 +8,19 @@ layout(constant_id = 30) const uint FORMAT = 0;
 layout(constant_id = 31) const uint PLACEMENT = 0;
 // How many chunks a thread holds at once.
 layout(constant_id = 32) const uint SLOTS = 1;
+layout(constant_id = 34) const uint BLOCK_BYTES = 4;
 
-const bool IS_FLOAT = FORMAT == F32 || FORMAT == F16 || FORMAT == BF16;
+const bool IS_FLOAT = FORMAT == F32 || FORMAT == F16 || FORMAT == BF16 || FORMAT == F8_E4M3;
 const bool IS_K = FORMAT >= Q2_K && FORMAT <= Q6_K;
-const bool HAS_SCALE_PER_RUN = FORMAT == Q2_K || FORMAT == Q3_K || FORMAT == Q6_K;
+const bool IS_RARE = FORMAT > Q6_K && FORMAT != IQ4_NL && !IS_FLOAT;
+const bool HAS_SCALE_PER_RUN = FORMAT == Q2_K || FORMAT == Q3_K || FORMAT == Q6_K || IS_RARE;
 const bool HAS_MINIMUM = FORMAT == Q4_1 || FORMAT == Q5_1 || FORMAT == Q2_K || FORMAT == Q4_K || FORMAT == Q5_K;
-const bool HAS_SIGNED_CODES = FORMAT == Q8_0 || FORMAT == IQ4_NL;
+const bool HAS_SIGNED_CODES = FORMAT == Q8_0 || FORMAT == IQ4_NL || IS_RARE;
 const bool HAS_FIFTH_BITS = FORMAT == Q5_0 || FORMAT == Q5_1;
 // The code that stands for zero.
 const uint ZERO = FORMAT == Q4_0 ? 8 : FORMAT == Q5_0 ? 16 : FORMAT == Q3_K ? 4 : FORMAT == Q6_K ? 32 : 0;
 // In a block of 32, where the codes start.
 const uint CODES = (HAS_MINIMUM ? 4 : 2) + (HAS_FIFTH_BITS ? 4 : 0);
-const uint BLOCK_BYTES = FORMAT == Q2_K ? 84 : FORMAT == Q3_K ? 110 : FORMAT == Q4_K ? 144 : FORMAT == Q5_K ? 176
-                       : FORMAT == Q6_K ? 210 : CODES + (FORMAT == Q8_0 ? 32 : 16);
 
 // A row of weights. If it is packed, `start` is its panel's.
 struct Line {
@@ -37,7 +37,13 @@ Line line_of(Address matrix, uint row, uint row_stride, uint depth, uint stride)
 }
 
 // The piece that starts this many bytes into the standard row.
+uint piece1(Line line, uint offset) {
+    return load_byte(advance(line.start, PLACEMENT == WEIGHTS_PACKED ? offset * PANEL + line.lane : offset, 1));
+}
+
 uint piece2(Line line, uint offset) {
+    // Blocks of an odd size may start anywhere.
+    if (BLOCK_BYTES % 2 == 1) return piece1(line, offset) | piece1(line, offset + 1) << 8;
     return uint(FixedShorts(line.start).at[PLACEMENT == WEIGHTS_PACKED ? offset * 8 + line.lane : offset / 2]);
 }
 
@@ -56,16 +62,42 @@ uvec4 piece16(Line line, uint offset) {
 
 // The 16 bytes of floats from a column on. Past the row's end they are zeros.
 uvec4 float_piece(Line line, uint column) {
-    const uint size = FORMAT == F32 ? 4 : 2;
-    if (PLACEMENT != WEIGHTS_LOOSE) return column < line.depth ? piece16(line, column * size) : uvec4(0);
+    if (PLACEMENT != WEIGHTS_LOOSE) return column < line.depth ? piece16(line, column * BLOCK_BYTES) : uvec4(0);
     uvec4 words = uvec4(0);
-    for (uint i = 0; i < 16 / size && column + i < line.depth; i++) {
+    for (uint i = 0; i < 16 / BLOCK_BYTES && column + i < line.depth; i++) {
         Address address = advance(line.start, column + i, line.stride);
-        uint bits = FORMAT == F32 ? FixedWords(address).at[0] : uint(FixedShorts(address).at[0]);
-        words[i * size / 4] |= bits << (i * size % 4 * 8);
+        uint bits = FORMAT == F32 ? FixedWords(address).at[0]
+                  : FORMAT == F8_E4M3 ? load_byte(address) : uint(FixedShorts(address).at[0]);
+        words[i * BLOCK_BYTES / 4] |= bits << (i * BLOCK_BYTES % 4 * 8);
     }
     return words;
 }
+
+// 16 quantized values, each `scale * (code - ZERO) + minimum`. The codes are signed bytes, in order.
+struct Run {
+    uvec4 codes;
+    float scale;
+    float minimum;
+};
+
+// A field of `bits` from each byte.
+uvec4 fields(uvec4 words, uint shift, uint bits) { return words >> shift & (((1u << bits) - 1) * 0x01010101); }
+
+const uvec4 IQ4_LEVELS = uvec4(0xbfad9881, 0xf6eaddcf, 0x26190d01, 0x71594535);
+
+// Replaces each byte by the one of 16 that it names.
+uvec4 look_up(uvec4 levels, uvec4 codes) {
+    uvec4 words = uvec4(0);
+    [[unroll]] for (uint shift = 0; shift < 32; shift += 8) {
+        uvec4 code = codes >> shift;
+        bvec4 is_odd = notEqual(code & 4, uvec4(0)), is_high = notEqual(code & 8, uvec4(0));
+        uvec4 four = mix(mix(levels.xxxx, levels.yyyy, is_odd), mix(levels.zzzz, levels.wwww, is_odd), is_high);
+        words |= (four >> (code & 3) * 8 & 255) << shift;
+    }
+    return words;
+}
+
+#include "common/rare_formats.glsl"
 
 // Registers, once loops are unrolled. A quantized chunk has its low bits from 0, its high bits from 4, and its scales.
 uvec4 fetched[SLOTS][16];
@@ -98,15 +130,21 @@ void fetch_k(uint slot, Line line, uint chunk) {
     }
 }
 
-// Starts to read a chunk. Where a row ends halfway through one, its last block comes twice.
+// Starts to read a chunk. Where a row ends halfway through one, its end comes again.
 void fetch(uint slot, Line line, uint chunk) {
     if (IS_FLOAT) {
-        const uint pieces = FORMAT == F32 ? 16 : 8;
+        const uint pieces = CHUNK * BLOCK_BYTES / 16;
         [[unroll]] for (uint i = 0; i < pieces; i++) {
             fetched[slot][i] = float_piece(line, chunk * CHUNK + i * (CHUNK / pieces));
         }
     } else if (IS_K) {
         fetch_k(slot, line, chunk);
+    } else if (IS_RARE) {
+        [[unroll]] for (uint i = 0; i < 4; i++) {
+            Run run = rare_run(line, min(4 * chunk + i, line.depth / 16 - 1));
+            fetched[slot][i] = run.codes;
+            fetched[slot][SCALES][i] = floatBitsToUint(run.scale);
+        }
     } else {
         [[unroll]] for (uint i = 0; i < 2; i++) {
             uint block = min(2 * chunk + i, line.depth / 32 - 1) * BLOCK_BYTES;
@@ -116,28 +154,6 @@ void fetch(uint slot, Line line, uint chunk) {
             fetched[slot][SCALES + i].x = HAS_MINIMUM ? piece4(line, block) : piece2(line, block);
         }
     }
-}
-
-// 16 quantized values, each `scale * (code - ZERO) + minimum`. The codes are signed bytes, in order.
-struct Run {
-    uvec4 codes;
-    float scale;
-    float minimum;
-};
-
-// A field of `bits` from each byte.
-uvec4 fields(uvec4 words, uint shift, uint bits) { return words >> shift & (((1u << bits) - 1) * 0x01010101); }
-
-uvec4 iq4_levels(uvec4 codes) {
-    const uvec4 levels = uvec4(0xbfad9881, 0xf6eaddcf, 0x26190d01, 0x71594535);
-    uvec4 words = uvec4(0);
-    [[unroll]] for (uint shift = 0; shift < 32; shift += 8) {
-        uvec4 code = codes >> shift;
-        bvec4 is_odd = notEqual(code & 4, uvec4(0)), is_high = notEqual(code & 8, uvec4(0));
-        uvec4 four = mix(mix(levels.xxxx, levels.yyyy, is_odd), mix(levels.zzzz, levels.wwww, is_odd), is_high);
-        words |= (four >> (code & 3) * 8 & 255) << shift;
-    }
-    return words;
 }
 
 Run run_of_k(uint slot, uint chunk, uint run) {
@@ -163,6 +179,7 @@ Run run_of_k(uint slot, uint chunk, uint run) {
 
 Run run_of(uint slot, uint chunk, uint run) {
     if (IS_K) return run_of_k(slot, chunk, run);
+    if (IS_RARE) return Run(fetched[slot][run], uintBitsToFloat(fetched[slot][SCALES][run]), 0);
     uint block = run / 2;
     uvec4 codes = FORMAT == Q8_0 ? fetched[slot][run] : fields(fetched[slot][2 * block], run % 2 * 4, 4);
     if (HAS_FIFTH_BITS) {
@@ -171,12 +188,13 @@ Run run_of(uint slot, uint chunk, uint run) {
         codes |= nibbles * 0x02040810 & 0x10101010;
     }
     vec2 d = unpackHalf2x16(fetched[slot][SCALES + block].x);
-    return Run(FORMAT == IQ4_NL ? iq4_levels(codes) : codes, d.x, HAS_MINIMUM ? d.y : 0);
+    return Run(FORMAT == IQ4_NL ? look_up(IQ4_LEVELS, codes) : codes, d.x, HAS_MINIMUM ? d.y : 0);
 }
 
 // The values `4 * quad..` of a run, which for floats need not have been made.
 vec4 values_of(uint slot, Run own, uint run, uint quad) {
     if (FORMAT == F32) return uintBitsToFloat(fetched[slot][4 * run + quad]);
+    if (FORMAT == F8_E4M3) return from_e4m3(fetched[slot][run][quad]);
     if (IS_FLOAT) {
         uvec4 piece = fetched[slot][2 * run + quad / 2];
         return widen(FORMAT, quad % 2 == 0 ? piece.xy : piece.zw);

@@ -9,7 +9,7 @@
 
 uint args_of(uint view) { return view & ((1u << FIELD_RANK) - 1); }
 uint rank_of(uint view) { return view >> FIELD_RANK & 15; }
-uint type_of(uint view) { return view >> FIELD_TYPE & 31; }
+uint type_of(uint view) { return view >> FIELD_TYPE & 63; }
 uint access_of(uint view) { return view >> FIELD_ACCESS & 3; }
 uint unit_of(uint view) { return access_of(view) == ACCESS_SINGLE ? 1 : 4; }
 

@@ -12,11 +12,12 @@ uint two_weights(uint codes, Run run) {
 // Eight values of the fetched chunk. Quantized ones come in the crossed order.
 uvec4 eight_weights(uint chunk, uint eighth) {
     if (FORMAT == F16) return fetched[0][eighth];
-    if (FORMAT == BF16) {
-        uvec4 piece = fetched[0][eighth];
-        return uvec4(narrow(F16, widen(BF16, piece.xy)), narrow(F16, widen(BF16, piece.zw)));
+    Run run;
+    if (IS_FLOAT) {
+        uint quad = eighth % 2 * 2;
+        return uvec4(narrow(F16, values_of(0, run, eighth / 2, quad)), narrow(F16, values_of(0, run, eighth / 2, quad + 1)));
     }
-    Run run = run_of(0, chunk, eighth / 2);
+    run = run_of(0, chunk, eighth / 2);
     uvec2 codes = eighth % 2 == 0 ? run.codes.xy : run.codes.zw;
     return uvec4(two_weights(codes.x, run), two_weights(codes.x >> 8, run),
                  two_weights(codes.y, run), two_weights(codes.y >> 8, run));

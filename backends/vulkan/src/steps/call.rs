@@ -4,9 +4,10 @@
 
 use super::encoder::Places;
 use super::narrow;
+use crate::codebooks;
 use crate::packing::Packing;
 use std::ops::Range;
-use tensorite_base::{Result, StorageId, View};
+use tensorite_base::{DType, Result, StorageId, View};
 
 /// What a shader does with a view.
 #[derive(Clone, Copy, PartialEq)]
@@ -92,6 +93,14 @@ impl<'a> Call<'a> {
     /// Where bad ids are reported. Any of them will do, so writes there need no order.
     pub(super) fn fault(&mut self) -> &mut Self {
         self.wide(self.places.fault)
+    }
+
+    /// Says where a format's codebook is, if it has one. Nothing writes there.
+    pub(super) fn codebook(&mut self, dtype: DType) {
+        if let Some(offset) = codebooks::offset(dtype) {
+            let address = self.places.codebooks + offset;
+            self.mark("BOOK").wide(address);
+        }
     }
 
     fn wide(&mut self, address: u64) -> &mut Self {

@@ -36,8 +36,7 @@ fn in_quads(view: &View) -> Option<Vec<Axis>> {
 /// Goes by way of `f32`.
 pub(super) fn convert(encoder: &mut Encoder, source: Rows, sink: Rows) -> Result<()> {
     let (from, to) = (source.table.dtype, sink.table.dtype);
-    // Blocks of 256 have no direct rule: their scales come from a search.
-    if to.block_len() > 32 {
+    if !to.is_float() && !to.has_rounding_rule() {
         return Err(no_shader(format_args!("converting {from} to {to}")));
     }
     // An embedding that is also the output's weights is packed.
@@ -61,6 +60,7 @@ impl Call<'_> {
         let are_aligned = has_whole_pieces && weights.iter().all(|view| has_aligned_rows(view, 16));
         let unpacked = if are_aligned { WEIGHTS_ALIGNED } else { WEIGHTS_LOOSE };
         self.set("FORMAT", dtype.id() as usize).set("PLACEMENT", if are_packed { WEIGHTS_PACKED } else { unpacked });
+        self.set("BLOCK_BYTES", dtype.block_bytes()).codebook(dtype);
         if are_packed { Use::ReadPacked } else { Use::Read }
     }
 }

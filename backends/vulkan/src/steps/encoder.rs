@@ -29,6 +29,7 @@ pub(crate) struct Places {
     pub storages: Vec<Place>,
     pub scratch: u64,
     pub fault: u64,
+    pub codebooks: u64,
 }
 
 impl Places {

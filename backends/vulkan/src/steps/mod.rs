@@ -55,8 +55,7 @@ fn select(encoder: &mut Encoder, kernel: &Kernel) -> Result<()> {
         }
         Kernel::Products(products) => return product::encode(encoder, products),
         Kernel::Single(instruction) => instruction,
-        #[allow(unreachable_patterns, reason = "a fusion that the planner learns is declined until it has a shader")]
-        _ => return Err(no_shader("this fusion")),
+        Kernel::Reduce { .. } => return Err(no_shader("stages after a reduction")),
     };
     let x = &inputs[0];
     match *op {

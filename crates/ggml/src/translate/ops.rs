@@ -157,11 +157,12 @@ fn update(b: &mut Builder, node: &Node, x: View) -> Result<()> {
     }
 }
 
-/// For blocks of 256, our search and ggml's choose other codes, so ggml keeps that work. But when the destination has
+/// Where codes come from a search, ours and ggml's differ, so ggml keeps that work. But when the destination has
 /// its memory already, as a cache has, ggml aborts if we refuse.
 fn check_rounding(node: &Node, values: View) -> Result<()> {
     let dtype = node.output.dtype;
-    if dtype != values.dtype && dtype.block_len() > 32 && node.tensor.root().buffer.is_none() {
+    let is_searched = dtype.is_quantized() && !dtype.has_rounding_rule();
+    if dtype != values.dtype && is_searched && node.tensor.root().buffer.is_none() {
         return Err(Error::unsupported(format!("ggml quantizes to {dtype} in another way")));
     }
     Ok(())

@@ -19,8 +19,8 @@ const D: Half = Half(0);
 pub(super) fn decode(block: &[u8; 66], values: &mut [f32; 256]) {
     let mut fields = Block::new(D.read(block));
     for (group, bytes) in block[2..].chunks_exact(8).enumerate() {
-        for at in 0..4 {
-            fields.entries[4 * group + at] = bytes[at].into();
+        for (entry, &byte) in fields.entries[4 * group..][..4].iter_mut().zip(bytes) {
+            *entry = byte.into();
         }
         signed::read_word(word::<4>(bytes, 4), group, &mut fields);
     }

@@ -7,6 +7,7 @@ const WIDTH: usize = 4;
 
 /// The sums of `terms(index)` over `len` indices, a multiple of four.
 #[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "the lane is the inner index of the sums")]
 pub(super) fn sums<const TERMS: usize>(len: usize, terms: impl Fn(usize) -> [f32; TERMS]) -> [f32; TERMS] {
     let mut sums = [[0.0; WIDTH]; TERMS];
     for step in 0..len / WIDTH {

@@ -5,6 +5,7 @@ use super::input::{Input, chunk_quads};
 use super::tiles::Batches;
 use crate::codes::{FORM_F32, FORM_I8, FORM_I16, PANEL};
 use crate::hardware::{BASE_THREADS, Feature, Hardware};
+use crate::packing::holds_floats;
 use crate::steps::encoder::Encoder;
 use tensorite_base::{DType, Result};
 
@@ -34,7 +35,7 @@ impl Split {
         let width = 1 << (lines / wanted.max(1)).max(PANEL).ilog2();
         // A chunk of floats fills a thread's registers by itself.
         let most_slots =
-            if dtype.is_float() && (tokens <= 8 || dtype == DType::F32) { 1 } else { hardware.tuning.dot_slots };
+            if holds_floats(dtype) && (tokens <= 8 || dtype == DType::F32) { 1 } else { hardware.tuning.dot_slots };
         let slots = most_slots.min(width / PANEL);
         let lanes = (width / slots).min(BASE_THREADS);
         let threads = (lanes * chunks.next_power_of_two()).clamp(BASE_THREADS, most_threads.min(hardware.most_threads));
@@ -44,7 +45,7 @@ impl Split {
 
 fn form_for(hardware: &Hardware, dtype: DType) -> usize {
     match hardware.matrices {
-        _ if dtype.is_float() || !hardware.has(Feature::IntDot) => FORM_F32,
+        _ if holds_floats(dtype) || !hardware.has(Feature::IntDot) => FORM_F32,
         // The device has promised the precision of f16.
         Some(_) => FORM_I16,
         None => FORM_I8,

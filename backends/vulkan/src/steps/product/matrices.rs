@@ -5,6 +5,7 @@ use super::input::Input;
 use super::tiles::Batches;
 use crate::codes::{FORM_F16, FORM_F16_CROSSED};
 use crate::hardware::{BASE_THREADS, Feature, Shape};
+use crate::packing::holds_floats;
 use crate::steps::call::Use;
 use crate::steps::encoder::Encoder;
 use tensorite_base::{DType, Result};
@@ -29,7 +30,7 @@ pub(super) fn encode(
     let room = 1 << (hardware.shared_bytes / PITCH_BYTES - LINES).ilog2();
     let tokens = batches.rows_together().clamp(16, hardware.tuning.matrix_tokens.min(room)).next_power_of_two();
     let tiles = batches.cut(encoder, tokens)?;
-    let form = |job: &Job| if job.dtype().is_float() { FORM_F16 } else { FORM_F16_CROSSED };
+    let form = |job: &Job| if holds_floats(job.dtype()) { FORM_F16 } else { FORM_F16_CROSSED };
     jobs.iter().try_for_each(|job| input.prepare(encoder, &tiles, form(job)))?;
 
     // A subgroup loads least for its sums if they are a square.

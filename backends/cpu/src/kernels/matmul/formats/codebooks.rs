@@ -235,7 +235,8 @@ impl Codebook for IQ2_XXS {
     #[inline(always)]
     fn sixteen<S: Simd>(block: Block<S>, part: usize) -> [S::Int; 4] {
         let (s, run) = (block.s, 2 + 8 * (part / 2));
-        let groups = const { &Book::new(&codebooks::IQ2_XXS) }.look_up(s, [pair(block, run, 16 * (part % 2), [8, 8]); 2]);
+        let groups =
+            const { &Book::new(&codebooks::IQ2_XXS) }.look_up(s, [pair(block, run, 16 * (part % 2), [8, 8]); 2]);
         signed(s, groups, with_parity(s, pair(block, run + 4, 14 * (part % 2), [7, 7])))
     }
 
