@@ -6,6 +6,8 @@ import subprocess
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
+# The one reason for which a GPU may decline a case: quantizing with a search is the CPU's work.
+NEEDS_SEARCH = r"converting \w+ to (?!(b?f\d+|q[458]_[01]|iq4_nl)$)"
 
 
 def run(*command: object, cwd: Path | None = None, **variables: object) -> str:

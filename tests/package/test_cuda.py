@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from programs import run
+from programs import NEEDS_SEARCH, run
 from test_command import listing, logits
 
 PLUGIN = "lib/tensorite/libtensorite_cuda.so"
@@ -37,7 +37,7 @@ def test_the_kernels_conform(dist, driver):
     output = run(dist / "bin/tensorite", "check", "--quick", "--device", "cuda0", "--json", LD_LIBRARY_PATH=driver)
     *others, total = map(json.loads, output.splitlines())
     assert total["failed"] == 0 and total["passed"] > 900
-    assert all(re.search(r"converting \w+ to (?!(b?f\d+|q[458]_[01]|iq4_nl)$)", case["reason"]) for case in others)
+    assert all(re.search(NEEDS_SEARCH, case["reason"]) for case in others)
 
 
 def test_a_model_runs_on_a_gpu_as_on_the_reference(dist, driver, model, tmp_path):

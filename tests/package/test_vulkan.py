@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from programs import run
+from programs import NEEDS_SEARCH, run
 from test_command import listing, logits
 
 PLUGIN = "lib/tensorite/libtensorite_vulkan.so"
@@ -87,7 +87,7 @@ def test_every_tier_conforms_and_the_layers_are_silent(dist, lavapipe):
             assert done.returncode == 0 and "Validation" not in done.stdout + done.stderr, (job, done)
             *others, total = map(json.loads, done.stdout.splitlines())
             assert total["failed"] == 0 and total["passed"] > 0
-            assert all(re.search(r"converting \w+ to q\d_k$", case["reason"]) for case in others)
+            assert all(re.search(NEEDS_SEARCH, case["reason"]) for case in others)
 
 
 def test_a_model_runs_as_on_the_reference_and_only_when_named(dist, lavapipe, model, tmp_path):

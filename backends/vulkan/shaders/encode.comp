@@ -9,7 +9,7 @@ layout(constant_id = 102) const uint SINK_IDS = 0;
 // How many blocks there are.
 layout(constant_id = 103) const uint ARGS = 0;
 
-const float IQ4_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+const float LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
 
 // `a / b`, rounded to nearest, by long division: Vulkan's own may be off by 2.5 in the last place. It is 0 if either
 // is 0, and where it would be too small to be normal.
@@ -38,7 +38,7 @@ uint code_at(float position) {
     }
     precise float halves = 2 * position + 255.5;
     uint code = 0;
-    for (uint i = 0; i < 15; i++) code += uint(roundEven(halves) - 256 >= IQ4_LEVELS[i] + IQ4_LEVELS[i + 1]);
+    for (uint i = 0; i < 15; i++) code += uint(roundEven(halves) - 256 >= LEVELS[i] + LEVELS[i + 1]);
     return code;
 }
 
@@ -70,9 +70,9 @@ void main() {
         codes[i] = code_at(position);
         fifth_bits |= (codes[i] >> 4 & 1) << i;
         if (FORMAT == IQ4_NL) {
-            precise float weighted = values[i] * values[i] * IQ4_LEVELS[codes[i]];
+            precise float weighted = values[i] * values[i] * LEVELS[codes[i]];
             along += weighted * values[i];
-            norm += weighted * IQ4_LEVELS[codes[i]];
+            norm += weighted * LEVELS[codes[i]];
         }
     }
     if (FORMAT == IQ4_NL) scale = norm > 0 ? quotient(along, norm) : 0;

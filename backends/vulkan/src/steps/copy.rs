@@ -79,7 +79,8 @@ fn decode(encoder: &mut Encoder, source: Rows, is_packed: bool, output: &View) -
 fn encode(encoder: &mut Encoder, x: &View, sink: Rows) -> Result<()> {
     let (dtype, mut call) = (sink.table.dtype, encoder.call());
     let count = x.shape.elements() / dtype.block_len();
-    call.set("FORMAT", dtype.id() as usize).mark("ARGS").number(count)?.view("SOURCE", x, Use::Read, false)?;
+    call.set("FORMAT", dtype.id() as usize).set("BLOCK_BYTES", dtype.block_bytes());
+    call.mark("ARGS").number(count)?.view("SOURCE", x, Use::Read, false)?;
     call.rows(["SINK", "SINK_IDS"], sink, Use::Write, false)?;
     encoder.dispatch_over("encode", call, count)
 }

@@ -102,10 +102,10 @@ fn spread<S: Simd>(s: S, pair: S::Int, word: u8) -> S::Int {
 /// Applies a pair of eight signs.
 #[inline(always)]
 fn signed<S: Simd>(s: S, mut groups: [S::Int; 4], signs: S::Int) -> [S::Int; 4] {
-    unroll!(group < 4 => {
-        let bits = s.splat_int(0x0804_0201 << (group % 2 * 4));
-        groups[group] = s.negate_bytes(groups[group], spread(s, signs, group as u8 / 2), bits);
-    });
+    for (index, group) in groups.iter_mut().enumerate() {
+        let bits = s.splat_int(0x0804_0201 << (index % 2 * 4));
+        *group = s.negate_bytes(*group, spread(s, signs, index as u8 / 2), bits);
+    }
     groups
 }
 
@@ -122,9 +122,9 @@ fn shifted<S: Simd>(s: S, indices: S::Int, flags: S::Int) -> [S::Int; 4] {
         book
     };
     let (mut groups, ones) = (const { &BOOK }.look_up(s, [indices; 2]), s.repeat([1; 16]));
-    unroll!(group < 4 => {
-        groups[group] = s.add_bytes(groups[group], s.negate_bytes(ones, spread(s, flags, group as u8 / 2), ones));
-    });
+    for (index, group) in groups.iter_mut().enumerate() {
+        *group = s.add_bytes(*group, s.negate_bytes(ones, spread(s, flags, index as u8 / 2), ones));
+    }
     groups
 }
 
