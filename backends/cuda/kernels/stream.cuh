@@ -66,6 +66,8 @@ struct OneToken {
         // Each step waits for the one before it, so two chains take turns. Past the end, any codes meet zeros.
         constexpr u32 CHAINS = (T::SPAN + 1) / 2;
         EACH(odd, T::SPAN / CHAINS) {
+            // But there, a float may be a NaN.
+            if (F::HEAD == 0 && odd > 0 && first + odd >= end) break;
             u32 a[CHAINS][4][4];
             EACH(chain, CHAINS) T::unpack_codes(a[chain], tiles, 2 * chain + odd);
             EACH(step, 4)

@@ -10,6 +10,16 @@ layout(constant_id = 102) const uint SINK = 0;
 // How many chunks there are; how many in a row, and the reciprocal; and the length of a row.
 layout(constant_id = 103) const uint ARGS = 0;
 
+// MXFP4's two least scales are subnormal, and a device's arithmetic may take those for zero.
+vec4 exact_values(Run own, uint run, uint quad) {
+    uint unit = floatBitsToUint(own.scale);
+    if (FORMAT != MXFP4 || unit >= 1 << 23) return values_of(0, own, run, quad);
+    ivec4 codes = ivec4(own.codes[quad]) << ivec4(24, 16, 8, 0) >> 24;
+    uvec4 units = uvec4(abs(codes)) * unit;
+    uvec4 bits = mix(floatBitsToUint(vec4(units)) - (149 << 23), units, lessThan(units, uvec4(1 << 24)));
+    return uintBitsToFloat(bits | uvec4(codes) & 0x80000000);
+}
+
 void main() {
     uint item = GROUP * THREADS + THREAD;
     if (GROUP >= GROUPS || item >= arg(ARGS)) return;
@@ -28,7 +38,7 @@ void main() {
     vec4 values[CHUNK / 4];
     [[unroll]] for (uint run = 0; run < 4; run++) {
         Run own = run_of(0, chunk, run);
-        [[unroll]] for (uint quad = 0; quad < 4; quad++) values[4 * run + quad] = values_of(0, own, run, quad);
+        [[unroll]] for (uint quad = 0; quad < 4; quad++) values[4 * run + quad] = exact_values(own, run, quad);
     }
     for (uint i = 0; i < min(CHUNK, depth - chunk * CHUNK); i += unit_of(SINK)) {
         store(SINK, row * depth + chunk * CHUNK + i, unit_of(SINK) == 4 ? values[i / 4] : vec4(values[i / 4][i % 4]));

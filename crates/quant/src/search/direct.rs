@@ -1,7 +1,7 @@
 //! Scales that come straight from a block's extremes, with no search. These are the rules that ggml follows for values
 //! made at run time, so a cache holds the same codes whichever library filled it.
 
-use super::{Grid, LARGEST, range, reciprocal, scaled, shifted, storable};
+use super::{Grid, LARGEST, reciprocal, scaled, shifted, storable};
 
 fn finite(values: &[f32; 32]) -> [f32; 32] {
     values.map(|value| if value.is_nan() { 0.0 } else { value.clamp(-LARGEST, LARGEST) })
@@ -35,7 +35,9 @@ pub(crate) fn symmetric<G: Grid>(values: &[f32; 32]) -> scaled::Block {
 /// The levels span the values.
 pub(crate) fn spanning<G: Grid>(values: &[f32; 32]) -> shifted::Block {
     let values = finite(values);
-    let (low, high) = range(&values);
+    // Of two zeros the first counts, as it does on the GPUs. Its sign is stored.
+    let low = values.iter().fold(values[0], |low, &value| if value < low { value } else { low });
+    let high = values.iter().fold(values[0], |high, &value| if value > high { value } else { high });
     let d = (high - low) / G::HIGH;
     let codes = values.map(|value| half_up::<G>((value - low) * reciprocal(d)));
     shifted::Block { d: storable(d), m: storable(low), codes }
