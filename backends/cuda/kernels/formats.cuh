@@ -239,9 +239,12 @@ template <Codes CODES_, u32 BYTES_ = 2> struct Floats : Format {
     static constexpr u32 LENGTH = 1, BYTES = BYTES_, HEAD = 0;
 };
 
-// Calls `body` with the format that has this number in GGUF. The commonest come first.
-template <class Body> DEVICE void with_format(u32 dtype, Body body) {
-    const Choice type(dtype < 32 ? dtype : 0);
+// The rarer formats need more registers, and a kernel that has them spills in all formats. So the products are
+// compiled once with them and once without, which also shortens a driver's first translation of the PTX.
+enum class Formats { Common, All };
+
+template <class Body> DEVICE void with_common_format(u32 dtype, Body body) {
+    const Choice type(dtype);
     if (type.is(12)) return body(Q4_K{});
     if (type.is(14)) return body(Q6_K{});
     if (type.is(8)) return body(Q8_0{});
@@ -254,7 +257,11 @@ template <class Body> DEVICE void with_format(u32 dtype, Body body) {
     if (type.is(20)) return body(IQ4_NL{});
     if (type.is(6)) return body(Q5_0{});
     if (type.is(7)) return body(Q5_1{});
-    if (type.is(3)) return body(Q4_1{});
+    return body(Q4_1{});
+}
+
+template <class Body> DEVICE void with_rare_format(u32 dtype, Body body) {
+    const Choice type(dtype < 32 ? dtype : 0);
     if (type.is(23)) return body(IQ4_XS{});
     if (type.is(21)) return body(IQ3_S{});
     if (type.is(18)) return body(IQ3_XXS{});
@@ -271,6 +278,14 @@ template <class Body> DEVICE void with_format(u32 dtype, Body body) {
     if (later.is(34 - 32)) return body(TQ1_0{});
     if (later.is(42 - 32)) return body(Q2_0{});
     return body(Q1_0{});
+}
+
+// Calls `body` with the format that has this number in GGUF. The commonest are tried first.
+template <Formats FORMATS = Formats::All, class Body> DEVICE void with_format(u32 dtype, Body body) {
+    if constexpr (FORMATS == Formats::All) {
+        if (dtype > 14 && dtype != 20 && dtype != TYPE_BF16) return with_rare_format(dtype, body);
+    }
+    with_common_format(dtype, body);
 }
 
 // One value, with the very roundings of the format's definition.

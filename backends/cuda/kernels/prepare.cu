@@ -1,4 +1,4 @@
-// Makes a product's input ready for the kernels of gemm.cu, once for all of its weights.
+// Makes a product's input ready for the kernels of gemm.cuh, once for all of its weights.
 //
 // Each row gets a slot, and the rows that meet one matrix get neighbouring slots, from a multiple of eight. Values are
 // stored as [chunk][slot][64 f16], exactly as a block wants them in shared memory: in the order of the packed weights'

@@ -240,7 +240,7 @@ DEVICE Quad add_shares(const f32 *first, u32 stride, u32 sharers) {
     return total;
 }
 
-template <class Tokens> DEVICE void stream_product(const Turn<StreamArgs> &job) {
+template <class Tokens, Formats FORMATS> DEVICE void stream_product(const Turn<StreamArgs> &job) {
     const StreamArgs &args = job.args;
     const Product &product = args.product;
     const Task &task = job.task;
@@ -311,7 +311,7 @@ template <class Tokens> DEVICE void stream_product(const Turn<StreamArgs> &job) 
         // Several tokens leave no registers for a second slab.
         const bool has_next = chunks > sharers * SLAB;
         if (has_next && Tokens::TOKENS == 1) input.fetch(slab + sharers);
-        with_format(dtype, [&](auto format) {
+        with_format<FORMATS>(dtype, [&](auto format) {
             using F = decltype(format);
 #pragma unroll 1
             for (u32 slot = share.slot; slot < share.slots; slot += 1 << share.slot_shift) {

@@ -11,11 +11,10 @@ pub(crate) const PACK_THREADS: u32 = 256;
 /// Weights are loaded and unpacked in pieces of whole panels, which this bounds.
 pub(crate) const LARGEST_PANEL: usize = 2 << 20;
 
-/// The types of `kernels/formats.cuh`.
-const FORMATS: [DType; 28] = [
-    F16, BF16, F8_E4M3, Q1_0, Q2_0, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ1_S, IQ1_M, IQ2_XXS,
-    IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, IQ4_NL, IQ4_XS, TQ1_0, TQ2_0, MXFP4, NVFP4,
-];
+/// The types of `kernels/formats.cuh`: those that every product's kernel has, and the others.
+const COMMON: [DType; 13] = [F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL];
+const RARE: [DType; 15] =
+    [F8_E4M3, Q1_0, Q2_0, IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, IQ4_XS, TQ1_0, TQ2_0, MXFP4, NVFP4];
 
 /// What one panel holds.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -27,7 +26,12 @@ pub(crate) struct Packing {
 impl Packing {
     /// For rows of any length: the last tile is filled up with zeros.
     pub(crate) fn padded(ty: TensorType) -> Option<Self> {
-        FORMATS.contains(&ty.dtype).then(|| Self { dtype: ty.dtype, depth: ty.shape.row_len() })
+        let is_known = COMMON.contains(&ty.dtype) || RARE.contains(&ty.dtype);
+        is_known.then(|| Self { dtype: ty.dtype, depth: ty.shape.row_len() })
+    }
+
+    pub(crate) fn is_rare(self) -> bool {
+        RARE.contains(&self.dtype)
     }
 
     /// The packing of its storage in which a view's matrices are runs of panels, if there is one.

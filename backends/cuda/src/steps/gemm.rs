@@ -1,4 +1,4 @@
-//! Tiles a product with many tokens, for `kernels/prepare.cu` and `kernels/gemm.cu`.
+//! Tiles a product with many tokens, for `kernels/prepare.cu` and `kernels/gemm.cuh`.
 
 use super::encoder::{Block, Encoder};
 use super::product::{Groups, Job};
@@ -75,7 +75,12 @@ pub(super) fn encode(encoder: &mut Encoder, groups: &Groups, input: Input, jobs:
             <= hardware.shared_per_block
     };
     let is_wide = are_full && tiles(128) >= hardware.multiprocessors * 9 / 10 && jobs.iter().all(fits);
-    let (name, tokens) = if is_wide { (c"gemm_128", 128) } else { (c"gemm_64", 64) };
+    let (function, tokens) = match (is_wide, jobs.iter().any(|job| job.packing.is_rare())) {
+        (true, false) => (Function("gemm", c"gemm_128"), 128),
+        (false, false) => (Function("gemm", c"gemm_64"), 64),
+        (true, true) => (Function("gemm_all", c"gemm_128_all"), 128),
+        (false, true) => (Function("gemm_all", c"gemm_64_all"), 64),
+    };
 
     let prepared = prepare(encoder, groups, input, experts, tokens)?;
     let chunks = groups.depth.div_ceil(CHUNK as usize);
@@ -98,7 +103,7 @@ pub(super) fn encode(encoder: &mut Encoder, groups: &Groups, input: Input, jobs:
         shared = shared.max(shared_bytes);
         launches.push((own_tiles * splits, args));
     }
-    encoder.launch_jobs(Block(Function("gemm", name), 32 * WARPS, shared), &launches)
+    encoder.launch_jobs(Block(function, 32 * WARPS, shared), &launches)
 }
 
 /// Sorts the input's rows into batches of at most `tokens`, and stores them as `f16`.

@@ -1,4 +1,4 @@
-//! Gathers neighbouring steps into one launch of `kernels/sequence.cu`. A streamed product starts a sequence, and
+//! Gathers neighbouring steps into one launch of `kernels/sequence.cuh`. A streamed product starts a sequence, and
 //! small steps join one if they can. There, a step waits only for those whose memory it shares.
 
 use super::encoder::Encoder;
@@ -39,6 +39,7 @@ impl Footprint {
 pub(super) struct Sequence {
     /// The most that its products take.
     tokens: usize,
+    has_rare_formats: bool,
     tasks: Vec<(Task, Footprint)>,
     args: Vec<u8>,
     /// The most shared memory that a task wants for itself.
@@ -85,6 +86,7 @@ impl Encoder<'_> {
         scratch: usize,
         slabs: Option<SlabsArgs>,
         jobs: &[(usize, StreamArgs)],
+        has_rare_formats: bool,
         experts: Option<&View>,
     ) {
         let (room, tokens) = (self.hardware.shared_per_block, if jobs[0].1.product.tokens == 1 { 1 } else { 8 });
@@ -95,8 +97,9 @@ impl Encoder<'_> {
             self.end_sequence();
         }
         let ids = experts.map(|ids| Footprint { touched: vec![self.range(ids)], written: Vec::new() });
-        let empty = || Sequence { tokens, tasks: Vec::new(), args: Vec::new(), scratch: 0 };
+        let empty = || Sequence { tokens, has_rare_formats, tasks: Vec::new(), args: Vec::new(), scratch: 0 };
         let sequence = self.sequence.get_or_insert_with(empty);
+        sequence.has_rare_formats |= has_rare_formats;
         if let Some(args) = slabs {
             // It has the whole step's footprint, so the products wait for it.
             let (needs, parts) =
@@ -155,7 +158,12 @@ impl Encoder<'_> {
         board.append(&mut sequence.args);
         board.resize(head, 0);
         let launch = Launch {
-            function: Function("sequence", if sequence.tokens == 1 { c"stream_one" } else { c"stream_few" }),
+            function: match (sequence.tokens, sequence.has_rare_formats) {
+                (1, false) => Function("sequence", c"stream_one"),
+                (_, false) => Function("sequence", c"stream_few"),
+                (1, true) => Function("sequence_all", c"stream_one_all"),
+                (_, true) => Function("sequence_all", c"stream_few_all"),
+            },
             blocks: tickets.min(self.hardware.multiprocessors as u32),
             threads: THREADS as u32,
             shared_bytes: (head + sequence.scratch) as u32,

@@ -165,7 +165,7 @@ pub(super) fn encode(
     let address = slabs.map_or(0, |own| own.slabs);
     for (mut tasks, shared) in sets {
         tasks.iter_mut().for_each(|task| task.1.slabs = address);
-        encoder.stream(shared, slabs.take(), &tasks, experts);
+        encoder.stream(shared, slabs.take(), &tasks, jobs.iter().any(|job| job.packing.is_rare()), experts);
     }
     true
 }

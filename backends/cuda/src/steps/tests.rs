@@ -21,7 +21,7 @@ fn launches(hardware: &Hardware, op: Op, inputs: &[(DType, &[usize])]) -> Vec<La
 }
 
 fn names(launches: &[Launch]) -> Vec<&str> {
-    launches.iter().map(|launch| launch.function.1.to_str().unwrap()).collect()
+    launches.iter().map(|launch| launch.function.1.to_str().unwrap().trim_end_matches("_all")).collect()
 }
 
 /// A launch that wants more shared memory than there is would be refused, and the unwrap would fail.
@@ -38,6 +38,17 @@ fn every_card_multiplies_every_format_with_the_kernel_for_its_batch() {
             assert_eq!(names(&product(512)), ["prepare", if card == "T4" { "gemm_64" } else { "gemm_128" }], "{card}");
         }
     }
+}
+
+/// The kernels that have every format spill registers, which slows generation by a few percent.
+#[test]
+fn only_rare_formats_take_the_kernels_that_have_them() {
+    let file = |tokens, dtype| {
+        let product = launches(&Hardware::made_up()[4].1, Op::MatMul, &[(F32, &[tokens, 256]), (dtype, &[64, 256])]);
+        product.last().unwrap().function.0
+    };
+    assert_eq!([1, 8, 64].map(|tokens| file(tokens, Q4_K)), ["sequence", "sequence", "gemm"]);
+    assert_eq!([1, 8, 64].map(|tokens| file(tokens, IQ2_S)), ["sequence_all", "sequence_all", "gemm_all"]);
 }
 
 #[test]
