@@ -141,9 +141,13 @@ impl Adapter {
             Feature::F16 => has.shader_float16 == vk::TRUE,
             Feature::Int64 => basics.shader_int64 == vk::TRUE,
             Feature::IntDot => has_dots,
-            Feature::Coopmat => {
-                ![matrices.cooperative_matrix, has.vulkan_memory_model, controls.compute_full_subgroups].contains(&0)
-            }
+            Feature::Coopmat => ![
+                matrices.cooperative_matrix,
+                has.vulkan_memory_model,
+                has.vulkan_memory_model_device_scope,
+                controls.compute_full_subgroups,
+            ]
+            .contains(&0),
             Feature::Coopmat2 => {
                 version >= vk::API_VERSION_1_3
                     && physical.fill_feature(nv::Features::new(false), Some(nv::NAME)).suffice()

@@ -125,7 +125,8 @@ fn create_device(adapter: &Adapter) -> Result<ash::Device> {
         .buffer_device_address(true)
         .timeline_semaphore(true)
         .shader_float16(hardware.has(Feature::F16))
-        .vulkan_memory_model(hardware.has(Feature::Coopmat));
+        .vulkan_memory_model(hardware.has(Feature::Coopmat))
+        .vulkan_memory_model_device_scope(hardware.has(Feature::Coopmat));
     let mut control = vk::PhysicalDeviceSubgroupSizeControlFeatures::default()
         .subgroup_size_control(adapter.has_subgroup_control)
         .compute_full_subgroups(adapter.has_full_subgroups);
