@@ -10,11 +10,11 @@ use tensorite_base::{Error, Result};
 pub enum Isa {
     /// Plain Rust, for any processor.
     Scalar,
-    /// Arm NEON. It has no kernels yet, and runs [`Scalar`](Self::Scalar)'s.
+    /// Arm NEON.
     Neon,
-    /// Arm dot products. Likewise.
+    /// NEON with dot products.
     Dotprod,
-    /// Arm 8-bit matrix products. Likewise.
+    /// NEON with dot products and 8-bit matrix products.
     I8mm,
     /// AVX2 with FMA and F16C.
     Avx2,
@@ -58,6 +58,12 @@ impl Isa {
             Self::AvxVnni => simd::Avx2::detect().map(Token::AvxVnni),
             #[cfg(target_arch = "x86_64")]
             Self::Avx512 => simd::Avx512::detect().map(Token::Avx512),
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon => simd::Neon::detect().map(Token::Neon),
+            #[cfg(target_arch = "aarch64")]
+            Self::Dotprod => simd::Neon::detect().map(Token::Dotprod),
+            #[cfg(target_arch = "aarch64")]
+            Self::I8mm => simd::Neon::detect().map(Token::I8mm),
             _ => None,
         }
     }

@@ -1,8 +1,8 @@
 //! One vector interface over every instruction set.
 //!
-//! A vector always has [`LANES`] lanes of 32 bits: one AVX-512 register, or two of AVX2's. So weights have one packed
-//! layout and each kernel has one body. An instruction set is a zero-sized token that exists only if the processor
-//! and the operating system support it, which makes its methods safe.
+//! A vector always has [`LANES`] lanes of 32 bits: one AVX-512 register, two of AVX2's or four of NEON's. So weights
+//! have one packed layout and each kernel has one body. An instruction set is a zero-sized token that exists only if
+//! the processor and the operating system support it, which makes its methods safe.
 //!
 //! Code that takes a token must be `#[inline(always)]`, closures too, all the way up to a [`Simd::enter`]. One
 //! helper that is not inlined silently turns each intrinsic in it into a call.
@@ -14,6 +14,8 @@ mod avx512;
 pub(crate) mod math;
 mod portable;
 
+#[cfg(target_arch = "aarch64")]
+pub(crate) use neon::Neon;
 pub(crate) use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use {avx2::Avx2, avx512::Avx512};
@@ -38,6 +40,12 @@ pub(crate) enum Token {
     AvxVnni(Avx2<true>),
     #[cfg(target_arch = "x86_64")]
     Avx512(Avx512),
+    #[cfg(target_arch = "aarch64")]
+    Neon(Neon<false, false>),
+    #[cfg(target_arch = "aarch64")]
+    Dotprod(Neon<true, false>),
+    #[cfg(target_arch = "aarch64")]
+    I8mm(Neon<true, true>),
 }
 
 /// Evaluates an expression with a [`Token`]'s own type. The expression is compiled once for each instruction set.
@@ -51,6 +59,12 @@ macro_rules! with_simd {
             $crate::simd::Token::AvxVnni($simd) => $body,
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Token::Avx512($simd) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::simd::Token::Neon($simd) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::simd::Token::Dotprod($simd) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::simd::Token::I8mm($simd) => $body,
         }
     };
 }
@@ -88,6 +102,10 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
 
     /// Whether [`dot_bytes`](Self::dot_bytes) sums in 32 bits. If not, each lane holds two 16-bit sums.
     const WIDE_SUMS: bool;
+    /// Whether it reads codes as signed bytes.
+    const SIGNED_CODES: bool = false;
+    /// Whether [`dot_pairs`](Self::dot_pairs) is faster than it.
+    const PAIRS_TOKENS: bool = false;
     /// How many vectors the registers hold.
     const REGISTERS: usize;
 
@@ -163,12 +181,32 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
         self.load_int(&bytemuck::cast(one_by_one(table, &bytemuck::cast(self.store_int(indices)))))
     }
 
-    /// Adds to each lane of `sum` the products of its four unsigned `codes` with its four signed `values`.
+    /// Adds to each lane of `sum` the products of its four `codes` with its four signed `values`, from -127 on.
     ///
-    /// Without [`WIDE_SUMS`](Self::WIDE_SUMS), each word takes two products, and codes must be below 128.
+    /// Codes are unsigned, unless the set has [`SIGNED_CODES`](Self::SIGNED_CODES). Without
+    /// [`WIDE_SUMS`](Self::WIDE_SUMS), each word takes two products, and codes must be below 128.
     fn dot_bytes(self, sum: Self::Int, codes: Self::Int, values: Self::Int) -> Self::Int;
     /// Adds to each lane of `sum` the products of its two signed words in `a` and in `b`.
     fn dot_words(self, sum: Self::Int, a: Self::Int, b: Self::Int) -> Self::Int;
+
+    /// Adds to two tokens' sums the products of two groups of codes with each token's eight values.
+    ///
+    /// Matrix instructions have their own order of lanes, which the next two methods give.
+    #[inline(always)]
+    fn dot_pairs(self, sums: [Self::Int; 2], codes: [Self::Int; 2], values: [[i32; 2]; 2]) -> [Self::Int; 2] {
+        dot_each_of_pairs(self, sums, codes, values)
+    }
+
+    #[inline(always)]
+    fn pair_codes(self, groups: [Self::Int; 2]) -> [Self::Int; 2] {
+        groups
+    }
+
+    /// It is also the way back.
+    #[inline(always)]
+    fn pair_sums(self, sums: [Self::Int; 2]) -> [Self::Int; 2] {
+        sums
+    }
 
     /// Makes the compiler finish a sum here. Left alone, it regroups and delays an unrolled loop's operations
     /// until they need more registers than there are.
@@ -207,6 +245,14 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     }
 }
 
+#[inline(always)]
+fn dot_each_of_pairs<S: Simd>(s: S, mut sums: [S::Int; 2], codes: [S::Int; 2], values: [[i32; 2]; 2]) -> [S::Int; 2] {
+    for (token, group) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
+        sums[token] = s.dot_bytes(sums[token], codes[group], s.splat_int(values[token][group]));
+    }
+    sums
+}
+
 /// Asks for the cache line that holds an address, which need not be valid.
 #[inline(always)]
 pub(crate) fn prefetch(address: *const u8) {
@@ -215,10 +261,17 @@ pub(crate) fn prefetch(address: *const u8) {
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch reads nothing and cannot fault.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
 }
 
 // Declared last, to see the macros above.
+#[cfg(target_arch = "aarch64")]
+mod neon;
 #[cfg(test)]
 mod tests;

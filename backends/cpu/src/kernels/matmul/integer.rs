@@ -170,6 +170,9 @@ fn dot_bytes<S: Simd, K: Kind, W: Slab<S>, const P: usize, const R: usize>(
     if W::IS_OFFSET {
         each!(r < R, p < P => sums[r][p] = s.splat_int(records[r * len + STARTS + run]));
     }
+    if const { W::IS_PAIRED } {
+        return dot_pairs::<S, K, W, P, R>(s, weights, records, run, sums);
+    }
     unroll!(group < K::RUN / 4 => {
         let mut codes = [s.splat_int(0); P];
         for p in 0..P {
@@ -180,6 +183,31 @@ fn dot_bytes<S: Simd, K: Kind, W: Slab<S>, const P: usize, const R: usize>(
             sums[r][p] = s.pin(s.dot_bytes(sums[r][p], codes[p], values));
         });
     });
+    sums
+}
+
+/// Adds one run's products to `sums`, for two tokens and two groups at a time. A last odd token is its own partner.
+#[inline(always)]
+fn dot_pairs<S: Simd, K: Kind, W: Slab<S>, const P: usize, const R: usize>(
+    s: S,
+    weights: [W; P],
+    records: &[i32],
+    run: usize,
+    mut sums: [[S::Int; P]; R],
+) -> [[S::Int; P]; R] {
+    let (len, first) = (const { record_len::<S, K>() }, VALUES + run * (K::RUN / 4));
+    let partner = |pair: usize| (2 * pair + 1).min(R - 1);
+    let (mut pairs, count) = ([[[s.splat_int(0); 2]; P]; R], R.div_ceil(2));
+    each!(pair < count, p < P => pairs[pair][p] = s.pair_sums([sums[2 * pair][p], sums[partner(pair)][p]]));
+    unroll!(step < K::RUN / 8 => {
+        each!(pair < count, p < P => {
+            let codes = [weights[p].bytes(run, 2 * step), weights[p].bytes(run, 2 * step + 1)];
+            let [a, b] = [2 * pair * len + first + 2 * step, partner(pair) * len + first + 2 * step];
+            let both = s.dot_pairs(pairs[pair][p], codes, [[records[a], records[a + 1]], [records[b], records[b + 1]]]);
+            pairs[pair][p] = [s.pin(both[0]), s.pin(both[1])];
+        });
+    });
+    each!(pair < count, p < P => [sums[2 * pair][p], sums[partner(pair)][p]] = s.pair_sums(pairs[pair][p]));
     sums
 }
 

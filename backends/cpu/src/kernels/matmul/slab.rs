@@ -11,13 +11,18 @@ use std::marker::PhantomData;
 pub(super) const PREFETCH_BYTES: usize = 2048;
 
 /// The form of activations that a format multiplies with. Without VNNI, a product of whole bytes saturates its
-/// 16-bit sum, so signed codes widen to words. With it, they move up by 128 to be unsigned.
+/// 16-bit sum, so signed codes widen to words. With it, they move up by 128 to be unsigned. Arm takes them as they are.
 pub(super) const fn form<S: Simd, F: Quantized>() -> Form {
     let (block, run) = (if F::Kind::HAS_RUN_SCALES { SLAB } else { 32 }, F::Kind::RUN);
     match in_words::<S, F::Kind>() {
         true => Form::Words,
-        false => Form::Bytes { block, run, offset: if F::Kind::IS_SIGNED { 128 } else { F::OFFSET } },
+        false => Form::Bytes { block, run, offset: offset::<S, F>() },
     }
+}
+
+/// What a code exceeds its value by, as it is multiplied.
+const fn offset<S: Simd, F: Quantized>() -> i32 {
+    if F::Kind::IS_SIGNED && !S::SIGNED_CODES { 128 } else { F::OFFSET }
 }
 
 pub(super) const fn in_words<S: Simd, K: Kind>() -> bool {
@@ -32,8 +37,10 @@ pub(super) const fn record_len<S: Simd, K: Kind>() -> usize {
 pub(super) trait Slab<S: Simd>: Copy {
     /// Whether its codes may have an offset.
     const IS_OFFSET: bool;
+    /// Whether each two groups are as [`Simd::pair_codes`] leaves them.
+    const IS_PAIRED: bool = false;
 
-    /// A group's unsigned codes.
+    /// A group's codes, with their offset.
     fn bytes(self, run: usize, group: usize) -> S::Int;
     /// A group's signed codes: the first and third, then the second and fourth.
     fn words<K: Kind>(self, run: usize, group: usize) -> [S::Int; 2];
@@ -88,8 +95,8 @@ impl<'a, S: Simd, F: Quantized> Packed<'a, S, F> {
     }
 
     #[inline(always)]
-    fn unsigned(self, codes: S::Int) -> S::Int {
-        if F::Kind::IS_SIGNED { self.s.add_bytes(codes, self.s.repeat([128; 16])) } else { codes }
+    fn with_offset(self, codes: S::Int) -> S::Int {
+        if F::Kind::IS_SIGNED && !S::SIGNED_CODES { self.s.add_bytes(codes, self.s.repeat([128; 16])) } else { codes }
     }
 
     #[inline(always)]
@@ -109,8 +116,11 @@ pub(super) fn unpack<S: Simd, F: Quantized>(s: S, slab: &[u8], into: &mut Unpack
                     let [even, odd] = packed.widened(codes[group]);
                     into.codes.as_flattened_mut()[F::Kind::RUN / 2 * run + 2 * group] = s.store_int(even);
                     into.codes.as_flattened_mut()[F::Kind::RUN / 2 * run + 2 * group + 1] = s.store_int(odd);
+                } else if S::PAIRS_TOKENS {
+                    let both = [packed.with_offset(codes[group & !1]), packed.with_offset(codes[group | 1])];
+                    into.codes[run][group] = s.store_int(s.pair_codes(both)[group % 2]);
                 } else {
-                    into.codes[run][group] = s.store_int(packed.unsigned(codes[group]));
+                    into.codes[run][group] = s.store_int(packed.with_offset(codes[group]));
                 }
             });
             let has_run_scale = F::Kind::HAS_RUN_SCALES && !in_words;
@@ -128,11 +138,11 @@ pub(super) fn unpack<S: Simd, F: Quantized>(s: S, slab: &[u8], into: &mut Unpack
 }
 
 impl<S: Simd, F: Quantized> Slab<S> for Packed<'_, S, F> {
-    const IS_OFFSET: bool = F::OFFSET != 0 || F::Kind::IS_SIGNED;
+    const IS_OFFSET: bool = offset::<S, F>() != 0;
 
     #[inline(always)]
     fn bytes(self, run: usize, group: usize) -> S::Int {
-        self.unsigned(self.codes(run, group))
+        self.with_offset(self.codes(run, group))
     }
 
     #[inline(always)]
@@ -191,6 +201,7 @@ unsafe impl Pod for Unpacked {}
 
 impl<S: Simd> Slab<S> for (S, &Unpacked) {
     const IS_OFFSET: bool = true;
+    const IS_PAIRED: bool = S::PAIRS_TOKENS;
 
     #[inline(always)]
     fn bytes(self, run: usize, group: usize) -> S::Int {
