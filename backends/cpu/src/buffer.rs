@@ -2,18 +2,18 @@
 
 use crate::kernels::matmul::Packing;
 use crate::region::Region;
+use crate::topology::Topology;
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
-use tensorite_base::{Buffer, Error, ErrorKind, Result, Source, TensorType, ensure};
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use tensorite_base::{Buffer, Result, Source, TensorType, ensure};
 
-/// Weights are fetched and packed in pieces that stay in the second-level cache.
-const LOAD_PIECE: usize = 128 << 10;
-/// Less than this for each thread, and starting one costs more than it saves.
-const LOAD_PER_THREAD: usize = 1 << 20;
+/// With less than this of a matrix for each node, a huge page would often lie on the wrong one.
+const LEAST_SHARE_IN_HUGE_PAGES: usize = 8 << 20;
 
 pub(crate) struct CpuBuffer {
     size: usize,
+    topology: Arc<Topology>,
     contents: RwLock<Contents>,
 }
 
@@ -31,8 +31,10 @@ pub(crate) struct Packed {
 }
 
 impl CpuBuffer {
-    pub(crate) fn new(size: usize) -> Result<Self> {
-        Ok(Self { size, contents: RwLock::new(Contents { bytes: Region::new(size)?, packed: BTreeMap::new() }) })
+    pub(crate) fn new(size: usize, topology: Arc<Topology>) -> Result<Self> {
+        let bytes = Region::new(size)?;
+        topology.memory_node.into_iter().for_each(|node| bytes.prefer_node(node));
+        Ok(Self { size, topology, contents: RwLock::new(Contents { bytes, packed: BTreeMap::new() }) })
     }
 
     // Any bytes are valid contents, so a lock that a panic poisoned is still good.
@@ -108,39 +110,23 @@ impl Buffer for CpuBuffer {
         let range = self.range(offset, ty.bytes()?)?;
         let mut contents = self.exclusive();
         contents.unpack(range.clone());
-        contents.bytes.prefer_huge_pages(range.clone());
+        let nodes = self.topology.nodes();
+        let matrices = if nodes > 1 { ty.shape.iter().rev().skip(2).product::<usize>().max(1) } else { 1 };
+        if nodes == 1 || range.len() / matrices / nodes >= LEAST_SHARE_IN_HUGE_PAGES {
+            contents.bytes.prefer_huge_pages(range.clone());
+        }
         let Some(packing) = Packing::of_weight(ty) else { return source.read_at(0, &mut contents.bytes[range]) };
-        let len = range.len() / packing.panel_bytes() * packing.panel_bytes();
+        let (matrix, panel) = (range.len() / matrices, packing.panel_bytes());
+        let len = range.len() / panel * panel;
         contents.packed.insert(offset, Packed { packing, len });
         let (panels, last_rows) = contents.bytes[range].split_at_mut(len);
         source.read_at(len, last_rows)?;
-        load_in_parallel(packing, source, panels)
+        crate::loading::load(
+            &self.topology,
+            packing,
+            source,
+            panels,
+            if matrix.is_multiple_of(panel) { matrix } else { len },
+        )
     }
-}
-
-fn load_in_parallel(packing: Packing, source: &dyn Source, panels: &mut [u8]) -> Result<()> {
-    let wanted = panels.len() / LOAD_PER_THREAD;
-    let threads = if wanted > 1 { wanted.min(crate::pool::default_threads()) } else { 1 };
-    let share = panels.len().div_ceil(threads).next_multiple_of(packing.panel_bytes());
-    let (own, others) = panels.split_at_mut(share);
-    std::thread::scope(|scope| {
-        let spawn = |(index, panels)| {
-            std::thread::Builder::new().spawn_scoped(scope, move || load(packing, source, (index + 1) * share, panels))
-        };
-        let helpers: Vec<_> = others.chunks_mut(share).enumerate().map(spawn).collect();
-        let panicked = |_| Error::new(ErrorKind::Internal, "a thread panicked while loading a weight");
-        let own = load(packing, source, 0, own);
-        helpers.into_iter().map(|helper| helper?.join().map_err(panicked)?).fold(own, Result::and)
-    })
-}
-
-fn load(packing: Packing, source: &dyn Source, offset: usize, panels: &mut [u8]) -> Result<()> {
-    let size = packing.panel_bytes();
-    let piece = LOAD_PIECE.next_multiple_of(size).min(panels.len());
-    let mut fetched = vec![0; piece];
-    for (index, panels) in panels.chunks_mut(piece).enumerate() {
-        source.read_at(offset + index * piece, &mut fetched[..panels.len()])?;
-        fetched.chunks(size).zip(panels.chunks_mut(size)).for_each(|(rows, panel)| packing.pack(rows, panel));
-    }
-    Ok(())
 }

@@ -2,8 +2,10 @@
 //!
 //! Threads claim tasks one at a time, and a job ends when its tasks are done, not when every thread has come by.
 //! So a job never waits for a thread that the operating system is not running, unless that thread holds a task.
+//! Fast cores simply claim more. Each NUMA node has a queue, and a thread that has emptied its own helps the others.
 
 use crate::region::{Region, Scratch};
+use crate::topology::Topology;
 use std::cell::UnsafeCell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
@@ -19,12 +21,8 @@ const SPINS: usize = 200;
 /// How long an idle worker stays awake: long enough to bridge the sampling between two tokens.
 const PATIENCE: Duration = Duration::from_micros(500);
 
-/// The standard library counts the cores that affinity and container quotas leave to this process.
-pub(crate) fn default_threads() -> usize {
-    thread::available_parallelism().map_or(1, usize::from)
-}
-
-type Task<'a> = dyn Fn(usize, Scratch) + Sync + 'a;
+/// Takes a node, and an index among that node's tasks.
+type Task<'a> = dyn Fn(usize, usize, Scratch) + Sync + 'a;
 
 /// Keeps a busy counter off its neighbours' cache lines.
 #[derive(Default)]
@@ -38,17 +36,25 @@ struct Seat {
     asleep: AtomicBool,
 }
 
+/// One node's tasks.
+#[derive(Default)]
+struct Queue {
+    count: AtomicUsize,
+    unclaimed: AtomicUsize,
+}
+
 struct Shared {
-    /// The task count and the body. Written between jobs, and read only by a thread that holds one of the tasks.
-    job: UnsafeCell<Option<(usize, &'static Task<'static>)>>,
-    unclaimed: Padded<AtomicUsize>,
+    /// Written between jobs, and read only by a thread that holds one of the tasks.
+    job: UnsafeCell<Option<&'static Task<'static>>>,
+    queues: Vec<Padded<Queue>>,
+    topology: Arc<Topology>,
     unfinished: Padded<AtomicUsize>,
     panic: Mutex<Option<Box<dyn std::any::Any + Send>>>,
     closing: AtomicBool,
     seats: Vec<Padded<Seat>>,
 }
 
-// SAFETY: the two counters order every access to the cells, as their comments describe.
+// SAFETY: the counters order every access to the cells, as their comments describe.
 unsafe impl Sync for Shared {}
 
 pub(crate) struct Pool {
@@ -58,12 +64,13 @@ pub(crate) struct Pool {
 
 impl Pool {
     /// A pool of `threads`, of which the caller is one.
-    pub(crate) fn new(threads: usize) -> Result<Self> {
+    pub(crate) fn new(threads: usize, topology: &Arc<Topology>) -> Result<Self> {
         ensure!(threads <= MAX_THREADS, "{threads} threads were asked for, and the limit is {MAX_THREADS}");
         let seat = |_| Ok(Padded(Seat { scratch: Region::new(0)?.into(), asleep: false.into() }));
         let shared = Arc::new(Shared {
             job: None.into(),
-            unclaimed: Padded::default(),
+            queues: (0..topology.nodes()).map(|_| Padded::default()).collect(),
+            topology: Arc::clone(topology),
             unfinished: Padded::default(),
             panic: Mutex::default(),
             closing: false.into(),
@@ -83,6 +90,10 @@ impl Pool {
         self.shared.seats.len()
     }
 
+    pub(crate) fn topology(&self) -> Arc<Topology> {
+        Arc::clone(&self.shared.topology)
+    }
+
     /// Gives each thread at least this much scratch.
     pub(crate) fn reserve(&mut self, bytes: usize) -> Result<()> {
         // SAFETY: `&mut self` means that no job is running.
@@ -90,24 +101,34 @@ impl Pool {
     }
 
     /// Calls `task` with each index below `count` and its thread's scratch. A task's panic resumes here.
-    pub(crate) fn run(&mut self, count: usize, task: &Task) {
+    pub(crate) fn run(&mut self, count: usize, task: &(dyn Fn(usize, Scratch) + Sync)) {
+        let topology = self.topology();
+        let share = |node| topology.share(node, count);
+        self.run_by_node(|node| share(node).len(), &|node, index, scratch| task(share(node).start + index, scratch));
+    }
+
+    /// The same with a number of tasks for each node, whose own threads take them first.
+    pub(crate) fn run_by_node(&mut self, count_of: impl Fn(usize) -> usize, task: &Task) {
         let shared = &*self.shared;
+        let nodes = 0..shared.queues.len();
+        let count = nodes.clone().map(&count_of).sum();
         if count == 1 || self.workers.is_empty() {
             // SAFETY: seat 0 is the caller's, and `&mut self` means that there is one caller.
             let scratch = unsafe { &mut *shared.seats[0].0.scratch.get() };
-            return (0..count).for_each(|index| task(index, Scratch(scratch)));
+            return nodes.for_each(|node| (0..count_of(node)).for_each(|index| task(node, index, Scratch(scratch))));
         }
         // SAFETY: no task is held between jobs, so nobody reads the cell. The body is called only by the holder of
         // an unfinished task, and this function neither returns nor unwinds until there is none.
-        unsafe { *shared.job.get() = Some((count, std::mem::transmute::<&Task, &'static Task<'static>>(task))) };
+        unsafe { *shared.job.get() = Some(std::mem::transmute::<&Task, &'static Task<'static>>(task)) };
         shared.unfinished.0.store(count, SeqCst);
-        shared.unclaimed.0.store(count, SeqCst);
+        nodes.for_each(|node| shared.queues[node].0.count.store(count_of(node), SeqCst));
+        shared.queues.iter().for_each(|queue| queue.0.unclaimed.store(queue.0.count.load(SeqCst), SeqCst));
         for (seat, worker) in shared.seats[1..].iter().zip(&self.workers).take(count.saturating_sub(1)) {
             if seat.0.asleep.load(SeqCst) && seat.0.asleep.swap(false, SeqCst) {
                 worker.thread().unpark();
             }
         }
-        shared.work(0);
+        shared.work(0, shared.topology.current_node());
         wait(Duration::MAX, || shared.unfinished.0.load(SeqCst) == 0);
         // SAFETY: every task is finished.
         unsafe { *shared.job.get() = None };
@@ -120,17 +141,21 @@ impl Pool {
 
 impl Shared {
     /// Runs tasks until none is left to claim.
-    fn work(&self, seat: usize) {
+    fn work(&self, seat: usize, home: usize) {
         let mut finished = 0;
-        while let Ok(left) = self.unclaimed.0.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1)) {
-            // SAFETY: this thread holds a task, so the job cannot change, and the seat is this thread's own.
-            let (job, scratch) = unsafe { (*self.job.get(), &mut *self.seats[seat].0.scratch.get()) };
-            if let Some((count, task)) = job
-                && let Err(panic) = catch_unwind(AssertUnwindSafe(|| task(count - left, Scratch(scratch))))
-            {
-                *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(panic);
+        for node in (home..self.queues.len()).chain(0..home) {
+            let Queue { count, unclaimed } = &self.queues[node].0;
+            while let Ok(left) = unclaimed.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1)) {
+                // SAFETY: this thread holds a task, so the job cannot change, and the seat is this thread's own.
+                let (job, scratch) = unsafe { (*self.job.get(), &mut *self.seats[seat].0.scratch.get()) };
+                let index = count.load(SeqCst) - left;
+                if let Some(task) = job
+                    && let Err(panic) = catch_unwind(AssertUnwindSafe(|| task(node, index, Scratch(scratch))))
+                {
+                    *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(panic);
+                }
+                finished += 1;
             }
-            finished += 1;
         }
         if finished > 0 {
             self.unfinished.0.fetch_sub(finished, SeqCst);
@@ -138,10 +163,14 @@ impl Shared {
     }
 
     fn serve(&self, seat: usize) {
-        let is_needed = || self.unclaimed.0.load(SeqCst) > 0 || self.closing.load(SeqCst);
+        let seats_of = |&node: &usize| self.topology.share(node, self.seats.len()).contains(&seat);
+        let home = (0..self.queues.len()).find(seats_of).unwrap_or(0);
+        self.topology.settle_on(home);
+        let is_needed =
+            || self.queues.iter().any(|queue| queue.0.unclaimed.load(SeqCst) > 0) || self.closing.load(SeqCst);
         let asleep = &self.seats[seat].0.asleep;
         while !self.closing.load(SeqCst) {
-            self.work(seat);
+            self.work(seat, home);
             if !wait(PATIENCE, is_needed) {
                 // The flag goes up before the last look, so a job either is seen here or sees the flag.
                 asleep.store(true, SeqCst);
@@ -185,10 +214,17 @@ impl Drop for Pool {
 mod tests {
     use super::*;
 
+    fn pool(threads: usize, nodes: usize) -> Result<Pool> {
+        // Every node has the cores that there are, so that its threads can run.
+        let cores = [crate::system::allowed_cores(), vec![0]].concat();
+        Pool::new(threads, &Topology::made_up(&vec![&cores[..]; nodes]).into())
+    }
+
     #[test]
     fn every_task_runs_once_whether_workers_are_awake_or_asleep() {
-        let mut pool = Pool::new(5).unwrap();
+        let mut pools = [1, 3].map(|nodes| pool(5, nodes).unwrap());
         for count in 0..300 {
+            let pool = &mut pools[count % 2];
             let runs: Vec<_> = (0..count).map(|_| AtomicUsize::new(0)).collect();
             pool.run(count, &|index, _| _ = runs[index].fetch_add(1, SeqCst));
             assert!(runs.iter().all(|runs| runs.load(SeqCst) == 1), "{count} tasks");
@@ -199,8 +235,25 @@ mod tests {
     }
 
     #[test]
+    fn a_thread_starts_with_its_own_nodes_tasks_and_then_takes_over_a_slow_ones() {
+        let (mut pool, done) = (pool(2, 2).unwrap(), Mutex::new(Vec::new()));
+        let (caller, has_started) = (thread::current().id(), AtomicBool::new(false));
+        pool.run_by_node(|_| 4, &|node, _, _| {
+            if thread::current().id() == caller {
+                // The caller is the slow core: its first task lasts until all others are done.
+                has_started.store(true, SeqCst);
+                wait(Duration::MAX, || done.lock().unwrap().len() == 7);
+            } else {
+                wait(Duration::MAX, || has_started.load(SeqCst));
+                done.lock().unwrap().push(node);
+            }
+        });
+        assert_eq!(done.into_inner().unwrap(), [1, 1, 1, 1, 0, 0, 0]);
+    }
+
+    #[test]
     fn a_panic_reaches_the_caller_and_leaves_the_pool_usable() {
-        let mut pool = Pool::new(3).unwrap();
+        let mut pool = pool(3, 1).unwrap();
         assert!(catch_unwind(AssertUnwindSafe(|| pool.run(64, &|index, _| assert_ne!(index, 40)))).is_err());
         let runs = AtomicUsize::new(0);
         pool.run(64, &|_, _| _ = runs.fetch_add(1, SeqCst));
@@ -209,6 +262,6 @@ mod tests {
 
     #[test]
     fn an_absurd_thread_count_is_refused() {
-        assert!(Pool::new(MAX_THREADS + 1).is_err());
+        assert!(pool(MAX_THREADS + 1, 1).is_err());
     }
 }

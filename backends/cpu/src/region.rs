@@ -33,6 +33,10 @@ impl Region {
         Ok(())
     }
 
+    pub(crate) fn prefer_node(&self, node: usize) {
+        crate::system::prefer_node(&self.map, node);
+    }
+
     /// For bytes that will all be used: fewer page faults when they are filled, and fewer TLB misses ever after.
     pub(crate) fn prefer_huge_pages(&self, range: Range<usize>) {
         let whole = range.start.next_multiple_of(HUGE_PAGE)..range.end / HUGE_PAGE * HUGE_PAGE;

@@ -2,11 +2,13 @@
 
 use crate::bind::{Storages, Use};
 use crate::kernels::{Context, CpuKernel, Needs, rope};
-use crate::pool::{self, Pool};
+use crate::pool::Pool;
 use crate::region::{Region, Scratch};
 use crate::select::select;
 use crate::simd::Token;
+use crate::topology::Topology;
 use std::any::Any;
+use std::sync::Arc;
 use std::time::Instant;
 use tensorite_base::{
     Binding, Error, ErrorKind, Interrupt, Limits, Plan, PlanInfo, Program, Result, StepTime, Stream, StreamOptions,
@@ -87,8 +89,8 @@ impl CpuPlan {
 }
 
 impl CpuStream {
-    pub(crate) fn new(token: Token, options: &StreamOptions) -> Result<Self> {
-        let pool = Pool::new(options.threads.map_or_else(pool::default_threads, usize::from))?;
+    pub(crate) fn new(token: Token, topology: &Arc<Topology>, options: &StreamOptions) -> Result<Self> {
+        let pool = Pool::new(options.threads.map_or(topology.threads, usize::from), topology)?;
         Ok(Self {
             token,
             options: options.clone(),

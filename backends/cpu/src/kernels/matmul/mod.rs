@@ -153,19 +153,28 @@ impl MatMul {
         let count = |most| self.products.iter().map(|product| product.strips(most).1).sum::<usize>();
         // Wide strips read memory faster, and narrow ones share a small product out more evenly.
         let most = if blocks * count(STRIP) >= TASKS_PER_THREAD * pool.threads() { STRIP } else { STRIP / 2 };
-        let strips = count(most);
-        for_each_piece(pool, blocks * strips, if distinct { 1 } else { blocks * strips }, |tasks, scratch| {
-            for task in tasks {
-                let mut index = task % strips;
-                for product in &self.products {
-                    let (width, count) = product.strips(most);
-                    if index < count {
-                        let strip = index * width..product.weight.rows.min((index + 1) * width);
-                        self.compute(context, input, task / strips, product, strip, Scratch(scratch.0));
-                        break;
-                    }
-                    index -= count;
+        let topology = pool.topology();
+        // A node's threads take the rows that lie in its memory.
+        let own_strips = |node, product: &Product| topology.share(node, product.strips(most).1);
+        let strips = |node| self.products.iter().map(|product| own_strips(node, product).len()).sum::<usize>();
+        let task = |node, task, scratch: Scratch| {
+            let (block, mut index) = (task / strips(node), task % strips(node));
+            for product in &self.products {
+                let (width, own) = (product.strips(most).0, own_strips(node, product));
+                if index < own.len() {
+                    let start = (own.start + index) * width;
+                    let strip = start..product.weight.rows.min(start + width);
+                    return self.compute(context, input, block, product, strip, scratch);
                 }
+                index -= own.len();
+            }
+        };
+        if distinct {
+            return pool.run_by_node(|node| blocks * strips(node), &task);
+        }
+        pool.run(1, &|_, scratch| {
+            for node in 0..topology.nodes() {
+                (0..blocks * strips(node)).for_each(|index| task(node, index, Scratch(scratch.0)));
             }
         });
     }
