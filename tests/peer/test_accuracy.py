@@ -8,10 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from conftest import run
 from engines import our_logits, peer_logits
 from float64 import Decoder, log_softmax
 
 TEXT = Path(__file__).with_name("english.txt")
+ESTIMATE = re.compile(r"(\d+\.\d+) (?:\+/-|±) (\d+\.\d+)")
 LENGTH = 320
 # The reference device is slow.
 SPLIT_LENGTH = 96
@@ -79,11 +81,27 @@ def test_vulkan_meets_the_same_bound(mix, batch, tensorite, smollm2_by_peer, tok
     assert ours <= 1.15 * theirs + 0.0002
 
 
+@pytest.mark.parametrize("cache", ["q8_0", "q4_0"])
+def test_a_quantized_cache_costs_what_the_peers_does(cache, tensorite, llama, smollm2_f16, capsys):
+    ours = tensorite("perplexity", smollm2_f16, "-f", TEXT, "-c", 128, "--cache-type", cache).stdout
+    flags = ("-c", 128, "-fa", "on", "-ctk", cache, "-ctv", cache)
+    theirs = llama("perplexity", "-m", smollm2_f16, "-f", TEXT, *flags)
+    ours, theirs = (float(ESTIMATE.findall(text)[-1][0]) for text in (ours, theirs.stdout + theirs.stderr))
+    with capsys.disabled():
+        print(f"\nperplexity with a {cache} cache: ours {ours}, the peer's {theirs}")
+    assert ours <= 1.02 * theirs
+
+
+def test_the_program_answers_on_a_processor_without_avx(smollm2_by_peer):
+    flags = ("--raw", "-p", "The capital of France is", "-n", 1, "--temp", 0)
+    done = run("qemu-x86_64", "-cpu", "Nehalem", os.environ["TENSORITE"], "run", smollm2_by_peer("q8_0"), *flags)
+    assert "Paris" in done.stdout
+
+
 def test_perplexity_agrees_with_the_peers(tensorite, llama, smollm2_f16, capsys):
     ours = tensorite("perplexity", smollm2_f16, "-f", TEXT, "-c", 128).stdout
     theirs = llama("perplexity", "-m", smollm2_f16, "-f", TEXT, "-c", 128)
-    estimate = re.compile(r"(\d+\.\d+) (?:\+/-|±) (\d+\.\d+)")
-    ours, theirs = ([float(x) for x in estimate.findall(text)[-1]] for text in (ours, theirs.stdout + theirs.stderr))
+    ours, theirs = ([float(x) for x in ESTIMATE.findall(text)[-1]] for text in (ours, theirs.stdout + theirs.stderr))
     with capsys.disabled():
         print(f"\nperplexity and its standard error: ours {ours}, the peer's {theirs}")
     assert ours == pytest.approx(theirs, rel=2e-3)

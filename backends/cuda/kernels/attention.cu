@@ -25,6 +25,37 @@ DEVICE u32 reach_at(const AttentionArgs &args, u64 position) {
     return last < 0 ? 0 : u32(least<i64>(last, i64(args.key_count) - 1) + 1);
 }
 
+// The four codes from value `at` on of a q8_0 or q4_0 block, each in a byte and raised by its `code_bias`.
+DEVICE u32 cached_codes(const u16 *block, u32 at, u32 dtype) {
+    const u16 *own = block + 1 + (dtype == TYPE_Q8_0 ? at : at % 16) / 2;
+    const u32 word = own[0] | u32(own[1]) << 16;
+    return dtype == TYPE_Q8_0 ? word ^ 0x80808080 : word >> at / 16 * 4 & 0x0f0f0f0f;
+}
+
+DEVICE u32 code_bias(u32 dtype) { return dtype == TYPE_Q8_0 ? 128 : 8; }
+
+// Eight values of a dense row of a cache, as f16. A code becomes one by being laid into the mantissa of 1024.
+DEVICE uint4 cached_halves(u64 row, u32 unit, u32 dtype) {
+    if (dtype == TYPE_F16) return global<uint4>(row)[unit];
+    const u16 *block = global<u16>(row) + unit / 4 * (dtype == TYPE_Q8_0 ? 17 : 9);
+    u32 pairs[4];
+    EACH(pair, 4) {
+        const u32 codes = cached_codes(block, unit % 4 * 8 + pair / 2 * 4, dtype);
+        const u32 raised = __byte_perm(codes, 0x64646464, pair % 2 ? 0x4342 : 0x4140);
+        pairs[pair] = multiply_pairs(subtract_pairs(raised, 0x10001 * (0x6400 + code_bias(dtype))), 0x10001u * *block);
+    }
+    return {pairs[0], pairs[1], pairs[2], pairs[3]};
+}
+
+DEVICE Quad cached_quad(const Layout &cache, u64 index, u32 count) {
+    if (cache.block == 1 || count == 0) return load_quad(cache, index, count);
+    const u16 *block = global<u16>(locate(cache, index / 32));
+    const u32 codes = cached_codes(block, index % 32, cache.dtype);
+    Quad quad;
+    EACH(i, 4) quad[i] = from_f16(*block) * f32(i32((codes >> 8 * i & 255) - code_bias(cache.dtype)));
+    return quad;
+}
+
 // Weighted values of one row that are still to be divided by the weights' total. Both are relative to the peak score.
 struct Partial {
     Quad sums{};
@@ -79,6 +110,21 @@ template <u32 WIDTH, u32 OWN_KEYS> struct Flash {
             key_at += key_step, value_at += value_step;
         }
         commit_copies();
+    }
+
+    // The same for a quantized cache, by way of registers.
+    DEVICE void convert(u8 *tile, u32 first, u32 end) const {
+        const u32 unit = threadIdx.x % UNITS;
+#pragma unroll 4
+        for (u32 key = threadIdx.x / UNITS; key < KEYS; key += THREADS / UNITS) {
+            uint4 own_key{}, own_value{};
+            if (first + key < end && 8 * unit < args.key_width)
+                own_key = cached_halves(keys + (first + key) * args.key_stride, unit, args.keys.dtype);
+            if (first + key < end && 8 * unit < args.value_width)
+                own_value = cached_halves(values + (first + key) * args.value_stride, unit, args.values.dtype);
+            *reinterpret_cast<uint4 *>(tile + key_unit(key, unit)) = own_key;
+            *reinterpret_cast<uint4 *>(tile + value_unit(key, unit)) = own_value;
+        }
     }
 
     // The order of a dot product's terms is free, so a lane takes eight neighbouring values for every two steps.
@@ -180,7 +226,7 @@ template <u32 WIDTH, u32 OWN_KEYS> struct Flash {
     }
 };
 
-template <u32 WIDTH, u32 OWN_KEYS> DEVICE void flash(const Launch &launch) {
+template <u32 WIDTH, u32 OWN_KEYS, bool CONVERTS = false> DEVICE void flash(const Launch &launch) {
     using F = Flash<WIDTH, OWN_KEYS>;
     const Job<AttentionArgs> job(launch);
     const AttentionArgs &args = job.args;
@@ -199,9 +245,12 @@ template <u32 WIDTH, u32 OWN_KEYS> DEVICE void flash(const Launch &launch) {
     u8 *tiles = reinterpret_cast<u8 *>(sinks + 64);
     if (threadIdx.x < KEYS) seen[threadIdx.x] = false;
     const u64 first_key = u64(head) * args.key_count;
-    F own{args, locate(args.keys, first_key * args.key_width), locate(args.values, first_key * args.value_width)};
+    const auto start_of = [&](const Layout &cache, u32 width) {
+        return locate(cache, first_key * (CONVERTS ? width / cache.block : width));
+    };
+    F own{args, start_of(args.keys, args.key_width), start_of(args.values, args.value_width)};
     // When generating, the wait for the first keys is much of the time.
-    if (F::SHARERS > 1 && split == 0 && threadIdx.x < args.key_count) {
+    if (!CONVERTS && F::SHARERS > 1 && split == 0 && threadIdx.x < args.key_count) {
         for (u32 byte = 0; byte < 2 * args.key_width; byte += 128)
             prefetch(own.keys + threadIdx.x * args.key_stride + byte);
         for (u32 byte = 0; byte < 2 * args.value_width; byte += 128)
@@ -245,16 +294,20 @@ template <u32 WIDTH, u32 OWN_KEYS> DEVICE void flash(const Launch &launch) {
     const u32 start = split * share, end = start + least(share, reach - start);
     const auto tile = [&](u32 first) { return tiles + (first / KEYS & (args.stages - 1)) * 2 * F::TILE_BYTES; };
     // With two stages, each round fetches the tile of the next.
-    const u32 ahead = (args.stages - 1) * KEYS;
+    const u32 ahead = CONVERTS ? 0 : (args.stages - 1) * KEYS;
     if (ahead && start < end) own.fetch(tile(start), start, end);
     EACH(step, WIDTH / 16)
         EACH(i, 4) own.queries[step][i] = to_pair(quads[step][i % 2][i / 2 * 2], quads[step][i % 2][i / 2 * 2 + 1]);
 #pragma unroll 1
     for (u32 first = start; first < end; first += KEYS) {
         __syncthreads();
-        const bool fetches = first + ahead < end;
-        if (fetches) own.fetch(tile(first + ahead), first + ahead, end);
-        wait_for_copies(ahead && fetches);
+        if constexpr (CONVERTS) {
+            own.convert(tile(first), first, end);
+        } else {
+            const bool fetches = first + ahead < end;
+            if (fetches) own.fetch(tile(first + ahead), first + ahead, end);
+            wait_for_copies(ahead && fetches);
+        }
         __syncthreads();
         own.absorb(tile(first), first, own_warp % F::SHARERS * OWN_KEYS, unmasked, first + KEYS > unbiased, seen);
     }
@@ -302,6 +355,11 @@ KERNEL(flash_few_128, THREADS) { flash<128, 16>(launch); }
 KERNEL(flash_few_256, THREADS) { flash<256, 16>(launch); }
 KERNEL(flash_many_64, THREADS, 3) { flash<64, 64>(launch); }
 KERNEL(flash_many_128, THREADS, 2) { flash<128, 64>(launch); }
+KERNEL(flash_few_64_blocks, THREADS) { flash<64, 16, true>(launch); }
+KERNEL(flash_few_128_blocks, THREADS) { flash<128, 16, true>(launch); }
+KERNEL(flash_few_256_blocks, THREADS) { flash<256, 16, true>(launch); }
+KERNEL(flash_many_64_blocks, THREADS, 3) { flash<64, 64, true>(launch); }
+KERNEL(flash_many_128_blocks, THREADS, 2) { flash<128, 64, true>(launch); }
 
 // An additive mask is mostly a causal one in disguise, and every head and layer has the same. Each block takes a row.
 KERNEL(mask_spans, 256) {
@@ -345,7 +403,7 @@ KERNEL(attend_plainly, 128) {
         for (u32 at = 0; at < args.key_width && is_seen; at += 4) {
             const Quad q = load_quad(args.queries, query * args.key_width + at, quad_count(at, args.key_width));
             const Quad k =
-                load_quad(args.keys, (first_key + key) * args.key_width + at, quad_count(at, args.key_width));
+                cached_quad(args.keys, (first_key + key) * args.key_width + at, quad_count(at, args.key_width));
             product += (q[0] * k[0] + q[1] * k[1]) + (q[2] * k[2] + q[3] * k[3]);
         }
         score += product * args.scale;
@@ -355,8 +413,8 @@ KERNEL(attend_plainly, 128) {
         EACH(i, 4) result.sums[i] *= shrink;
         for (u32 other = 0; other < LANES; other++) {
             const f32 own = __shfl_sync(ALL_LANES, is_seen ? weight : -1.0f, other);
-            const Quad v =
-                load_quad(args.values, (first_key + first + other) * args.value_width + column, own < 0.0f ? 0 : count);
+            const Quad v = cached_quad(args.values, (first_key + first + other) * args.value_width + column,
+                                       own < 0.0f ? 0 : count);
             EACH(i, 4) result.sums[i] += own * v[i];
         }
     }

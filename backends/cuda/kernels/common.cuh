@@ -13,7 +13,7 @@ using f32 = float;
 #include <instructions.cuh>
 
 // GGUF's numbers for the plain types.
-constexpr u32 TYPE_F32 = 0, TYPE_F16 = 1, TYPE_I32 = 26, TYPE_I64 = 27, TYPE_BF16 = 30;
+constexpr u32 TYPE_F32 = 0, TYPE_F16 = 1, TYPE_Q8_0 = 8, TYPE_I32 = 26, TYPE_I64 = 27, TYPE_BF16 = 30;
 
 constexpr u32 LANES = 32;
 constexpr u32 ALL_LANES = 0xffffffff;

@@ -62,8 +62,9 @@ pub enum Op {
     ///
     /// A query with every key masked gives zeros. A key that is masked for every query may hold anything, NaN too.
     ///
-    /// With an `f16` cache, a device with [half products](crate::DeviceInfo::HALF_PRODUCTS) may round to `f16` the
-    /// queries, and the softmax's weights relative to the greatest.
+    /// Keys and values may be quantized. If each is that or `f16`, a device with
+    /// [half products](crate::DeviceInfo::HALF_PRODUCTS) may round to `f16` them, the queries, and the softmax's
+    /// weights relative to the greatest.
     Attention(Attention),
 }
 

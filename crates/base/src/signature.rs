@@ -54,7 +54,7 @@ impl Op {
                 rope.infer(floats(x)?, integers(positions)?, factors.first())?
             }
             (Self::Attention(attention), [q, k, v, mask @ ..]) => {
-                attention.infer(floats(q)?, floats(k)?, floats(v)?, mask)?
+                attention.infer(floats(q)?, weights(k)?, weights(v)?, mask)?
             }
             _ => return Err(Error::invalid(format!("{} is the wrong number of inputs", inputs.len()))),
         };

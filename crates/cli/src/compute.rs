@@ -2,8 +2,9 @@
 
 use crate::{Usage, profile::Profile, progress::note};
 use anyhow::{Result, ensure};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use std::{collections::BTreeSet, num::NonZeroUsize, path::PathBuf};
-use tensorite::{Device, Registry, gguf::Gguf};
+use tensorite::{DType, Device, Registry, gguf::Gguf};
 use tensorite_models::{Context, Logits, Model, Placement, PlacementOptions};
 
 #[derive(clap::Args)]
@@ -53,6 +54,11 @@ pub(crate) struct ComputeArgs {
     /// The most layers that are not on the CPU [default: as many as fit]
     #[arg(long, value_name = "N", alias = "n-gpu-layers")]
     gpu_layers: Option<usize>,
+
+    /// The type of the attention cache. The quantized ones take 53% and 28% of the memory
+    #[arg(long, value_name = "TYPE", default_value = "f16", ignore_case = true)]
+    #[arg(value_parser = PossibleValuesParser::new(["f16", "q8_0", "q4_0"]).try_map(|name| name.parse::<DType>()))]
+    cache_type: DType,
 }
 
 fn share(text: &str) -> Result<f64, &'static str> {
@@ -73,6 +79,7 @@ impl ComputeArgs {
             ensure!(shares.iter().any(|&share| share > 0.0), Usage("--tensor-split needs a share above 0".into()));
         }
         (options.shares, options.gpu_layers) = (self.tensor_split.clone(), self.gpu_layers);
+        options.context.cache = self.cache_type;
         options.context.stream.threads = self.common.threads;
         options.context.stream.profile = self.common.profile.is_some();
         Ok((Compute { registry, options, used: Vec::new() }, Profile::new(self.common.profile.as_deref())?))

@@ -306,7 +306,12 @@ fn attention(
 ) -> Option<Vec<Slack>> {
     let ([tokens, heads, d], [keys, kv_heads, e]) = (q.inner(), v.inner());
     let scale = f64::from(op.scale);
-    let is_half = kind == Products::Half && (k.dtype, v.dtype) == (DType::F16, DType::F16);
+    let is_half =
+        kind == Products::Half && [k, v].iter().all(|own| own.dtype == DType::F16 || own.dtype.is_quantized());
+    let slack_of = |cache: &Operand, row| match is_half && cache.dtype.is_quantized() {
+        true => halved(cache.row(row), HALF_TINY),
+        false => cache.row(row).1.to_vec(),
+    };
     let carries = is_half || q.slack.iter().chain(&k.slack).any(|&slack| slack != Slack::EXACT);
     let mut all = vec![Slack::EXACT; y.len()];
     for (query, (out, y)) in all.chunks_mut(e).zip(y.chunks(e)).enumerate() {
@@ -325,7 +330,7 @@ fn attention(
                 continue;
             }
             let row = (query / heads / tokens * keys + key) * kv_heads + query % heads / (heads / kv_heads);
-            let k = k.row(row);
+            let k = (k.row(row).0, &slack_of(k, row)[..]);
             let score = scale * q.0.iter().zip(k.0).map(|(&q, &k)| f64::from(q) * f64::from(k)).sum::<f64>() + added.0;
             let inherited = if carries { Slack::of_dot(q.1, k.0) + Slack::of_dot(k.1, q.0) } else { Slack::EXACT };
             let dot = inherited + Slack::of_sum(d, magnitude_dot(q.0, k.0));
@@ -340,8 +345,8 @@ fn attention(
             let relative = HALF_UNIT.max((HALF_TINY / (score - max).exp()).min(1.0));
             let rounding = Slack::up_to(relative) + Slack::of_truncated_sum(seen.len(), 1.0);
             let summing = if is_half { summing + rounding } else { summing };
-            let (weight, slack, (v, v_slack)) =
-                ((score - max).exp() / total, weight_slack(slack, score, max), v.row(row));
+            let (weight, slack) = ((score - max).exp() / total, weight_slack(slack, score, max));
+            let (v, v_slack) = (v.row(row).0, &slack_of(v, row));
             for (((out, &y), &v), &v_slack) in out.iter_mut().zip(y).zip(v).zip(v_slack) {
                 // A weight that errs pulls the result toward its value, or away.
                 *out = *out + (slack * f64::from(v - y) + v_slack + summing * v.into()) * weight;

@@ -1,7 +1,7 @@
 //! One sequence of tokens: its cache, and the plans that extend it.
 
 use crate::decoder::{self, LOGITS, POSITIONS, TOKENS};
-use crate::{Model, keys::MAX_SIZE};
+use crate::{Model, keys::MAX_SIZE, mixing};
 use std::{collections::HashMap, fmt};
 use tensorite::{DType, Error, ErrorKind, Executable, Result, Session, StreamOptions, Tensor, ensure};
 
@@ -38,13 +38,16 @@ pub struct ContextOptions {
     pub length: usize,
     /// The most tokens that are computed at once; 512 by default. Working memory grows with it.
     pub batch: usize,
+    /// The type of the cached keys and values: `F16`, the default, or `Q8_0` or `Q4_0`, which take 53% and 28% of its
+    /// memory and lose some accuracy.
+    pub cache: DType,
     /// Threads, fusion and profiling.
     pub stream: StreamOptions,
 }
 
 impl Default for ContextOptions {
     fn default() -> Self {
-        Self { length: 4096, batch: 512, stream: StreamOptions::default() }
+        Self { length: 4096, batch: 512, cache: DType::F16, stream: StreamOptions::default() }
     }
 }
 
@@ -53,6 +56,8 @@ impl ContextOptions {
         let length = self.length;
         ensure!((1..=MAX_SIZE).contains(&length), "a context holds from 1 to {MAX_SIZE} tokens, not {length}");
         ensure!(self.batch > 0, "a batch holds at least one token");
+        let cache = self.cache;
+        ensure!(matches!(cache, DType::F16 | DType::Q8_0 | DType::Q4_0), "a cache is f16, q8_0 or q4_0, not {cache}");
         Ok(())
     }
 }
@@ -65,12 +70,11 @@ struct Plan {
     positions: Tensor,
 }
 
-/// A sequence of tokens that a [`Model`] has read, with their keys and values in an `f16` cache.
+/// A sequence of tokens that a [`Model`] has read, with their keys and values in a cache.
 pub struct Context {
     model: Model,
     session: Session,
-    length: usize,
-    batch: usize,
+    options: ContextOptions,
     tokens: Vec<u32>,
     cache: HashMap<String, Tensor>,
     /// The most recently used is last.
@@ -87,17 +91,20 @@ impl Context {
         let (&ContextOptions { length, batch, .. }, config, layout) = (options, model.config(), &model.layout);
         let mut cache = HashMap::new();
         for layer in 0..config.layers {
-            for (name, ty) in decoder::cache(config, layer, length)? {
+            for (name, ty) in decoder::cache(config, layer, options)? {
                 let device = layout.holder(&name).expect("a cache belongs to a layer");
                 let tensor = Tensor::zeros(device, ty.dtype, &ty.shape);
                 cache.insert(name, tensor.map_err(|error| error.context(format_args!("a cache of {length} tokens")))?);
+            }
+            if let Some((name, size)) = mixing::matrix(config, layer, options) {
+                let tensor = mixing::tensor(layout.holder(&name).expect("it belongs to a layer"), size)?;
+                cache.insert(name, tensor);
             }
         }
         Ok(Self {
             model: model.clone(),
             session: Session::with_devices(&layout.devices, &options.stream)?,
-            length,
-            batch: batch.min(length),
+            options: ContextOptions { batch: batch.min(length), ..options.clone() },
             tokens: Vec::new(),
             cache,
             plans: Vec::new(),
@@ -110,7 +117,7 @@ impl Context {
     ///
     /// After an error the sequence is as it was before the call.
     pub fn feed(&mut self, tokens: &[u32], logits: Logits) -> Result<&[f32]> {
-        let (held, count, length) = (self.tokens.len(), tokens.len(), self.length);
+        let (held, count, length) = (self.tokens.len(), tokens.len(), self.options.length);
         let vocabulary = self.model.config().vocabulary;
         ensure!(count > 0 || logits != Logits::Last, "there are no tokens to read, and so no last token's logits");
         ensure!(count <= length, "the input is {count} tokens long, and the context holds {length}");
@@ -124,8 +131,8 @@ impl Context {
         })?;
         self.logits.resize(values, 0.0);
 
-        for start in (0..count).step_by(self.batch) {
-            let end = count.min(start.saturating_add(self.batch));
+        for start in (0..count).step_by(self.options.batch) {
+            let end = count.min(start.saturating_add(self.options.batch));
             let wanted = if logits == Logits::Last && end < count { Logits::None } else { logits };
             let first_row = if logits == Logits::All { start } else { 0 };
             self.run(&tokens[start..end], held + start, wanted, first_row)?;
@@ -150,7 +157,7 @@ impl Context {
         }
         if rows > self.batch_logits.shape()[0] {
             // Doubling bounds what plans that are still bound to smaller tensors keep alive.
-            let capacity = rows.next_power_of_two().min(self.batch);
+            let capacity = rows.next_power_of_two().min(self.options.batch);
             self.batch_logits = Tensor::zeros(self.batch_logits.device(), DType::F32, &[capacity, vocabulary])?;
         }
         let output = self.batch_logits.first(rows)?;
@@ -177,7 +184,7 @@ impl Context {
 
     fn compile(&mut self, count: usize, logits: Logits) -> Result<Plan> {
         let layout = &self.model.layout;
-        let graph = decoder::build(layout, self.length, count, logits)?;
+        let graph = decoder::build(layout, &self.options, count, logits)?;
         let mut executable = self.session.compile_placed(&graph, |port| layout.place(port))?;
         for (name, tensor) in self.model.weights.iter().chain(&self.cache) {
             executable.bind(name, tensor)?;
@@ -201,7 +208,7 @@ impl Context {
 
     /// The most tokens that the sequence may hold.
     pub fn length(&self) -> usize {
-        self.length
+        self.options.length
     }
 
     /// The model that reads the sequence.
@@ -217,6 +224,6 @@ impl Context {
 
 impl fmt::Debug for Context {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Context({} of {} tokens)", self.tokens.len(), self.length)
+        write!(f, "Context({} of {} tokens)", self.tokens.len(), self.options.length)
     }
 }

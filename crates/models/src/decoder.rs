@@ -4,24 +4,26 @@
 
 use crate::layout::{Layout, factors_on};
 use crate::weights::{EMBEDDING, OUTPUT};
-use crate::{Config, Experts, Logits};
+use crate::{Config, ContextOptions, Experts, Logits, mixing};
 use std::collections::HashMap;
-use tensorite::{Attention, DType, Error, Graph, Mask, Result, State, TensorType, Value};
+use tensorite::{Attention, DType, Error, Graph, Mask, Result, State, TensorType, Value, ensure};
 
 pub(crate) const TOKENS: &str = "tokens";
 pub(crate) const POSITIONS: &str = "positions";
 pub(crate) const LOGITS: &str = "logits";
 
 /// The names and types of a layer's cached keys and values. Heads are outermost, so attention streams each one.
-pub(crate) fn cache(config: &Config, layer: usize, length: usize) -> Result<[(String, TensorType); 2]> {
-    let part = |name, size| -> Result<_> {
-        Ok((format!("blk.{layer}.cache_{name}"), TensorType::new(DType::F16, &[config.kv_heads, length, size])?))
+pub(crate) fn cache(config: &Config, layer: usize, options: &ContextOptions) -> Result<[(String, TensorType); 2]> {
+    let (dtype, block) = (options.cache, options.cache.block_len());
+    let part = |name, size: usize| -> Result<_> {
+        ensure!(size.is_multiple_of(block), "a {dtype} cache needs heads of a multiple of {block} values, not {size}");
+        Ok((format!("blk.{layer}.cache_{name}"), TensorType::new(dtype, &[config.kv_heads, options.length, size])?))
     };
     Ok([part("k", config.key_size)?, part("v", config.value_size)?])
 }
 
-/// The graph that puts `tokens` tokens into a cache of `length`. Weights are inputs, named as in the layout.
-pub(crate) fn build(layout: &Layout, length: usize, tokens: usize, logits: Logits) -> Result<Graph> {
+/// The graph that puts `tokens` tokens into a context's cache. Weights are inputs, named as in the layout.
+pub(crate) fn build(layout: &Layout, options: &ContextOptions, tokens: usize, logits: Logits) -> Result<Graph> {
     let graph = Graph::new();
     let weights = layout.weights.iter().map(|(name, weight)| -> Result<_> {
         Ok((name.as_str(), graph.input(name, weight.ty.dtype, &weight.ty.shape)?))
@@ -32,7 +34,7 @@ pub(crate) fn build(layout: &Layout, length: usize, tokens: usize, logits: Logit
         config: &layout.config,
         weights: weights.collect::<Result<_>>()?,
         positions: graph.input(POSITIONS, DType::I32, &[tokens])?,
-        length,
+        options,
     };
     let result = decoder.logits(graph.input(TOKENS, DType::I32, &[tokens])?, logits)?;
     // With no output, all that follows the last write to the cache is dead, and lowering drops it.
@@ -48,7 +50,7 @@ struct Decoder<'g> {
     config: &'g Config,
     weights: HashMap<&'g str, Value<'g>>,
     positions: Value<'g>,
-    length: usize,
+    options: &'g ContextOptions,
 }
 
 impl<'g> Decoder<'g> {
@@ -88,15 +90,23 @@ impl<'g> Decoder<'g> {
             }
             y.rope(self.layout.rope, self.positions, factors)
         };
-        let [keys, values] = cache(self.config, layer, self.length)?;
+        let [keys, values] = cache(self.config, layer, self.options)?;
         let (keys, values) = (self.by_position(keys)?, self.by_position(values)?);
 
-        let queries = rotated("q", heads)?;
-        keys.set_rows(rotated("k", kv_heads)?, self.positions)?;
-        values.set_rows(project("v", kv_heads, value_size)?, self.positions)?;
+        let matrix = mixing::matrix(self.config, layer, self.options);
+        let matrix = matrix.map(|(name, size)| self.graph.input(&name, DType::F16, &[size, size])).transpose()?;
+        let mixed = |y: Value<'g>| {
+            let Some(matrix) = matrix else { return Ok(y) };
+            let (shape, size) = (y.shape(), matrix.shape()[0]);
+            y.reshape(&[shape.elements() / size, size])?.matmul(matrix)?.reshape(&shape)
+        };
+
+        let queries = mixed(rotated("q", heads)?)?;
+        keys.set_rows(mixed(rotated("k", kv_heads)?)?, self.positions)?;
+        values.set_rows(mixed(project("v", kv_heads, value_size)?)?, self.positions)?;
         let causal = Attention::new((key_size as f32).sqrt().recip(), Mask::Causal);
         let attended = queries.attention(causal, keys.read()?, values.read()?, Some(self.positions))?;
-        attended.reshape(&[tokens, heads * value_size])
+        mixed(attended)?.reshape(&[tokens, heads * value_size])
     }
 
     /// Half of a layer's cache, seen as `[position, head, value]`.

@@ -21,6 +21,7 @@ mod context;
 mod decoder;
 mod keys;
 mod layout;
+mod mixing;
 mod model;
 mod placement;
 mod rope;

@@ -190,12 +190,12 @@ struct Trial {
 impl Trial {
     /// Its parts are in the order of `counts`.
     fn new(header: &Header, counts: &[(Device, usize)], options: &PlacementOptions) -> Result<Self> {
-        let ContextOptions { length, batch, stream } = &options.context;
+        let ContextOptions { length, batch, stream, .. } = &options.context;
         let (mut moved, mut fallbacks) = (HashMap::new(), Vec::new());
         let mut layout = Layout::new(header, counts, &moved)?;
         let mut session = Session::with_devices(&layout.devices, stream)?;
         let mut estimate = |layout: &Layout, tokens, logits| {
-            session.estimate(&decoder::build(layout, *length, tokens, logits)?, |port| layout.place(port))
+            session.estimate(&decoder::build(layout, &options.context, tokens, logits)?, |port| layout.place(port))
         };
 
         // A weight or cache that an op must fetch would be copied for every token, so it moves to the op, once.
@@ -232,7 +232,7 @@ impl Trial {
         let layout = Layout::new(header, &[(device.clone(), layers)], &HashMap::new())?;
         let mut part = part(device, 0..layers, &layout, &[])?;
         for layer in 0..layers {
-            for (_, ty) in decoder::cache(&header.config, layer, options.context.length)? {
+            for (_, ty) in decoder::cache(&header.config, layer, &options.context)? {
                 part.cache = part.cache.saturating_add(ty.bytes()? as u64);
             }
         }

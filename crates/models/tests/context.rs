@@ -61,6 +61,27 @@ fn quantized_models_on_the_cpu_are_near_the_oracle() -> Result<()> {
 }
 
 #[test]
+fn a_quantized_cache_errs_by_about_its_own_rounding() -> Result<()> {
+    let logits = |model: &Model, cache, batch| -> Result<Vec<f32>> {
+        let mut options = ContextOptions::default();
+        (options.length, options.cache, options.batch) = (32, cache, batch);
+        Ok(Context::new(model, &options)?.feed(&TOKENS, Logits::All)?.to_vec())
+    };
+    let file = File::new("qwen3", DType::F32);
+    let (exact, model) = (all_logits(&file.load("reference")?, 512)?, file.load("cpu")?);
+    // The formats' relative errors on normal values. Two layers each round their keys and their values.
+    for (cache, rounding) in [(DType::Q8_0, 0.0054), (DType::Q4_0, 0.086)] {
+        for batch in [1, 7, 512] {
+            let error = error(&logits(&model, cache, batch)?, &exact);
+            assert!((rounding / 10.0..4.0 * rounding).contains(&error), "{cache} by {batch}: {error}");
+        }
+    }
+    says(logits(&model, DType::Q6_K, 1), "a cache is f16, q8_0 or q4_0, not q6_k");
+    says(logits(&File::new("llama", DType::F32).load("cpu")?, DType::Q8_0, 1), "a multiple of 32 values, not 16");
+    Ok(())
+}
+
+#[test]
 fn a_truncated_sequence_forgets_its_tail() -> Result<()> {
     for device in ["reference", "cpu"] {
         let model = File::new("llama", DType::F32).load(device)?;

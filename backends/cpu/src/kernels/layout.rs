@@ -1,9 +1,10 @@
 //! Reads and writes a view's values as `f32`, by their index in row-major order, whatever its strides and type.
 
 use super::Context;
+use super::cache_types::CacheType;
 use crate::memory::Memory;
 use crate::region::Scratch;
-use crate::simd::{LANES, Simd, Token};
+use crate::simd::{Floats, LANES, Simd, Token};
 use bytemuck::{cast_slice, cast_slice_mut, pod_read_unaligned};
 use std::ops::Range;
 use tensorite_base::{DType, Result, StorageId, View, ensure};
@@ -179,17 +180,25 @@ const WHOLE_BLOCKS: &str = "a checked program has whole blocks of a float or qua
 
 #[inline]
 pub(super) fn decode(token: Token, dtype: DType, bytes: &[u8], into: &mut [f32]) {
-    match dtype {
-        DType::F32 => cast_slice_mut(into).copy_from_slice(bytes),
-        DType::F16 if into.len().is_multiple_of(LANES) => with_simd!(token, |s| {
-            vectorized!(s, {
-                for (into, halves) in into.as_chunks_mut().0.iter_mut().zip(bytes.as_chunks().0) {
-                    *into = s.store(s.load_f16(halves));
-                }
-            })
-        }),
-        _ => tensorite_quant::dequantize(dtype, bytes, into).expect(WHOLE_BLOCKS),
+    if dtype == DType::F32 {
+        return cast_slice_mut(into).copy_from_slice(bytes);
     }
+    let in_vectors = match into.as_chunks_mut() {
+        (vectors, []) => with_cache_type!(dtype, |C| with_simd!(token, |s| decode_vectors::<_, C>(s, bytes, vectors))),
+        _ => None,
+    };
+    in_vectors.unwrap_or_else(|| tensorite_quant::dequantize(dtype, bytes, into).expect(WHOLE_BLOCKS));
+}
+
+fn decode_vectors<S: Simd, C: CacheType>(s: S, bytes: &[u8], vectors: &mut [Floats]) {
+    vectorized!(s, {
+        for (pair, bytes) in vectors.chunks_mut(2).zip(bytes.chunks(C::PAIR_BYTES)) {
+            pair[0] = s.store(C::vector(s, bytes, 0));
+            if let Some(second) = pair.get_mut(1) {
+                *second = s.store(C::vector(s, bytes, 1));
+            }
+        }
+    })
 }
 
 #[inline]

@@ -3,6 +3,9 @@
 //! A kernel splits its output among tasks in a way that never changes the order of a sum, so results have the same
 //! bits for any number of threads.
 
+#[macro_use]
+mod cache_types;
+
 pub(crate) mod attention;
 pub(crate) mod copy;
 mod layout;

@@ -15,11 +15,13 @@ const MANY_ROWS: usize = 64;
 /// Shared memory before the tiles.
 const HEAD_BYTES: usize = 640;
 
-/// Whether the tensor cores' kernels can copy a cache's rows as they are.
-fn is_plain_f16(cache: &View) -> bool {
+/// Whether the tensor cores' kernels can read a cache's rows.
+fn suits_flash(cache: &View) -> bool {
     let outer = (0..cache.rank() - 1).filter(|&axis| cache.shape[axis] > 1).map(|axis| cache.strides[axis]);
     let is_aligned = outer.chain([cache.offset, 2 * cache.shape.row_len()]).all(|bytes| bytes.is_multiple_of(16));
-    cache.dtype == DType::F16 && cache.has_dense_rows() && is_aligned && !cache.is_empty()
+    (cache.dtype == DType::F16 && is_aligned || cache.dtype.is_quantized())
+        && cache.has_dense_rows()
+        && !cache.is_empty()
 }
 
 /// Where each query's span of an additive mask is. Unless an earlier step left them there, a launch finds them.
@@ -43,6 +45,11 @@ fn spans(encoder: &mut Encoder, mask: &View) -> Result<Layout> {
 
 pub(super) fn encode(encoder: &mut Encoder, params: Attention, inputs: &[View], output: &View) -> Result<()> {
     let (axis, [keys, values]) = (output.rank() - 3, [&inputs[1], &inputs[2]]);
+    let is_read = |dtype: DType| dtype.is_float() || matches!(dtype, DType::Q8_0 | DType::Q4_0);
+    if let Some(cache) = [keys, values].iter().find(|cache| !is_read(cache.dtype)) {
+        return Err(no_kernel(format_args!("attention over a {} cache", cache.dtype)));
+    }
+    let converts = keys.dtype.is_quantized() || values.dtype.is_quantized();
     let (key_count, kv_heads, key_width) = (keys.shape[axis], keys.shape[axis + 1], keys.shape.row_len());
     let (tokens, group, value_width) = (output.shape[axis], output.shape[axis + 1] / kv_heads, output.shape.row_len());
     let (heads, rows) = (output.shape[..axis].iter().product::<usize>() * kv_heads, tokens * group);
@@ -81,21 +88,21 @@ pub(super) fn encode(encoder: &mut Encoder, params: Attention, inputs: &[View], 
 
     let width = key_width.max(value_width).max(64).next_power_of_two();
     let flash = match (width, rows > MANY_ROWS) {
-        (64, false) => Some((c"flash_few_64", FEW_ROWS)),
-        (64, true) => Some((c"flash_many_64", MANY_ROWS)),
-        (128, false) => Some((c"flash_few_128", FEW_ROWS)),
-        (128, true) => Some((c"flash_many_128", MANY_ROWS)),
+        (64, false) => Some(([c"flash_few_64", c"flash_few_64_blocks"], FEW_ROWS)),
+        (64, true) => Some(([c"flash_many_64", c"flash_many_64_blocks"], MANY_ROWS)),
+        (128, false) => Some(([c"flash_few_128", c"flash_few_128_blocks"], FEW_ROWS)),
+        (128, true) => Some(([c"flash_many_128", c"flash_many_128_blocks"], MANY_ROWS)),
         // With whole tiles, a warp would not have the registers.
-        (256, _) => Some((c"flash_few_256", FEW_ROWS)),
+        (256, _) => Some(([c"flash_few_256", c"flash_few_256_blocks"], FEW_ROWS)),
         _ => None,
     };
     // The tiles of keys and values, whose place the warps' results take in the end.
     let shared = |stages: usize| HEAD_BYTES + (stages * KEYS as usize * 4 * width).max(MANY_ROWS * 4 * (width + 4));
     let room = encoder.hardware.shared_per_block - Launch::args_bytes::<AttentionArgs>();
-    let stages = [2, 1].into_iter().find(|&stages| shared(stages) <= room);
+    let stages = [2, 1].into_iter().skip(converts.into()).find(|&stages| shared(stages) <= room);
     let has_plain_rows = args.queries.has_plain_rows(key_width) && args.sink.has_plain_rows(value_width);
-    let Some(((name, block_rows), stages)) =
-        flash.zip(stages).filter(|_| has_plain_rows && is_plain_f16(keys) && is_plain_f16(values))
+    let Some(((names, block_rows), stages)) =
+        flash.zip(stages).filter(|_| has_plain_rows && suits_flash(keys) && suits_flash(values))
     else {
         let per_head = (rows * value_width.div_ceil(128)).div_ceil(THREADS as usize / 32);
         return encoder.launch(
@@ -115,5 +122,9 @@ pub(super) fn encode(encoder: &mut Encoder, params: Attention, inputs: &[View], 
         args.partials = encoder.scratch(&[tiles, splits, block_rows, width + 4, size_of::<f32>()]);
         args.counters = encoder.counters(tiles)?;
     }
-    encoder.launch(Block(Function("attention", name), THREADS, shared(stages)), tiles * splits, args)
+    encoder.launch(
+        Block(Function("attention", names[usize::from(converts)]), THREADS, shared(stages)),
+        tiles * splits,
+        args,
+    )
 }

@@ -1,4 +1,4 @@
-// Flash attention on the matrix units, for many queries and an f16 cache.
+// Flash attention on the matrix units, for many queries and an f16 or quantized cache.
 //
 // A subgroup keeps `M` queries and their sums in cooperative matrices. Which thread holds which of their values is not
 // known, so the scores go through shared memory, where `SHARERS` neighbouring threads take the softmax of each row.

@@ -1,4 +1,4 @@
-// Flash attention with NVIDIA's additions to cooperative matrices, for an f16 cache.
+// Flash attention with NVIDIA's additions to cooperative matrices, for an f16 or quantized cache.
 //
 // These can be reduced by rows and turned into operands, so the scores never leave the registers. A subgroup keeps `M`
 // queries. The next tile of the cache arrives while it works on this one, so a few queries are bound by memory, and

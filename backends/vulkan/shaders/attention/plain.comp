@@ -33,7 +33,7 @@ bool score(Address keys, uint key) {
     for (uint first = 0; first < KEY_UNITS; first += KEY_BATCH) {
         vec4 k[KEY_BATCH];
         [[unroll]] for (uint i = 0; i < KEY_BATCH; i++) {
-            k[i] = load_at(KEYS, advance(start, (first + i) * UNIT, arg(args_of(KEYS) - 1)));
+            k[i] = load_cached(KEYS, start, (first + i) * UNIT);
         }
         [[unroll]] for (uint i = 0; i < KEY_BATCH * ROWS; i++) {
             vec4 q = queries[i % ROWS * KEY_UNITS + first + i / ROWS];
@@ -85,8 +85,7 @@ void main() {
     for (uint item = THREAD; item < ROWS * KEY_UNITS; item += THREADS) {
         queries[item] = load(QUERIES, query_of(work, item / KEY_UNITS) * KEY_WIDTH + item % KEY_UNITS * UNIT);
     }
-    Address keys = locate(KEYS, work.head);
-    Address values = advance(locate(VALUES, work.head), min(column, VALUE_WIDTH - UNIT), arg(args_of(VALUES) - 1));
+    Address keys = locate(KEYS, work.head), values = locate(VALUES, work.head);
 
     for (uint first = work.part * THREADS; first < end; first += arg(PART_COUNT) * THREADS) {
         [[unroll]] for (uint row = 0; row < ROWS; row++) {
@@ -100,7 +99,8 @@ void main() {
         for (uint key = slice * LANES; key < min((slice + 1) * LANES, end - first); key += VALUE_BATCH) {
             vec4 v[VALUE_BATCH];
             [[unroll]] for (uint i = 0; i < VALUE_BATCH; i++) {
-                v[i] = load_at(VALUES, advance(values, min(first + key + i, end - 1), arg(args_of(VALUES) - 2)));
+                Address row = advance(values, min(first + key + i, end - 1), arg(args_of(VALUES) - 2));
+                v[i] = load_cached(VALUES, row, min(column, VALUE_WIDTH - UNIT));
             }
             [[unroll]] for (uint i = 0; i < VALUE_BATCH; i++) {
                 vec4 seen = is_seen[key + i] ? v[i] : vec4(0);

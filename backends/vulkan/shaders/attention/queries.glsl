@@ -76,6 +76,18 @@ Address mask_of(Work work, uint row) {
     return MASK_KIND == MASK_ADDITIVE ? locate(MASK, query_of(work, row)) : Address(0);
 }
 
+// A unit of a key's or a value's row, from `column` on. The blocks are q8_0's or q4_0's.
+vec4 load_cached(uint cache, Address row, uint column) {
+    uint type = type_of(cache), stride = arg(args_of(cache) - 1);
+    if (type != Q8_0 && type != Q4_0) return load_at(cache, advance(row, column, stride));
+    FixedShorts block = FixedShorts(advance(row, column / 32, stride));
+    uint at = 1 + column % (type == Q8_0 ? 32 : 16) / 4 * 2, word = uint(block.at[at]) | uint(block.at[at + 1]) << 16;
+    ivec4 codes = type == Q8_0 ? ivec4(word) << ivec4(24, 16, 8, 0) >> 24
+                               : (ivec4(word >> column % 32 / 16 * 4) >> ivec4(0, 8, 16, 24) & 15) - 8;
+    vec4 values = unpackHalf2x16(uint(block.at[0])).x * vec4(codes);
+    return unit_of(cache) == 4 ? values : vec4(values[column % 4]);
+}
+
 // What weights are taken relative to. While every key is masked, any finite number will do.
 float origin_of(float peak) { return peak == -INFINITY ? 0 : peak; }
 

@@ -1,4 +1,4 @@
-// How both kernels with cooperative matrices bring queries and an f16 cache to shared memory.
+// How both kernels with cooperative matrices bring queries and a cache to shared memory, as f16.
 //
 // A subgroup has `M` rows, so `SHARERS` neighbouring threads look after each.
 
@@ -28,7 +28,9 @@ uvec2 place_of(uint width, uint turn) {
 uvec4 read_cache(uint cache, uint width, Work work, uint first, uint turn) {
     uvec2 place = place_of(width, turn);
     uint key = min(first + place.x, KEY_COUNT - 1);
-    return FixedQuads(advance(locate(cache, work.head), key, arg(args_of(cache) - 2))).at[place.y];
+    Address row = advance(locate(cache, work.head), key, arg(args_of(cache) - 2));
+    if (type_of(cache) == F16) return FixedQuads(row).at[place.y];
+    return uvec4(narrow(F16, load_cached(cache, row, 8 * place.y)), narrow(F16, load_cached(cache, row, 8 * place.y + 4)));
 }
 
 // A bit for each key of the tile that some row sees, from those of each thread's own keys. It has a barrier.

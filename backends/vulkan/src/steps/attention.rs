@@ -34,9 +34,14 @@ pub(super) fn encode(encoder: &mut Encoder, params: Attention, inputs: &[View], 
     let [keys, key_heads, value_width] = [0, 1, 2].map(|axis| v.shape[outer + axis]);
     let (queries, rows) = (output.shape.elements() / value_width, tokens * (heads / key_heads));
 
-    let quads = [q, k, v, output].iter().all(|view| has_aligned_rows(view, 4 * view.dtype.block_bytes()));
-    let suits_matrices =
-        quads && rows > PLAIN_ROWS && [k, v].iter().all(|own| own.dtype == DType::F16 && has_aligned_rows(own, 16));
+    let has_blocks = |view: &View| matches!(view.dtype, DType::Q8_0 | DType::Q4_0);
+    if let Some(cache) = [k, v].iter().find(|cache| !cache.dtype.is_float() && !has_blocks(cache)) {
+        return Err(no_shader(format_args!("attention over a {} cache", cache.dtype)));
+    }
+    let quads =
+        [q, k, v, output].iter().all(|own| has_blocks(own) || has_aligned_rows(own, 4 * own.dtype.block_bytes()));
+    let gives_halves = |cache: &View| has_blocks(cache) || cache.dtype == DType::F16 && has_aligned_rows(cache, 16);
+    let suits_matrices = quads && rows > PLAIN_ROWS && gives_halves(k) && gives_halves(v);
     let widths = [key_width, value_width];
     let choice = (hardware.matrices.filter(|_| suits_matrices).and_then(|shape| in_matrices(hardware, shape, widths)))
         .or_else(|| plain(hardware, rows, widths, quads))

@@ -19,7 +19,8 @@ struct Setup {
     /// Of the keys, and of the values.
     sizes: [usize; 2],
     mask: Mask,
-    cache: DType,
+    /// Of the keys, and of the values.
+    cache: [DType; 2],
     /// How the cache lies, or `None` for one head after another.
     layout: Option<Layout>,
     /// The type and layout of the queries and the output.
@@ -35,7 +36,7 @@ const USUAL: Setup = Setup {
     heads: [4, 2],
     sizes: [64, 64],
     mask: Mask::Causal,
-    cache: F16,
+    cache: [F16; 2],
     layout: Some(Dense),
     rows: (F32, Dense),
     queries: Normal(1.0),
@@ -89,20 +90,21 @@ impl Setup {
         }
     }
 
-    fn cache(&self, case: &mut Case, size: usize) -> Result<View> {
+    fn cache(&self, case: &mut Case, which: usize) -> Result<View> {
+        let (dtype, size) = (self.cache[which], self.sizes[which]);
         let (axis, slots, heads) = (self.batch.len(), self.slots(), self.heads[1]);
         let cache = match self.layout {
-            Some(layout) => case.output(self.cache, &self.shape(&[slots, heads, size]), layout)?,
-            None => swap_axes(case.output(self.cache, &self.shape(&[heads, slots, size]), Dense)?, axis, axis + 1),
+            Some(layout) => case.output(dtype, &self.shape(&[slots, heads, size]), layout)?,
+            None => swap_axes(case.output(dtype, &self.shape(&[heads, slots, size]), Dense)?, axis, axis + 1),
         };
         case.fill(slice(cache, axis, 0..self.keys), Normal(1.0))?;
         Ok(cache)
     }
 
     fn attend(&self, case: &mut Case, mask: Option<View>) -> Result<()> {
-        let ([d, e], (dtype, layout)) = (self.sizes, self.rows);
+        let ([d, _], (dtype, layout)) = (self.sizes, self.rows);
         let q = case.input(dtype, &self.shape(&[self.tokens, self.heads[0], d]), layout, self.queries)?;
-        let inputs: Vec<_> = [q, self.cache(case, d)?, self.cache(case, e)?].into_iter().chain(mask).collect();
+        let inputs: Vec<_> = [q, self.cache(case, 0)?, self.cache(case, 1)?].into_iter().chain(mask).collect();
         let op = Op::Attention(Attention::new((d.max(1) as f32).sqrt().recip(), self.mask));
         case.emit_as(op, &inputs, dtype, layout).map(drop)
     }
@@ -139,7 +141,19 @@ pub(super) fn add(cases: &mut Catalog) {
             }) {
                 let name =
                     layout.map_or(format!("{cache} cache by heads"), |layout| format!("{cache} cache {layout:?}"));
-                Setup { cache, layout, ..usual }.add(cases, OneIn(12), &name);
+                Setup { cache: [cache; 2], layout, ..usual }.add(cases, OneIn(12), &name);
+            }
+            for cache in [[Q8_0; 2], [Q4_0; 2], [Q8_0, Q4_0], [Q4_0, F16], [F32, Q8_0]] {
+                let (usual, name) = (Setup { cache, ..usual }, format!("{} and {} cache", cache[0], cache[1]));
+                Setup { layout: None, ..usual }.add(cases, OneIn(3), &name);
+                Setup { keys: 300, tokens: 2 * tokens, ..usual }.add(cases, OneIn(15), &name);
+                Setup { rows: (F16, Gapped), ..usual }.add(cases, OneIn(15), &format!("{name}, gapped queries"));
+                for layout in [Padded, Gapped] {
+                    Setup { layout: Some(layout), ..usual }.add(cases, OneIn(15), &format!("{name} {layout:?}"));
+                }
+                for sizes in [[32, 32], [96, 160], [128, 128], [256, 256], [288, 32]] {
+                    Setup { sizes, ..usual }.add(cases, OneIn(20), &name);
+                }
             }
             for rows in [(F32, Padded), (F32, Reversed), (F16, Dense), (BF16, Gapped)] {
                 Setup { rows, ..usual }.add(cases, OneIn(6), &format!("{} queries {:?}", rows.0, rows.1));

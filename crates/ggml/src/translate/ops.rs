@@ -205,7 +205,9 @@ fn attention(b: &mut Builder, node: &Node, queries: View) -> Result<Last> {
     node.ignore(4);
     let mut inputs = vec![queries];
     for cache in [node.source(1)?, node.source(2)?] {
-        inputs.push(if cache.dtype.is_quantized() { b.convert(cache, DType::F16)? } else { cache });
+        // Not every device's attention reads the other formats.
+        let is_read = cache.dtype.is_float() || matches!(cache.dtype, DType::Q8_0 | DType::Q4_0);
+        inputs.push(if is_read { cache } else { b.convert(cache, DType::F16)? });
     }
     let mask = node.optional_source(3)?;
     if let Some(mask) = mask {

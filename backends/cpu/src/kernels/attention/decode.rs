@@ -1,15 +1,16 @@
-//! Attention for a few rows over an `f16` cache, bound by reading the cache.
+//! Attention for a few rows over an `f16`, `q8_0` or `q4_0` cache, bound by reading the cache.
 //!
 //! A task takes one key head and one split of the keys, and reads each key and value once for up to four rows. It
 //! leaves a partial result for each row, and a second pass merges them. Splits have a fixed length, so the order of
 //! the sums does not depend on the number of threads.
 
 use super::{Cache, Problem};
+use crate::kernels::cache_types::CacheType;
 use crate::kernels::{Context, CpuKernel, Needs, VALUES_PER_TASK, for_each_piece, pieces};
 use crate::memory::Disjoint;
 use crate::pool::Pool;
 use crate::region::Scratch;
-use crate::simd::{Floats, Halves, LANES, Simd, math, prefetch};
+use crate::simd::{Floats, LANES, Simd, math, prefetch};
 use std::ops::Range;
 use tensorite_base::{DType, Result};
 
@@ -28,7 +29,9 @@ pub(super) struct Decode(pub Problem);
 #[derive(Clone, Copy)]
 struct Rows<'a> {
     bytes: &'a [u8],
+    dtype: DType,
     stride: usize,
+    row_bytes: usize,
     vectors: usize,
 }
 
@@ -36,18 +39,20 @@ impl<'a> Rows<'a> {
     fn new(context: Context<'a>, cache: &Cache, first: usize, count: usize) -> Self {
         let stride = cache.view.strides[cache.view.rank() - 3];
         let (offset, _) = cache.layout.locate(context.memory, first * cache.width);
-        let bytes = context.memory.read(cache.view.storage, offset, (count - 1) * stride + 2 * cache.width);
-        Self { bytes, stride, vectors: cache.width / LANES }
+        let dtype = cache.view.dtype;
+        let row_bytes = cache.width / dtype.block_len() * dtype.block_bytes();
+        let bytes = context.memory.read(cache.view.storage, offset, (count - 1) * stride + row_bytes);
+        Self { bytes, dtype, stride, row_bytes, vectors: cache.width / LANES }
     }
 
     #[inline(always)]
-    fn get(&self, key: usize) -> &'a [Halves] {
-        self.bytes[key * self.stride..][..self.vectors * size_of::<Halves>()].as_chunks().0
+    fn get(&self, key: usize) -> &'a [u8] {
+        &self.bytes[key * self.stride..][..self.row_bytes]
     }
 
     #[inline(always)]
     fn prefetch(&self, key: usize) {
-        for line in 0..self.vectors.div_ceil(2) {
+        for line in 0..self.row_bytes.div_ceil(64) {
             prefetch(self.bytes.as_ptr().wrapping_add(key * self.stride + 64 * line));
         }
     }
@@ -56,7 +61,7 @@ impl<'a> Rows<'a> {
 impl Decode {
     pub(super) fn suits(problem: &Problem) -> bool {
         let streams = |cache: &Cache| {
-            cache.view.dtype == DType::F16
+            with_cache_type!(cache.view.dtype, |C| ()).is_some()
                 && cache.view.has_dense_rows()
                 && cache.width.is_multiple_of(LANES)
                 && cache.width > 0
@@ -93,10 +98,10 @@ impl Decode {
             }
             let seen = &seen[..count];
             with_simd!(context.token, |s| match rows.len() {
-                1 => vectorized!(s, attend_rows::<_, 1>(s, queries, caches, seen, scores, partials)),
-                2 => vectorized!(s, attend_rows::<_, 2>(s, queries, caches, seen, scores, partials)),
-                3 => vectorized!(s, attend_rows::<_, 3>(s, queries, caches, seen, scores, partials)),
-                _ => vectorized!(s, attend_rows::<_, 4>(s, queries, caches, seen, scores, partials)),
+                1 => attend_rows::<_, 1>(s, queries, caches, seen, scores, partials),
+                2 => attend_rows::<_, 2>(s, queries, caches, seen, scores, partials),
+                3 => attend_rows::<_, 3>(s, queries, caches, seen, scores, partials),
+                _ => attend_rows::<_, 4>(s, queries, caches, seen, scores, partials),
             });
         }
     }
@@ -119,24 +124,40 @@ impl Decode {
 }
 
 /// `scores` arrive holding the biases.
-#[inline(always)]
 fn attend_rows<S: Simd, const R: usize>(
     s: S,
     queries: &[Floats],
-    [keys, values]: [Rows; 2],
+    caches @ [keys, values]: [Rows; 2],
     seen: &[u16],
     scores: &mut [[f32; SPLIT]],
     partials: &mut [Floats],
 ) {
-    let scores = &mut scores[..R];
+    let scores = scores.first_chunk_mut::<R>().expect("there is room for the most rows");
+    with_cache_type!(keys.dtype, |C| vectorized!(s, score::<S, C, R>(s, queries, caches, seen, scores)));
+    let used = seen.last().map_or(0, |&key| (usize::from(key) + 1).next_multiple_of(LANES));
+    for (scores, partial) in scores.iter_mut().zip(partials.chunks_mut(values.vectors + 1)) {
+        partial[values.vectors][..2].copy_from_slice(&soften(s, &mut scores[..used]));
+    }
+    with_cache_type!(values.dtype, |C| vectorized!(s, weigh::<S, C, R>(s, values, seen, scores, partials)));
+}
+
+#[inline(always)]
+fn score<S: Simd, C: CacheType, const R: usize>(
+    s: S,
+    queries: &[Floats],
+    [keys, values]: [Rows; 2],
+    seen: &[u16],
+    scores: &mut [[f32; SPLIT]; R],
+) {
     let queries: [&[Floats]; R] = std::array::from_fn(|row| &queries[row * keys.vectors..][..keys.vectors]);
     for key in seen.iter().map(|&key| usize::from(key) % SPLIT) {
         keys.prefetch(key + AHEAD);
         values.prefetch(key);
-        let mut sums = [s.zero(); TOGETHER];
-        for (vector, halves) in keys.get(key).iter().enumerate() {
+        let (mut sums, bytes) = ([s.zero(); TOGETHER], keys.get(key));
+        for vector in 0..keys.vectors {
+            let part = C::vector(s, bytes, vector);
             for row in 0..R {
-                sums[row] = s.mul_add(s.load(&queries[row][vector]), s.load_f16(halves), sums[row]);
+                sums[row] = s.mul_add(s.load(&queries[row][vector]), part, sums[row]);
             }
         }
         let products = s.sum_each(sums);
@@ -145,11 +166,11 @@ fn attend_rows<S: Simd, const R: usize>(
             scores[row][key] = if bias == f32::NEG_INFINITY { bias } else { bias + products[row] };
         }
     }
+}
 
-    let used = seen.last().map_or(0, |&key| (usize::from(key) + 1).next_multiple_of(LANES));
-    let partial_len = values.vectors + 1;
-    for row in 0..R {
-        let scores = &mut scores[row][..used];
+/// Turns scores into weights, and gives the peak score and the weights' sum.
+fn soften<S: Simd>(s: S, scores: &mut [f32]) -> [f32; 2] {
+    vectorized!(s, {
         let peak = math::greatest(s, scores).max(f32::MIN);
         math::map(
             s,
@@ -157,20 +178,55 @@ fn attend_rows<S: Simd, const R: usize>(
             #[inline(always)]
             |score| math::exp(s, s.sub(score, s.splat(peak))),
         );
-        partials[row * partial_len + values.vectors][..2]
-            .copy_from_slice(&[peak, math::sum_of(s, scores, |x| x) as f32]);
-    }
+        [peak, math::sum_of(s, scores, |x| x) as f32]
+    })
+}
 
-    for vector in 0..values.vectors {
-        let mut sums = [s.zero(); R];
-        for key in seen.iter().map(|&key| usize::from(key) % SPLIT) {
-            let value = s.load_f16(&values.get(key)[vector]);
+/// Sums the values by their weights, as many vectors at a time as the registers hold.
+#[inline(always)]
+fn weigh<S: Simd, C: CacheType, const R: usize>(
+    s: S,
+    values: Rows,
+    seen: &[u16],
+    weights: &[[f32; SPLIT]; R],
+    partials: &mut [Floats],
+) {
+    let mut first = 0;
+    while const { 4 * R + 8 <= S::REGISTERS } && first + 4 <= values.vectors {
+        weigh_vectors::<S, C, R, 4>(s, values, first, seen, weights, partials);
+        first += 4;
+    }
+    while const { 2 * R + 2 <= S::REGISTERS } && first + 2 <= values.vectors {
+        weigh_vectors::<S, C, R, 2>(s, values, first, seen, weights, partials);
+        first += 2;
+    }
+    for first in first..values.vectors {
+        weigh_vectors::<S, C, R, 1>(s, values, first, seen, weights, partials);
+    }
+}
+
+#[inline(always)]
+fn weigh_vectors<S: Simd, C: CacheType, const R: usize, const V: usize>(
+    s: S,
+    values: Rows,
+    first: usize,
+    seen: &[u16],
+    weights: &[[f32; SPLIT]; R],
+    partials: &mut [Floats],
+) {
+    let mut sums = [[s.zero(); V]; R];
+    for key in seen.iter().map(|&key| usize::from(key) % SPLIT) {
+        let bytes = &values.get(key)[first / 2 * C::PAIR_BYTES..];
+        for vector in 0..V {
+            let value = C::vector(s, bytes, if V == 1 { first % 2 } else { vector });
             for row in 0..R {
-                sums[row] = s.mul_add(s.splat(scores[row][key]), value, sums[row]);
+                sums[row][vector] = s.mul_add(s.splat(weights[row][key]), value, sums[row][vector]);
             }
         }
-        for row in 0..R {
-            partials[row * partial_len + vector] = s.store(sums[row]);
+    }
+    for row in 0..R {
+        for vector in 0..V {
+            partials[row * (values.vectors + 1) + first + vector] = s.store(sums[row][vector]);
         }
     }
 }

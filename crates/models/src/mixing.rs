@@ -1,0 +1,23 @@
+//! A rotation that spreads a head's few large values over all of them, so that four bits for each lose less.
+//!
+//! Queries and keys are rotated alike, which keeps their products, and attention's result is rotated back. It is a
+//! Hadamard matrix, as in QuaRot (Ashkboos et al., 2024), and so its own inverse.
+
+use crate::{Config, ContextOptions};
+use tensorite::{DType, Device, Result, Tensor, TensorType, f16};
+
+const LARGEST: usize = 128;
+
+/// The name and the size of a layer's matrix, if its cache needs one. With eight bits it gains too little for its time.
+pub(crate) fn matrix(config: &Config, layer: usize, options: &ContextOptions) -> Option<(String, usize)> {
+    let size = 1 << (config.key_size | config.value_size | LARGEST).trailing_zeros();
+    (options.cache == DType::Q4_0).then(|| (format!("blk.{layer}.cache_mixing"), size))
+}
+
+pub(crate) fn tensor(device: &Device, size: usize) -> Result<Tensor> {
+    let unit = f16::from_f32((size as f32).sqrt().recip());
+    let entry =
+        |index: usize| if ((index / size) & (index % size)).count_ones().is_multiple_of(2) { unit } else { -unit };
+    let bytes: Vec<u8> = (0..size * size).flat_map(|index| entry(index).to_le_bytes()).collect();
+    Tensor::weight(device, TensorType::new(DType::F16, &[size, size])?, &&bytes[..])
+}
