@@ -8,7 +8,8 @@
 Address address_of(uint low, uint high) { return uint64_t(high) << 32 | low; }
 Address advance(Address start, uint count, uint stride) { return start + uint64_t(count) * uint64_t(stride); }
 uint low_word(Address address) { return uint(address); }
-Address word_around(Address address) { return address >> 2 << 2; }
+// With a mask of 64 bits, lavapipe's compiler overruns its stack for subgroups of 16.
+Address word_around(Address address) { return address + uint64_t(int64_t(-int(uint(address) & 3))); }
 
 #else
 
