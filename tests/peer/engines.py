@@ -38,9 +38,9 @@ def _load_device(plugin: Path) -> int:
 
 
 def peer_logits(
-    model: Path, tokens: Sequence[int], batch: int, plugin: Path | None = None, flash: bool = True
+    model: Path, tokens: Sequence[int], batch: int, plugin: Path | None = None, flash: bool = True, cache: str = "f16"
 ) -> np.ndarray:
-    """With an f16 cache, on ggml's CPU code or a plug-in. It uses the C API, since `Llama` needs a vocabulary."""
+    """On ggml's CPU code or a plug-in. It uses the C API, since `Llama` needs a vocabulary."""
     log.clear()
     lib.llama_log_set(_keep_log, None)
     lib.llama_backend_init()
@@ -58,6 +58,7 @@ def peer_logits(
         options.n_ctx = options.n_batch = options.n_ubatch = len(tokens)
         options.n_threads = options.n_threads_batch = min(len(os.sched_getaffinity(0)), 1 + batch // 8)
         options.flash_attn_type = lib.LLAMA_FLASH_ATTN_TYPE_ENABLED if flash else lib.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        options.type_k = options.type_v = getattr(lib, f"GGML_TYPE_{cache.upper()}")
         context = lib.llama_init_from_model(weights, options)
         assert context, f"llama.cpp cannot make a context for {model}"
         cleanup.callback(lib.llama_free, context)

@@ -82,14 +82,14 @@ def test_vulkan_meets_the_same_bound(mix, batch, tensorite, smollm2_by_peer, tok
 
 
 @pytest.mark.parametrize("cache", ["q8_0", "q4_0"])
-def test_a_quantized_cache_costs_what_the_peers_does(cache, tensorite, llama, smollm2_f16, capsys):
-    ours = tensorite("perplexity", smollm2_f16, "-f", TEXT, "-c", 128, "--cache-type", cache).stdout
-    flags = ("-c", 128, "-fa", "on", "-ctk", cache, "-ctv", cache)
-    theirs = llama("perplexity", "-m", smollm2_f16, "-f", TEXT, *flags)
-    ours, theirs = (float(ESTIMATE.findall(text)[-1][0]) for text in (ours, theirs.stdout + theirs.stderr))
+def test_a_quantized_cache_meets_the_same_bound(cache, tensorite, smollm2_f16, tokens, mean_kl, monkeypatch, capsys):
+    # Both rotate keys and values before rounding them to four bits. For eight we do not, so the peer is told the same.
+    monkeypatch.setenv("LLAMA_ATTN_ROT_DISABLE", str(int(cache == "q8_0")))
+    ours = mean_kl(our_logits(tensorite, smollm2_f16, tokens, LENGTH, "--cache-type", cache))
+    theirs = mean_kl(peer_logits(smollm2_f16, tokens, LENGTH, cache=cache))
     with capsys.disabled():
-        print(f"\nperplexity with a {cache} cache: ours {ours}, the peer's {theirs}")
-    assert ours <= 1.02 * theirs
+        print(f"\nmean KL with a {cache} cache: ours {ours:.3g}, the peer's {theirs:.3g}")
+    assert ours <= 1.15 * theirs + 0.0002
 
 
 def test_the_program_answers_on_a_processor_without_avx(smollm2_by_peer):

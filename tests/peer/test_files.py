@@ -198,12 +198,16 @@ def test_parts_from_llama_gguf_split_join_into_the_same_file(tensorite, llama, t
 
 
 @pytest.fixture(scope="module")
-def perplexity(llama, tmp_path_factory):
-    """llama-perplexity on the start of four licences that Debian ships, in chunks of 512 tokens."""
+def text(tmp_path_factory):
+    """The start of four licences that Debian ships."""
     licences = [Path("/usr/share/common-licenses", name) for name in ("GPL-3", "Apache-2.0", "GFDL-1.3", "MPL-2.0")]
     text = tmp_path_factory.mktemp("text") / "licences.txt"
     text.write_text("\n".join(" ".join(path.read_text().split()[:450]) for path in licences))
+    return text
 
+
+@pytest.fixture(scope="module")
+def perplexity(llama, text):
     def measure(model):
         done = llama("perplexity", "-m", model, "-f", text, "-c", 512, "--chunks", 4)
         return float(re.search(r"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr)[1])
@@ -225,15 +229,23 @@ def test_our_files_predict_as_well_in_llama_cpp_as_its_own(
 
 
 def test_both_forms_of_llama_imatrix_s_file_improve_a_narrow_mix_as_in_llama_quantize(
-    smollm2_f16, imatrix, llama, perplexity, tensorite, tmp_path
+    smollm2_f16, imatrix, llama, text, tensorite, tmp_path
 ):
-    old = tmp_path / "imatrix.dat"
+    """At two bits, files that are equally far from the model differ by percents in perplexity, so this takes the KL."""
+    old, out, base = tmp_path / "imatrix.dat", tmp_path / "out.gguf", ("--kl-divergence-base", tmp_path / "logits")
+    llama("perplexity", "-m", smollm2_f16, "-f", text, "-c", 512, "--chunks", 4, *base)
+
+    def divergence():
+        done = llama("perplexity", "-m", out, "-c", 512, "--kl-divergence", *base)
+        return map(float, re.search(r"Mean +KLD: +([\d.]+) ± +([\d.]+)", done.stdout + done.stderr).groups())
+
     llama("imatrix", "-m", smollm2_f16, "--in-file", imatrix, "--output-format", "dat", "-o", old)
-    llama("quantize", "--imatrix", imatrix, smollm2_f16, tmp_path / "out.gguf", "iq2_xs")
-    theirs = perplexity(tmp_path / "out.gguf")
+    llama("quantize", "--imatrix", imatrix, smollm2_f16, out, "iq2_xs")
+    theirs, standard_error = divergence()
     for file in (imatrix, old):
-        tensorite("convert", smollm2_f16, tmp_path / "out.gguf", "--type", "iq2_xs", "--imatrix", file)
-        ours = perplexity(tmp_path / "out.gguf")
-        print(f"iq2_xs with {file.name}: perplexity {ours:.3f}, llama-quantize's {theirs:.3f}")
-        assert ours <= 1.01 * theirs
-    (tmp_path / "out.gguf").unlink()
+        tensorite("convert", smollm2_f16, out, "--type", "iq2_xs", "--imatrix", file)
+        ours, _ = divergence()
+        print(f"iq2_xs with {file.name}: mean KL {ours:.3f}, llama-quantize's {theirs:.3f} ± {standard_error:.3f}")
+        assert ours <= theirs + 2 * standard_error
+    out.unlink()
+    base[1].unlink()

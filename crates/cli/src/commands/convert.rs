@@ -52,7 +52,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     drop(bar);
     note(format_args!("Wrote {} ({})", output.display(), HumanBytes(fs::metadata(output)?.len())));
     if options.imatrix.is_none() && args.mix.needs_importance() {
-        note(format_args!("A {} model is far better with an importance matrix: see --imatrix", args.mix));
+        note(format_args!("An importance matrix makes {} models far better: see --imatrix", args.mix));
     }
     Ok(())
 }
