@@ -112,9 +112,8 @@ impl Buffer for CpuBuffer {
         contents.unpack(range.clone());
         let nodes = self.topology.nodes();
         let matrices = if nodes > 1 { ty.shape.iter().rev().skip(2).product::<usize>().max(1) } else { 1 };
-        if nodes == 1 || range.len() / matrices / nodes >= LEAST_SHARE_IN_HUGE_PAGES {
-            contents.bytes.prefer_huge_pages(range.clone());
-        }
+        let huge = nodes == 1 || range.len() / matrices / nodes >= LEAST_SHARE_IN_HUGE_PAGES;
+        contents.bytes.advise_huge_pages(range.clone(), huge);
         let Some(packing) = Packing::of_weight(ty) else { return source.read_at(0, &mut contents.bytes[range]) };
         let (matrix, panel) = (range.len() / matrices, packing.panel_bytes());
         let len = range.len() / panel * panel;

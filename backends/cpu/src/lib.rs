@@ -58,7 +58,7 @@ impl CpuBackend {
     pub const GUID: Guid = Guid::from_u128(0x6f1c_52d8_9b3e_4a07_8c45_e2a1_70d9_b36c);
 
     /// With the best instruction set of this machine, or of those up to `TENSORITE_CPU_ISA` if that is set.
-    /// `TENSORITE_CPU_MEMORY_NODE` may name a NUMA node for all tensors.
+    /// `TENSORITE_CPU_MEMORY_NODE` may name a NUMA node for all buffers.
     pub fn new() -> Self {
         let node = |text: &str| text.parse().map_err(|_| Error::invalid(format!("{text:?} is not a node's number")));
         Self { cap: variable("TENSORITE_CPU_ISA", str::parse), memory_node: variable(MEMORY_NODE, node) }

@@ -2,6 +2,7 @@
 
 use crate::kernels::matmul::Packing;
 use crate::topology::Topology;
+use std::sync::{Mutex, PoisonError};
 use std::thread;
 use tensorite_base::{Error, ErrorKind, Result, Source};
 
@@ -22,20 +23,27 @@ pub(crate) fn load(
     matrix: usize,
 ) -> Result<()> {
     let per_node = (panels.len() / PER_THREAD).min(topology.threads).div_ceil(topology.nodes()).max(1);
-    let mut shares = share_out(topology, per_node, panels, matrix, packing.panel_bytes());
-    // The caller's thread is not ours to move to another node.
-    let own = if topology.nodes() == 1 { shares.pop() } else { None };
+    let shares = share_out(topology, per_node, panels, matrix, packing.panel_bytes());
+    let shares: Vec<_> = shares.into_iter().map(Mutex::new).collect();
+    let load_share = |share: &Mutex<Parts>| {
+        let parts = std::mem::take(&mut *share.lock().unwrap_or_else(PoisonError::into_inner));
+        load_parts(packing, source, parts)
+    };
+    // The caller's thread is not ours to move to another node, so it has a share only if there is one node.
+    let (threads, helpers) = (shares.len(), shares.len() - usize::from(topology.nodes() == 1));
     thread::scope(|scope| {
-        let spawn = |(index, parts)| {
-            thread::Builder::new().spawn_scoped(scope, move || {
-                topology.settle_on(index / per_node);
-                load_parts(packing, source, parts)
-            })
+        let spawn = |(index, share)| {
+            let help = move || {
+                topology.settle_on(index / per_node, threads);
+                load_share(share)
+            };
+            thread::Builder::new().spawn_scoped(scope, help).ok()
         };
-        let helpers: Vec<_> = shares.into_iter().enumerate().map(spawn).collect();
+        // Where the system refuses more threads, the caller loads what is left.
+        let started: Vec<_> = shares[..helpers].iter().enumerate().map_while(spawn).collect();
+        let own = shares[started.len()..].iter().try_for_each(load_share);
         let panicked = |_| Error::new(ErrorKind::Internal, "a thread panicked while loading a weight");
-        let own = load_parts(packing, source, own.unwrap_or_default());
-        helpers.into_iter().map(|helper| helper?.join().map_err(panicked)?).fold(own, Result::and)
+        started.into_iter().map(|helper| helper.join().map_err(panicked)?).fold(own, Result::and)
     })
 }
 

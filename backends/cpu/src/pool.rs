@@ -165,7 +165,7 @@ impl Shared {
     fn serve(&self, seat: usize) {
         let seats_of = |&node: &usize| self.topology.share(node, self.seats.len()).contains(&seat);
         let home = (0..self.queues.len()).find(seats_of).unwrap_or(0);
-        self.topology.settle_on(home);
+        self.topology.settle_on(home, self.seats.len());
         let is_needed =
             || self.queues.iter().any(|queue| queue.0.unclaimed.load(SeqCst) > 0) || self.closing.load(SeqCst);
         let asleep = &self.seats[seat].0.asleep;

@@ -28,7 +28,7 @@ impl Region {
     pub(crate) fn reserve(&mut self, bytes: usize) -> Result<()> {
         if bytes > self.len() {
             *self = Self::new(bytes)?;
-            self.prefer_huge_pages(0..bytes);
+            self.advise_huge_pages(0..bytes, true);
         }
         Ok(())
     }
@@ -37,13 +37,12 @@ impl Region {
         crate::system::prefer_node(&self.map, node);
     }
 
-    /// For bytes that will all be used: fewer page faults when they are filled, and fewer TLB misses ever after.
-    pub(crate) fn prefer_huge_pages(&self, range: Range<usize>) {
+    /// Huge pages suit bytes that will all be used: fewer page faults when they are filled, and fewer TLB misses ever
+    /// after. Some systems give them unasked, so they can be declined too.
+    pub(crate) fn advise_huge_pages(&self, range: Range<usize>, wanted: bool) {
         let whole = range.start.next_multiple_of(HUGE_PAGE)..range.end / HUGE_PAGE * HUGE_PAGE;
         if !whole.is_empty() {
-            // It is a hint, which a kernel without huge pages refuses.
-            #[cfg(target_os = "linux")]
-            let _ = self.map.advise_range(memmap2::Advice::HugePage, self.range.start + whole.start, whole.len());
+            crate::system::advise_huge_pages(&self.map, self.range.start + whole.start, whole.len(), wanted);
         }
     }
 }

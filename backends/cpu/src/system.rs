@@ -8,6 +8,7 @@ pub(crate) use other::*;
 #[cfg(target_os = "linux")]
 mod linux {
     use libc::{CPU_ISSET, CPU_SET, cpu_set_t};
+    use memmap2::{Advice, MmapMut};
 
     const MOST_CORES: usize = 8 * size_of::<cpu_set_t>();
 
@@ -33,6 +34,11 @@ mod linux {
     pub(crate) fn current_core() -> Option<usize> {
         // SAFETY: it has no arguments.
         unsafe { libc::sched_getcpu() }.try_into().ok()
+    }
+
+    pub(crate) fn advise_huge_pages(map: &MmapMut, start: usize, len: usize, wanted: bool) {
+        // A kernel without huge pages refuses either advice.
+        let _ = map.advise_range(if wanted { Advice::HugePage } else { Advice::NoHugePage }, start, len);
     }
 
     /// Pages of a mapping that are not resident yet will come from this node, while it has any.
@@ -63,6 +69,8 @@ mod other {
     pub(crate) fn current_core() -> Option<usize> {
         None
     }
+
+    pub(crate) fn advise_huge_pages(_: &memmap2::MmapMut, _: usize, _: usize, _: bool) {}
 
     pub(crate) fn prefer_node(_: &[u8], _: usize) {}
 }

@@ -14,11 +14,11 @@ const LEAST_CAPACITY: f64 = 0.4;
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct Topology {
-    /// The usable cores of each node that has any. If there is just one node, its list may be empty.
+    /// The usable cores of each node that has any. Where the system does not tell, it is one empty list.
     nodes: Vec<Vec<usize>>,
     /// How many threads compute, unless the user says.
     pub threads: usize,
-    /// The node on which the user wants all weights.
+    /// The node on which the user wants all buffers.
     pub memory_node: Option<usize>,
 }
 
@@ -58,7 +58,7 @@ impl Topology {
         };
         let mut nodes: Vec<_> = list(&root.join("node/has_cpu")).into_iter().filter_map(cores).collect();
         if nodes.len() < 2 || memory_node.is_some() {
-            nodes = vec![Vec::new()];
+            nodes = vec![allowed.to_vec()];
         }
         Ok(Self { nodes, threads: if fast > 0 { fast.min(quota) } else { quota }, memory_node })
     }
@@ -88,9 +88,10 @@ impl Topology {
         core.and_then(|core| self.nodes.iter().position(|cores| cores.contains(&core))).unwrap_or(0)
     }
 
-    /// Keeps this thread on a node's cores.
-    pub(crate) fn settle_on(&self, node: usize) {
-        if self.nodes.len() > 1 {
+    /// Keeps this new thread, one of `threads`, on a node's cores. With one node, it keeps the cores that it inherited
+    /// unless they are too few, as when llama.cpp has pinned the thread that starts ours.
+    pub(crate) fn settle_on(&self, node: usize, threads: usize) {
+        if self.nodes.len() > 1 || system::allowed_cores().len() < threads.min(self.nodes[node].len()) {
             system::keep_to_cores(&self.nodes[node]);
         }
     }
@@ -132,6 +133,21 @@ mod tests {
         let topology = read(SERVER, 0..16, Some(3)).unwrap();
         assert_eq!((topology.nodes(), topology.memory_node, topology.threads), (1, Some(3), 12));
         assert!(read(SERVER, 0..16, Some(2)).unwrap_err().to_string().contains("[0, 1, 3]"));
+    }
+
+    #[test]
+    fn threads_of_a_pinned_caller_get_all_cores_back() {
+        let (topology, all) = (Topology::of_this_machine(None).unwrap(), system::allowed_cores());
+        let Some(&first) = topology.nodes[0].first() else { return eprintln!("skipped: affinity is unknown here") };
+        let cores_of_a_thread = |threads| {
+            let settle = || {
+                system::keep_to_cores(&[first]);
+                Topology::made_up(&[&all]).settle_on(0, threads);
+                system::allowed_cores()
+            };
+            thread::scope(|scope| scope.spawn(settle).join().unwrap())
+        };
+        assert_eq!([cores_of_a_thread(1), cores_of_a_thread(2)], [vec![first], all.clone()]);
     }
 
     #[test]
