@@ -6,7 +6,7 @@ use crate::host::c_string;
 use crate::{buffer, stream, translate};
 use std::ffi::{CString, c_char, c_int};
 use std::ptr;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use tensorite_base::{Device, DeviceKind, Error, Result, catch_panic};
 
 pub(crate) struct Context {
@@ -16,8 +16,16 @@ pub(crate) struct Context {
     /// llama.cpp passes over a device whose id it has seen, so that one card is not used as two.
     pci_bus_id: Option<CString>,
     buffer_type: OnceLock<BufferType>,
-    /// ggml's copies cannot fail, so a copy's error waits here for the next computation.
-    fault: Mutex<Option<Error>>,
+    faults: Mutex<Faults>,
+}
+
+/// ggml's copies cannot fail, so their errors wait here for each stream's next computation.
+#[derive(Default)]
+struct Faults {
+    count: u64,
+    /// How many of them some stream has reported.
+    reported: u64,
+    last: Option<Error>,
 }
 
 pub(crate) fn new(registry: &'static abi::Registry, device: Arc<dyn Device>) -> &'static abi::Device {
@@ -27,7 +35,7 @@ pub(crate) fn new(registry: &'static abi::Registry, device: Arc<dyn Device>) -> 
         description: c_string(&info.description),
         pci_bus_id: info.capabilities.iter().find(|(name, _)| name == "pci_bus_id").map(|(_, id)| c_string(id)),
         buffer_type: OnceLock::new(),
-        fault: Mutex::default(),
+        faults: Mutex::default(),
         device,
     };
     Box::leak(Box::new(abi::Device {
@@ -53,18 +61,32 @@ impl abi::Device {
         self.registry.context.host.report(format_args!("{}: {error}", self.context.device.info().name));
     }
 
-    /// Runs a copy. If it fails, so does the next computation, which could otherwise pass for a good one.
+    /// Runs a copy. If it fails, so does each stream's next computation, which could otherwise pass for a good one.
     pub(crate) fn copy(&self, body: impl FnOnce() -> Result<()>) {
         if let Err(error) = catch_panic(body) {
             self.report(&error);
-            *self.context.fault.lock().unwrap_or_else(PoisonError::into_inner) = Some(error);
+            let mut faults = self.faults();
+            faults.count += 1;
+            faults.last = Some(error);
         }
     }
 
-    /// Fails if a copy has since the last call.
-    pub(crate) fn check_copies(&self) -> Result<()> {
-        let fault = self.context.fault.lock().unwrap_or_else(PoisonError::into_inner).take();
-        fault.map_or(Ok(()), |error| Err(error.context("an earlier copy failed")))
+    /// What a new stream counts as seen. A copy that nobody has reported may have been for its graphs.
+    pub(crate) fn reported_faults(&self) -> u64 {
+        self.faults().reported
+    }
+
+    /// Fails if more copies have than the caller has `seen`, which it brings up to date.
+    pub(crate) fn check_copies(&self, seen: &mut u64) -> Result<()> {
+        let mut faults = self.faults();
+        faults.reported = faults.count;
+        let is_new = std::mem::replace(seen, faults.count) != faults.count;
+        let error = faults.last.as_ref().filter(|_| is_new);
+        error.map_or(Ok(()), |error| Err(error.clone().context("an earlier copy failed")))
+    }
+
+    fn faults(&self) -> MutexGuard<'_, Faults> {
+        self.context.faults.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// The free and the total bytes. To ggml, zeros mean that they are unknown.

@@ -15,6 +15,8 @@ const QUEUES: usize = 2;
 pub(crate) struct Context {
     threads: Option<NonZeroUsize>,
     abort: Option<Abort>,
+    /// How many of the device's failed copies are behind this stream.
+    faults_seen: u64,
     /// Each with its thread count. The most recently used is last.
     queues: Vec<(Option<NonZeroUsize>, Queue)>,
 }
@@ -51,7 +53,7 @@ pub(crate) extern "C" fn open(device: &'static abi::Device, _: *const c_char) ->
         events: [None; 2],
         optimize: None,
         device,
-        context: Box::default(),
+        context: Box::new(Context { faults_seen: device.reported_faults(), ..Context::default() }),
     }))
 }
 
@@ -97,7 +99,7 @@ extern "C" fn compute(stream: &mut abi::Stream, graph: &Graph) -> c_int {
 impl Context {
     fn compute(&mut self, device: &'static abi::Device, graph: &Graph) -> Result<()> {
         // Remembered graphs would not notice a damaged buffer.
-        device.check_copies().inspect_err(|_| self.queues.clear())?;
+        device.check_copies(&mut self.faults_seen).inspect_err(|_| self.queues.clear())?;
         let (threads, interrupt) = (self.threads, self.abort.map(Abort::interrupt));
         let queue = match self.queues.iter().position(|queue| queue.0 == threads) {
             Some(index) => self.queues.remove(index).1,

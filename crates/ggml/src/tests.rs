@@ -213,6 +213,19 @@ fn failures_are_statuses() {
 }
 
 #[test]
+fn every_stream_learns_of_a_failed_copy() {
+    let mut ggml = Ggml::new();
+    let square = ggml.node(op::SQR, &[ggml.input(0, [2.0; 4])], 128);
+    let other = (ggml.device.open)(ggml.device, ptr::null()).unwrap();
+    ggml.input(1 << 20, [1.0; 4]);
+    assert_eq!([0; 2].map(|uid| ggml.compute(&[square], 1, uid)), [status::FAILED, status::SUCCESS]);
+    ggml.stream = other;
+    assert_eq!([0; 2].map(|uid| ggml.compute(&[square], 1, uid)), [status::FAILED, status::SUCCESS]);
+    ggml.stream = (ggml.device.open)(ggml.device, ptr::null()).unwrap();
+    assert_eq!(ggml.compute(&[square], 1, 0), status::SUCCESS, "a later stream starts clean");
+}
+
+#[test]
 fn a_weight_that_failed_to_load_fails_every_computation() {
     let mut ggml = Ggml::with_usage(usage::WEIGHTS);
     let square = ggml.node(op::SQR, &[ggml.input(0, [2.0; 4])], 128);
