@@ -137,12 +137,13 @@ mod tests {
 
     #[test]
     fn threads_of_a_pinned_caller_get_all_cores_back() {
-        let (topology, all) = (Topology::of_this_machine(None).unwrap(), system::allowed_cores());
-        let Some(&first) = topology.nodes[0].first() else { return eprintln!("skipped: affinity is unknown here") };
+        let all = system::allowed_cores();
+        let Some(&first) = all.first() else { return eprintln!("skipped: affinity is unknown here") };
+        let topology = Topology::read(tempfile::tempdir().unwrap().path(), &all, all.len(), None).unwrap();
         let cores_of_a_thread = |threads| {
             let settle = || {
                 system::keep_to_cores(&[first]);
-                Topology::made_up(&[&all]).settle_on(0, threads);
+                topology.settle_on(0, threads);
                 system::allowed_cores()
             };
             thread::scope(|scope| scope.spawn(settle).join().unwrap())
