@@ -20,9 +20,9 @@ pub enum Isa {
     Avx2,
     /// AVX2 with 256-bit VNNI.
     AvxVnni,
-    /// AVX-512 with VNNI.
+    /// AVX-512 with VNNI, and with BF16 where that is faster.
     Avx512,
-    /// Intel AMX. It has no kernels yet, and runs [`Avx512`](Self::Avx512)'s.
+    /// AVX-512 with Intel's AMX, on Linux.
     Amx,
 }
 
@@ -38,7 +38,7 @@ const NAMES: [(Isa, &str); 8] = [
 ];
 
 impl Isa {
-    /// The instruction sets with kernels of their own that the processor and the operating system both support.
+    /// The instruction sets that the processor and the operating system both support.
     pub fn available() -> Vec<Self> {
         NAMES.iter().map(|&(isa, _)| isa).filter(|isa| isa.token().is_some()).collect()
     }
@@ -57,7 +57,10 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Self::AvxVnni => simd::Avx2::detect().map(Token::AvxVnni),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512 => simd::Avx512::detect().map(Token::Avx512),
+            Self::Avx512 => simd::Avx512::detect()
+                .map(|plain| simd::Avx512Bf16::detect(plain).map_or(Token::Avx512(plain), Token::Avx512Bf16)),
+            #[cfg(target_arch = "x86_64")]
+            Self::Amx => simd::Avx512::detect().and_then(simd::Amx::detect).map(Token::Amx),
             #[cfg(target_arch = "aarch64")]
             Self::Neon => simd::Neon::detect().map(Token::Neon),
             #[cfg(target_arch = "aarch64")]

@@ -102,6 +102,7 @@ impl CpuDevice {
         let (isa, token) = Isa::best(cap);
         let mut info = DeviceInfo::new("cpu", isa::processor_name(), DeviceKind::Cpu);
         info.capabilities = vec![("isa".into(), isa.to_string()), ("threads".into(), topology.threads.to_string())];
+        info.capabilities.extend(token.has_bf16().then(|| (DeviceInfo::BF16_PRODUCTS.into(), "yes".into())));
         info.capabilities.extend((topology.nodes() > 1).then(|| ("numa_nodes".into(), topology.nodes().to_string())));
         info.capabilities.extend(topology.memory_node.map(|node| ("memory_node".into(), node.to_string())));
         Self { info, token, topology: topology.into() }

@@ -38,6 +38,10 @@ pub(crate) fn measure(token: Token, pool: &mut Pool) -> Result<Limits> {
     let float_ops = 2 * LANES * 2 * SUMS * ROUNDS;
     limits.float_ops_per_second = rate(tasks, float_ops, &|_| with_simd!(token, |s| multiply_floats(s)));
     limits.integer_ops_per_second = rate(tasks, 4 * float_ops, &|_| with_simd!(token, |s| multiply_bytes(s)));
+    #[cfg(target_arch = "x86_64")]
+    if let Token::Amx(amx) = token {
+        limits.integer_ops_per_second = rate(tasks, tiles::OPS, &|_| tiles::multiply(amx));
+    }
     Ok(limits)
 }
 
@@ -88,4 +92,25 @@ fn multiply_bytes<S: Simd>(s: S) {
             |sum| s.dot_bytes(sum, codes, sum),
         );
     })
+}
+
+#[cfg(target_arch = "x86_64")]
+mod tiles {
+    use crate::simd::amx::{Amx, Products, TOKENS};
+    use crate::simd::{Bytes, LANES};
+
+    /// Long enough to hide the stores of the sums, and within the first-level cache.
+    const GROUPS: usize = 512;
+    const ROUNDS: usize = 2000;
+    pub(super) const OPS: usize = 2 * TOKENS * 2 * LANES * 4 * GROUPS * ROUNDS;
+
+    #[repr(align(64))]
+    struct Operands([Bytes; GROUPS], [i32; GROUPS], Products);
+
+    pub(super) fn multiply(amx: Amx) {
+        let (mut all, tiles) = (Operands([[3; 64]; GROUPS], [5; GROUPS], [[[0; 64]; 2]; TOKENS]), amx.tiles::<16>());
+        for _ in 0..ROUNDS {
+            tiles.multiply::<false>(&all.1, 0, [&all.0; 2], &mut all.2);
+        }
+    }
 }

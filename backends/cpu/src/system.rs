@@ -1,4 +1,4 @@
-//! What Linux offers for placing threads and pages. All of it is a hint, which other systems go without.
+//! What Linux offers: hints for placing threads and pages, and the use of AMX. Other systems go without.
 
 #[cfg(target_os = "linux")]
 pub(crate) use linux::*;
@@ -36,6 +36,19 @@ mod linux {
         unsafe { libc::sched_getcpu() }.try_into().ok()
     }
 
+    /// Asks the kernel to save AMX's registers for this process. It refuses if a thread's signal stack is too small.
+    #[cfg(target_arch = "x86_64")]
+    pub(crate) fn permit_tiles() -> bool {
+        const ARCH_REQ_XCOMP_PERM: usize = 0x1023;
+        const XFEATURE_XTILEDATA: usize = 18;
+        // SAFETY: it touches no memory.
+        let permitted = unsafe { libc::syscall(libc::SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA) } == 0;
+        if !permitted {
+            tracing::info!("the kernel does not permit AMX: {}", std::io::Error::last_os_error());
+        }
+        permitted
+    }
+
     pub(crate) fn advise_huge_pages(map: &MmapMut, start: usize, len: usize, wanted: bool) {
         // A kernel without huge pages refuses either advice.
         let _ = map.advise_range(if wanted { Advice::HugePage } else { Advice::NoHugePage }, start, len);
@@ -68,6 +81,11 @@ mod other {
 
     pub(crate) fn current_core() -> Option<usize> {
         None
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    pub(crate) fn permit_tiles() -> bool {
+        false
     }
 
     pub(crate) fn advise_huge_pages(_: &memmap2::MmapMut, _: usize, _: usize, _: bool) {}

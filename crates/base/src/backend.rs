@@ -65,6 +65,9 @@ impl DeviceInfo {
     /// [`Op::Attention`]: crate::Op::Attention
     pub const HALF_PRODUCTS: &str = "half_products";
 
+    /// The capability of a device that may round a product's input to `bf16` if the weights are that too.
+    pub const BF16_PRODUCTS: &str = "bf16_products";
+
     /// The capability of a device whose buffers may be smaller than its memory: the most bytes that one can have.
     pub const LARGEST_BUFFER: &str = "largest_buffer";
 
@@ -76,6 +79,11 @@ impl DeviceInfo {
     /// Whether it lists [`HALF_PRODUCTS`](Self::HALF_PRODUCTS).
     pub fn has_half_products(&self) -> bool {
         self.capabilities.iter().any(|(name, _)| name == Self::HALF_PRODUCTS)
+    }
+
+    /// Whether it lists [`BF16_PRODUCTS`](Self::BF16_PRODUCTS).
+    pub fn has_bf16_products(&self) -> bool {
+        self.capabilities.iter().any(|(name, _)| name == Self::BF16_PRODUCTS)
     }
 
     /// A description with no capabilities.

@@ -44,6 +44,9 @@ pub enum Op {
     ///
     /// A device with [half products](crate::DeviceInfo::HALF_PRODUCTS) instead does this, unless `w` is `f32`: it
     /// rounds `x` to the 11 bits of an `f16`, with a scale that keeps it in range, and computes each weight in `f16`.
+    ///
+    /// If `w` is `bf16`, a device with [`bf16` products](crate::DeviceInfo::BF16_PRODUCTS) may round `x` to the nearest
+    /// `bf16`, and count subnormal numbers in both as zero.
     MatMul,
     /// `[x: [t, u, k], w: [experts, n, k], ids: [t, u]]` to `[t, u, n]`: each row of `x` times the expert that its id
     /// names, as in [`MatMul`](Self::MatMul). An id of -1 gives a row of zeros.

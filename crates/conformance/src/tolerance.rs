@@ -39,11 +39,16 @@ const HALF_TINY: f64 = 1.0 / (1 << 25) as f64;
 pub(crate) enum Products {
     Single,
     Half,
+    Bf16,
 }
 
 impl Products {
     pub(crate) fn of(device: &dyn Device) -> Self {
-        if device.info().has_half_products() { Self::Half } else { Self::Single }
+        match device.info() {
+            info if info.has_half_products() => Self::Half,
+            info if info.has_bf16_products() => Self::Bf16,
+            _ => Self::Single,
+        }
     }
 }
 
@@ -209,6 +214,19 @@ fn halved((x, slack): Row, floor: f64) -> Vec<Slack> {
     x.iter().zip(slack).map(rounded).collect()
 }
 
+/// A row's slack after rounding to `bf16`. Where a value is known exactly, so is how far it moves.
+fn in_bf16((x, slack): Row) -> Vec<Slack> {
+    let alike = alike(x);
+    let rounded = |(&x, &slack): (&f32, &Slack)| {
+        let own = Slack::up_to(match slack == Slack::EXACT {
+            true => f64::from((bf16::from_f32(x).to_f32() - x).abs()),
+            false => f64::from(bf16::EPSILON) / 2.0 * (f64::from(x.abs()) + slack.bound()),
+        });
+        slack + Slack { deviation: own.worst * alike(x), ..own } + Slack::up_to(TINY)
+    };
+    x.iter().zip(slack).map(rounded).collect()
+}
+
 /// What computing a block's weights in `f16` does to their products with values whose magnitudes add up to 1.
 ///
 /// The scale, the minimum and the result are each rounded, and the scale times a code may be twice the largest weight.
@@ -259,6 +277,7 @@ fn products(x: &Operand, w: &Operand, kind: Products, matrix: impl Fn(usize) -> 
         let x_slack = match block > 1 {
             // A row is scaled so that its largest value is at least 2¹³.
             _ if is_half => halved(x, f64::from(largest(x.0)) * HALF_TINY / f64::from(1 << 13)),
+            _ if kind == Products::Bf16 && w.dtype == DType::BF16 => in_bf16(x),
             true => rounded(x, block),
             false => x.1.to_vec(),
         };

@@ -72,7 +72,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     binary!(Float: add = _mm256_add_ps, sub = _mm256_sub_ps, mul = _mm256_mul_ps, div = _mm256_div_ps);
     binary!(Float: max = _mm256_max_ps, min = _mm256_min_ps);
     binary!(Int: and = _mm256_and_si256, or = _mm256_or_si256, shuffle = _mm256_shuffle_epi8);
-    binary!(Int: xor = _mm256_xor_si256, mul_words = _mm256_mullo_epi16);
+    binary!(Int: xor = _mm256_xor_si256, add_words = _mm256_add_epi16, mul_words = _mm256_mullo_epi16);
     binary!(Int: add_bytes = _mm256_add_epi8, add_lanes = _mm256_add_epi32);
     binary!(Int: sub_lanes = _mm256_sub_epi32, max_lanes = _mm256_max_epi32);
     shifts!(shift_left = _mm256_sllv_epi32, shift_right = _mm256_srlv_epi32, shift_right_signed = _mm256_srav_epi32);

@@ -20,6 +20,42 @@ impl Avx512 {
     }
 }
 
+/// Proof of AVX-512 BF16 too, on a processor where it pays.
+#[derive(Clone, Copy)]
+pub(crate) struct Avx512Bf16 {
+    pub simd: Avx512,
+    _proof: (),
+}
+
+impl Avx512Bf16 {
+    /// AMD's cores take as long for two `bf16` products as for one in `f32`. Intel's gain nothing.
+    pub(crate) fn detect(simd: Avx512) -> Option<Self> {
+        let is_amd = __cpuid(0).ebx.to_le_bytes() == *b"Auth";
+        (is_amd && is_x86_feature_detected!("avx512bf16")).then_some(Self { simd, _proof: () })
+    }
+
+    /// Adds to each lane of `sum` the products of its two `bf16` in `a` and in `b`. Subnormal numbers count as zero.
+    #[inline(always)]
+    pub(crate) fn dot(self, sum: __m512, a: __m512i, b: __m512i) -> __m512 {
+        // The intrinsic would be inlined only into a second copy of each walk, compiled with this feature.
+        #[inline]
+        #[target_feature(enable = "avx512f")]
+        unsafe fn dot(mut sum: __m512, a: __m512i, b: __m512i) -> __m512 {
+            // SAFETY: the caller has the instruction, which touches no memory.
+            unsafe {
+                std::arch::asm!(
+                    "vdpbf16ps {}, {}, {}",
+                    inout(zmm_reg) sum, in(zmm_reg) a, in(zmm_reg) b,
+                    options(nomem, nostack, preserves_flags),
+                );
+            }
+            sum
+        }
+        // SAFETY: the token proves these features.
+        unsafe { dot(sum, a, b) }
+    }
+}
+
 /// Defines methods whose bodies are intrinsics that touch no memory.
 macro_rules! methods {
     ($(fn $name:ident($($argument:ident: $ty:ty),*) -> $result:ty = $body:expr;)+) => {$(
@@ -84,6 +120,7 @@ impl Simd for Avx512 {
         fn xor(a: __m512i, b: __m512i) -> __m512i = _mm512_xor_si512(a, b);
         fn negate_bytes(a: __m512i, flags: __m512i, bits: __m512i) -> __m512i =
             _mm512_mask_sub_epi8(a, _mm512_test_epi8_mask(flags, bits), _mm512_setzero_si512(), a);
+        fn add_words(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi16(a, b);
         fn mul_words(a: __m512i, b: __m512i) -> __m512i = _mm512_mullo_epi16(a, b);
         fn add_lanes(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi32(a, b);
         fn sub_lanes(a: __m512i, b: __m512i) -> __m512i = _mm512_sub_epi32(a, b);

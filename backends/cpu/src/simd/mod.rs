@@ -8,6 +8,8 @@
 //! helper that is not inlined silently turns each intrinsic in it into a call.
 
 #[cfg(target_arch = "x86_64")]
+pub(crate) mod amx;
+#[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
@@ -18,7 +20,7 @@ mod portable;
 pub(crate) use neon::Neon;
 pub(crate) use portable::Portable;
 #[cfg(target_arch = "x86_64")]
-pub(crate) use {avx2::Avx2, avx512::Avx512};
+pub(crate) use {amx::Amx, avx2::Avx2, avx512::Avx512, avx512::Avx512Bf16};
 
 /// Lanes in a vector.
 pub(crate) const LANES: usize = 16;
@@ -40,12 +42,27 @@ pub(crate) enum Token {
     AvxVnni(Avx2<true>),
     #[cfg(target_arch = "x86_64")]
     Avx512(Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx512Bf16(Avx512Bf16),
+    #[cfg(target_arch = "x86_64")]
+    Amx(Amx),
     #[cfg(target_arch = "aarch64")]
     Neon(Neon<false, false>),
     #[cfg(target_arch = "aarch64")]
     Dotprod(Neon<true, false>),
     #[cfg(target_arch = "aarch64")]
     I8mm(Neon<true, true>),
+}
+
+impl Token {
+    /// Whether it multiplies in `bf16`.
+    pub(crate) fn has_bf16(self) -> bool {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512Bf16(_) | Self::Amx(_) => true,
+            _ => false,
+        }
+    }
 }
 
 /// Evaluates an expression with a [`Token`]'s own type. The expression is compiled once for each instruction set.
@@ -58,7 +75,9 @@ macro_rules! with_simd {
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Token::AvxVnni($simd) => $body,
             #[cfg(target_arch = "x86_64")]
-            $crate::simd::Token::Avx512($simd) => $body,
+            $crate::simd::Token::Avx512($simd)
+            | $crate::simd::Token::Avx512Bf16($crate::simd::Avx512Bf16 { simd: $simd, .. })
+            | $crate::simd::Token::Amx($crate::simd::Amx { simd: $simd, .. }) => $body,
             #[cfg(target_arch = "aarch64")]
             $crate::simd::Token::Neon($simd) => $body,
             #[cfg(target_arch = "aarch64")]
@@ -88,9 +107,22 @@ macro_rules! unroll {
     ($index:ident, $count:expr, $body:block, $($round:literal)*) => {{
         const { assert!($count <= 8) };
         $(if const { $round < $count } {
-            let $index: usize = $round;
+            // The compiler checks indices even in the rounds that are left out.
+            let $index: usize = const { if $round < $count { $round } else { 0 } };
             $body
         })*
+    }};
+}
+
+/// Like `std::array::from_fn`, which the compiler may leave as a call within a kernel.
+macro_rules! array {
+    ($index:ident < $count:expr => $element:expr) => {{
+        let $index: usize = 0;
+        let mut elements = [$element; $count];
+        for $index in 1..$count {
+            elements[$index] = $element;
+        }
+        elements
     }};
 }
 
@@ -152,6 +184,7 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn add_bytes(self, a: Self::Int, b: Self::Int) -> Self::Int;
     /// Negates each byte of `a` whose byte in `flags` has the one bit of its byte in `bits`.
     fn negate_bytes(self, a: Self::Int, flags: Self::Int, bits: Self::Int) -> Self::Int;
+    fn add_words(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn mul_words(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn add_lanes(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn sub_lanes(self, a: Self::Int, b: Self::Int) -> Self::Int;

@@ -104,6 +104,7 @@ impl<const DOTPROD: bool, const I8MM: bool> Simd for Neon<DOTPROD, I8MM> {
         fn xor(a: Int, b: Int) -> Int = veorq_s32(a, b);
         fn add_bytes(a: Int, b: Int) -> Int = vaddq_s8(a, b);
         fn negate_bytes(a: Int, flags: Int, bits: Int) -> Int = vbslq_s8(vtstq_u8(flags, bits), vnegq_s8(a), a);
+        fn add_words(a: Int, b: Int) -> Int = vaddq_s16(a, b);
         fn mul_words(a: Int, b: Int) -> Int = vmulq_s16(a, b);
         fn add_lanes(a: Int, b: Int) -> Int = vaddq_s32(a, b);
         fn sub_lanes(a: Int, b: Int) -> Int = vsubq_s32(a, b);

@@ -27,6 +27,7 @@ fn results<S: Simd>(s: S, seed: u32) -> Vec<Bytes> {
         s.xor(a, b),
         s.widen_bytes(noise(seed).first_chunk().unwrap()),
         s.negate_bytes(a, b, s.splat_int(0x8004_2001_u32 as i32)),
+        s.add_words(a, b),
         s.mul_words(a, b),
         s.look_up::<1024>(&std::array::from_fn(|i| (i * i) as u16), s.and(a, s.splat_int(0x03ff_03ff))),
         s.add_bytes(a, b),

@@ -6,6 +6,7 @@ use tensorite_base::{DType, DeviceInfo, Dims, Error, Op, Program, Result, Storag
 pub(super) struct Builder {
     /// Whether the device rounds the input of products with `f16` and `bf16` weights.
     pub has_half_products: bool,
+    pub has_bf16_products: bool,
     pub program: Program,
     /// The bytes of each, in the order of their storages.
     pub constants: Vec<(Vec<u8>, View)>,
@@ -13,7 +14,12 @@ pub(super) struct Builder {
 
 impl Builder {
     pub(super) fn new(device: &DeviceInfo) -> Self {
-        Self { has_half_products: device.has_half_products(), program: Program::new(), constants: Vec::new() }
+        Self {
+            has_half_products: device.has_half_products(),
+            has_bf16_products: device.has_bf16_products(),
+            program: Program::new(),
+            constants: Vec::new(),
+        }
     }
 
     /// Appends an instruction. An input that the output would overwrite too early is set aside first.

@@ -187,7 +187,9 @@ fn factors(b: &mut Builder, node: &Node, weights: View) -> Result<[View; 2]> {
     if (1..PRECISION_Q8).contains(&precision) && weights.dtype.is_quantized() {
         return Err(Error::unsupported("products with quantized weights may round their input to 8 bits"));
     }
-    let must_widen = precision == PRECISION_F32 && b.has_half_products && weights.dtype != DType::F32;
+    let rounds =
+        b.has_half_products && weights.dtype != DType::F32 || b.has_bf16_products && weights.dtype == DType::BF16;
+    let must_widen = precision == PRECISION_F32 && rounds;
     Ok([input, if must_widen { b.convert(weights, DType::F32)? } else { weights }])
 }
 

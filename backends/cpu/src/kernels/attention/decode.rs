@@ -149,7 +149,7 @@ fn score<S: Simd, C: CacheType, const R: usize>(
     seen: &[u16],
     scores: &mut [[f32; SPLIT]; R],
 ) {
-    let queries: [&[Floats]; R] = std::array::from_fn(|row| &queries[row * keys.vectors..][..keys.vectors]);
+    let queries = array!(row < R => &queries[row * keys.vectors..][..keys.vectors]);
     for key in seen.iter().map(|&key| usize::from(key) % SPLIT) {
         keys.prefetch(key + AHEAD);
         values.prefetch(key);

@@ -9,7 +9,6 @@ use crate::kernels::{Context, CpuKernel, Needs, pieces};
 use crate::pool::Pool;
 use crate::region::Scratch;
 use crate::simd::{Floats, LANES, Simd, math};
-use std::array::from_fn;
 use std::ops::Range;
 use tensorite_base::Result;
 
@@ -187,18 +186,18 @@ impl Tile<'_> {
         assert!(first + V <= VECTORS);
         let d = self.queries.len();
         for (step, scores) in self.scores[..count].as_chunks_mut::<STEP>().0.iter_mut().enumerate() {
-            let keys: [&[f32]; STEP] = from_fn(|key| &self.keys[(step * STEP + key) * d..][..d]);
+            let keys = array!(key < STEP => &self.keys[(step * STEP + key) * d..][..d]);
             let mut sums = [[s.zero(); V]; STEP];
             let (rounds, rest) = self.queries.as_chunks::<ROUND>();
-            let key_rounds: [&[[f32; ROUND]]; STEP] = from_fn(|key| &keys[key].as_chunks().0[..rounds.len()]);
+            let key_rounds = array!(key < STEP => &keys[key].as_chunks::<ROUND>().0[..rounds.len()]);
             for round in 0..rounds.len() {
                 unroll!(value < ROUND => {
-                    let numbers = from_fn(|key| &key_rounds[key][round][value]);
+                    let numbers = array!(key < STEP => &key_rounds[key][round][value]);
                     add_products(s, &mut sums, &rounds[round][value][first..], numbers);
                 });
             }
             for (value, line) in (d - rest.len()..).zip(rest) {
-                add_products(s, &mut sums, &line[first..], from_fn(|key| &keys[key][value]));
+                add_products(s, &mut sums, &line[first..], array!(key < STEP => &keys[key][value]));
             }
             store(s, sums, scores, first);
         }
@@ -216,10 +215,9 @@ impl Tile<'_> {
                 }
             }
             for (round, weights) in self.scores[..count].as_chunks::<STEP>().0.iter().enumerate() {
-                let values: [&[f32]; STEP] =
-                    from_fn(|key| &self.values[(round * STEP + key) * e + step * STEP..][..STEP]);
+                let values = array!(key < STEP => &self.values[(round * STEP + key) * e + step * STEP..][..STEP]);
                 unroll!(key < STEP => {
-                    add_products(s, &mut sums, &weights[key][first..], from_fn(|value| &values[key][value]));
+                    add_products(s, &mut sums, &weights[key][first..], array!(value < STEP => &values[key][value]));
                 });
             }
             store(s, sums, results, first);

@@ -8,14 +8,18 @@ use crate::simd::math::ROUNDER;
 use crate::simd::{Floats, Halves, LANES, Simd, Token};
 use bytemuck::{cast, cast_slice, cast_slice_mut};
 
-/// Where the parts of a record start, in 32-bit units: a scale for each 32 values,
+/// Where the parts of a record start, in 32-bit units: a scale for each block of values,
 pub(super) const SCALES: usize = 0;
+/// if there is one block, the value that a sum over the whole slab starts from, for codes with an offset of 128,
+pub(super) const SLAB_START: usize = 1;
 /// for each run the value that its integer sum starts from,
 pub(super) const STARTS: usize = 8;
-/// for each run the sum of its values as a float, which multiplies the weights' minimum,
+/// for each run the sum of its values, which multiplies the weights' minimum,
+///
+/// These are floats if each run has a scale of its own. Otherwise they are words, with each four ordered 0, 2, 1, 3.
 pub(super) const SUMS: usize = 24;
-/// and the values.
-pub(super) const VALUES: usize = 40;
+/// and the values. They and each record start on a cache line.
+pub(super) const VALUES: usize = 32;
 
 /// The form of the values.
 #[derive(Clone, Copy, PartialEq)]
@@ -29,6 +33,9 @@ pub(super) enum Form {
     },
     /// 16 bits, with one scale for all. Each four are ordered 0, 2, 1, 3, as the weights' bytes widen.
     Words,
+    /// Rounded to `bf16`, and followed by zeros where a row ends.
+    #[cfg(target_arch = "x86_64")]
+    Bf16,
 }
 
 impl Form {
@@ -39,6 +46,8 @@ impl Form {
                 Self::Floats => SLAB,
                 Self::Bytes { .. } => SLAB / 4,
                 Self::Words => SLAB / 2,
+                #[cfg(target_arch = "x86_64")]
+                Self::Bf16 => SLAB / 2,
             }
     }
 
@@ -50,6 +59,14 @@ impl Form {
                 with_simd!(token, |s| vectorized!(s, to_bytes(s, values, block, run, offset, record)));
             }
             Self::Words => with_simd!(token, |s| vectorized!(s, to_words(s, values, record))),
+            #[cfg(target_arch = "x86_64")]
+            Self::Bf16 => with_simd!(token, |s| vectorized!(s, {
+                let (rounded, rest) = cast_slice_mut::<_, u16>(&mut record[VALUES..]).split_at_mut(values.len());
+                for (rounded, &value) in rounded.iter_mut().zip(values) {
+                    *rounded = half::bf16::from_f32(value).to_bits();
+                }
+                rest.fill(0);
+            })),
         }
     }
 }
@@ -91,8 +108,8 @@ fn to_bytes<S: Simd>(s: S, values: &[f32], block: usize, run: usize, offset: i32
     let groups: &mut [Halves] = cast_slice_mut(&mut bytes[..SLAB / 4]);
     let mut scales = [0.0; SLAB / 32];
     if block == SLAB {
-        let (scale, inverse) = scale_and_inverse(s, parts(values), 127.0);
-        scales.fill(scale);
+        let inverse;
+        (scales[0], inverse) = scale_and_inverse(s, parts(values), 127.0);
         for (part, bytes) in parts(values).iter().zip(&mut *groups) {
             *bytes = s.narrow_words(round(s, part, inverse));
         }
@@ -118,15 +135,24 @@ fn to_bytes<S: Simd>(s: S, values: &[f32], block: usize, run: usize, offset: i32
     if run == 32 {
         runs = std::array::from_fn(|index| add::<S>(runs[2 * index % 16], runs[(2 * index + 1) % 16]));
     }
+    let mut totals = [0; SLAB / 16];
     for index in 0..SLAB / 16 {
         let [low, high]: [i16; 2] = cast(runs[index]);
-        let (sum, start) = match S::WIDE_SUMS {
+        (totals[index], header[STARTS + index]) = match S::WIDE_SUMS {
             true => (runs[index], -offset * runs[index]),
             false => (i32::from(low) + i32::from(high), cast([low, high].map(|sum| sum.wrapping_mul(-offset as i16)))),
         };
-        header[STARTS + index] = start;
-        // Runs of 16 with a minimum occur only in blocks of 256, whose scales are all the same.
-        header[SUMS + index] = cast(sum as f32 * scales[index % (SLAB / 32)]);
+    }
+    for index in 0..VALUES - SUMS {
+        let first = index / 2 * 4 + index % 2;
+        header[SUMS + index] = match block {
+            SLAB => cast([totals[first] as i16, totals[first + 2] as i16]),
+            _ => cast(totals[index] as f32 * scales[index]),
+        };
+    }
+    if block == SLAB {
+        // Runs of 32 are listed twice.
+        header[SLAB_START] = totals.iter().sum::<i32>() * if run == 32 { -64 } else { -128 };
     }
 }
 

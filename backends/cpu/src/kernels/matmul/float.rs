@@ -4,33 +4,33 @@ use super::activations::{Form, VALUES};
 use super::formats::{Block, floats::Float};
 use super::panel::SLAB;
 use super::slab::PREFETCH_BYTES;
-use super::strip::{Strip, Sums, Tokens};
-use super::walk::{Cached, Streamed, by_tokens, gemm, stream};
+use super::strip::{Strip, Sums, Target, Tokens};
+use super::walk::{Cached, Round, Streamed, by_tokens, gemm, stream};
 use crate::region::Scratch;
 use crate::simd::{LANES, Simd, prefetch};
-use std::array::from_fn;
+use std::marker::PhantomData;
 
 const RECORD: usize = Form::Floats.record_len();
 /// Columns in one round of the inner loop.
 const ROUND: usize = 4;
 
 pub(super) fn run<S: Simd, F: Float>(s: S, strip: &Strip, tokens: Tokens, tile: &mut [Sums], scratch: Scratch) {
-    let walk = match tokens.count {
+    let kernel = Floats::<F>(PhantomData);
+    match tokens.count {
         // Several panels give few tokens enough independent sums, and several streams from memory.
-        1 => stream::<S, Floats<F>, 4, 1>,
-        2 => stream::<S, Floats<F>, 2, 2>,
-        _ if const { S::REGISTERS < 8 } => return gemm::<S, Floats<F>, 2, 2>(s, keep, strip, tokens, tile, scratch),
-        3 | 4 | 7 | 8 => stream::<S, Floats<F>, 1, 4>,
-        _ if const { S::REGISTERS >= 32 } => return gemm::<S, Floats<F>, 4, 6>(s, keep, strip, tokens, tile, scratch),
-        _ => by_tokens::<S, Floats<F>, 1, 6>,
-    };
-    walk(s, strip, tokens, tile, scratch);
+        1 => stream::<S, Floats<F>, 4, 1>(s, strip, tokens, tile, scratch),
+        2 => stream::<S, Floats<F>, 2, 2>(s, strip, tokens, tile, scratch),
+        _ if const { S::REGISTERS < 8 } => gemm::<S, _, 2, 2>(s, kernel, keep, strip, tokens, tile, scratch),
+        3 | 4 | 7 | 8 => stream::<S, Floats<F>, 1, 4>(s, strip, tokens, tile, scratch),
+        _ if const { S::REGISTERS >= 32 } => gemm::<S, _, 4, 6>(s, kernel, keep, strip, tokens, tile, scratch),
+        _ => by_tokens::<S, _, 1, 6>(s, kernel, strip, tokens, tile, scratch),
+    }
 }
 
 /// Converting in registers is free beside the multiplications, so nothing is unpacked.
 fn keep<S>(_: S, _: &[u8], (): &mut ()) {}
 
-struct Floats<F>(F);
+struct Floats<F>(PhantomData<F>);
 
 impl<S: Simd, F: Float> Streamed<S> for Floats<F> {
     type Format = F;
@@ -47,14 +47,8 @@ impl<S: Simd, F: Float> Cached<S> for Floats<F> {
     const RECORD: usize = RECORD;
 
     #[inline(always)]
-    fn multiply<const P: usize, const R: usize>(
-        s: S,
-        slabs: [&[u8]; P],
-        _: &[(); P],
-        _: usize,
-        records: &[i32],
-    ) -> [[S::Float; P]; R] {
-        multiply::<S, F, P, R>(s, slabs, records, false)
+    fn add<const P: usize, const R: usize>(&mut self, s: S, round: Round<(), P>, target: Target<P, R>) {
+        target.add(s, multiply::<S, F, P, R>(s, round.slabs, round.records, false));
     }
 }
 
@@ -70,7 +64,7 @@ fn multiply<S: Simd, F: Float, const P: usize, const R: usize>(
     let mut sums = [[s.zero(); P]; R];
     let mut first = 0;
     if weights[0].len() == SLAB * size {
-        let weights: [_; P] = from_fn(|p| &weights[p][..SLAB * size]);
+        let weights = array!(p < P => &weights[p][..SLAB * size]);
         for round in 0..SLAB / ROUND {
             unroll!(column < ROUND => {
                 if prefetches && (column * size).is_multiple_of(64) {

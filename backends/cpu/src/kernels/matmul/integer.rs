@@ -3,19 +3,19 @@
 //! One body, [`multiply`], takes `P` panels and `R` tokens through a slab, with all sums in registers. It reads
 //! either packed weights, which it unpacks in registers, or weights that were unpacked for many tokens.
 
-use super::activations::{Form, SCALES, STARTS, SUMS, VALUES};
+use super::activations::{Form, SCALES, SLAB_START, STARTS, SUMS, VALUES};
 use super::formats::{Kind, Quantized};
 use super::panel::SLAB;
-use super::slab::{Packed, Slab, Unpacked, in_words, record_len, unpack};
-use super::strip::{Strip, Sums, Tokens};
-use super::walk::{Cached, Streamed, gemm, stream};
+use super::slab::{Packed, Slab, Unpacked, folds, in_words, is_centred, record_len, unpack};
+use super::strip::{Strip, Sums, Target, Tokens};
+use super::walk::{Cached, Round, Streamed, gemm, stream};
 use crate::region::Scratch;
 use crate::simd::Simd;
 use bytemuck::cast;
-use std::array::from_fn;
+use std::marker::PhantomData;
 
 /// Up to this many tokens, unpacking again for each tile costs less than a trip through the cache.
-const FEW_TOKENS: usize = 16;
+pub(super) const FEW_TOKENS: usize = 16;
 
 pub(super) fn run<S: Simd, F: Quantized>(s: S, strip: &Strip, tokens: Tokens, tile: &mut [Sums], scratch: Scratch) {
     if const { F::STREAMS && S::REGISTERS >= 8 } {
@@ -26,22 +26,36 @@ pub(super) fn run<S: Simd, F: Quantized>(s: S, strip: &Strip, tokens: Tokens, ti
             3..=FEW_TOKENS => return stream::<S, InRegisters<F>, 1, 4>(s, strip, tokens, tile, scratch),
             _ => {}
         }
-    } else if tokens.count <= 2 {
-        return gemm::<S, InCache<F::Kind>, 2, 1>(s, unpack::<S, F>, strip, tokens, tile, scratch);
     }
-    // The largest tiles that fit the registers.
-    let walk = if const { S::REGISTERS < 8 } {
-        gemm::<S, InCache<F::Kind>, 2, 1>
-    } else if const { S::REGISTERS >= 32 } {
-        gemm::<S, InCache<F::Kind>, 2, 6>
-    } else if const { S::WIDE_SUMS } {
-        gemm::<S, InCache<F::Kind>, 1, 6>
-    } else if const { in_words::<S, F::Kind>() } {
-        gemm::<S, InCache<F::Kind>, 1, 4>
+    if const { folds::<S, F>() } {
+        unpacked::<S, F, true>(s, strip, tokens, tile, scratch);
     } else {
-        gemm::<S, InCache<F::Kind>, 1, 3>
+        unpacked::<S, F, false>(s, strip, tokens, tile, scratch);
+    }
+}
+
+fn unpacked<S: Simd, F: Quantized, const FOLDED: bool>(
+    s: S,
+    strip: &Strip,
+    tokens: Tokens,
+    tile: &mut [Sums],
+    scratch: Scratch,
+) {
+    // The largest tiles that fit the registers.
+    let walk = if const { S::REGISTERS < 8 } || const { !F::STREAMS } && tokens.count <= 2 {
+        gemm::<S, _, 2, 1>
+    } else if const { S::REGISTERS >= 32 && FOLDED } {
+        gemm::<S, _, 4, 6>
+    } else if const { S::REGISTERS >= 32 } {
+        gemm::<S, _, 2, 6>
+    } else if const { S::WIDE_SUMS } {
+        gemm::<S, _, 1, 6>
+    } else if const { in_words::<S, F::Kind>() } {
+        gemm::<S, _, 1, 4>
+    } else {
+        gemm::<S, _, 1, 3>
     };
-    walk(s, unpack::<S, F>, strip, tokens, tile, scratch);
+    walk(s, InCache::<F::Kind, FOLDED>(PhantomData), unpack::<S, F>, strip, tokens, tile, scratch);
 }
 
 struct InRegisters<F>(F);
@@ -52,26 +66,25 @@ impl<S: Simd, F: Quantized> Streamed<S> for InRegisters<F> {
 
     #[inline(always)]
     fn multiply<const P: usize, const R: usize>(s: S, slabs: [&[u8]; P], records: &[i32]) -> [[S::Float; P]; R] {
-        let weights: [_; P] = from_fn(|p| Packed::<S, F>::new(s, slabs[p]));
+        let weights = array!(p < P => Packed::<S, F>::new(s, slabs[p]));
         multiply::<S, F::Kind, _, P, R>(s, weights, records, weights[0].runs())
     }
 }
 
-struct InCache<K>(K);
+struct InCache<K, const FOLDED: bool>(PhantomData<K>);
 
-impl<S: Simd, K: Kind> Cached<S> for InCache<K> {
+impl<S: Simd, K: Kind, const FOLDED: bool> Cached<S> for InCache<K, FOLDED> {
     type Unpacked = Unpacked;
     const RECORD: usize = record_len::<S, K>();
 
     #[inline(always)]
-    fn multiply<const P: usize, const R: usize>(
-        s: S,
-        _: [&[u8]; P],
-        unpacked: &[Unpacked; P],
-        columns: usize,
-        records: &[i32],
-    ) -> [[S::Float; P]; R] {
-        multiply::<S, K, _, P, R>(s, from_fn(|p| (s, &unpacked[p])), records, columns / K::RUN)
+    fn add<const P: usize, const R: usize>(&mut self, s: S, round: Round<Unpacked, P>, target: Target<P, R>) {
+        let weights = array!(p < P => (s, &round.unpacked[p]));
+        if FOLDED {
+            multiply_folded::<S, K, _, P, R>(s, weights, round.records, target);
+        } else {
+            target.add(s, multiply::<S, K, _, P, R>(s, weights, round.records, round.columns / K::RUN));
+        }
     }
 }
 
@@ -105,12 +118,20 @@ fn multiply<S: Simd, K: Kind, W: Slab<S>, const P: usize, const R: usize>(
     if const { in_words::<S, K>() } {
         each!(r < R, p < P => totals[r][p] = s.mul(totals[r][p], s.splat(float(r, SCALES))));
     } else if K::HAS_RUN_SCALES {
+        if const { is_centred::<S, K>() } {
+            unroll!(pair < SLAB / 2 / K::RUN => {
+                each!(r < R, p < P => {
+                    let sums = s.splat_int(records[r * len + SUMS + pair]);
+                    exact[r][p] = s.dot_words(exact[r][p], weights[p].centres(pair), sums);
+                });
+            });
+        }
         each!(r < R, p < P => {
-            let total = if S::WIDE_SUMS { totals[r][p] } else { s.to_float(exact[r][p]) };
-            totals[r][p] = s.mul(total, s.mul(weights[p].scale(0), s.splat(float(r, SCALES))));
+            totals[r][p] = s.mul(if S::WIDE_SUMS { totals[r][p] } else { s.to_float(exact[r][p]) }, weights[p].scale(0));
         });
-    }
-    if K::HAS_MINIMUM {
+        add_run_minimums::<S, K, W, P, R>(s, weights, records, &mut totals);
+        each!(r < R, p < P => totals[r][p] = s.mul(totals[r][p], s.splat(float(r, SCALES))));
+    } else if K::HAS_MINIMUM {
         for run in 0..runs {
             each!(r < R, p < P => {
                 totals[r][p] = s.mul_add(weights[p].minimum(run), s.splat(float(r, SUMS + run)), totals[r][p]);
@@ -118,6 +139,56 @@ fn multiply<S: Simd, K: Kind, W: Slab<S>, const P: usize, const R: usize>(
         }
     }
     totals
+}
+
+/// Adds what the runs' minimums contribute, if there are any, to totals that still lack their tokens' scales.
+#[inline(always)]
+pub(super) fn add_run_minimums<S: Simd, K: Kind, W: Slab<S>, const P: usize, const R: usize>(
+    s: S,
+    weights: [W; P],
+    records: &[i32],
+    totals: &mut [[S::Float; P]; R],
+) {
+    if !K::HAS_MINIMUM {
+        return;
+    }
+    let mut sums = [[s.splat_int(0); P]; R];
+    unroll!(pair < SLAB / 2 / K::RUN => {
+        each!(r < R, p < P => {
+            let values = s.splat_int(records[r * const { record_len::<S, K>() } + SUMS + pair]);
+            sums[r][p] = s.pin(s.dot_words(sums[r][p], weights[p].run_minimums(pair), values));
+        });
+    });
+    each!(r < R, p < P => totals[r][p] = s.mul_add(s.to_float(sums[r][p]), weights[p].minimum(0), totals[r][p]));
+}
+
+/// Adds the products of codes that their runs' scales are folded into.
+#[inline(always)]
+fn multiply_folded<S: Simd, K: Kind, W: Slab<S>, const P: usize, const R: usize>(
+    s: S,
+    weights: [W; P],
+    records: &[i32],
+    mut target: Target<P, R>,
+) {
+    let len = const { record_len::<S, K>() };
+    let mut sums = [[s.splat_int(0); P]; R];
+    if !S::SIGNED_CODES {
+        each!(r < R, p < P => sums[r][p] = s.splat_int(records[r * len + SLAB_START]));
+    }
+    for run in 0..SLAB / K::RUN {
+        sums = dot_bytes::<S, K, W, P, R>(s, weights, records, run, sums);
+    }
+    // Token by token, as the sums leave few registers.
+    unroll!(r < R => {
+        let mut totals = [[s.zero(); P]];
+        for p in 0..P {
+            totals[0][p] = s.mul(s.to_float(sums[r][p]), s.sub(s.zero(), weights[p].scale(0)));
+        }
+        add_run_minimums::<S, K, W, P, 1>(s, weights, &records[r * len..], &mut totals);
+        for p in 0..P {
+            target.add_one(s, r, p, s.mul(totals[0][p], s.splat(cast(records[r * len + SCALES]))));
+        }
+    });
 }
 
 /// Adds one run to `totals`, or to `exact` where sums are words and the run's scale is an integer.
@@ -139,7 +210,11 @@ fn add_run<S: Simd, K: Kind, W: Slab<S>, const P: usize, const R: usize>(
     if const { in_words::<S, K>() } {
         sums = dot_words::<S, K, W, P, R>(s, weights, records, run);
     } else {
-        sums = dot_bytes::<S, K, W, P, R>(s, weights, records, run);
+        sums = [[s.splat_int(0); P]; R];
+        if W::IS_OFFSET {
+            each!(r < R, p < P => sums[r][p] = s.splat_int(records[r * len + STARTS + run]));
+        }
+        sums = dot_bytes::<S, K, W, P, R>(s, weights, records, run, sums);
         if !S::WIDE_SUMS && !K::HAS_RUN_SCALES {
             each!(r < R, p < P => sums[r][p] = s.dot_words(s.splat_int(0), sums[r][p], s.splat_int(0x0001_0001)));
         }
@@ -157,26 +232,23 @@ fn add_run<S: Simd, K: Kind, W: Slab<S>, const P: usize, const R: usize>(
     });
 }
 
-/// One run's sums of centred codes times 8-bit values. In words they may wrap on the way, but the result fits.
+/// Adds one run's codes times 8-bit values to `sums`. In words they may wrap on the way, but the result fits.
 #[inline(always)]
 fn dot_bytes<S: Simd, K: Kind, W: Slab<S>, const P: usize, const R: usize>(
     s: S,
     weights: [W; P],
     records: &[i32],
     run: usize,
+    mut sums: [[S::Int; P]; R],
 ) -> [[S::Int; P]; R] {
     let len = const { record_len::<S, K>() };
-    let mut sums = [[s.splat_int(0); P]; R];
-    if W::IS_OFFSET {
-        each!(r < R, p < P => sums[r][p] = s.splat_int(records[r * len + STARTS + run]));
-    }
     if const { W::IS_PAIRED } {
         return dot_pairs::<S, K, W, P, R>(s, weights, records, run, sums);
     }
     unroll!(group < K::RUN / 4 => {
         let mut codes = [s.splat_int(0); P];
         for p in 0..P {
-            codes[p] = weights[p].bytes(run, group);
+            codes[p] = weights[p].bytes::<K>(run, group);
         }
         each!(r < R, p < P => {
             let values = s.splat_int(records[r * len + VALUES + run * (K::RUN / 4) + group]);
@@ -201,7 +273,7 @@ fn dot_pairs<S: Simd, K: Kind, W: Slab<S>, const P: usize, const R: usize>(
     each!(pair < count, p < P => pairs[pair][p] = s.pair_sums([sums[2 * pair][p], sums[partner(pair)][p]]));
     unroll!(step < K::RUN / 8 => {
         each!(pair < count, p < P => {
-            let codes = [weights[p].bytes(run, 2 * step), weights[p].bytes(run, 2 * step + 1)];
+            let codes = [weights[p].bytes::<K>(run, 2 * step), weights[p].bytes::<K>(run, 2 * step + 1)];
             let [a, b] = [2 * pair * len + first + 2 * step, partner(pair) * len + first + 2 * step];
             let both = s.dot_pairs(pairs[pair][p], codes, [[records[a], records[a + 1]], [records[b], records[b + 1]]]);
             pairs[pair][p] = [s.pin(both[0]), s.pin(both[1])];

@@ -2,18 +2,22 @@
 //!
 //! A step has two passes. The first runs the prologue on each input row and stores it as [`activations`]. In the
 //! second, a task takes a block of those rows and a strip of one weight's rows, sums their products into a tile in
-//! the cache ([`integer`] or [`float`]), and sends each row of the tile through the epilogue to memory.
+//! the cache ([`weight`] picks the kernel), and sends each row of the tile through the epilogue to memory.
 
 #[macro_use]
 mod formats;
 
 mod activations;
+#[cfg(target_arch = "x86_64")]
+mod bf16;
 mod float;
 mod integer;
 mod panel;
 mod routing;
 mod slab;
 mod strip;
+#[cfg(target_arch = "x86_64")]
+mod tiles;
 mod walk;
 mod weight;
 
@@ -42,7 +46,7 @@ const TASKS_PER_THREAD: usize = 8;
 /// The most memory for prepared rows, unless one block needs more. Further rows follow in another wave.
 const WAVE_BYTES: usize = 32 << 20;
 /// The most rows by which a kernel's last tile overshoots its block.
-const SPARE_ROWS: usize = 5;
+const SPARE_ROWS: usize = 31;
 
 pub(crate) struct MatMul {
     input: Layout,
@@ -85,12 +89,13 @@ impl MatMul {
             Routing { rows, matrices: batches.iter().product(), experts: all.experts.as_ref().map(Layout::of) };
         let prologue = Stages::new(&all.prologue, &mut tables)?;
         let mut fits = depth.is_multiple_of(prologue.granule);
+        let tokens = rows / routing.matrices.max(1);
         let mut products = Vec::new();
         for product in &all.products {
-            let weight = Weight::new(&product.weight, batches, token)?;
+            let weight = Weight::new(&product.weight, batches, tokens, token)?;
             let gate = match &product.gate {
                 Some(gate) => {
-                    Some((Weight::new(&gate.weight, batches, token)?, Stages::new(&gate.stages, &mut tables)?))
+                    Some((Weight::new(&gate.weight, batches, tokens, token)?, Stages::new(&gate.stages, &mut tables)?))
                 }
                 None => None,
             };
@@ -193,7 +198,7 @@ impl MatMul {
         let [sums, gates] = [(); 2].map(|()| scratch.take::<Sums>(count + SPARE_ROWS));
         let spare = scratch.take(STRIP);
         for (weight, sums) in product.weights().zip([&mut *sums, &mut *gates]) {
-            sums.fill(Sums::default());
+            sums[..count].fill(Sums::default());
             if matrix < self.routing.matrices && self.depth > 0 {
                 let len = weight.form.record_len();
                 let records =

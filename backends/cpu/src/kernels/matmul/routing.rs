@@ -8,7 +8,7 @@ use tensorite_base::{Result, ensure};
 
 /// The most rows in a block: its records for one slab, and its sums, stay in the second-level cache.
 /// It is a multiple of every kernel's tile.
-pub(super) const BLOCK_ROWS: usize = 264;
+pub(super) const BLOCK_ROWS: usize = 288;
 
 pub(super) struct Routing {
     pub rows: usize,

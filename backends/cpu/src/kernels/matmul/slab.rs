@@ -1,7 +1,7 @@
 //! The two states in which the integer kernel reads a slab of quantized weights: as packed, or unpacked once.
 
 use super::activations::Form;
-use super::formats::{Block, Kind, Quantized};
+use super::formats::{Block, CENTRE, Kind, Quantized};
 use super::panel::SLAB;
 use crate::simd::{Bytes, Floats, LANES, Simd, prefetch};
 use bytemuck::{Pod, Zeroable};
@@ -22,7 +22,15 @@ pub(super) const fn form<S: Simd, F: Quantized>() -> Form {
 
 /// What a code exceeds its value by, as it is multiplied.
 const fn offset<S: Simd, F: Quantized>() -> i32 {
-    if F::Kind::IS_SIGNED && !S::SIGNED_CODES { 128 } else { F::OFFSET }
+    match () {
+        _ if F::Kind::IS_SIGNED && !S::SIGNED_CODES => 128,
+        _ if is_centred::<S, F::Kind>() => CENTRE,
+        _ => F::OFFSET,
+    }
+}
+
+pub(super) const fn is_centred<S: Simd, K: Kind>() -> bool {
+    K::OVERFLOWS_WORDS && !S::WIDE_SUMS
 }
 
 pub(super) const fn in_words<S: Simd, K: Kind>() -> bool {
@@ -41,14 +49,19 @@ pub(super) trait Slab<S: Simd>: Copy {
     const IS_PAIRED: bool = false;
 
     /// A group's codes, with their offset.
-    fn bytes(self, run: usize, group: usize) -> S::Int;
+    fn bytes<K: Kind>(self, run: usize, group: usize) -> S::Int;
     /// A group's signed codes: the first and third, then the second and fourth.
     fn words<K: Kind>(self, run: usize, group: usize) -> [S::Int; 2];
     /// The scale of the run's block; with words, times the run's own.
     fn scale(self, run: usize) -> S::Float;
     /// The run's own scale: a float's bits where sums are wide, and otherwise in both words.
     fn run_scale(self, run: usize) -> S::Int;
+    /// Of the run's block.
     fn minimum(self, run: usize) -> S::Float;
+    /// Two runs' multiples of that, as words in the order of a record's sums.
+    fn run_minimums(self, pair: usize) -> S::Int;
+    /// Likewise what centring took off their codes, times their scales.
+    fn centres(self, pair: usize) -> S::Int;
     /// Called as each run starts.
     #[inline(always)]
     fn prefetch(self, _run: usize) {}
@@ -100,8 +113,42 @@ impl<'a, S: Simd, F: Quantized> Packed<'a, S, F> {
     }
 
     #[inline(always)]
-    fn widened(self, codes: S::Int) -> [S::Int; 2] {
+    pub(super) fn run_codes(self, run: usize) -> [S::Int; 8] {
+        F::run_codes(self.block(run), run % Self::RUNS_PER_BLOCK)
+    }
+
+    /// Signed bytes as words: the first and third, then the second and fourth.
+    #[inline(always)]
+    pub(super) fn widened(self, codes: S::Int) -> [S::Int; 2] {
         [self.s.upper_bytes(self.s.shift_left(codes, 8)), self.s.upper_bytes(codes)]
+    }
+
+    /// The run's own scale, in both words.
+    #[inline(always)]
+    pub(super) fn run_scale_words(self, run: usize) -> S::Int {
+        let (s, four) = (self.s, F::run_scale(self.block(run), run));
+        let lowest_byte = s.repeat([0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12]);
+        s.upper_bytes(s.shuffle(s.shift_right(four, 8 * (run % 4)), lowest_byte))
+    }
+
+    /// Stores all but the codes and the runs' own scales.
+    #[inline(always)]
+    pub(super) fn unpack_scales(self, into: &mut Unpacked) {
+        let (s, kind) = (self.s, F::Kind::HAS_RUN_SCALES);
+        for run in 0..if kind && !in_words::<S, F::Kind>() { 1 } else { self.runs() } {
+            into.scales[run] = s.store(self.scale(run));
+            if F::Kind::HAS_MINIMUM {
+                into.minimums[run] = s.store(self.minimum(run));
+            }
+        }
+        if kind && F::Kind::HAS_MINIMUM {
+            unroll!(pair < SLAB / 2 / F::Kind::RUN => {
+                into.run_minimums[pair] = s.store_int(self.run_minimums(pair));
+                if is_centred::<S, F::Kind>() {
+                    into.centres[pair] = s.store_int(self.centres(pair));
+                }
+            });
+        }
     }
 }
 
@@ -109,39 +156,59 @@ impl<'a, S: Simd, F: Quantized> Packed<'a, S, F> {
 pub(super) fn unpack<S: Simd, F: Quantized>(s: S, slab: &[u8], into: &mut Unpacked) {
     vectorized!(s, {
         let (packed, in_words) = (Packed::<S, F>::new(s, slab), in_words::<S, F::Kind>());
+        packed.unpack_scales(into);
         for run in 0..packed.runs() {
-            let codes = F::run_codes(packed.block(run), run % Packed::<S, F>::RUNS_PER_BLOCK);
-            unroll!(group < F::Kind::RUN / 4 => {
-                if in_words {
-                    let [even, odd] = packed.widened(codes[group]);
-                    into.codes.as_flattened_mut()[F::Kind::RUN / 2 * run + 2 * group] = s.store_int(even);
-                    into.codes.as_flattened_mut()[F::Kind::RUN / 2 * run + 2 * group + 1] = s.store_int(odd);
-                } else if S::PAIRS_TOKENS {
-                    let both = [packed.with_offset(codes[group & !1]), packed.with_offset(codes[group | 1])];
-                    into.codes[run][group] = s.store_int(s.pair_codes(both)[group % 2]);
-                } else {
-                    into.codes[run][group] = s.store_int(packed.with_offset(codes[group]));
-                }
-            });
-            let has_run_scale = F::Kind::HAS_RUN_SCALES && !in_words;
-            if has_run_scale {
+            let mut codes = packed.run_codes(run);
+            if const { folds::<S, F>() } {
+                fold(packed, run, &mut codes);
+            } else if F::Kind::HAS_RUN_SCALES && !in_words {
                 into.run_scales[run] = s.store_int(packed.run_scale(run));
             }
-            if !has_run_scale || run == 0 {
-                into.scales[run] = s.store(packed.scale(run));
-            }
-            if F::Kind::HAS_MINIMUM {
-                into.minimums[run] = s.store(packed.minimum(run));
-            }
+            unroll!(group < F::Kind::RUN / 4 => {
+                let (all, at) = (&mut into.codes, F::Kind::RUN / 4 * run + group);
+                if in_words {
+                    let [even, odd] = packed.widened(codes[group]);
+                    [all[2 * at], all[2 * at + 1]] = [s.store_int(even), s.store_int(odd)];
+                } else if S::PAIRS_TOKENS {
+                    let both = [packed.with_offset(codes[group & !1]), packed.with_offset(codes[group | 1])];
+                    all[at] = s.store_int(s.pair_codes(both)[group % 2]);
+                } else {
+                    all[at] = s.store_int(packed.with_offset(codes[group]));
+                }
+            });
         }
     })
+}
+
+/// Whether [`unpack`] multiplies the codes by their runs' scales, so that a whole slab is one integer sum.
+pub(super) const fn folds<S: Simd, F: Quantized>() -> bool {
+    F::FOLDS && S::WIDE_SUMS
+}
+
+/// The products are negated, so that they fit a signed byte, and have an offset of 128 where codes are unsigned.
+#[inline(always)]
+fn fold<S: Simd, F: Quantized>(packed: Packed<S, F>, run: usize, codes: &mut [S::Int; 8]) {
+    let (s, scale) = (packed.s, packed.run_scale_words(run));
+    // Each byte's result fits, so whatever one byte of a word borrows from the other is given back.
+    let start = s.add_words(s.repeat([128; 16]), s.mul_words(scale, s.repeat([F::OFFSET as u8; 16])));
+    let negated = s.mul_words(scale, s.splat_int(-1));
+    unroll!(group < F::Kind::RUN / 4 => {
+        let product = s.add_words(start, s.mul_words(codes[group], negated));
+        codes[group] = if S::SIGNED_CODES { s.xor(product, s.repeat([128; 16])) } else { product };
+    });
+}
+
+/// The even or the odd of four unsigned bytes, as words.
+#[inline(always)]
+fn pair_of<S: Simd>(s: S, four: S::Int, pair: usize) -> S::Int {
+    s.and(s.shift_right(four, 8 * (pair % 2)), s.splat_int(0x00ff_00ff))
 }
 
 impl<S: Simd, F: Quantized> Slab<S> for Packed<'_, S, F> {
     const IS_OFFSET: bool = offset::<S, F>() != 0;
 
     #[inline(always)]
-    fn bytes(self, run: usize, group: usize) -> S::Int {
+    fn bytes<K: Kind>(self, run: usize, group: usize) -> S::Int {
         self.with_offset(self.codes(run, group))
     }
 
@@ -161,17 +228,26 @@ impl<S: Simd, F: Quantized> Slab<S> for Packed<'_, S, F> {
 
     #[inline(always)]
     fn run_scale(self, run: usize) -> S::Int {
-        let (s, four) = (self.s, F::run_scale(self.block(run), run));
         if S::WIDE_SUMS {
-            return s.to_bits(s.byte_to_float(four, run % 4));
+            return self.s.to_bits(self.s.byte_to_float(F::run_scale(self.block(run), run), run % 4));
         }
-        let lowest_byte = s.repeat([0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12]);
-        s.upper_bytes(s.shuffle(s.shift_right(four, 8 * (run % 4)), lowest_byte))
+        self.run_scale_words(run)
     }
 
     #[inline(always)]
     fn minimum(self, run: usize) -> S::Float {
-        F::minimum(self.block(run), run % Self::RUNS_PER_BLOCK)
+        F::minimum(self.block(run))
+    }
+
+    #[inline(always)]
+    fn run_minimums(self, pair: usize) -> S::Int {
+        pair_of(self.s, F::run_minimums(self.block(0), pair / 2), pair)
+    }
+
+    #[inline(always)]
+    fn centres(self, pair: usize) -> S::Int {
+        let scales = pair_of(self.s, F::run_scale(self.block(0), pair / 2 * 4), pair);
+        self.s.shift_left(scales, CENTRE.ilog2() as usize)
     }
 
     #[inline(always)]
@@ -187,11 +263,13 @@ impl<S: Simd, F: Quantized> Slab<S> for Packed<'_, S, F> {
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(super) struct Unpacked {
-    /// Words take twice the room, and leave no gaps.
-    codes: [[Bytes; 8]; 16],
+    /// One vector for each group, or two.
+    pub codes: [Bytes; SLAB / 2],
     scales: [Floats; 16],
     run_scales: [Bytes; 16],
-    minimums: [Floats; 16],
+    minimums: [Floats; 8],
+    run_minimums: [Bytes; 8],
+    centres: [Bytes; 8],
 }
 
 // SAFETY: it is arrays of bytes and floats whose sizes are multiples of 64, so it has no padding.
@@ -204,13 +282,13 @@ impl<S: Simd> Slab<S> for (S, &Unpacked) {
     const IS_PAIRED: bool = S::PAIRS_TOKENS;
 
     #[inline(always)]
-    fn bytes(self, run: usize, group: usize) -> S::Int {
-        self.0.load_int(&self.1.codes[run][group])
+    fn bytes<K: Kind>(self, run: usize, group: usize) -> S::Int {
+        self.0.load_int(&self.1.codes[K::RUN / 4 * run + group])
     }
 
     #[inline(always)]
     fn words<K: Kind>(self, run: usize, group: usize) -> [S::Int; 2] {
-        let words = &self.1.codes.as_flattened()[K::RUN / 2 * run + 2 * group..];
+        let words = &self.1.codes[K::RUN / 2 * run + 2 * group..];
         [self.0.load_int(&words[0]), self.0.load_int(&words[1])]
     }
 
@@ -227,5 +305,15 @@ impl<S: Simd> Slab<S> for (S, &Unpacked) {
     #[inline(always)]
     fn minimum(self, run: usize) -> S::Float {
         self.0.load(&self.1.minimums[run])
+    }
+
+    #[inline(always)]
+    fn run_minimums(self, pair: usize) -> S::Int {
+        self.0.load_int(&self.1.run_minimums[pair])
+    }
+
+    #[inline(always)]
+    fn centres(self, pair: usize) -> S::Int {
+        self.0.load_int(&self.1.centres[pair])
     }
 }

@@ -142,16 +142,21 @@ impl<'a, const P: usize, const R: usize> Target<'a, P, R> {
     #[inline(always)]
     pub(super) fn new(tile: &'a mut [Sums], token: usize, panels: &[Panel; P]) -> Self {
         let rows = tile[token..].first_chunk_mut().expect("a tile has spare rows to fill the last group of tokens");
-        Self { rows, panels: std::array::from_fn(|p| panels[p].column % PANELS) }
+        Self { rows, panels: array!(p < P => panels[p].column % PANELS) }
     }
 
     #[inline(always)]
-    pub(super) fn add<S: Simd>(self, s: S, products: [[S::Float; P]; R]) {
+    pub(super) fn add<S: Simd>(mut self, s: S, products: [[S::Float; P]; R]) {
         for r in 0..R {
             for p in 0..P {
-                let sum = &mut self.rows[r][self.panels[p]];
-                *sum = s.store(s.add(s.load(sum), products[r][p]));
+                self.add_one(s, r, p, products[r][p]);
             }
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn add_one<S: Simd>(&mut self, s: S, token: usize, panel: usize, products: S::Float) {
+        let sum = &mut self.rows[token][self.panels[panel]];
+        *sum = s.store(s.add(s.load(sum), products));
     }
 }

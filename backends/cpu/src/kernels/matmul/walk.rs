@@ -23,13 +23,16 @@ pub(super) trait Cached<S: Simd> {
     type Unpacked: bytemuck::Pod;
     const RECORD: usize;
 
-    fn multiply<const P: usize, const R: usize>(
-        s: S,
-        slabs: [&[u8]; P],
-        unpacked: &[Self::Unpacked; P],
-        columns: usize,
-        records: &[i32],
-    ) -> [[S::Float; P]; R];
+    /// Adds the slabs' products with `R` records.
+    fn add<const P: usize, const R: usize>(&mut self, s: S, round: Round<Self::Unpacked, P>, target: Target<P, R>);
+}
+
+/// What a [`Cached`] kernel multiplies at once.
+pub(super) struct Round<'a, U, const P: usize> {
+    pub slabs: [&'a [u8]; P],
+    pub unpacked: &'a [U; P],
+    pub columns: usize,
+    pub records: &'a [i32],
 }
 
 /// For few tokens, where memory is the bound: reads each panel from its start to its end.
@@ -60,6 +63,7 @@ pub(super) fn stream<S: Simd, M: Streamed<S>, const P: usize, const R: usize>(
 /// while all tokens pass. Going slab by slab keeps their records in the second-level cache for the other panels.
 pub(super) fn gemm<S: Simd, M: Cached<S>, const P: usize, const R: usize>(
     s: S,
+    mut kernel: M,
     unpack: fn(S, &[u8], &mut M::Unpacked),
     strip: &Strip,
     tokens: Tokens,
@@ -84,7 +88,7 @@ pub(super) fn gemm<S: Simd, M: Cached<S>, const P: usize, const R: usize>(
                         (0..size_of_val(records) / 64).for_each(|line| prefetch(next.wrapping_add(64 * line)));
                     }
                     let target = Target::<P, R>::new(tile, round * R, &panels);
-                    target.add(s, M::multiply(s, slabs, unpacked, strip.columns(slab), records));
+                    kernel.add(s, Round { slabs, unpacked, columns: strip.columns(slab), records }, target);
                 }
             }
         }
@@ -95,6 +99,7 @@ pub(super) fn gemm<S: Simd, M: Cached<S>, const P: usize, const R: usize>(
 /// stays in the first-level cache while all panels pass, and the next tile arrives bit by bit meanwhile.
 pub(super) fn by_tokens<S: Simd, M: Cached<S, Unpacked = ()>, const P: usize, const R: usize>(
     s: S,
+    mut kernel: M,
     strip: &Strip,
     tokens: Tokens,
     tile: &mut [Sums],
@@ -117,7 +122,8 @@ pub(super) fn by_tokens<S: Simd, M: Cached<S, Unpacked = ()>, const P: usize, co
                     panels.iter().for_each(|panel| panel.prefetch(slab + 1, bytes, round, rounds));
                     (group * lines..(group + 1) * lines).for_each(|line| prefetch(next.wrapping_add(64 * line)));
                     let target = Target::<P, R>::new(tile, round * R, panels);
-                    target.add(s, M::multiply(s, *slabs, &[(); P], strip.columns(slab), records));
+                    let (unpacked, columns) = (&[(); P], strip.columns(slab));
+                    kernel.add(s, Round { slabs: *slabs, unpacked, columns, records }, target);
                 }
             }
         }

@@ -25,10 +25,11 @@ pub(super) struct Weight {
     kernel: Kernel,
 }
 
+fn bind<T: Copy + Send + Sync + 'static>(token: T, kernel: fn(T, &Strip, Tokens, &mut [Sums], Scratch)) -> Kernel {
+    Box::new(move |strip, tokens, tile, scratch| kernel(token, strip, tokens, tile, scratch))
+}
+
 fn select<S: Simd>(s: S, dtype: DType) -> Option<(Form, Kernel)> {
-    fn bind<S: Simd>(s: S, kernel: fn(S, &Strip, Tokens, &mut [Sums], Scratch)) -> Kernel {
-        Box::new(move |strip, tokens, tile, scratch| kernel(s, strip, tokens, tile, scratch))
-    }
     with_format!(
         dtype,
         |F| (Form::Floats, bind(s, float::run::<S, F>)),
@@ -36,9 +37,32 @@ fn select<S: Simd>(s: S, dtype: DType) -> Option<(Form, Kernel)> {
     )
 }
 
+/// The kernel of an extension that only multiplies matrices, if it is the faster for so many tokens on average.
+#[cfg(target_arch = "x86_64")]
+fn select_extension(token: Token, dtype: DType, tokens: usize) -> Option<(Form, Kernel)> {
+    use super::{bf16, tiles};
+    let in_bf16 = dtype == DType::BF16 && tokens > integer::FEW_TOKENS;
+    match token {
+        Token::Avx512Bf16(token) if in_bf16 => Some((Form::Bf16, bind(token, bf16::run))),
+        Token::Amx(amx) if in_bf16 => Some((Form::Bf16, bind(amx, bf16::run_on_tiles))),
+        Token::Amx(amx) => {
+            with_format!(dtype, |F| None, Some((slab::form::<crate::simd::Avx512, F>(), bind(amx, tiles::run::<F>))))?
+        }
+        _ => None,
+    }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn select_extension(_: Token, _: DType, _: usize) -> Option<(Form, Kernel)> {
+    None
+}
+
 impl Weight {
-    pub(super) fn new(view: &View, batches: &[usize], token: Token) -> Result<Self> {
-        let (form, kernel) = with_simd!(token, |s| select(s, view.dtype)).ok_or_else(|| {
+    /// Each of its matrices meets `tokens` rows of the input, on average.
+    pub(super) fn new(view: &View, batches: &[usize], tokens: usize, token: Token) -> Result<Self> {
+        let found =
+            select_extension(token, view.dtype, tokens).or_else(|| with_simd!(token, |s| select(s, view.dtype)));
+        let (form, kernel) = found.ok_or_else(|| {
             Error::unsupported(format!("the CPU back end has no product with {} weights", view.dtype))
         })?;
         Ok(Self { view: *view, rows: view.shape[view.rank() - 2], form, batches: Dims::new(batches)?, kernel })

@@ -1,6 +1,6 @@
 //! The K-quants up to five bits: blocks of 256 values, with a small integer scale for each run.
 
-use super::{Block, MINIMUM, Quantized, RUN_SCALES, Runs};
+use super::{Block, MINIMUM, OVERFLOWS_WORDS, Quantized, RUN_SCALES, Runs};
 use crate::simd::Simd;
 
 formats! {
@@ -54,13 +54,13 @@ fn six_bits<S: Simd>(block: Block<S>, kind: usize, quad: usize) -> S::Int {
 
 /// A block stores its minimums as multiples of a second scale, to be subtracted.
 #[inline(always)]
-fn negated<S: Simd>(block: Block<S>, scale_offset: usize, multiples: S::Int, run: usize) -> S::Float {
-    let s = block.s;
-    s.mul(s.sub(s.zero(), block.half(scale_offset)), s.byte_to_float(multiples, run % 4))
+fn negated<S: Simd>(block: Block<S>, scale_offset: usize) -> S::Float {
+    block.s.sub(block.s.zero(), block.half(scale_offset))
 }
 
 impl Quantized for Q2_K {
     type Kind = Runs<16, { RUN_SCALES | MINIMUM }>;
+    const FOLDS: bool = true;
 
     #[inline(always)]
     fn codes<S: Simd>(block: Block<S>, run: usize, group: usize) -> S::Int {
@@ -73,14 +73,20 @@ impl Quantized for Q2_K {
     }
 
     #[inline(always)]
-    fn minimum<S: Simd>(block: Block<S>, run: usize) -> S::Float {
-        negated(block, 82, block.bits(run / 4 * 4, 4, 4, 0), run)
+    fn minimum<S: Simd>(block: Block<S>) -> S::Float {
+        negated(block, 82)
+    }
+
+    #[inline(always)]
+    fn run_minimums<S: Simd>(block: Block<S>, quad: usize) -> S::Int {
+        block.bits(4 * quad, 4, 4, 0)
     }
 }
 
 impl Quantized for Q3_K {
     type Kind = Runs<16, RUN_SCALES>;
     const OFFSET: i32 = 4;
+    const FOLDS: bool = true;
 
     #[inline(always)]
     fn codes<S: Simd>(block: Block<S>, run: usize, group: usize) -> S::Int {
@@ -110,15 +116,18 @@ impl Quantized for Q4_K {
     }
 
     #[inline(always)]
-    fn minimum<S: Simd>(block: Block<S>, run: usize) -> S::Float {
-        negated(block, 2, six_bits(block, 1, run / 4), run)
+    fn minimum<S: Simd>(block: Block<S>) -> S::Float {
+        negated(block, 2)
+    }
+
+    #[inline(always)]
+    fn run_minimums<S: Simd>(block: Block<S>, quad: usize) -> S::Int {
+        six_bits(block, 1, quad)
     }
 }
 
 impl Quantized for Q5_K {
-    type Kind = Runs<32, { RUN_SCALES | MINIMUM }>;
-    // The format has no offset, but uncentred codes would overflow a word. The minimum puts it back.
-    const OFFSET: i32 = 16;
+    type Kind = Runs<32, { RUN_SCALES | MINIMUM | OVERFLOWS_WORDS }>;
 
     #[inline(always)]
     fn codes<S: Simd>(block: Block<S>, run: usize, group: usize) -> S::Int {
@@ -131,9 +140,12 @@ impl Quantized for Q5_K {
     }
 
     #[inline(always)]
-    fn minimum<S: Simd>(block: Block<S>, run: usize) -> S::Float {
-        let s = block.s;
-        let offset = s.mul(Self::scale(block, run), s.splat(Self::OFFSET as f32));
-        s.mul_add(offset, s.byte_to_float(Self::run_scale(block, run), run % 4), Q4_K::minimum(block, run))
+    fn minimum<S: Simd>(block: Block<S>) -> S::Float {
+        negated(block, 2)
+    }
+
+    #[inline(always)]
+    fn run_minimums<S: Simd>(block: Block<S>, quad: usize) -> S::Int {
+        six_bits(block, 1, quad)
     }
 }

@@ -66,6 +66,7 @@ impl Quantized for Q2_0 {
 impl Quantized for TQ1_0 {
     type Kind = Runs<32, RUN_SCALES>;
     const OFFSET: i32 = 1;
+    const FOLDS: bool = true;
     const STREAMS: bool = false;
 
     /// A byte is a fraction in base 3. Multiplying drops the digits before the wanted one, and then carries it out.
@@ -89,6 +90,7 @@ impl Quantized for TQ1_0 {
 impl Quantized for TQ2_0 {
     type Kind = Runs<32, RUN_SCALES>;
     const OFFSET: i32 = 1;
+    const FOLDS: bool = true;
 
     #[inline(always)]
     fn codes<S: Simd>(block: Block<S>, run: usize, group: usize) -> S::Int {

@@ -81,13 +81,20 @@ pub(super) trait Kind {
     const HAS_RUN_SCALES: bool;
     const IS_SIGNED: bool;
     const HAS_MINIMUM: bool;
+    const OVERFLOWS_WORDS: bool;
 }
 
 /// The runs of a block of 256 share one scale, and each has a small integer one too.
 const RUN_SCALES: u8 = 1;
 /// Codes are signed, and use their whole byte.
 const SIGNED: u8 = 2;
+/// With [`RUN_SCALES`], each run's is a small integer times one float for the block.
 const MINIMUM: u8 = 4;
+/// With both of those: the codes have no offset, but where sums are words they fit only if the kernel takes off
+/// [`CENTRE`], and puts it back later.
+const OVERFLOWS_WORDS: u8 = 8;
+
+pub(super) const CENTRE: i32 = 16;
 
 pub(super) struct Runs<const RUN: usize, const FLAGS: u8 = 0>;
 
@@ -96,6 +103,7 @@ impl<const RUN: usize, const FLAGS: u8> Kind for Runs<RUN, FLAGS> {
     const HAS_RUN_SCALES: bool = FLAGS & RUN_SCALES != 0;
     const IS_SIGNED: bool = FLAGS & SIGNED != 0;
     const HAS_MINIMUM: bool = FLAGS & MINIMUM != 0;
+    const OVERFLOWS_WORDS: bool = FLAGS & OVERFLOWS_WORDS != 0;
 }
 
 /// A format whose products are computed in integers.
@@ -106,6 +114,8 @@ pub(super) trait Quantized: Fields {
     const OFFSET: i32 = 0;
     /// Whether it has kernels of its own for few tokens, which unpack in registers. They pay if that is cheap.
     const STREAMS: bool = true;
+    /// With [`RUN_SCALES`]: whether every centred code times its run's scale lies within `-127..=128`.
+    const FOLDS: bool = false;
 
     fn codes<S: Simd>(block: Block<S>, run: usize, group: usize) -> S::Int;
 
@@ -130,9 +140,16 @@ pub(super) trait Quantized: Fields {
         block.s.splat_int(0x0101_0101)
     }
 
+    /// The block's minimum, or with [`RUN_SCALES`] what the runs' are multiples of.
     #[inline(always)]
-    fn minimum<S: Simd>(block: Block<S>, _run: usize) -> S::Float {
+    fn minimum<S: Simd>(block: Block<S>) -> S::Float {
         block.s.zero()
+    }
+
+    /// Those multiples for four runs, as unsigned bytes.
+    #[inline(always)]
+    fn run_minimums<S: Simd>(block: Block<S>, _quad: usize) -> S::Int {
+        block.s.splat_int(0)
     }
 }
 

@@ -43,7 +43,7 @@ impl Quantized for Q4_1 {
     }
 
     #[inline(always)]
-    fn minimum<S: Simd>(block: Block<S>, _: usize) -> S::Float {
+    fn minimum<S: Simd>(block: Block<S>) -> S::Float {
         block.half(2)
     }
 }
@@ -69,7 +69,7 @@ impl Quantized for Q5_1 {
     }
 
     #[inline(always)]
-    fn minimum<S: Simd>(block: Block<S>, _: usize) -> S::Float {
+    fn minimum<S: Simd>(block: Block<S>) -> S::Float {
         block.s.mul_add(Self::scale(block, 0), block.s.splat(Self::OFFSET as f32), block.half(2))
     }
 }
