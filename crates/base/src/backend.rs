@@ -71,19 +71,14 @@ impl DeviceInfo {
     /// The capability of a device whose buffers may be smaller than its memory: the most bytes that one can have.
     pub const LARGEST_BUFFER: &str = "largest_buffer";
 
+    /// The value of a capability, if it lists that one.
+    pub fn capability(&self, name: &str) -> Option<&str> {
+        self.capabilities.iter().find(|(listed, _)| listed == name).map(|(_, value)| value.as_str())
+    }
+
     /// What it gives as [`LARGEST_BUFFER`](Self::LARGEST_BUFFER), if anything.
     pub fn largest_buffer(&self) -> Option<usize> {
-        self.capabilities.iter().find(|(name, _)| name == Self::LARGEST_BUFFER)?.1.parse().ok()
-    }
-
-    /// Whether it lists [`HALF_PRODUCTS`](Self::HALF_PRODUCTS).
-    pub fn has_half_products(&self) -> bool {
-        self.capabilities.iter().any(|(name, _)| name == Self::HALF_PRODUCTS)
-    }
-
-    /// Whether it lists [`BF16_PRODUCTS`](Self::BF16_PRODUCTS).
-    pub fn has_bf16_products(&self) -> bool {
-        self.capabilities.iter().any(|(name, _)| name == Self::BF16_PRODUCTS)
+        self.capability(Self::LARGEST_BUFFER)?.parse().ok()
     }
 
     /// A description with no capabilities.

@@ -2,7 +2,9 @@
 
 use crate::slack::{Slack, TINY};
 use half::{bf16, f16};
-use tensorite_base::{Attention, BinaryOp, DType, Device, Dims, Mask, Op, ReduceOp, Result, Rope, RopeLayout, UnaryOp};
+use tensorite_base::{
+    Attention, BinaryOp, DType, Device, DeviceInfo, Dims, Mask, Op, ReduceOp, Result, Rope, RopeLayout, UnaryOp,
+};
 
 /// An input, as the reference saw it, with its values in order.
 pub(crate) struct Operand {
@@ -45,8 +47,8 @@ pub(crate) enum Products {
 impl Products {
     pub(crate) fn of(device: &dyn Device) -> Self {
         match device.info() {
-            info if info.has_half_products() => Self::Half,
-            info if info.has_bf16_products() => Self::Bf16,
+            info if info.capability(DeviceInfo::HALF_PRODUCTS).is_some() => Self::Half,
+            info if info.capability(DeviceInfo::BF16_PRODUCTS).is_some() => Self::Bf16,
             _ => Self::Single,
         }
     }

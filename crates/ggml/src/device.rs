@@ -33,7 +33,7 @@ pub(crate) fn new(registry: &'static abi::Registry, device: Arc<dyn Device>) -> 
     let context = Context {
         name: c_string(&format!("tensorite-{}", info.name)),
         description: c_string(&info.description),
-        pci_bus_id: info.capabilities.iter().find(|(name, _)| name == "pci_bus_id").map(|(_, id)| c_string(id)),
+        pci_bus_id: info.capability("pci_bus_id").map(c_string),
         buffer_type: OnceLock::new(),
         faults: Mutex::default(),
         device,

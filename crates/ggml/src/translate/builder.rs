@@ -6,6 +6,7 @@ use tensorite_base::{DType, DeviceInfo, Dims, Error, Op, Program, Result, Storag
 pub(super) struct Builder {
     /// Whether the device rounds the input of products with `f16` and `bf16` weights.
     pub has_half_products: bool,
+    /// Whether it rounds that of products with `bf16` weights alone.
     pub has_bf16_products: bool,
     pub program: Program,
     /// The bytes of each, in the order of their storages.
@@ -15,8 +16,8 @@ pub(super) struct Builder {
 impl Builder {
     pub(super) fn new(device: &DeviceInfo) -> Self {
         Self {
-            has_half_products: device.has_half_products(),
-            has_bf16_products: device.has_bf16_products(),
+            has_half_products: device.capability(DeviceInfo::HALF_PRODUCTS).is_some(),
+            has_bf16_products: device.capability(DeviceInfo::BF16_PRODUCTS).is_some(),
             program: Program::new(),
             constants: Vec::new(),
         }

@@ -134,14 +134,14 @@ impl<'a, S: Simd, F: Quantized> Packed<'a, S, F> {
     /// Stores all but the codes and the runs' own scales.
     #[inline(always)]
     pub(super) fn unpack_scales(self, into: &mut Unpacked) {
-        let (s, kind) = (self.s, F::Kind::HAS_RUN_SCALES);
-        for run in 0..if kind && !in_words::<S, F::Kind>() { 1 } else { self.runs() } {
+        let s = self.s;
+        for run in 0..if F::Kind::HAS_RUN_SCALES && !in_words::<S, F::Kind>() { 1 } else { self.runs() } {
             into.scales[run] = s.store(self.scale(run));
             if F::Kind::HAS_MINIMUM {
                 into.minimums[run] = s.store(self.minimum(run));
             }
         }
-        if kind && F::Kind::HAS_MINIMUM {
+        if F::Kind::HAS_RUN_SCALES && F::Kind::HAS_MINIMUM {
             unroll!(pair < SLAB / 2 / F::Kind::RUN => {
                 into.run_minimums[pair] = s.store_int(self.run_minimums(pair));
                 if is_centred::<S, F::Kind>() {
