@@ -262,7 +262,8 @@ enum {
     TSB_OP_GET_ROWS = 9,      /* ; table, ids */
     TSB_OP_SET_ROWS = 10,     /* ; values, ids, table */
     TSB_OP_ROPE = 11,         /* TSB_ROPE_, dims, float base, scale and magnitude; x, positions, maybe factors */
-    TSB_OP_ATTENTION = 12     /* float scale, TSB_MASK_; q, k, v, and the mask if there is one */
+    TSB_OP_ATTENTION = 12,    /* float scale, TSB_MASK_; q, k, v, and the mask if there is one */
+    TSB_OP_CUSTOM = 13        /* a number; any inputs. It is the host's function, so a back end refuses it */
 };
 
 enum {
@@ -277,10 +278,28 @@ enum {
     TSB_UNARY_SILU = 8,
     TSB_UNARY_GELU = 9,
     TSB_UNARY_AFFINE = 10, /* float scale, float bias */
-    TSB_UNARY_CLAMP = 11   /* float min, float max */
+    TSB_UNARY_CLAMP = 11,  /* float min, float max */
+    TSB_UNARY_GELU_ERF = 12,
+    TSB_UNARY_SIN = 13,
+    TSB_UNARY_COS = 14,
+    TSB_UNARY_FLOOR = 15,
+    TSB_UNARY_SIGN = 16,
+    TSB_UNARY_EXPM1 = 17,
+    TSB_UNARY_LOG1P = 18
 };
 
-enum { TSB_BINARY_ADD = 0, TSB_BINARY_SUB = 1, TSB_BINARY_MUL = 2, TSB_BINARY_DIV = 3 };
+enum {
+    TSB_BINARY_ADD = 0,
+    TSB_BINARY_SUB = 1,
+    TSB_BINARY_MUL = 2,
+    TSB_BINARY_DIV = 3,
+    TSB_BINARY_MAXIMUM = 4,
+    TSB_BINARY_MINIMUM = 5,
+    TSB_BINARY_LESS = 6,
+    TSB_BINARY_EQUAL = 7,
+    TSB_BINARY_KEEP = 8
+};
+
 enum { TSB_REDUCE_SUM = 0, TSB_REDUCE_MAX = 1 };
 enum { TSB_ROPE_INTERLEAVED = 0, TSB_ROPE_HALVES = 1 };
 enum { TSB_MASK_NONE = 0, TSB_MASK_ADDITIVE = 1, TSB_MASK_CAUSAL = 2 };

@@ -21,10 +21,30 @@ DEVICE f32 sigmoid(f32 x) { return __fdividef(1.0f, 1.0f + exponential(-x)); }
 
 // The functions that no model spends its time in.
 OUT_OF_LINE f32 rare_function(u32 kind, f32 x) {
-    return kind == STAGE_SQRT ? sqrtf(x) : kind == STAGE_LOG ? logf(x) : kind == STAGE_TANH ? tanhf(x) : expf(x);
+    const Choice choice(kind);
+    if (choice.is(STAGE_GELU_ERF)) return 0.5f * x * (1.0f + erff(0.70710678f * x));
+    if (choice.is(STAGE_SQRT)) return sqrtf(x);
+    if (choice.is(STAGE_LOG)) return logf(x);
+    if (choice.is(STAGE_TANH)) return tanhf(x);
+    if (choice.is(STAGE_EXP)) return expf(x);
+    if (choice.is(STAGE_EXPM1)) return expm1f(x);
+    if (choice.is(STAGE_LOG1P)) return log1pf(x);
+    if (choice.is(STAGE_FLOOR)) return floorf(x);
+    if (choice.is(STAGE_SIGN)) return f32(x > 0.0f) - f32(x < 0.0f);
+    // `sinf` reduces large angles in local memory, which every kernel would then reserve.
+    f32 sine, cosine;
+    sincospif(0.31830989f * x, &sine, &cosine);
+    return choice.is(STAGE_SIN) ? sine : cosine;
 }
 
-OUT_OF_LINE f32 quotient(f32 a, f32 b) { return a / b; }
+OUT_OF_LINE f32 rare_function(u32 kind, f32 a, f32 b) {
+    const Choice choice(kind);
+    if (choice.is(STAGE_DIV)) return a / b;
+    if (choice.is(STAGE_MAXIMUM)) return fmaxf(a, b);
+    if (choice.is(STAGE_MINIMUM)) return fminf(a, b);
+    if (choice.is(STAGE_KEEP)) return b == 0.0f ? 0.0f : a;
+    return choice.is(STAGE_LESS) ? a < b : a == b;
+}
 
 // What a stage needs from memory for one quad: a binary stage's operand, or rope's cosines and sines.
 struct Operands {
@@ -96,8 +116,10 @@ DEVICE void combine(const Stage &stage, Values<N> &values, const Quad (&gates)[N
     } else if (stage.kind == STAGE_SUB) {
         EACH_VALUE(n, i) own[n][i] = is_swapped ? others[n][i] - own[n][i] : own[n][i] - others[n][i];
     } else {
-        EACH_VALUE(n, i)
-            own[n][i] = quotient(is_swapped ? others[n][i] : own[n][i], is_swapped ? own[n][i] : others[n][i]);
+        EACH_VALUE(n, i) {
+            const f32 a = own[n][i], b = others[n][i];
+            own[n][i] = rare_function(stage.kind, is_swapped ? b : a, is_swapped ? a : b);
+        }
     }
 }
 
@@ -108,7 +130,9 @@ DEVICE void apply(const Stage &stage, Values<N> &values, const Quad (&gates)[N],
     };
     const Choice kind(stage.kind);
     const f32 a = stage.a, b = stage.b;
-    if (kind.is(STAGE_ADD, STAGE_SUB, STAGE_MUL, STAGE_DIV)) return combine(stage, values, gates, operands);
+    if (kind.is(STAGE_ADD, STAGE_SUB, STAGE_MUL, STAGE_DIV, STAGE_MAXIMUM, STAGE_MINIMUM, STAGE_LESS, STAGE_EQUAL,
+                STAGE_KEEP))
+        return combine(stage, values, gates, operands);
     if (kind.is(STAGE_SILU)) return map([](f32 x) { return x * sigmoid(x); });
     if (kind.is(STAGE_ROPE)) {
         EACH(n, N) rotate(stage, values.quads[n], values.index[n], operands[n]);

@@ -86,6 +86,18 @@ shared! {
         const STAGE_RMS_NORM = 16;
         const STAGE_SOFTMAX = 17;
         const STAGE_ROPE = 18;
+        const STAGE_GELU_ERF = 19;
+        const STAGE_SIN = 20;
+        const STAGE_COS = 21;
+        const STAGE_FLOOR = 22;
+        const STAGE_SIGN = 23;
+        const STAGE_EXPM1 = 24;
+        const STAGE_LOG1P = 25;
+        const STAGE_MAXIMUM = 26;
+        const STAGE_MINIMUM = 27;
+        const STAGE_LESS = 28;
+        const STAGE_EQUAL = 29;
+        const STAGE_KEEP = 30;
 
         /// How a layout's quads lie: anyhow, each as four aligned neighbours, or all as one array of `f32`.
         const QUADS_SCATTERED = 0;

@@ -70,8 +70,11 @@ impl Device for ReferenceDevice {
         &self.0
     }
 
-    fn supports(&self, _: &Instruction) -> Result<()> {
-        Ok(())
+    fn supports(&self, instruction: &Instruction) -> Result<()> {
+        match instruction.op {
+            tensorite_base::Op::Custom(_) => Err(ops::unknown(instruction.op)),
+            _ => Ok(()),
+        }
     }
 
     fn allocate(&self, bytes: usize) -> Result<Arc<dyn Buffer>> {

@@ -4,7 +4,7 @@
 
 use crate::memory::zeros;
 use crate::tensor::{Tensor, collect, indices};
-use std::f64::consts::PI;
+use std::f64::consts::{PI, SQRT_2};
 use tensorite_base::{Attention, BinaryOp, Error, Mask, Op, ReduceOp, Result, Rope, RopeLayout, UnaryOp};
 
 /// Computes a checked instruction whose output is not empty.
@@ -34,7 +34,7 @@ pub(crate) fn execute(op: Op, inputs: &[Tensor], out: Tensor) -> Result<()> {
     }
 }
 
-fn unknown(what: impl std::fmt::Debug) -> Error {
+pub(crate) fn unknown(what: impl std::fmt::Debug) -> Error {
     Error::unsupported(format!("the reference back end does not know {what:?}"))
 }
 
@@ -70,6 +70,13 @@ fn unary(op: UnaryOp, x: f64) -> Result<f64> {
         UnaryOp::Gelu => 0.5 * x * (1.0 + ((2.0 / PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh()),
         UnaryOp::Affine { scale, bias } => x * f64::from(scale) + f64::from(bias),
         UnaryOp::Clamp { min, max } => x.max(min.into()).min(max.into()),
+        UnaryOp::GeluErf => 0.5 * x * libm::erfc(-x / SQRT_2),
+        UnaryOp::Sin => x.sin(),
+        UnaryOp::Cos => x.cos(),
+        UnaryOp::Floor => x.floor(),
+        UnaryOp::Sign => f64::from(x > 0.0) - f64::from(x < 0.0),
+        UnaryOp::Expm1 => x.exp_m1(),
+        UnaryOp::Log1p => x.ln_1p(),
         _ => return Err(unknown(op)),
     })
 }
@@ -80,6 +87,11 @@ fn binary(op: BinaryOp, a: Tensor, b: Tensor, out: Tensor) -> Result<()> {
         BinaryOp::Sub => |a, b| a - b,
         BinaryOp::Mul => |a, b| a * b,
         BinaryOp::Div => |a, b| a / b,
+        BinaryOp::Maximum => f64::max,
+        BinaryOp::Minimum => f64::min,
+        BinaryOp::Less => |a, b| f64::from(a < b),
+        BinaryOp::Equal => |a, b| f64::from(a == b),
+        BinaryOp::Keep => |a, b| if b == 0.0 { 0.0 } else { a },
         _ => return Err(unknown(op)),
     };
     a.rows().zip(b.rows()).zip(out.rows()).try_for_each(|((a, b), out)| {

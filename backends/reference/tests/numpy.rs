@@ -54,7 +54,8 @@ fn op(name: &str, p: &[f32]) -> Op {
         }
         "attention" => Op::Attention(Attention::new(p[0], [Mask::None, Mask::Additive, Mask::Causal][p[1] as usize])),
         _ => ([Neg, Abs, Sqrt, Exp, Log, Tanh, Sigmoid, Relu, Silu, Gelu].map(Op::Unary).into_iter())
-            .chain([Add, Sub, Mul, Div].map(Op::Binary))
+            .chain([GeluErf, Sin, Cos, Floor, Sign, Expm1, Log1p].map(Op::Unary))
+            .chain([Add, Sub, Mul, Div, Maximum, Minimum, Less, Equal, Keep].map(Op::Binary))
             .chain([Op::Copy, Op::Softmax, Op::MatMul, Op::ExpertMatMul, Op::GetRows, Op::SetRows])
             .find(|op| op.name() == name)
             .unwrap(),

@@ -4,6 +4,7 @@ Run it from anywhere with NumPy installed, and commit the file. `numpy.rs` reads
 """
 
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,14 @@ def elementwise() -> Iterator[Case]:
     yield "clamp", [-0.5, 1], [x], np.clip(x, -0.5, 1)
     for name, function in {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide}.items():
         yield name, [], [x, y.astype(np.float16)], function(x, y)
+    for function in [np.sin, np.cos, np.floor, np.sign, np.expm1]:
+        yield function.__name__, [], [x], function(x)
+    yield "log1p", [], [np.abs(x)], np.log1p(np.abs(x))
+    yield "gelu_erf", [], [x], x * (1 + np.vectorize(math.erf)(x / np.sqrt(2))) / 2
+    a, b = np.array([1, 2, 3, np.nan, 5, np.inf]), np.array([2, 2, 0, 0, np.nan, 0])
+    for name, function in {"maximum": np.fmax, "minimum": np.fmin, "less": np.less, "equal": np.equal}.items():
+        yield name, [], [a, b], function(a, b).astype(np.float64)
+    yield "keep", [], [a, b], np.where(b == 0, 0, a)
     ties = np.array([1 + 2**-11, 1 + 3 * 2**-11, 65519, 2**-25, 3 * 2**-25, -0.1], np.float32)
     yield "copy", [], [ties], ties.astype(np.float16)
     wide = np.array([-2.75, 2.75, 2.0**40, -(2.0**40)])

@@ -180,6 +180,7 @@ tagged!(Op {
     10 => (Self::SetRows),
     11 layout dims base scale magnitude => (Self::Rope(Rope { layout, dims, base, scale, magnitude })),
     12 scale mask => (Self::Attention(Attention { scale, mask })),
+    13 id => (Self::Custom(id)),
 });
 
 tagged!(UnaryOp {
@@ -195,9 +196,27 @@ tagged!(UnaryOp {
     9 => (Self::Gelu),
     10 scale bias => (Self::Affine { scale, bias }),
     11 min max => (Self::Clamp { min, max }),
+    12 => (Self::GeluErf),
+    13 => (Self::Sin),
+    14 => (Self::Cos),
+    15 => (Self::Floor),
+    16 => (Self::Sign),
+    17 => (Self::Expm1),
+    18 => (Self::Log1p),
 });
 
-tagged!(BinaryOp { 0 => (Self::Add), 1 => (Self::Sub), 2 => (Self::Mul), 3 => (Self::Div), });
+tagged!(BinaryOp {
+    0 => (Self::Add),
+    1 => (Self::Sub),
+    2 => (Self::Mul),
+    3 => (Self::Div),
+    4 => (Self::Maximum),
+    5 => (Self::Minimum),
+    6 => (Self::Less),
+    7 => (Self::Equal),
+    8 => (Self::Keep),
+});
+
 tagged!(ReduceOp { 0 => (Self::Sum), 1 => (Self::Max), });
 tagged!(RopeLayout { 0 => (Self::Interleaved), 1 => (Self::Halves), });
 tagged!(Mask { 0 => (Self::None), 1 => (Self::Additive), 2 => (Self::Causal), });

@@ -69,6 +69,8 @@ pub enum Op {
     /// [half products](crate::DeviceInfo::HALF_PRODUCTS) may round to `f16` them, the queries, and the softmax's
     /// weights relative to the greatest.
     Attention(Attention),
+    /// A function of the host, with any operands, that the runtime knows by this number. No back end computes it.
+    Custom(usize),
 }
 
 /// A function of one value.
@@ -109,6 +111,20 @@ pub enum UnaryOp {
         /// The greatest result.
         max: f32,
     },
+    /// `x · Φ(x)`: GELU in its exact form.
+    GeluErf,
+    /// `sin x`. The angle is only as good as an `f32`, so the error grows with `|x|`.
+    Sin,
+    /// `cos x`, likewise.
+    Cos,
+    /// The greatest integer that is not above `x`.
+    Floor,
+    /// 1 above zero, -1 below it, and otherwise 0.
+    Sign,
+    /// `eˣ - 1`, accurate near zero.
+    Expm1,
+    /// `ln(1 + x)`, accurate near zero.
+    Log1p,
 }
 
 /// A function of two values.
@@ -123,6 +139,16 @@ pub enum BinaryOp {
     Mul,
     /// `a / b`
     Div,
+    /// The greater, passing over NaN.
+    Maximum,
+    /// The lesser, passing over NaN.
+    Minimum,
+    /// 1 if `a < b`, and otherwise 0.
+    Less,
+    /// 1 if `a == b`, and otherwise 0.
+    Equal,
+    /// 0 if `b` is 0, and otherwise `a`. Unlike a product, it also removes infinities and NaN.
+    Keep,
 }
 
 /// How an axis is folded.
@@ -218,10 +244,22 @@ impl Op {
             Self::Unary(UnaryOp::Gelu) => "gelu",
             Self::Unary(UnaryOp::Affine { .. }) => "affine",
             Self::Unary(UnaryOp::Clamp { .. }) => "clamp",
+            Self::Unary(UnaryOp::GeluErf) => "gelu_erf",
+            Self::Unary(UnaryOp::Sin) => "sin",
+            Self::Unary(UnaryOp::Cos) => "cos",
+            Self::Unary(UnaryOp::Floor) => "floor",
+            Self::Unary(UnaryOp::Sign) => "sign",
+            Self::Unary(UnaryOp::Expm1) => "expm1",
+            Self::Unary(UnaryOp::Log1p) => "log1p",
             Self::Binary(BinaryOp::Add) => "add",
             Self::Binary(BinaryOp::Sub) => "sub",
             Self::Binary(BinaryOp::Mul) => "mul",
             Self::Binary(BinaryOp::Div) => "div",
+            Self::Binary(BinaryOp::Maximum) => "maximum",
+            Self::Binary(BinaryOp::Minimum) => "minimum",
+            Self::Binary(BinaryOp::Less) => "less",
+            Self::Binary(BinaryOp::Equal) => "equal",
+            Self::Binary(BinaryOp::Keep) => "keep",
             Self::Reduce { op: ReduceOp::Sum, .. } => "sum",
             Self::Reduce { op: ReduceOp::Max, .. } => "max",
             Self::RmsNorm { .. } => "rms_norm",
@@ -233,6 +271,7 @@ impl Op {
             Self::SetRows => "set_rows",
             Self::Rope(_) => "rope",
             Self::Attention(_) => "attention",
+            Self::Custom(_) => "custom",
         }
     }
 

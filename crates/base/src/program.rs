@@ -38,7 +38,10 @@ impl Instruction {
     pub fn check(&self) -> Result<()> {
         let Self { op, inputs, output } = self;
         let name = op.name();
-        let usual = op.infer(&inputs.iter().map(View::ty).collect::<Vec<_>>())?;
+        let usual = match op {
+            Op::Custom(_) => output.ty(),
+            _ => op.infer(&inputs.iter().map(View::ty).collect::<Vec<_>>())?,
+        };
         let fits = usual.shape == output.shape && op.can_produce(usual.dtype, output.dtype);
         ensure!(fits, "{name}: gives {usual}, which does not fit an output {}", output.ty());
         ensure!(output.is_injective(), "{name}: the output {output} overlaps itself");

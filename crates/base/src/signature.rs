@@ -56,6 +56,7 @@ impl Op {
             (Self::Attention(attention), [q, k, v, mask @ ..]) => {
                 attention.infer(floats(q)?, weights(k)?, weights(v)?, mask)?
             }
+            (Self::Custom(_), _) => return Err(Error::invalid("only its function knows its result")),
             _ => return Err(Error::invalid(format!("{} is the wrong number of inputs", inputs.len()))),
         };
         TensorType::new(DType::F32, &shape)

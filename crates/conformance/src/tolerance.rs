@@ -114,6 +114,11 @@ fn exp_roundings(x: f64) -> f64 {
     8.0 + 2.0 * x.abs().min(128.0)
 }
 
+/// What a function that jumps by `height` adds, unless its input is exact.
+fn jump(slack: Slack, height: f64) -> Slack {
+    if slack == Slack::EXACT { slack } else { Slack::up_to(height) }
+}
+
 fn unary(op: UnaryOp, (x, slack): (f64, Slack), y: f64) -> Option<Slack> {
     let least = (x - slack.bound()).max(0.0);
     // A sigmoid below the least normal number may come out as that, or as zero.
@@ -125,7 +130,14 @@ fn unary(op: UnaryOp, (x, slack): (f64, Slack), y: f64) -> Option<Slack> {
         UnaryOp::Log => (1.0 / least, Slack::roundings(4.0, y.abs().max(1.0))),
         // Computed from `eˣ`, tanh is a difference of numbers near 1, and so is GELU's `1 + tanh`.
         UnaryOp::Tanh => (1.0, Slack::roundings(8.0, 1.0)),
-        UnaryOp::Gelu => (1.13, Slack::roundings(8.0, x.abs().min(16.0).max(y)) + Slack::up_to(2.0 * TINY) * x),
+        UnaryOp::Gelu | UnaryOp::GeluErf => {
+            (1.13, Slack::roundings(8.0, x.abs().min(16.0).max(y)) + Slack::up_to(2.0 * TINY) * x)
+        }
+        // A device may turn the angle into revolutions, in `f32`.
+        UnaryOp::Sin | UnaryOp::Cos => (1.0, Slack::roundings(8.0 + 2.0 * x.abs(), 1.0)),
+        UnaryOp::Floor | UnaryOp::Sign => (1.0, jump(slack, 2.0)),
+        UnaryOp::Expm1 => ((y + 1.0) * slack.bound().exp(), Slack::roundings(4.0 * exp_roundings(x), y)),
+        UnaryOp::Log1p => (1.0 / (1.0 + x - slack.bound()).max(0.0), Slack::roundings(16.0, y)),
         UnaryOp::Sigmoid => (0.25, sigmoid),
         UnaryOp::Silu => (1.1, sigmoid + Slack::up_to(2.0 * TINY) * x),
         UnaryOp::Affine { scale, .. } => (scale.into(), Slack::roundings(1.0, x * f64::from(scale))),
@@ -136,7 +148,9 @@ fn unary(op: UnaryOp, (x, slack): (f64, Slack), y: f64) -> Option<Slack> {
 
 fn binary(op: BinaryOp, (a, a_slack): (f64, Slack), (b, b_slack): (f64, Slack), y: f64) -> Option<Slack> {
     Some(match op {
-        BinaryOp::Add | BinaryOp::Sub => a_slack + b_slack,
+        BinaryOp::Add | BinaryOp::Sub | BinaryOp::Maximum | BinaryOp::Minimum => a_slack + b_slack,
+        BinaryOp::Less | BinaryOp::Equal => jump(a_slack + b_slack, 1.0),
+        BinaryOp::Keep => a_slack + jump(b_slack, a.abs()),
         BinaryOp::Mul => a_slack * (b.abs() + b_slack.bound()) + b_slack * a,
         // A device may multiply by a reciprocal.
         BinaryOp::Div => {

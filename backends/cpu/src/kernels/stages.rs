@@ -43,10 +43,13 @@ impl Stages {
         use {BinaryOp::*, UnaryOp::*};
         let compile = |stage: &Stage| match *stage {
             Stage::Unary(op @ (Neg | Abs | Sqrt | Exp | Log | Tanh | Sigmoid | Relu | Silu | Gelu))
+            | Stage::Unary(op @ (GeluErf | Sin | Cos | Floor | Sign | Expm1 | Log1p))
             | Stage::Unary(op @ (Affine { .. } | Clamp { .. })) => Ok(Compiled::Unary(op)),
-            Stage::Binary { op: op @ (Add | Sub | Mul | Div), operand, swapped } => {
-                Ok(Compiled::Binary { op, operand: operand.as_ref().map(Layout::of), swapped })
-            }
+            Stage::Binary {
+                op: op @ (Add | Sub | Mul | Div | Maximum | Minimum | Less | Equal | Keep),
+                operand,
+                swapped,
+            } => Ok(Compiled::Binary { op, operand: operand.as_ref().map(Layout::of), swapped }),
             Stage::RmsNorm { eps, width } => Ok(Compiled::RmsNorm { eps, width }),
             Stage::Softmax { width } => Ok(Compiled::Softmax { width }),
             Stage::Rope { rope, heads, width, positions, factors }
@@ -135,6 +138,13 @@ fn unary<S: Simd>(s: S, op: UnaryOp, values: &mut [f32]) {
         UnaryOp::Relu => scalars!(|x| x.max(0.0)),
         UnaryOp::Affine { scale, bias } => scalars!(|x| x * scale + bias),
         UnaryOp::Clamp { min, max } => scalars!(|x| x.max(min).min(max)),
+        UnaryOp::Sin => scalars!(|x| x.sin()),
+        UnaryOp::Cos => scalars!(|x| x.cos()),
+        UnaryOp::Floor => scalars!(|x| x.floor()),
+        UnaryOp::Sign => scalars!(|x| f32::from(x > 0.0) - f32::from(x < 0.0)),
+        UnaryOp::Expm1 => scalars!(|x| x.exp_m1()),
+        UnaryOp::Log1p => scalars!(|x| x.ln_1p()),
+        UnaryOp::GeluErf => vectors!(|x| s.mul(x, math::normal_below(s, x))),
         UnaryOp::Exp => vectors!(|x| math::exp(s, x)),
         UnaryOp::Sigmoid => vectors!(|x| math::times_sigmoid(s, s.splat(1.0), x)),
         UnaryOp::Silu => vectors!(|x| math::times_sigmoid(s, x, x)),
@@ -165,6 +175,13 @@ fn binary(op: BinaryOp, swapped: bool, values: &mut [f32], operand: &[f32]) {
         (BinaryOp::Sub, true) => pairs!(|a, b| b - a),
         (BinaryOp::Div, false) => pairs!(|a, b| a / b),
         (BinaryOp::Div, true) => pairs!(|a, b| b / a),
+        (BinaryOp::Maximum, _) => pairs!(|a, b| a.max(b)),
+        (BinaryOp::Minimum, _) => pairs!(|a, b| a.min(b)),
+        (BinaryOp::Less, false) => pairs!(|a, b| f32::from(a < b)),
+        (BinaryOp::Less, true) => pairs!(|a, b| f32::from(b < a)),
+        (BinaryOp::Equal, _) => pairs!(|a, b| f32::from(a == b)),
+        (BinaryOp::Keep, false) => pairs!(|a, b| if b == 0.0 { 0.0 } else { a }),
+        (BinaryOp::Keep, true) => pairs!(|a, b| if a == 0.0 { 0.0 } else { b }),
         _ => unreachable!("refused when the stage was compiled"),
     }
 }

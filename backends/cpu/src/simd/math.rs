@@ -35,6 +35,21 @@ pub(crate) fn times_sigmoid<S: Simd>(s: S, numerator: S::Float, x: S::Float) -> 
     s.div(numerator, s.add(s.splat(1.0), exp(s, s.sub(s.zero(), x))))
 }
 
+/// `Φ(x)`, the share of the normal distribution below `x`, within 10⁻⁷ (Abramowitz and Stegun, formula 26.2.17).
+#[inline(always)]
+pub(crate) fn normal_below<S: Simd>(s: S, x: S::Float) -> S::Float {
+    // The handbook's coefficients over √(2π), highest first.
+    const SERIES: [f32; 5] = [0.530_702_7, -0.726_576, 0.710_706_9, -0.142_248_37, 0.127_414_8];
+    let (one, magnitude) = (s.splat(1.0), s.max(x, s.sub(s.zero(), x)));
+    let t = s.div(one, s.mul_add(magnitude, s.splat(0.231_641_9), one));
+    let mut series = s.zero();
+    for coefficient in SERIES {
+        series = s.mul_add(series, t, s.splat(coefficient));
+    }
+    let tail = s.mul(s.mul(series, t), exp(s, s.mul(x, s.mul(x, s.splat(-0.5)))));
+    s.if_less(x, s.zero(), tail, s.sub(one, tail))
+}
+
 /// The sum of a vector's lanes.
 #[inline(always)]
 pub(crate) fn sum<S: Simd>(s: S, a: S::Float) -> f32 {

@@ -40,13 +40,30 @@ vec4 apply_unary(uint stage, vec4 x) {
     case STAGE_RELU: return max(x, 0);
     case STAGE_SILU: return x / (1 + exp(-x));
     case STAGE_GELU: return x / (1 + exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)));
+    case STAGE_GELU_ERF: return x * normal_below(x);
+    case STAGE_SIN: return projected(x, 1);
+    case STAGE_COS: return projected(x, 0);
+    case STAGE_FLOOR: return floor(x);
+    case STAGE_SIGN: return vec4(greaterThan(x, vec4(0))) - vec4(lessThan(x, vec4(0)));
+    case STAGE_EXPM1: return expm1(x);
+    case STAGE_LOG1P: return log1p(x);
     case STAGE_AFFINE: return x * float_arg(at - 2) + float_arg(at - 1);
     default: return min(max(x, float_arg(at - 2)), float_arg(at - 1));
     }
 }
 
 vec4 apply_binary(uint code, vec4 a, vec4 b) {
-    return code == STAGE_ADD ? a + b : code == STAGE_SUB ? a - b : code == STAGE_MUL ? a * b : a / b;
+    switch (code) {
+    case STAGE_ADD: return a + b;
+    case STAGE_SUB: return a - b;
+    case STAGE_MUL: return a * b;
+    case STAGE_DIV: return a / b;
+    case STAGE_MAXIMUM: return past_nan(max(a, b), a, b);
+    case STAGE_MINIMUM: return past_nan(min(a, b), a, b);
+    case STAGE_LESS: return vec4(lessThan(a, b));
+    case STAGE_EQUAL: return vec4(equal(a, b));
+    default: return mix(a, vec4(0), equal(b, vec4(0)));
+    }
 }
 
 // Applies the stages `first..end`, none of which needs more than the unit at `index`. A binary stage with no operand
@@ -56,7 +73,7 @@ vec4 apply(uint first, uint end, uint index, vec4 values, vec4 gate) {
         uint stage = stage_at(position), code = code_of(stage);
         if (code < STAGE_ADD) {
             values = apply_unary(stage, values);
-        } else if (code <= STAGE_DIV) {
+        } else if (code < STAGE_RMS_NORM) {
             vec4 other = rank_of(stage) == 0 ? gate : load(stage, index);
             bool is_swapped = (stage >> FIELD_FLAGS & FLAG_SWAPPED) != 0;
             values = apply_binary(code, is_swapped ? other : values, is_swapped ? values : other);

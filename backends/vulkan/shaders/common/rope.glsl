@@ -2,6 +2,8 @@
 //
 // A rope stage's operand is its positions. Before their layout come these arguments.
 
+#include "common/functions.glsl"
+
 const uint ROPE_WIDTH = 14;     // The length of a head, and its reciprocal.
 const uint ROPE_HEADS = 12;     // How many share a position, and the reciprocal.
 const uint ROPE_TOKENS = 10;    // How many positions there are, and the reciprocal.
@@ -10,19 +12,6 @@ const uint ROPE_DECAY = 7;      // log₂ of the ratio of neighbouring frequenci
 const uint ROPE_SCALE = 5;      // Turns for each position, at the highest frequency.
 const uint ROPE_MAGNITUDE = 4;
 const uint ROPE_FACTORS = 3;    // Their address and stride.
-
-// The cosine and sine of a number of turns. Vulkan's own need only be right to 11 bits.
-vec2 on_circle(float turns) {
-    float quarters = roundEven(4 * turns);
-    precise float rest = turns - quarters / 4;
-    float x = rest * 6.283185307179586, xx = x * x;
-    // Taylor's series, which within an eighth of a turn are right to 25 bits.
-    vec2 point = vec2(1 + xx * (-1.0 / 2 + xx * (1.0 / 24 + xx * (-1.0 / 720 + xx * (1.0 / 40320)))),
-                      x + x * xx * (-1.0 / 6 + xx * (1.0 / 120 + xx * (-1.0 / 5040 + xx * (1.0 / 362880)))));
-    int quadrant = int(quarters);
-    if ((quadrant & 1) != 0) point = vec2(-point.y, point.x);
-    return (quadrant & 2) != 0 ? -point : point;
-}
 
 // The position of the token that a value belongs to, and the value's place in its head.
 float rope_position(uint stage, uint index, out uint place) {

@@ -15,25 +15,54 @@ const UNARY: [UnaryOp; 12] = {
     [Neg, Abs, Sqrt, Exp, Log, Tanh, Sigmoid, Relu, Silu, Gelu, affine, clamp]
 };
 
+/// All functions reach memory through the same code, so these get only a few of the layouts.
+const MORE_UNARY: [UnaryOp; 7] = {
+    use UnaryOp::*;
+    [GeluErf, Sin, Cos, Floor, Sign, Expm1, Log1p]
+};
+const BINARY: [BinaryOp; 4] = [BinaryOp::Add, BinaryOp::Sub, BinaryOp::Mul, BinaryOp::Div];
+const MORE_BINARY: [BinaryOp; 5] =
+    [BinaryOp::Maximum, BinaryOp::Minimum, BinaryOp::Less, BinaryOp::Equal, BinaryOp::Keep];
+
 pub(super) fn add(cases: &mut Catalog) {
     add_layouts(cases, Op::Copy, &[Normal(2.0)], &SHAPES);
     conversions(cases);
-    for unary in UNARY {
+    for unary in UNARY.into_iter().chain(MORE_UNARY) {
         let (op, positive) = (Op::Unary(unary), matches!(unary, UnaryOp::Sqrt | UnaryOp::Log));
-        add_layouts(cases, op, if positive { &[Between(0.01, 9.0)] } else { &[Normal(3.0)] }, &SHAPES);
+        if UNARY.contains(&unary) {
+            add_layouts(cases, op, if positive { &[Between(0.01, 9.0)] } else { &[Normal(3.0)] }, &SHAPES);
+        } else {
+            cases.add(op.name(), OneIn(2), "f16 with gaps, near zero", move |case| {
+                let x = case.input(F16, &[5, 33], Gapped, Between(-0.9, 1.5))?;
+                case.emit(op, &[x]).map(drop)
+            });
+        }
         cases.add(op.name(), Always, "far from zero, and near it", move |case| {
             let edges = [0.0, 1e-30, 1e-6, 1e-3, 1.0, 13.24, 20.625, 50.0, 87.0, 90.0, 104.0, 200.0, 6e4, 1e12, 1e30];
             let mut values: Vec<f32> = edges.iter().flat_map(|&x| [x, -x]).collect();
             values.extend((-800..800).map(|step| step as f32 * 0.11));
             values.push(f32::INFINITY);
-            // At -inf these two are 0 times infinity.
-            values.extend((!matches!(unary, UnaryOp::Silu | UnaryOp::Gelu)).then_some(f32::NEG_INFINITY));
+            // At -inf these are 0 times infinity.
+            values.extend(
+                (!matches!(unary, UnaryOp::Silu | UnaryOp::Gelu | UnaryOp::GeluErf)).then_some(f32::NEG_INFINITY),
+            );
             let x = case.floats(&[values.len()], Floats(&values))?;
             case.emit(op, &[x]).map(drop)
         });
     }
-    for op in [BinaryOp::Add, BinaryOp::Sub, BinaryOp::Mul, BinaryOp::Div].map(Op::Binary) {
-        add_layouts(cases, op, &[Normal(2.0), Between(0.1, 3.0)], &SHAPES);
+    for binary in BINARY.into_iter().chain(MORE_BINARY) {
+        let op = Op::Binary(binary);
+        if BINARY.contains(&binary) {
+            add_layouts(cases, op, &[Normal(2.0), Between(0.1, 3.0)], &SHAPES);
+        }
+        cases.add(op.name(), Always, "fused, with the chain's values on either side", move |case| {
+            let x = case.floats(&[5, 36], Floats(&[0.0, 1.0, -1.0, 2.5, -3.0]))?;
+            let y = case.floats(&[5, 36], Floats(&[-1.0, 0.0, 3.0, 0.5]))?;
+            let (first, second) =
+                (case.apply(Op::Unary(UnaryOp::Neg), &[x])?, case.apply(Op::Unary(UnaryOp::Abs), &[x])?);
+            case.emit(op, &[first, y])?;
+            case.emit(op, &[y, second]).map(drop)
+        });
         for own in [&[][..], &[37], &[5, 1], &[3, 1, 37], &[3, 1, 1]] {
             cases.add(op.name(), OneIn(2), format!("[3, 5, 37] with {own:?} on either side"), move |case| {
                 let full = case.floats(&[3, 5, 37], Between(-3.0, -0.1))?;

@@ -20,7 +20,7 @@ macro_rules! layout {
 /// `IntegratedGpu` with the prefix `DEVICE_` is `TSB_DEVICE_INTEGRATED_GPU`. Any parameters are left out.
 fn constant(prefix: &str, variant: impl std::fmt::Debug) -> String {
     let name = format!("{variant:?}").replace("MatMul", "Matmul");
-    let letters = name.chars().take_while(char::is_ascii_alphabetic);
+    let letters = name.chars().take_while(char::is_ascii_alphanumeric);
     let name: String = letters.map(|c| if c.is_uppercase() { format!("_{c}") } else { c.into() }).collect();
     format!("TSB_{prefix}{}", name[1..].to_uppercase())
 }
@@ -54,10 +54,13 @@ fn tags() -> Vec<(String, usize)> {
     add(Op::GetRows, &[x, rows], None);
     add(Op::SetRows, &[x, rows, x], None);
     let (affine, clamp) = (Affine { scale: 1.0, bias: 0.0 }, Clamp { min: 0.0, max: 1.0 });
-    for op in [Neg, Abs, Sqrt, Exp, Log, Tanh, Sigmoid, Relu, Silu, Gelu, affine, clamp] {
+    for op in [Neg, Abs, Sqrt, Exp, Log, Tanh, Sigmoid, Relu, Silu, Gelu, affine, clamp]
+        .into_iter()
+        .chain([GeluErf, Sin, Cos, Floor, Sign, Expm1, Log1p])
+    {
         add(Op::Unary(op), &[x], Some((constant("UNARY_", op), 1)));
     }
-    for op in [Add, Sub, Mul, Div] {
+    for op in [Add, Sub, Mul, Div, Maximum, Minimum, Less, Equal, Keep] {
         add(Op::Binary(op), &[x, x], Some((constant("BINARY_", op), 1)));
     }
     for op in [ReduceOp::Sum, ReduceOp::Max] {
