@@ -85,6 +85,9 @@ typedef struct tsb_step_info {
     uint64_t bytes;       /* Of weights and activations that it must read and write. */
     uint64_t integer_ops; /* Multiplications and additions in products with quantized weights. */
     uint64_t float_ops;   /* The same, with float weights. */
+    /* The instructions that it stands for, as ascending indices into the program. May be NULL. */
+    const size_t *instructions;
+    size_t instruction_count;
 } tsb_step_info;
 
 /* The most that a stream's hardware can do, measured. */

@@ -38,12 +38,13 @@ fn temporaries<'a>(program: &'a Program, instruction: &'a Instruction) -> impl I
     storages.filter(|(_, storage)| storage.kind == StorageKind::Temporary).map(|(id, storage)| (id, storage.bytes))
 }
 
-fn describe(instruction: &Instruction) -> StepInfo {
+fn describe(index: usize, instruction: &Instruction) -> StepInfo {
     let Instruction { op, inputs, output } = instruction;
     let bytes = |view: &View| view.span().len().min(view.ty().bytes().unwrap_or(usize::MAX)) as u64;
     let total = |views: &[View]| views.iter().map(bytes).fold(0, u64::saturating_add);
     let mut step = StepInfo::default();
     step.label = format!("{} {}", op.name(), output.shape);
+    step.instructions = vec![index];
     step.bytes = match op {
         Op::Attention(_) => 0,
         // Only the selected rows move, not the whole table.
@@ -74,7 +75,7 @@ impl Stream for ReferenceStream {
             for (id, size) in temporaries(program, instruction).filter(|&(id, _)| last_use[id] == index) {
                 bytes -= if std::mem::take(&mut live[id]) { size as u128 } else { 0 };
             }
-            info.steps.push(describe(instruction));
+            info.steps.push(describe(index, instruction));
         }
         Ok(Box::new(ReferencePlan { program: program.clone(), last_use, info }))
     }

@@ -216,6 +216,8 @@ pub struct StepInfo {
     pub integer_ops: u64,
     /// Multiplications and additions in products with float weights.
     pub float_ops: u64,
+    /// The instructions that it stands for, as ascending indices into the program. A back end may leave them out.
+    pub instructions: Vec<usize>,
 }
 
 /// A plan, described.

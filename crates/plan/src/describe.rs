@@ -22,6 +22,7 @@ impl Step {
             }
         }
         info.label = names.join(" + ");
+        info.instructions.clone_from(&self.instructions);
 
         // Of a table or a stack of experts, only the share that the ids can name is touched.
         let touched = |view: &View| {

@@ -86,6 +86,8 @@ pub(crate) struct StepInfo {
     pub bytes: u64,
     pub integer_ops: u64,
     pub float_ops: u64,
+    pub instructions: *const usize,
+    pub instruction_count: usize,
 }
 
 #[repr(C)]

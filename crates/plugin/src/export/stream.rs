@@ -87,10 +87,12 @@ pub(super) unsafe extern "C" fn estimate(stream: Handle, program: *const u8, len
 /// # Safety
 /// `reply` must be that of the call in progress.
 unsafe fn describe(reply: *mut Reply, info: &PlanInfo) {
-    for &StepInfo { ref label, bytes, integer_ops, float_ops, .. } in &info.steps {
+    for &StepInfo { ref label, bytes, integer_ops, float_ops, ref instructions, .. } in &info.steps {
         let (size, label) = (size_of::<abi::StepInfo>(), c_string(label));
-        // SAFETY: by the caller, and the label outlives its use.
-        unsafe { ((*reply).step)(reply, &abi::StepInfo { size, label: label.as_ptr(), bytes, integer_ops, float_ops }) }
+        let (label, instructions, instruction_count) = (label.as_ptr(), instructions.as_ptr(), instructions.len());
+        let step = abi::StepInfo { size, label, bytes, integer_ops, float_ops, instructions, instruction_count };
+        // SAFETY: by the caller, and the label and the indices outlive their use.
+        unsafe { ((*reply).step)(reply, &step) }
     }
     // SAFETY: by the caller.
     unsafe { ((*reply).plan_memory)(reply, info.memory) }

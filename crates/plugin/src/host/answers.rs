@@ -73,6 +73,9 @@ unsafe extern "C" fn step(reply: *mut Reply, info: *const abi::StepInfo) {
         let (info, mut step) = (read_sized(info).assume_init(), StepInfo::default());
         step.label = string(info.label);
         (step.bytes, step.integer_ops, step.float_ops) = (info.bytes, info.integer_ops, info.float_ops);
+        if !info.instructions.is_null() {
+            step.instructions = abi::slice(info.instructions, info.instruction_count).to_vec();
+        }
         answers(reply).plan.steps.push(step);
     }
 }

@@ -87,7 +87,7 @@ fn the_header_has_our_layouts_and_numbers() {
     let mut facts = layout! {
         tsb_backend_info = BackendInfo: size backend name guid score;
         tsb_device_info = DeviceInfo: size device name description kind capabilities;
-        tsb_step_info = StepInfo: size label bytes integer_ops float_ops;
+        tsb_step_info = StepInfo: size label bytes integer_ops float_ops instructions instruction_count;
         tsb_limits = Limits: size bytes_per_second integer_ops_per_second float_ops_per_second;
         tsb_host = Host: size log_enabled log;
         tsb_reply = Reply: size error backend device step plan_memory step_time limits;

@@ -36,6 +36,7 @@ impl Probe {
         device.capabilities = vec![("a".into(), "1".into()), ("empty".into(), String::new())];
         let (mut plan, mut step) = (PlanInfo::default(), StepInfo::default());
         (step.label, step.bytes, step.integer_ops, step.float_ops) = ("step".into(), 1, 2, u64::MAX);
+        step.instructions = vec![0, 3];
         (plan.steps, plan.memory) = (vec![step, StepInfo::default()], 77);
         Self { part, device, plan }
     }
