@@ -1,8 +1,9 @@
 //! The list of nodes, and the named tensors at its edge.
 
-use crate::layout::Layout;
-use std::{cell::RefCell, collections::HashSet, fmt};
-use tensorite_base::{DType, Dims, Op, Result, TensorType, View, ensure};
+use crate::{CustomOp, constant::Constants, layout::Layout};
+use std::cell::{Cell, RefCell};
+use std::{collections::HashSet, fmt, panic::Location, sync::Arc};
+use tensorite_base::{DType, Dims, Error, Op, Result, TensorType, View, ensure};
 
 /// What a graph does with a [`Port`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,6 +15,8 @@ pub enum Role {
     State,
     /// It is written whole.
     Output,
+    /// The graph knows its values, and the runtime binds it. It has no name.
+    Constant,
 }
 
 /// A named tensor that lives outside a graph.
@@ -29,12 +32,16 @@ pub struct Port {
 }
 
 /// How a node comes by its values. Ports are named by their index.
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub(crate) enum Kind {
     Input {
         port: usize,
     },
+    /// The index is among the graph's constants.
+    Constant(usize),
     Compute(Op),
+    /// Each input goes into its part of the result, in order.
+    Assemble(Vec<Part>),
     Layout(Layout),
     /// What `part` of a state holds at this point in the list.
     Read {
@@ -47,6 +54,13 @@ pub(crate) enum Kind {
         part: View,
         op: Op,
     },
+}
+
+/// Where an input of [`Kind::Assemble`] goes, within a contiguous result.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Part {
+    Set(View),
+    Add(View),
 }
 
 #[derive(Debug)]
@@ -63,6 +77,9 @@ pub(crate) struct Body {
     pub(crate) ports: Vec<Port>,
     /// Each output's port and node.
     pub(crate) outputs: Vec<(usize, usize)>,
+    pub(crate) constants: Constants,
+    /// Indexed by [`Op::Custom`].
+    pub(crate) customs: Vec<Arc<dyn CustomOp>>,
     names: HashSet<String>,
 }
 
@@ -72,6 +89,8 @@ pub(crate) struct Body {
 #[derive(Debug, Default)]
 pub struct Graph {
     pub(crate) body: RefCell<Body>,
+    /// Whether an op is being built, so that further calls are ours and not the user's.
+    is_inside_op: Cell<bool>,
 }
 
 impl Graph {
@@ -81,17 +100,39 @@ impl Graph {
     }
 
     /// Declares a tensor that the graph reads: data, or a weight.
+    #[track_caller]
     pub fn input(&self, name: &str, dtype: DType, shape: &[usize]) -> Result<Value<'_>> {
-        let (port, ty) = self.declare(name, Role::Input, dtype, shape)?;
-        self.add(Kind::Input { port }, &[], ty)
+        self.op("input", || {
+            let (port, ty) = self.declare(name, Role::Input, dtype, shape)?;
+            self.add(Kind::Input { port }, &[], ty)
+        })
     }
 
     /// Declares a result. Only outputs can be read after a run; the memory of other values is reused.
+    #[track_caller]
     pub fn output(&self, name: &str, value: Value<'_>) -> Result<()> {
-        let node = self.index_of(value)?;
-        let (port, _) = self.declare(name, Role::Output, value.dtype(), &value.shape())?;
-        self.body.borrow_mut().outputs.push((port, node));
-        Ok(())
+        self.op("output", || {
+            let node = self.index_of(value)?;
+            let (port, _) = self.declare(name, Role::Output, value.dtype(), &value.shape())?;
+            self.body.borrow_mut().outputs.push((port, node));
+            Ok(())
+        })
+    }
+
+    /// Builds an op, perhaps from others. An error gains the name of the one that the user called, and their line.
+    #[track_caller]
+    pub(crate) fn op<T>(&self, name: &str, build: impl FnOnce() -> Result<T>) -> Result<T> {
+        let (caller, is_nested) = (Location::caller(), self.is_inside_op.replace(true));
+        let result = build();
+        self.is_inside_op.set(is_nested);
+        result.map_err(|error| {
+            if is_nested {
+                return error;
+            }
+            let (message, prefix) = (error.to_string(), format!("{name}: "));
+            let message = message.strip_prefix(&prefix).unwrap_or(&message);
+            Error::new(error.kind(), format!("{prefix}{message} (called at {}:{})", caller.file(), caller.line()))
+        })
     }
 
     pub(crate) fn declare(&self, name: &str, role: Role, dtype: DType, shape: &[usize]) -> Result<(usize, TensorType)> {
@@ -123,7 +164,12 @@ pub struct Value<'g> {
     node: usize,
 }
 
-impl Value<'_> {
+impl<'g> Value<'g> {
+    /// The graph that it belongs to.
+    pub fn graph(self) -> &'g Graph {
+        self.graph
+    }
+
     /// The type and shape.
     pub fn ty(self) -> TensorType {
         self.graph.body.borrow().nodes[self.node].ty
@@ -137,6 +183,27 @@ impl Value<'_> {
     /// The lengths, outermost first.
     pub fn shape(self) -> Dims {
         self.ty().shape
+    }
+
+    /// The number of axes.
+    pub fn rank(self) -> usize {
+        self.shape().len()
+    }
+
+    /// The length of an axis that the user named.
+    pub(crate) fn len(self, axis: usize) -> Result<usize> {
+        self.shape().get(axis).copied().ok_or_else(|| Error::invalid(format!("{} has no axis {axis}", self.ty())))
+    }
+
+    /// The innermost axis.
+    pub(crate) fn last_axis(self) -> Result<usize> {
+        self.rank().checked_sub(1).ok_or_else(|| Error::invalid("a scalar has no rows"))
+    }
+
+    /// See [`Graph::op`].
+    #[track_caller]
+    pub(crate) fn op<T>(self, name: &str, build: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.graph.op(name, build)
     }
 }
 

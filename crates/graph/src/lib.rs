@@ -11,7 +11,7 @@
 //! let graph = Graph::new();
 //! let x = graph.input("x", DType::F32, &[4, 64])?;
 //! let w = graph.input("w", DType::Q8_0, &[32, 64])?;
-//! graph.output("y", x.matmul(w)?.reshape(&[4, 2, 16])?)?;
+//! graph.output("y", x.linear(w)?.reshape(&[4, 2, 16])?)?;
 //!
 //! // The reshape is only a layout, so the product writes straight into the output.
 //! assert_eq!(graph.lower()?.program.instructions().len(), 1);
@@ -20,12 +20,18 @@
 
 #![forbid(unsafe_code)]
 
+mod constant;
+mod custom;
 mod graph;
 mod layout;
 mod lower;
+mod lowered;
 mod ops;
 mod state;
 
+pub use custom::{CustomOp, Operand};
 pub use graph::{Graph, Port, Role, Value};
-pub use lower::Lowered;
+pub use lower::Target;
+pub use lowered::Lowered;
+pub use ops::{Padding, Resize, Window};
 pub use state::State;

@@ -1,41 +1,43 @@
-//! From a graph to a program: one pass backwards to see what is needed, one forwards to emit it.
+//! From a graph to instructions: one pass backwards to see what is needed, one forwards to emit it.
 //!
 //! Each computed value gets a contiguous temporary of its own and nothing is done in place. That is the form in
 //! which a planner finds chains to fuse, and sharing memory is the planner's business.
 
-use crate::graph::{Body, Graph, Kind, Port};
+use crate::graph::{Body, Graph, Kind, Node, Part};
 use crate::layout::Layout;
-use tensorite_base::{Op, Program, Result, StorageId, StorageKind, TensorType, View};
+use std::sync::Arc;
+use tensorite_base::{BinaryOp, Op, Result, TensorType, View};
 
-/// A graph as a back end sees it.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Lowered {
-    /// The instructions.
-    pub program: Program,
-    /// Every port of the graph, in the order of declaration.
-    pub ports: Vec<Port>,
-    /// For each external storage of the program, the index of its port. Ports that nothing uses are absent.
-    pub externals: Vec<usize>,
+/// What a graph is lowered into: a program of its own, or the middle of another.
+pub trait Target {
+    /// Where a port lies. Ports are numbered in the order of declaration, and only an input may have gaps.
+    fn port(&mut self, index: usize) -> Result<View>;
+
+    /// A contiguous tensor that will hold these bytes.
+    fn constant(&mut self, ty: TensorType, bytes: &Arc<[u8]>) -> Result<View>;
+
+    /// A new contiguous tensor.
+    fn temporary(&mut self, ty: TensorType) -> Result<View>;
+
+    /// Appends an instruction.
+    fn push(&mut self, op: Op, inputs: &[View], output: View) -> Result<()>;
 }
 
 impl Graph {
-    /// The program that computes the outputs and updates the states.
-    pub fn lower(&self) -> Result<Lowered> {
+    /// Emits the instructions that compute the outputs and update the states.
+    #[doc(hidden)]
+    pub fn lower_into(&self, target: &mut dyn Target) -> Result<()> {
         let body = self.body.borrow();
-        let mut emitter = Emitter {
-            lowered: Lowered { program: Program::new(), ports: body.ports.clone(), externals: Vec::new() },
-            storages: vec![None; body.ports.len()],
-        };
+        let mut emitter = Emitter { target, body: &body, constants: vec![None; body.constants.len()] };
         let mut views: Vec<Option<View>> = Vec::with_capacity(body.nodes.len());
         for (node, need) in body.nodes.iter().zip(needs(&body)) {
             let view = need.map(|need| {
                 let inputs = node.inputs.iter().map(|&input| views[input].expect("a needed node's inputs are needed"));
-                emitter.emit(node.kind, node.ty, inputs.collect(), &need)
+                emitter.emit(node, inputs.collect(), &need)
             });
             views.push(view.transpose()?);
         }
-        Ok(emitter.lowered)
+        Ok(())
     }
 }
 
@@ -79,31 +81,44 @@ fn needs(body: &Body) -> Vec<Option<Need>> {
     needs
 }
 
-struct Emitter {
-    lowered: Lowered,
-    /// Each port's storage, once it has been used.
-    storages: Vec<Option<StorageId>>,
+struct Emitter<'a> {
+    target: &'a mut dyn Target,
+    body: &'a Body,
+    /// Each constant's view, once it has been used.
+    constants: Vec<Option<View>>,
 }
 
-impl Emitter {
+impl Emitter<'_> {
     /// Emits a node's instructions, and gives the view of its values.
-    fn emit(&mut self, kind: Kind, ty: TensorType, mut inputs: Vec<View>, need: &Need) -> Result<View> {
-        let mut outputs = need.outputs.iter();
-        let view = match kind {
-            Kind::Input { port } => View::contiguous(self.storage(port)?, ty),
-            Kind::Compute(op) => self.compute(op, &inputs, ty, outputs.next())?,
+    fn emit(&mut self, node: &Node, mut inputs: Vec<View>, need: &Need) -> Result<View> {
+        let (ty, mut outputs) = (node.ty, need.outputs.iter());
+        let view = match node.kind {
+            Kind::Input { port } => self.target.port(port)?,
+            Kind::Constant(index) => match self.constants[index] {
+                Some(view) => view,
+                None => *self.constants[index].insert(self.target.constant(ty, self.body.constants.bytes(index))?),
+            },
+            Kind::Compute(op) => {
+                if let Op::Custom(_) = op {
+                    for input in inputs.iter_mut().filter(|input| !input.is_contiguous()) {
+                        *input = self.compute(Op::Copy, &[*input], input.ty(), None)?;
+                    }
+                }
+                self.compute(op, &inputs, ty, outputs.next())?
+            }
+            Kind::Assemble(ref parts) => self.assemble(parts, &inputs, ty, outputs.next())?,
             Kind::Layout(layout) => match layout.apply(inputs[0], ty.shape) {
                 Some(view) => view,
-                None => View::contiguous(self.compute(Op::Copy, &inputs, inputs[0].ty(), None)?.storage, ty),
+                None => seen_as(self.compute(Op::Copy, &inputs, inputs[0].ty(), None)?, ty),
             },
             Kind::Read { port, part } => {
-                let part = View { storage: self.storage(port)?, ..part };
+                let part = within(self.target.port(port)?, part);
                 if need.overwritten { self.compute(Op::Copy, &[part], ty, outputs.next())? } else { part }
             }
             Kind::Write { port, part, op } => {
-                let part = View { storage: self.storage(port)?, ..part };
+                let part = within(self.target.port(port)?, part);
                 inputs.extend((op == Op::SetRows).then_some(part));
-                self.lowered.program.push(op, &inputs, part)?;
+                self.target.push(op, &inputs, part)?;
                 part
             }
         };
@@ -113,22 +128,40 @@ impl Emitter {
         Ok(view)
     }
 
-    /// Emits an op that fills an output, or else a new temporary.
     fn compute(&mut self, op: Op, inputs: &[View], ty: TensorType, output: Option<&usize>) -> Result<View> {
-        let view = match output {
-            Some(&port) => View::contiguous(self.storage(port)?, ty),
-            None => self.lowered.program.add_tensor(StorageKind::Temporary, ty)?,
-        };
-        self.lowered.program.push(op, inputs, view)?;
-        Ok(view)
+        let view = self.place(ty, output)?;
+        self.target.push(op, inputs, view).map(|()| view)
     }
 
-    fn storage(&mut self, port: usize) -> Result<StorageId> {
-        let Lowered { program, ports, externals } = &mut self.lowered;
-        let bytes = ports[port].ty.bytes()?;
-        Ok(*self.storages[port].get_or_insert_with(|| {
-            externals.push(port);
-            program.add_storage(StorageKind::External, bytes)
-        }))
+    fn assemble(&mut self, parts: &[Part], inputs: &[View], ty: TensorType, output: Option<&usize>) -> Result<View> {
+        let whole = self.place(ty, output)?;
+        for (part, &input) in parts.iter().zip(inputs).filter(|(_, input)| !input.is_empty()) {
+            match *part {
+                Part::Set(part) => self.target.push(Op::Copy, &[input], within(whole, part))?,
+                Part::Add(part) => {
+                    let part = within(whole, part);
+                    self.target.push(Op::Binary(BinaryOp::Add), &[part, input], part)?;
+                }
+            }
+        }
+        Ok(whole)
     }
+
+    /// The memory of an output, or else a new temporary.
+    fn place(&mut self, ty: TensorType, output: Option<&usize>) -> Result<View> {
+        match output {
+            Some(&port) => Ok(seen_as(self.target.port(port)?, ty)),
+            None => self.target.temporary(ty),
+        }
+    }
+}
+
+/// A part that was laid out before its whole had a place.
+fn within(whole: View, part: View) -> View {
+    View { storage: whole.storage, offset: whole.offset + part.offset, ..part }
+}
+
+/// A contiguous view under another shape.
+fn seen_as(view: View, ty: TensorType) -> View {
+    View { offset: view.offset, ..View::contiguous(view.storage, ty) }
 }

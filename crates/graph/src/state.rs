@@ -19,8 +19,9 @@ pub struct State<'g> {
 
 impl Graph {
     /// Declares a tensor that the graph may read and write.
+    #[track_caller]
     pub fn state(&self, name: &str, dtype: DType, shape: &[usize]) -> Result<State<'_>> {
-        let (port, ty) = self.declare(name, Role::State, dtype, shape)?;
+        let (port, ty) = self.op("state", || self.declare(name, Role::State, dtype, shape))?;
         Ok(State { graph: self, port, part: unplaced(ty) })
     }
 }
@@ -32,8 +33,10 @@ impl<'g> State<'g> {
     }
 
     /// A handle to the same memory with its axes in another order, as in [`Value::permute`].
+    #[track_caller]
     pub fn permute(self, axes: &[usize]) -> Result<Self> {
-        Ok(Self { part: permuted(self.part, permutation(self.ty(), axes)?), ..self })
+        let axes = self.graph.op("permute", || permutation(self.ty(), axes))?;
+        Ok(Self { part: permuted(self.part, axes), ..self })
     }
 
     /// The contents after the writes so far.
@@ -42,17 +45,23 @@ impl<'g> State<'g> {
     }
 
     /// Replaces the contents with a value of the same shape, converted to the state's type.
+    #[track_caller]
     pub fn assign(self, value: Value<'g>) -> Result<()> {
-        let (own, given) = (self.ty(), value.ty());
-        ensure!(own.shape == given.shape, "assign: the state is {}, and the value {}", own.shape, given.shape);
-        check_conversion(given, own.dtype).map_err(|error| error.context("assign"))?;
-        self.write(Op::Copy, &[value])
+        self.graph.op("assign", || {
+            let (own, given) = (self.ty(), value.ty());
+            ensure!(own.shape == given.shape, "the state is {}, and the value {}", own.shape, given.shape);
+            check_conversion(given, own.dtype)?;
+            self.write(Op::Copy, &[value])
+        })
     }
 
     /// Stores each row of `values` in the row that its id names, converted to the state's type. See [`Op::SetRows`].
+    #[track_caller]
     pub fn set_rows(self, values: Value<'g>, ids: Value<'g>) -> Result<()> {
-        Op::SetRows.infer(&[values.ty(), ids.ty(), self.ty()])?;
-        self.write(Op::SetRows, &[values, ids])
+        self.graph.op("set_rows", || {
+            Op::SetRows.infer(&[values.ty(), ids.ty(), self.ty()])?;
+            self.write(Op::SetRows, &[values, ids])
+        })
     }
 
     fn write(self, op: Op, inputs: &[Value<'g>]) -> Result<()> {

@@ -94,6 +94,7 @@ fn mistakes_are_named_as_they_are_made() {
 
     for (found, expected) in [
         (message(x.matmul(w)), "matmul: inner sizes differ: [8, 64] x [32, 16]"),
+        (message(x.linear(w)), "linear: inner sizes differ: [8, 64] x [32, 16]"),
         (message(x.add(w)), "add: shapes [8, 64] and [32, 16] do not broadcast"),
         (message(x.reshape(&[3, 64])), "[8, 64] and [3, 64] hold different numbers"),
         (message(x.reshape(&[usize::MAX, 2])), "larger than memory"),

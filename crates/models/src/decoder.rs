@@ -72,7 +72,7 @@ impl<'g> Decoder<'g> {
             x = update.add(x)?;
         }
         let head = self.find(OUTPUT, "weight").map_or_else(|| self.weight(EMBEDDING), Ok)?;
-        self.biased(self.norm(x, "output_norm")?.matmul(head)?, OUTPUT)
+        self.biased(self.norm(x, "output_norm")?.linear(head)?, OUTPUT)
     }
 
     /// `[t, width]` to `[t, heads · value_size]`, adding the tokens to the layer's cache on the way.
@@ -98,7 +98,7 @@ impl<'g> Decoder<'g> {
         let mixed = |y: Value<'g>| {
             let Some(matrix) = matrix else { return Ok(y) };
             let (shape, size) = (y.shape(), matrix.shape()[0]);
-            y.reshape(&[shape.elements() / size, size])?.matmul(matrix)?.reshape(&shape)
+            y.reshape(&[shape.elements() / size, size])?.linear(matrix)?.reshape(&shape)
         };
 
         let queries = mixed(rotated("q", heads)?)?;
@@ -144,7 +144,7 @@ impl<'g> Decoder<'g> {
     }
 
     fn linear(&self, x: Value<'g>, module: &str) -> Result<Value<'g>> {
-        self.biased(x.matmul(self.weight(module)?)?, module)
+        self.biased(x.linear(self.weight(module)?)?, module)
     }
 
     fn biased(&self, x: Value<'g>, module: &str) -> Result<Value<'g>> {

@@ -57,17 +57,27 @@ struct Slot {
 
 impl Executable {
     /// `plans` are those of the schedule's slices, in order.
-    pub(crate) fn new(owner: Arc<[Device]>, schedule: Schedule, plans: Vec<Box<dyn Plan>>, info: RunInfo) -> Self {
-        let Schedule { lowered: Lowered { program, ports, externals, .. }, homes, partition } = schedule;
-        let by_name = ports.iter().enumerate().map(|(index, port)| (port.name.clone(), index)).collect();
+    pub(crate) fn new(
+        owner: Arc<[Device]>,
+        schedule: Schedule,
+        plans: Vec<Box<dyn Plan>>,
+        info: RunInfo,
+    ) -> Result<Self> {
+        let Schedule { lowered: Lowered { program, ports, externals, constants, .. }, homes, partition } = schedule;
+        let named = ports.iter().enumerate().filter(|(_, port)| port.role != Role::Constant);
+        let by_name = named.map(|(index, port)| (port.name.clone(), index)).collect();
         let slots = ports.into_iter().zip(homes);
         let mut slots: Vec<_> =
             slots.map(|(port, home)| Slot { port, home: home.device, external: None, tensor: None }).collect();
         for (external, &slot) in externals.iter().enumerate() {
             slots[slot].external = Some(external);
         }
+        for (index, bytes) in constants {
+            let Slot { port, home, tensor, .. } = &mut slots[index];
+            *tensor = Some(Tensor::from_bytes(&owner[*home], port.ty, &bytes)?);
+        }
         let work = Work::new(program, partition.tasks, plans);
-        Self { owner, work, info, slots, by_name, externals, bindings: Vec::new() }
+        Ok(Self { owner, work, info, slots, by_name, externals, bindings: Vec::new() })
     }
 
     /// Gives an input, state or output its tensor, which lies on the device that the port was placed on. Outputs that
@@ -94,7 +104,7 @@ impl Executable {
 
     /// The graph's inputs, states and outputs, in the order of declaration.
     pub fn ports(&self) -> impl Iterator<Item = &Port> {
-        self.slots.iter().map(|slot| &slot.port)
+        self.slots.iter().map(|slot| &slot.port).filter(|port| port.role != Role::Constant)
     }
 
     /// The steps of a run with their devices, the ops that fell back, and the memory on each device.

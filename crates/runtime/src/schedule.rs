@@ -17,7 +17,8 @@ pub(crate) struct Schedule {
 impl Schedule {
     pub(crate) fn new(lowered: Lowered, devices: &[Device], place: impl Fn(&Port) -> Option<Device>) -> Result<Self> {
         let home = |port: &Port| {
-            let Some(device) = place(port) else { return Ok(Home { device: 0, attracts: port.role == Role::State }) };
+            let placed = if port.role == Role::Constant { None } else { place(port) };
+            let Some(device) = placed else { return Ok(Home { device: 0, attracts: port.role == Role::State }) };
             let index = devices.iter().position(|own| *own == device).ok_or_else(|| {
                 Error::invalid(format!("{:?} is placed on {}, which is not in this session", port.name, device.name()))
             })?;
@@ -79,7 +80,8 @@ impl Schedule {
     fn fallbacks(&self, devices: &[Device]) -> Vec<Fallback> {
         let Lowered { program, ports, externals, .. } = &self.lowered;
         let storages: Vec<_> = program.externals().collect();
-        let name = |storage| Some(ports[externals[storages.binary_search(&storage).ok()?]].name.clone());
+        let port = |storage| Some(&ports[externals[storages.binary_search(&storage).ok()?]]);
+        let name = |storage| port(storage).filter(|port| port.role != Role::Constant).map(|port| port.name.clone());
         let fallbacks = self.partition.refusals.iter().map(|refusal| {
             let instruction = &program.instructions()[refusal.instruction];
             let mut ports: Vec<_> = instruction.views().filter_map(|view| name(view.storage)).collect();

@@ -122,7 +122,7 @@ impl Session {
             "compiled a graph"
         );
         info.fallbacks.iter().for_each(|fallback| tracing::trace!("{fallback}"));
-        Ok(Executable::new(Arc::clone(&self.devices), schedule, plans, info))
+        Executable::new(Arc::clone(&self.devices), schedule, plans, info)
     }
 
     /// What [`compile_placed`](Self::compile_placed) would report, without allocating anything on a device.

@@ -46,6 +46,12 @@ impl Tensor {
         Ok(tensor)
     }
 
+    pub(crate) fn from_bytes(device: &Device, ty: TensorType, bytes: &[u8]) -> Result<Self> {
+        let tensor = Self::zeros(device, ty.dtype, &ty.shape)?;
+        tensor.buffer.write(0, bytes).map_err(|error| device.blame(error))?;
+        Ok(tensor)
+    }
+
     /// A weight of any type, from bytes in the standard layout. The device may pack it for its kernels, and fetches
     /// it piece by piece. A GGUF tensor is a [`Source`], and so is a `&[u8]`.
     pub fn weight(device: &Device, ty: TensorType, source: &dyn Source) -> Result<Self> {

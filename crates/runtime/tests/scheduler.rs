@@ -98,7 +98,7 @@ fn layers(devices: &[&str]) -> Result<Graph> {
     let graph = Graph::new();
     let mut x = graph.input("x", F32, &SQUARE)?;
     for (layer, device) in devices.iter().enumerate() {
-        x = x.rms_norm(1e-5)?.matmul(graph.input(&format!("w{layer}@{device}"), F32, &SQUARE)?)?.silu()?.add(x)?;
+        x = x.rms_norm(1e-5)?.linear(graph.input(&format!("w{layer}@{device}"), F32, &SQUARE)?)?.silu()?.add(x)?;
     }
     graph.output(&format!("y@{}", devices[devices.len() - 1]), x)?;
     Ok(graph)
@@ -130,7 +130,7 @@ fn an_input_reaches_each_device_once_in_a_run() -> Result<()> {
     let graph = Graph::new();
     let (scale, mut x) = (graph.input("scale", F32, &[SIDE])?, graph.input("x@b", F32, &SQUARE)?);
     for name in ["s@b", "t@c", "u@c", "v@c", "w@b"] {
-        x = x.matmul(graph.input(name, F32, &SQUARE)?)?.mul(scale)?.softmax()?;
+        x = x.linear(graph.input(name, F32, &SQUARE)?)?.mul(scale)?.softmax()?;
     }
     graph.output("y@b", x)?;
     let steps = Bound::new(&mut Rig::new()?.session, &graph)?.steps();
@@ -143,7 +143,7 @@ fn a_value_crosses_where_it_is_smallest() -> Result<()> {
     let graph = Graph::new();
     let small = graph.input("x@a", F32, &SQUARE)?.silu()?.softmax()?.sum(1)?;
     let large = small.broadcast(&SQUARE)?.softmax()?;
-    graph.output("y@b", large.matmul(graph.input("w@b", F32, &SQUARE)?)?)?;
+    graph.output("y@b", large.linear(graph.input("w@b", F32, &SQUARE)?)?)?;
     check(&mut Rig::new()?, &graph, "a:silu a:softmax a:sum a>b b:softmax b:matmul").map(drop)
 }
 
@@ -151,8 +151,8 @@ fn a_value_crosses_where_it_is_smallest() -> Result<()> {
 fn a_view_with_gaps_and_an_empty_one_cross() -> Result<()> {
     let graph = Graph::new();
     let x = graph.input("x@a", F32, &SQUARE)?.silu()?;
-    graph.output("y@b", x.slice(1, 1..3)?.matmul(graph.input("w@b", F32, &[8, 2])?)?)?;
-    graph.output("empty@c", x.slice(0, 2..2)?.matmul(graph.input("w@c", F32, &SQUARE)?)?)?;
+    graph.output("y@b", x.slice(1, 1..3)?.linear(graph.input("w@b", F32, &[8, 2])?)?)?;
+    graph.output("empty@c", x.slice(0, 2..2)?.linear(graph.input("w@c", F32, &SQUARE)?)?)?;
     graph.output("whole@a", x.mul(graph.input("w@a", F32, &SQUARE)?)?.reshape(&[SIDE * SIDE])?)?;
     check(&mut Rig::new()?, &graph, "a:silu a>b b:matmul c:matmul a:mul").map(drop)
 }
@@ -214,7 +214,7 @@ fn memory_is_known_before_it_is_allocated_and_a_run_takes_none() -> Result<()> {
 fn a_session_outlives_each_failed_allocation() -> Result<()> {
     let (small, large) = (layers(&["a", "b"])?, Graph::new());
     let x = large.input("x@a", F32, &[64, SIDE])?.silu()?.softmax()?;
-    large.output("y", x.matmul(large.input("w@b", F32, &SQUARE)?)?.softmax()?)?;
+    large.output("y", x.linear(large.input("w@b", F32, &SQUARE)?)?.softmax()?)?;
     for allowed in 0.. {
         let mut rig = Rig::new()?;
         let mut earlier = Bound::new(&mut rig.session, &small)?;
@@ -264,7 +264,7 @@ fn dropping_a_session_waits_for_its_runs() -> Result<()> {
 fn compiling_does_not_disturb_work_in_flight() -> Result<()> {
     let (mut rig, small, large) = (Rig::new()?, layers(&["a", "b"])?, Graph::new());
     let x = large.input("x@a", F32, &[64, SIDE])?.silu()?;
-    large.output("y@b", x.matmul(large.input("w@b", F32, &SQUARE)?)?.softmax()?)?;
+    large.output("y@b", x.linear(large.input("w@b", F32, &SQUARE)?)?.softmax()?)?;
     let mut bound = Bound::new(&mut rig.session, &small)?;
     rig.session.run(&mut bound.executable)?;
     rig.session.compile_placed(&large, by_name(&rig.session))?;
@@ -351,11 +351,11 @@ fn random_graph(rng: &mut Rng) -> Result<Graph> {
             (values[rng.usize(values.len().saturating_sub(3)..values.len())], values[rng.usize(..values.len())]);
         let (state, start) = (states[rng.usize(..2)], rng.usize(..3));
         let value = match rng.u8(..12) {
-            0 | 1 => x.matmul(graph.input(&name(rng), F32, &SQUARE)?)?,
+            0 | 1 => x.linear(graph.input(&name(rng), F32, &SQUARE)?)?,
             2 => x.sub(y)?,
             3 => x.rms_norm(1e-3)?,
             4 => x.permute(&[1, 0])?,
-            5 => x.slice(1, start..start + 2)?.matmul(y.slice(1, 1..3)?)?.unary(UnaryOp::Tanh)?,
+            5 => x.slice(1, start..start + 2)?.linear(y.slice(1, 1..3)?)?.unary(UnaryOp::Tanh)?,
             6 => x.sum(start % 2)?.mul(y)?,
             7 => x.cast(DType::F16)?.softmax()?,
             8 => state.read()?,

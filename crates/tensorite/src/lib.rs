@@ -11,7 +11,7 @@
 //! let graph = Graph::new();
 //! let x = graph.input("x", DType::F32, &[1, 3])?;
 //! let w = graph.input("w", DType::F32, &[2, 3])?;
-//! graph.output("y", x.matmul(w)?)?;
+//! graph.output("y", x.linear(w)?)?;
 //!
 //! let device = Registry::new().best()?;
 //! let mut session = Session::new(&device)?;
@@ -47,7 +47,7 @@ pub use tensorite_base::{
     UnaryOp, ensure,
 };
 pub use tensorite_gguf as gguf;
-pub use tensorite_graph::{Graph, Port, Role, State, Value};
+pub use tensorite_graph::{CustomOp, Graph, Operand, Padding, Port, Resize, Role, State, Value, Window};
 pub use tensorite_runtime::{
     Device, Element, Executable, Fallback, MemoryUse, Origin, ProfiledStep, RunInfo, Session, Skipped, Step, Tensor,
 };

@@ -60,7 +60,7 @@ fn both_operands_broadcast() -> Result<()> {
 fn a_dimension_of_zero_gives_an_empty_result() -> Result<()> {
     let graph = Graph::new();
     let (x, w) = (graph.input("x", F32, &[0, 4])?, graph.input("w", F32, &[3, 4])?);
-    let product = x.rms_norm(1e-5)?.matmul(w)?;
+    let product = x.rms_norm(1e-5)?.linear(w)?;
     graph.output("empty", product.softmax()?.reshape(&[3, 0])?)?;
     graph.output("sum", product.sum(0)?)?;
     graph.output("past the end", w.slice(0, 3..3)?.slice(1, 4..4)?.silu()?)?;
@@ -75,7 +75,7 @@ fn graphs_that_differ_only_in_an_inner_length_share_a_session() -> Result<()> {
         for (inner, sum_of_squares) in [(3, 5.0), (40, 20540.0)] {
             let graph = Graph::new();
             let x = plus(graph.input("x", F32, &[1, inner])?, 0.0)?;
-            graph.output("y", x.matmul(x)?)?;
+            graph.output("y", x.linear(x)?)?;
             let mut executable = session.compile(&graph)?;
             executable.bind("x", &Tensor::from_slice(&device, &[1, inner], &counting(inner))?)?;
             executables.push((executable, sum_of_squares));
