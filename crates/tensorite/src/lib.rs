@@ -33,13 +33,22 @@
 //! | `cuda` | `cuda0`, ... | NVIDIA GPUs. Building its kernels needs nvcc; running them, only the driver |
 //! | `vulkan` | `vulkan0`, ... | Any vendor's GPUs. Building its shaders needs a C++ compiler; running them, a driver |
 //! | `reference` | `reference` | Plain loops with `f64` sums, to check other devices against |
+//!
+//! An [`Array`] holds values on the host. The features `ndarray` and `safetensors` add conversions to it.
 
-#![forbid(unsafe_code)]
+// The one exception maps a file.
+#![deny(unsafe_code)]
 
+mod array;
 pub mod guids;
+#[cfg(feature = "safetensors")]
+mod safetensors;
 
 use std::ops::{Deref, DerefMut};
 
+#[cfg(feature = "safetensors")]
+pub use self::safetensors::Safetensors;
+pub use array::Array;
 pub use half::{bf16, f16};
 pub use tensorite_base::{
     Attention, BinaryOp, DType, DeviceInfo, DeviceKind, DeviceMemory, Dims, Error, ErrorKind, Guid, Limits, MAX_RANK,
