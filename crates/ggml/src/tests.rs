@@ -182,8 +182,8 @@ fn what_is_not_understood_is_refused() {
     let softmax = || Tensor { buffer: None, address: 0, ..ggml.tensor(op::SOFT_MAX, &[x], 0) };
     assert!(ggml.supports(&softmax()));
     for change in [
-        (|node| node.params[1] = 1) as fn(&mut Tensor),
-        |node| node.sources[2] = node.sources[0],
+        (|node| node.params[2] = 1) as fn(&mut Tensor),
+        |node| node.sources[3] = node.sources[0],
         |node| node.sources[0] = None,
         |node| node.dtype = 1000,
         |node| node.lengths[1] = -1,

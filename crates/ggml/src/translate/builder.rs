@@ -40,7 +40,7 @@ impl Builder {
         self.program.push(op, inputs, output).map(|()| output)
     }
 
-    fn temporary(&mut self, ty: TensorType) -> Result<View> {
+    pub(super) fn temporary(&mut self, ty: TensorType) -> Result<View> {
         self.program.add_tensor(StorageKind::Temporary, ty)
     }
 
@@ -53,11 +53,16 @@ impl Builder {
     /// A vector of these values. Equal ones are the same view, so that layers can share what is derived from it.
     pub(super) fn constant(&mut self, values: &[f32]) -> Result<View> {
         let bytes: Vec<_> = values.iter().flat_map(|value| value.to_ne_bytes()).collect();
-        if let Some(known) = self.constants.iter().find(|known| known.0 == bytes) {
+        self.known(TensorType::new(DType::F32, &[values.len()])?, &bytes)
+    }
+
+    /// Likewise, of any type and shape.
+    pub(super) fn known(&mut self, ty: TensorType, bytes: &[u8]) -> Result<View> {
+        if let Some(known) = self.constants.iter().find(|known| known.1.ty() == ty && known.0 == bytes) {
             return Ok(known.1);
         }
-        let view = self.program.add_tensor(StorageKind::External, TensorType::new(DType::F32, &[values.len()])?)?;
-        self.constants.push((bytes, view));
+        let view = self.program.add_tensor(StorageKind::External, ty)?;
+        self.constants.push((bytes.into(), view));
         Ok(view)
     }
 

@@ -1,6 +1,7 @@
 //! Turns ggml's nodes into a [`Program`]. Views need no instruction, and an op that we lack is built from others.
 
 mod builder;
+mod composed;
 mod node;
 mod ops;
 mod rope;
@@ -43,6 +44,9 @@ pub(crate) fn alone(tensor: &Tensor, device: &DeviceInfo) -> Result<Program> {
 
 fn append(builder: &mut Builder, storages: &Storages, tensor: &Tensor) -> Result<()> {
     let node = Node::new(tensor, storages)?;
-    ops::translate(builder, &node)?;
+    match composed::recipe(tensor) {
+        Some(recipe) => composed::translate(builder, &node, recipe)?,
+        None => ops::translate(builder, &node)?,
+    }
     node.check_all_was_read()
 }

@@ -1,9 +1,10 @@
-//! What each of ggml's ops is in ours. Every view arrives with four axes, outermost first.
+//! The ops of ggml that write in place, or are one of ours but for the layout.
+//! Every view arrives with four axes, outermost first.
 
 use super::builder::{Builder, innermost, reshape, slice, swap_axes};
 use super::node::Node;
-use crate::codes::{glu, op, unary};
-use tensorite_base::{Attention, BinaryOp, DType, Error, Mask, Op, ReduceOp, Result, UnaryOp, View, ensure};
+use crate::codes::op;
+use tensorite_base::{Attention, BinaryOp, DType, Error, Mask, Op, ReduceOp, Result, View, ensure};
 
 const ROW: usize = 3;
 const SUM_ROWS: Op = Op::Reduce { op: ReduceOp::Sum, axis: ROW };
@@ -31,39 +32,18 @@ pub(super) fn translate(b: &mut Builder, node: &Node) -> Result<()> {
         op::SUB => binary(b, BinaryOp::Sub, x, node.source(1)?)?,
         op::MUL => binary(b, BinaryOp::Mul, x, node.source(1)?)?,
         op::DIV => binary(b, BinaryOp::Div, x, node.source(1)?)?,
-        op::SQR => binary(b, BinaryOp::Mul, x, x)?,
-        op::SQRT => (Op::Unary(UnaryOp::Sqrt), vec![x]),
-        op::LOG => (Op::Unary(UnaryOp::Log), vec![x]),
-        op::SCALE => (Op::Unary(UnaryOp::Affine { scale: node.float(0), bias: node.float(1) }), vec![x]),
-        op::CLAMP => (Op::Unary(UnaryOp::Clamp { min: node.float(0), max: node.float(1) }), vec![x]),
-        op::UNARY => (Op::Unary(function(node.integer(0))?), vec![x]),
-        op::GLU => gated(b, node, x)?,
 
         op::SUM => {
             let rows = b.value(SUM_ROWS, &[x])?;
             (SUM_ROWS, vec![reshape(rows, &[1, 1, 1, rows.shape.elements()])?])
         }
         op::SUM_ROWS => (SUM_ROWS, vec![x]),
-        op::MEAN => (times((x.shape[ROW] as f32).recip()), vec![b.value(SUM_ROWS, &[x])?]),
         op::RMS_NORM => (Op::RmsNorm { eps: node.float(0) }, vec![x]),
-        op::NORM => (Op::RmsNorm { eps: node.float(0) }, vec![centred(b, x)?]),
-        op::L2_NORM => {
-            let length = row_lengths(b, x, node.float(0))?;
-            binary(b, BinaryOp::Div, x, length)?
-        }
-        op::SOFT_MAX => (Op::Softmax, vec![scores(b, node, x)?]),
         op::TOP_K => (Op::TopK { k: output.shape[ROW] }, vec![x]),
-        op::ARGSORT => {
-            let is_descending = node.integer(0) != 0;
-            (
-                Op::TopK { k: x.shape[ROW] },
-                vec![if is_descending { x } else { b.value(Op::Unary(UnaryOp::Neg), &[x])? }],
-            )
-        }
 
         op::MUL_MAT => (Op::MatMul, factors(b, node, x)?.into()),
         op::MUL_MAT_ID => return expert_product(b, node, x),
-        op::ROPE => return super::rope::translate(b, node, x),
+        op::ROPE | op::ROPE_BACK => return super::rope::translate(b, node, x),
         op::FLASH_ATTN_EXT => attention(b, node, x)?,
         other => return Err(Error::unsupported(format!("ggml's op {other} is not supported"))),
     };
@@ -73,66 +53,8 @@ pub(super) fn translate(b: &mut Builder, node: &Node) -> Result<()> {
 /// The instruction that gives a node's result.
 type Last = (Op, Vec<View>);
 
-fn times(scale: f32) -> Op {
-    Op::Unary(UnaryOp::Affine { scale, bias: 0.0 })
-}
-
 fn binary(b: &mut Builder, op: BinaryOp, x: View, y: View) -> Result<Last> {
     Ok((Op::Binary(op), vec![x, b.repeat(y, x.shape)?]))
-}
-
-fn function(code: i32) -> Result<UnaryOp> {
-    Ok(match code {
-        unary::ABS => UnaryOp::Abs,
-        unary::NEG => UnaryOp::Neg,
-        unary::TANH => UnaryOp::Tanh,
-        unary::RELU => UnaryOp::Relu,
-        unary::SIGMOID => UnaryOp::Sigmoid,
-        unary::GELU => UnaryOp::Gelu,
-        unary::SILU => UnaryOp::Silu,
-        unary::EXP => UnaryOp::Exp,
-        _ => return Err(Error::unsupported(format!("ggml's unary op {code} is not supported"))),
-    })
-}
-
-/// `activation(gate) · up`, from two tensors or from the halves of each row of one.
-fn gated(b: &mut Builder, node: &Node, x: View) -> Result<Last> {
-    let activation = match node.integer(0) {
-        glu::REGLU => UnaryOp::Relu,
-        glu::GEGLU => UnaryOp::Gelu,
-        glu::SWIGLU => UnaryOp::Silu,
-        code => return Err(Error::unsupported(format!("ggml's gated op {code} is not supported"))),
-    };
-    let (width, gate_half) = (node.output.shape[ROW], usize::from(node.integer(1) != 0));
-    let half = |half: usize| slice(x, ROW, half * width..(half + 1) * width);
-    let (gate, up) = match node.optional_source(1)? {
-        Some(up) => (x, up),
-        None => (half(gate_half)?, half(1 - gate_half)?),
-    };
-    Ok((Op::Binary(BinaryOp::Mul), vec![b.value(Op::Unary(activation), &[gate])?, up]))
-}
-
-/// Each row less its mean.
-fn centred(b: &mut Builder, x: View) -> Result<View> {
-    let sums = b.value(SUM_ROWS, &[x])?;
-    let means = b.value(times((x.shape[ROW] as f32).recip()), &[sums])?;
-    b.value(Op::Binary(BinaryOp::Sub), &[x, means.broadcast(x.shape)?])
-}
-
-/// Each row's Euclidean length, or `least` if that is more.
-fn row_lengths(b: &mut Builder, x: View, least: f32) -> Result<View> {
-    let squares = b.value(Op::Binary(BinaryOp::Mul), &[x, x])?;
-    let sums = b.value(SUM_ROWS, &[squares])?;
-    let lengths = b.value(Op::Unary(UnaryOp::Sqrt), &[sums])?;
-    b.value(Op::Unary(UnaryOp::Clamp { min: least, max: f32::INFINITY }), &[lengths])
-}
-
-/// What SOFT_MAX takes the softmax of: `x · scale + mask`. The mask may have spare rows.
-fn scores(b: &mut Builder, node: &Node, x: View) -> Result<View> {
-    let scaled = if node.float(0) == 1.0 { x } else { b.value(times(node.float(0)), &[x])? };
-    let Some(mask) = node.optional_source(1)? else { return Ok(scaled) };
-    let mask = b.repeat(slice(mask, 2, 0..x.shape[2])?, x.shape)?;
-    b.value(Op::Binary(BinaryOp::Add), &[scaled, mask])
 }
 
 fn concat(b: &mut Builder, node: &Node, first: View) -> Result<()> {
@@ -200,6 +122,11 @@ fn expert_product(b: &mut Builder, node: &Node, weights: View) -> Result<()> {
     b.emit(Op::ExpertMatMul, &[x, innermost(weights, 3)?, ids], innermost(node.output, 3)?)
 }
 
+/// Not every device's attention reads the other formats.
+pub(super) fn is_read_by_attention(dtype: DType) -> bool {
+    dtype.is_float() || matches!(dtype, DType::Q8_0 | DType::Q4_0)
+}
+
 /// ggml's operands have heads outside tokens, and its result, like ours, has them inside.
 fn attention(b: &mut Builder, node: &Node, queries: View) -> Result<Last> {
     // The least precision of the sums, and a hint of how many keys the mask leaves.
@@ -207,9 +134,7 @@ fn attention(b: &mut Builder, node: &Node, queries: View) -> Result<Last> {
     node.ignore(4);
     let mut inputs = vec![queries];
     for cache in [node.source(1)?, node.source(2)?] {
-        // Not every device's attention reads the other formats.
-        let is_read = cache.dtype.is_float() || matches!(cache.dtype, DType::Q8_0 | DType::Q4_0);
-        inputs.push(if is_read { cache } else { b.convert(cache, DType::F16)? });
+        inputs.push(if is_read_by_attention(cache.dtype) { cache } else { b.convert(cache, DType::F16)? });
     }
     let mask = node.optional_source(3)?;
     if let Some(mask) = mask {
