@@ -43,7 +43,7 @@ def tokenize(tensorite, tmp_path):
     return ids
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "llama-spm"])
+@pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "bert-bge"])
 def test_published_ids(tokenize, name):
     model = path_from_environment("VOCAB") / f"ggml-vocab-{name}.gguf"
     texts = Path(f"{model}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]

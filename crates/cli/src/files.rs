@@ -1,6 +1,6 @@
 //! The user's own files: texts in, results out.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use atomic_write_file::AtomicWriteFile;
 use std::{
     fs::{self, File},
@@ -10,7 +10,18 @@ use std::{
 
 /// A file's exact text.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
-    fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))
+    let read = || {
+        String::from_utf8(fs::read(path)?).map_err(|error| {
+            let before = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+            anyhow!("line {} is not valid UTF-8", 1 + before.iter().filter(|&&byte| byte == b'\n').count())
+        })
+    };
+    read().with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// Whether two paths lead to one regular file.
+pub(crate) fn is_same_file(a: &Path, b: &Path) -> bool {
+    a.is_file() && a.canonicalize().is_ok_and(|a| b.canonicalize().is_ok_and(|b| a == b))
 }
 
 /// A file that will appear whole or not at all.
@@ -33,16 +44,25 @@ impl Output {
     }
 
     pub(crate) fn write(&self, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
-        let fill = |file: &File| {
+        self.stream(|out| Ok(fill(out)?))
+    }
+
+    /// Like [`write`](Self::write), for contents that are computed on the way, which can fail for other reasons.
+    pub(crate) fn stream(&self, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+        let fill = |file: &File| -> Result<()> {
             let mut writer = BufWriter::new(file);
-            fill(&mut writer).and_then(|()| writer.flush())
+            fill(&mut writer)?;
+            Ok(writer.flush()?)
         };
-        let written = if self.in_place {
-            File::create(&self.path).and_then(|file| fill(&file))
-        } else {
-            AtomicWriteFile::open(&self.path).and_then(|draft| fill(draft.as_file()).and_then(|()| draft.commit()))
+        let write = || {
+            if self.in_place {
+                return fill(&File::create(&self.path)?);
+            }
+            let draft = AtomicWriteFile::open(&self.path)?;
+            fill(draft.as_file())?;
+            Ok(draft.commit()?)
         };
-        written.with_context(|| self.failure())
+        write().map_err(|error| if error.is::<io::Error>() { error.context(self.failure()) } else { error })
     }
 
     fn failure(&self) -> String {

@@ -1,11 +1,12 @@
 //! The `MODEL` argument: from a file, a folder or the hub to a GGUF file on this machine.
 
 use crate::{
-    hub::{Repository, Wanted},
+    hub::{Repository, SIDE_FILES, Wanted},
     progress::Bar,
 };
 use anyhow::{Context, Result, ensure};
 use std::{
+    collections::BTreeSet,
     env, fs,
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash},
     path::{Path, PathBuf},
@@ -92,15 +93,18 @@ fn converted(folder: &Path, ty: &str) -> Result<PathBuf> {
 
 /// Changes with any file that conversion may read, and with the converter.
 fn state(folder: &Path) -> Result<String> {
-    let mut files = Vec::new();
+    let mut paths = BTreeSet::from_iter(SIDE_FILES.iter().map(|name| folder.join(name)).filter(|path| path.exists()));
     for entry in fs::read_dir(folder)? {
         let path = entry?.path();
         if path.extension().is_some_and(|end| ["safetensors", "json", "jinja", "model"].iter().any(|e| end == *e)) {
-            let metadata = fs::metadata(&path).with_context(|| path.display().to_string())?;
-            files.push((path, metadata.len(), metadata.modified()?));
+            paths.insert(path);
         }
     }
-    files.sort();
+    let mut files = Vec::new();
+    for path in paths {
+        let metadata = fs::metadata(&path).with_context(|| path.display().to_string())?;
+        files.push((path, metadata.len(), metadata.modified()?));
+    }
     Ok(digest((files, env!("CARGO_PKG_VERSION"))))
 }
 

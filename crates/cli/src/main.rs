@@ -10,6 +10,7 @@ mod files;
 mod generate;
 mod hub;
 mod locate;
+mod npy;
 mod profile;
 mod progress;
 

@@ -1,5 +1,6 @@
 //! A model's family and sizes, from a GGUF file's metadata.
 
+use crate::encoder;
 use crate::keys::{Keys, MAX_SIZE};
 use crate::weights::EMBEDDING;
 use tensorite::{Error, Result, RopeLayout, gguf::Gguf};
@@ -22,9 +23,18 @@ const FAMILIES: &[Family] = &[
 ];
 
 impl Family {
+    pub(crate) fn named(name: &str) -> Option<&'static Self> {
+        FAMILIES.iter().find(|family| family.name == name)
+    }
+
     pub(crate) fn of(gguf: &Gguf) -> Result<&'static Self> {
         let name: &str = gguf.metadata().require("general.architecture")?;
-        FAMILIES.iter().find(|family| family.name == name).ok_or_else(|| {
+        if name == encoder::ARCHITECTURE {
+            return Err(Error::unsupported(format!(
+                "a {name} model is an encoder, which predicts no tokens: `tensorite embed` gives its vectors"
+            )));
+        }
+        Self::named(name).ok_or_else(|| {
             let known: Vec<_> = FAMILIES.iter().map(|family| family.name).collect();
             Error::unsupported(format!("cannot run the architecture {name:?}; the families are {}", known.join(", ")))
         })
@@ -127,7 +137,7 @@ impl Experts {
 }
 
 /// The embedding's rows. Files without a tokenizer have them too, and many files have no `vocab_size`.
-fn vocabulary(gguf: &Gguf) -> Result<usize> {
+pub(crate) fn vocabulary(gguf: &Gguf) -> Result<usize> {
     let name = format!("{EMBEDDING}.weight");
     let tensor = gguf.tensor(&name).ok_or_else(|| Error::malformed(format!("the tensor {name} is missing")))?;
     match tensor.ty()?.shape[..] {

@@ -1,7 +1,7 @@
-//! Language models on Tensorite: the llama, qwen2, qwen3 and qwen3moe families.
+//! Language models on Tensorite: the llama, qwen2, qwen3 and qwen3moe families, and BERT.
 //!
 //! A [`Model`] is a file's weights on a device, or on several as a [`Placement`] spreads them. A [`Context`] is one
-//! sequence of tokens with its attention cache.
+//! sequence of tokens with its attention cache. An [`Encoder`] turns texts into vectors.
 //!
 //! ```no_run
 //! use tensorite::{Registry, gguf::Gguf};
@@ -19,6 +19,7 @@
 mod config;
 mod context;
 mod decoder;
+mod encoder;
 mod keys;
 mod layout;
 mod mixing;
@@ -30,5 +31,6 @@ mod weights;
 
 pub use config::{Config, Experts};
 pub use context::{Context, ContextOptions, Logits};
+pub use encoder::{Encoder, EncoderConfig, EncoderOptions, Pooling};
 pub use model::Model;
 pub use placement::{Part, Placement, PlacementOptions};

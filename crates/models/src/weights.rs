@@ -20,10 +20,14 @@ pub(crate) struct Inventory<'a> {
 }
 
 impl<'a> Inventory<'a> {
-    /// Fails if a tensor is missing, has the wrong shape, or has no part in the model.
+    pub(crate) fn new(gguf: &'a Gguf) -> Self {
+        Self { gguf, found: Vec::new() }
+    }
+
+    /// A decoder's tensors. Fails if one is missing, has the wrong shape, or has no part in the model.
     pub(crate) fn take(gguf: &'a Gguf, family: &Family, config: &Config) -> Result<Self> {
         let &Config { vocabulary, width, feed_forward, heads, kv_heads, key_size, value_size, .. } = config;
-        let mut all = Self { gguf, found: Vec::new() };
+        let mut all = Self::new(gguf);
         all.weight(EMBEDDING, &[vocabulary, width])?;
         all.weight("output_norm", &[width])?;
         all.optional(&format!("{OUTPUT}.weight"), &[vocabulary, width])?;
@@ -51,22 +55,22 @@ impl<'a> Inventory<'a> {
                 all.linear(&name("ffn_down"), width, feed_forward)?;
             }
         }
-        all.refuse_strays(config)?;
+        all.refuse_strays(config.architecture, config.layers)?;
         Ok(all)
     }
 
-    fn linear(&mut self, module: &str, outputs: usize, inputs: usize) -> Result<()> {
+    pub(crate) fn linear(&mut self, module: &str, outputs: usize, inputs: usize) -> Result<()> {
         self.weight(module, &[outputs, inputs])?;
         self.optional(&format!("{module}.bias"), &[outputs]).map(drop)
     }
 
-    fn weight(&mut self, module: &str, shape: &[usize]) -> Result<()> {
+    pub(crate) fn weight(&mut self, module: &str, shape: &[usize]) -> Result<()> {
         let name = format!("{module}.weight");
         let present = self.optional(&name, shape)?;
         if present { Ok(()) } else { Err(Error::malformed(format!("the tensor {name} is missing"))) }
     }
 
-    fn optional(&mut self, name: &str, shape: &[usize]) -> Result<bool> {
+    pub(crate) fn optional(&mut self, name: &str, shape: &[usize]) -> Result<bool> {
         let Some(tensor) = self.gguf.tensor(name) else { return Ok(false) };
         let ty = tensor.ty()?;
         let fault = |problem: String| Err(Error::malformed(format!("the tensor {name} is {ty}, {problem}")));
@@ -81,9 +85,8 @@ impl<'a> Inventory<'a> {
     }
 
     /// A tensor that nothing reads means a variant of the family, which would run and give wrong answers.
-    fn refuse_strays(&self, config: &Config) -> Result<()> {
+    pub(crate) fn refuse_strays(&self, architecture: &str, layers: usize) -> Result<()> {
         let used: HashSet<_> = self.found.iter().map(|(tensor, _)| tensor.name()).chain([rope::FACTORS]).collect();
-        let Config { architecture, layers, .. } = config;
         self.gguf.tensors().find(|tensor| !used.contains(tensor.name())).map_or(Ok(()), |stray| {
             let name = stray.name();
             Err(Error::unsupported(format!(

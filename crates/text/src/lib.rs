@@ -32,4 +32,4 @@ mod tokenizer;
 
 pub use chat::{ChatTemplate, Message};
 pub use sampler::{Sampler, SamplerOptions};
-pub use tokenizer::{Decoder, Tokenizer};
+pub use tokenizer::{Decoder, Sequence, Tokenizer};

@@ -1,6 +1,7 @@
 //! `tensorite convert`: converts and quantizes a model.
 
 use crate::{
+    files::is_same_file,
     locate::ModelArg,
     progress::{Bar, note},
 };
@@ -37,9 +38,7 @@ fn type_help() -> String {
 pub(crate) fn run(args: Args) -> Result<()> {
     let (input, output) = (args.model.original()?, &args.output);
     for (input, what) in [(Some(&input), "model"), (args.imatrix.as_ref(), "importance matrix")] {
-        let same = input
-            .and_then(|input| input.canonicalize().ok())
-            .is_some_and(|input| output.canonicalize().is_ok_and(|output| input == output));
+        let same = input.is_some_and(|input| is_same_file(input, output));
         ensure!(!same, "{} is the {what} itself, which converting would destroy; name another file", output.display());
     }
 

@@ -4,6 +4,7 @@ mod bench;
 mod check;
 mod convert;
 mod devices;
+mod embed;
 mod inspect;
 mod logits;
 mod perplexity;
@@ -14,6 +15,8 @@ mod tokenize;
 pub(crate) enum Command {
     /// Answer a prompt, or chat
     Run(run::Args),
+    /// Write a unit vector for each line of a text
+    Embed(embed::Args),
     /// Measure how fast a model reads prompts and generates
     Bench(bench::Args),
     /// List the devices that can compute
@@ -36,6 +39,7 @@ impl Command {
     pub(crate) fn run(self) -> anyhow::Result<()> {
         match self {
             Self::Run(args) => run::run(args),
+            Self::Embed(args) => embed::run(args),
             Self::Bench(args) => bench::run(args),
             Self::Logits(args) => logits::run(args),
             Self::Perplexity(args) => perplexity::run(args),

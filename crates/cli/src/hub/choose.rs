@@ -7,7 +7,7 @@ pub(super) const WEIGHTS: &str = "model.safetensors";
 pub(super) const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 
 /// What conversion reads beside the weights. Only the first must exist.
-pub(super) const SIDE_FILES: [&str; 9] = [
+pub(crate) const SIDE_FILES: [&str; 13] = [
     CONFIG,
     "generation_config.json",
     "tokenizer.json",
@@ -16,6 +16,10 @@ pub(super) const SIDE_FILES: [&str; 9] = [
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "vocab.txt",
+    "modules.json",
+    "sentence_bert_config.json",
+    "1_Pooling/config.json",
     WEIGHTS_INDEX,
 ];
 

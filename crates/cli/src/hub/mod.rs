@@ -6,11 +6,11 @@
 mod choose;
 mod client;
 
-pub(crate) use choose::Wanted;
+pub(crate) use choose::{SIDE_FILES, Wanted};
 
 use crate::files::Output;
 use anyhow::{Context, Result, ensure};
-use choose::{CONFIG, Choice, SIDE_FILES, WEIGHTS, WEIGHTS_INDEX, choose};
+use choose::{CONFIG, Choice, WEIGHTS, WEIGHTS_INDEX, choose};
 use client::{Client, Refused};
 use serde_json::Value;
 use std::{

@@ -137,20 +137,23 @@ fn write_tensors(path: &Path, metadata: &Metadata, tensors: &[Tensor]) {
 
 /// The names and contents of a repository's files.
 pub(crate) fn safetensors(weights: Weights) -> Vec<(String, Vec<u8>)> {
-    let (mut header, mut data) = (Map::new(), Vec::new());
-    for (_, name, shape, values) in tensors(weights) {
-        let offsets = [data.len(), data.len() + 4 * values.len()];
-        header.insert(name, json!({"dtype": "F32", "shape": shape, "data_offsets": offsets}));
-        data.extend(bytes(&values));
-    }
-    let header = serde_json::to_vec(&header).unwrap();
     let config = json!({
         "architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": VOCABULARY, "hidden_size": WIDTH,
         "intermediate_size": WIDTH, "num_hidden_layers": 1, "num_attention_heads": 1, "rms_norm_eps": 1e-5,
         "max_position_embeddings": 64, "tie_word_embeddings": false,
     });
-    vec![
-        ("config.json".into(), config.to_string().into()),
-        ("model.safetensors".into(), [&(header.len() as u64).to_le_bytes()[..], &header, &data].concat()),
-    ]
+    let file = safetensors_file(tensors(weights).into_iter().map(|(_, name, shape, values)| (name, shape, values)));
+    vec![("config.json".into(), config.to_string().into()), ("model.safetensors".into(), file)]
+}
+
+/// The bytes of a file with these names, shapes and values.
+pub(crate) fn safetensors_file(tensors: impl IntoIterator<Item = (String, Vec<usize>, Vec<f32>)>) -> Vec<u8> {
+    let (mut header, mut data) = (Map::new(), Vec::new());
+    for (name, shape, values) in tensors {
+        let offsets = [data.len(), data.len() + 4 * values.len()];
+        header.insert(name, json!({"dtype": "F32", "shape": shape, "data_offsets": offsets}));
+        data.extend(bytes(&values));
+    }
+    let header = serde_json::to_vec(&header).unwrap();
+    [&(header.len() as u64).to_le_bytes()[..], &header, &data].concat()
 }

@@ -1,5 +1,6 @@
 //! The commands that run models, driven as a user drives them.
 
+mod embed;
 mod fixture;
 mod hub;
 mod measure;
@@ -79,6 +80,11 @@ impl Sandbox {
     #[track_caller]
     fn logits(&self, arguments: &str) -> Vec<f32> {
         self.succeeds(&format!("logits {arguments} -o out.npy"));
+        self.values()
+    }
+
+    /// The values in `out.npy`.
+    fn values(&self) -> Vec<f32> {
         self.read("out.npy")[128..].as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect()
     }
 }

@@ -1,5 +1,6 @@
-//! A model's family and sizes, from `config.json`.
+//! A decoder's family and sizes, from `config.json`.
 
+use super::bert;
 use crate::json::Object;
 use tensorite_base::Result;
 use tensorite_gguf::Metadata;
@@ -29,7 +30,7 @@ const FAMILIES: &[Family] = &[
 ];
 
 /// Sixty times the largest real vocabulary.
-const MAX_VOCABULARY: u32 = 1 << 24;
+pub(super) const MAX_VOCABULARY: u32 = 1 << 24;
 
 pub(super) struct Config {
     pub(super) family: &'static Family,
@@ -57,7 +58,7 @@ impl Config {
     pub(super) fn new(json: &Object) -> Result<Self> {
         let model_type: &str = json.require("model_type")?;
         let family = FAMILIES.iter().find(|family| family.model_type == model_type).ok_or_else(|| {
-            let known: Vec<_> = FAMILIES.iter().map(|family| family.model_type).collect();
+            let known: Vec<_> = FAMILIES.iter().map(|family| family.model_type).chain([bert::NAME]).collect();
             json.unsupported("model_type", &format!("the families are {}", known.join(", ")))
         })?;
         if json.object("quantization_config")?.is_some() {

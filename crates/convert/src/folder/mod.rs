@@ -1,12 +1,15 @@
 //! Reads a model as the Transformers library saves it: `config.json`, safetensors and a tokenizer.
 
+mod bert;
 mod config;
 mod layout;
 mod rope;
+mod sentence;
 mod shards;
 mod weights;
 
 use crate::{Model, json::Object, vocabulary};
+use bert::Bert;
 use config::Config;
 use std::path::Path;
 use tensorite_base::{Result, ensure};
@@ -17,26 +20,51 @@ pub fn check_family(folder: &Path) -> Result<()> {
     configuration(folder).map(drop)
 }
 
-fn configuration(folder: &Path) -> Result<(Config, Object)> {
+enum Kind {
+    Decoder(Config),
+    Encoder(Bert),
+}
+
+fn configuration(folder: &Path) -> Result<(Kind, Object)> {
     ensure!(folder.join("config.json").exists(), "this folder has no config.json");
     let json = Object::read(folder, "config.json")?;
-    Ok((Config::new(&json)?, json))
+    let kind = match json.require("model_type")? {
+        bert::NAME => Kind::Encoder(Bert::new(&json)?),
+        _ => Kind::Decoder(Config::new(&json)?),
+    };
+    Ok((kind, json))
 }
 
 pub(crate) fn read(folder: &Path) -> Result<Model<'static>> {
-    let (config, json) = configuration(folder)?;
     // The weights come first: they prove the sizes that the rest allocates by.
-    let mut weights = weights::gather(&config, shards::read(folder)?)?;
+    match configuration(folder)? {
+        (Kind::Decoder(config), json) => {
+            let mut weights = weights::gather(&config, shards::read(folder)?)?;
+            let mut keys = config.keys();
+            weights.extend(rope::describe(&json, &config, &mut keys)?);
+            let mut metadata = describe(folder, config.family.architecture, &keys)?;
+            vocabulary::describe(folder, &json, config.vocabulary as usize, &mut metadata)?;
+            Ok(Model { metadata, weights })
+        }
+        (Kind::Encoder(bert), _) => {
+            let weights = bert.gather(shards::read(folder)?)?;
+            let pipeline = sentence::Pipeline::read(folder)?;
+            let mut metadata = describe(folder, bert::NAME, &bert.keys(&pipeline))?;
+            metadata.insert("tokenizer.ggml.token_type_count", bert.token_types);
+            vocabulary::word_piece::describe(folder, bert.vocabulary as usize, pipeline.lowercases, &mut metadata)?;
+            Ok(Model { metadata, weights })
+        }
+    }
+}
 
+/// The general keys, and `keys` under the architecture's name.
+fn describe(folder: &Path, architecture: &str, keys: &Metadata) -> Result<Metadata> {
     let mut metadata = Metadata::new();
-    metadata.insert("general.architecture", config.family.architecture);
+    metadata.insert("general.architecture", architecture);
     metadata.insert("general.type", "model");
     metadata.insert("general.name", folder.canonicalize()?.file_name().unwrap_or_default().to_string_lossy().as_ref());
-    let mut keys = config.keys();
-    weights.extend(rope::describe(&json, &config, &mut keys)?);
     for (key, value) in keys.iter() {
-        metadata.insert(format!("{}.{key}", config.family.architecture), value.clone());
+        metadata.insert(format!("{architecture}.{key}"), value.clone());
     }
-    vocabulary::describe(folder, &json, config.vocabulary as usize, &mut metadata)?;
-    Ok(Model { metadata, weights })
+    Ok(metadata)
 }

@@ -114,14 +114,7 @@ impl Gatherer<'_> {
     }
 
     fn take(&mut self, name: &str, shape: &[usize]) -> Result<(Stored, DType)> {
-        let stored =
-            self.stored.remove(name).ok_or_else(|| Error::malformed(format!("the tensor {name} is missing")))?;
-        let dtype = stored.dtype().map_err(|error| error.context(format_args!("the tensor {name}")))?;
-        if stored.shape != shape {
-            let found = &stored.shape;
-            return Err(Error::malformed(format!("the tensor {name} is {found:?}, and config.json implies {shape:?}")));
-        }
-        Ok((stored, dtype))
+        take(&mut self.stored, name, shape)
     }
 
     fn push(&mut self, name: &str, dtype: DType, shape: &[usize], source: impl Source + 'static) -> Result<()> {
@@ -129,4 +122,15 @@ impl Gatherer<'_> {
         self.weights.push(Weight { name: name.to_owned(), ty, plain: DType::F32, source: Box::new(source) });
         Ok(())
     }
+}
+
+/// Removes a tensor that must be there, and of this shape.
+pub(super) fn take(all: &mut BTreeMap<String, Stored>, name: &str, shape: &[usize]) -> Result<(Stored, DType)> {
+    let stored = all.remove(name).ok_or_else(|| Error::malformed(format!("the tensor {name} is missing")))?;
+    let dtype = stored.dtype().map_err(|error| error.context(format_args!("the tensor {name}")))?;
+    if stored.shape != shape {
+        let found = &stored.shape;
+        return Err(Error::malformed(format!("the tensor {name} is {found:?}, and config.json implies {shape:?}")));
+    }
+    Ok((stored, dtype))
 }

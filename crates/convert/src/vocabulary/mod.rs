@@ -1,12 +1,14 @@
 //! Turns a folder's tokenizer into GGUF's `tokenizer.*` keys.
 //!
-//! GGUF has two kinds of vocabulary for these families. `gpt2` is byte-level BPE with a list of merges and a named
+//! GGUF has two kinds of vocabulary for decoders. `gpt2` is byte-level BPE with a list of merges and a named
 //! pre-tokenizer. `llama` is SentencePiece's BPE, where a score for each token takes the place of the merges.
+//! Encoders have `bert`, which is WordPiece.
 
 mod pre_tokenizer;
 mod sentencepiece;
 mod special;
 mod tokenizer_json;
+pub(crate) mod word_piece;
 
 use crate::json::{self, Object};
 use serde::Deserialize;
@@ -52,27 +54,12 @@ struct Added {
 /// Adds the keys for a model whose embedding has `size` rows.
 pub(crate) fn describe(folder: &Path, config: &Object, size: usize, metadata: &mut Metadata) -> Result<()> {
     let settings = Object::read(folder, "tokenizer_config.json")?;
-    let json = TokenizerJson::read(folder)?;
-    let Some(mut vocabulary) = read(folder, json.as_ref(), &settings)? else {
+    let json: Option<TokenizerJson> = TokenizerJson::read(folder, "BPE")?;
+    let Some(vocabulary) = read(folder, json.as_ref(), &settings)? else {
         metadata.insert("tokenizer.ggml.model", "no_vocab");
         return Ok(());
     };
-    for (id, added) in added_tokens(folder, json.as_ref(), &settings)? {
-        // Some models list a padding token that they have no embedding for, and never see.
-        if (id as usize) < size {
-            vocabulary.add(id, added);
-        }
-    }
-    if let Some((id, _)) = vocabulary.tokens.range(size as u32..).next_back() {
-        return Err(Error::malformed(format!(
-            "the tokenizer has a token {id}, and config.json's vocab_size is {size}"
-        )));
-    }
-
-    // Embeddings are often padded to a round number of rows.
-    let filler = |id| Token { text: format!("[PAD{id}]"), kind: kind::UNUSED, score: -1000.0 };
-    let tokens: Vec<_> =
-        (0..size as u32).map(|id| vocabulary.tokens.remove(&id).unwrap_or_else(|| filler(id))).collect();
+    let tokens = in_order(vocabulary.tokens, added_tokens(folder, json.as_ref(), &settings)?, size)?;
     let adds_start = matches!(vocabulary.scheme, Scheme::SentencePiece { .. });
     match vocabulary.scheme {
         Scheme::ByteLevel { pre_tokenizer, merges } => {
@@ -98,6 +85,22 @@ pub(crate) fn describe(folder: &Path, config: &Object, size: usize, metadata: &m
     special::chat_templates(folder, &settings, metadata)
 }
 
+/// A token for each of the embedding's `size` rows.
+fn in_order(mut tokens: BTreeMap<u32, Token>, added: BTreeMap<u32, Added>, size: usize) -> Result<Vec<Token>> {
+    // Some models list a padding token that they have no embedding for, and never see.
+    for (id, added) in added.into_iter().filter(|&(id, _)| (id as usize) < size) {
+        add(&mut tokens, id, added);
+    }
+    if let Some((id, _)) = tokens.range(size as u32..).next_back() {
+        return Err(Error::malformed(format!(
+            "the tokenizer has a token {id}, and config.json's vocab_size is {size}"
+        )));
+    }
+    // Embeddings are often padded to a round number of rows.
+    let filler = |id| Token { text: format!("[PAD{id}]"), kind: kind::UNUSED, score: -1000.0 };
+    Ok((0..size as u32).map(|id| tokens.remove(&id).unwrap_or_else(|| filler(id))).collect())
+}
+
 fn read(folder: &Path, json: Option<&TokenizerJson>, settings: &Object) -> Result<Option<Vocabulary>> {
     // SentencePiece's own file has the true scores; from `tokenizer.json` they can only be inferred.
     if json.is_none_or(TokenizerJson::is_sentencepiece)
@@ -118,7 +121,7 @@ fn read(folder: &Path, json: Option<&TokenizerJson>, settings: &Object) -> Resul
 }
 
 /// From the three places that list them; later ones overrule earlier ones.
-fn added_tokens(folder: &Path, json: Option<&TokenizerJson>, settings: &Object) -> Result<BTreeMap<u32, Added>> {
+fn added_tokens<M>(folder: &Path, json: Option<&TokenizerJson<M>>, settings: &Object) -> Result<BTreeMap<u32, Added>> {
     let mut all = BTreeMap::new();
     if let Some(bytes) = json::read_bytes(folder, "added_tokens.json")? {
         let ids: BTreeMap<String, u32> = json::parse("added_tokens.json", &bytes)?;
@@ -129,18 +132,15 @@ fn added_tokens(folder: &Path, json: Option<&TokenizerJson>, settings: &Object) 
     Ok(all)
 }
 
-impl Vocabulary {
-    fn add(&mut self, id: u32, Added { content, special }: Added) {
-        // Some models do not mark all of their markers as special. Users' text must not be able to spell those either.
-        let is_marker =
-            [("<|", "|>"), ("<｜", "｜>")].iter().any(|(a, b)| content.starts_with(a) && content.ends_with(b));
-        let kind = match self.tokens.get(&id) {
-            Some(old) if old.text == content && matches!(old.kind, kind::UNKNOWN | kind::CONTROL | kind::BYTE) => {
-                return;
-            }
-            _ if special || is_marker => kind::CONTROL,
-            _ => kind::USER_DEFINED,
-        };
-        self.tokens.insert(id, Token { text: content, kind, score: 0.0 });
-    }
+fn add(tokens: &mut BTreeMap<u32, Token>, id: u32, Added { content, special }: Added) {
+    // Some models do not mark all of their markers as special. Users' text must not be able to spell those either.
+    let is_marker = [("<|", "|>"), ("<｜", "｜>")].iter().any(|(a, b)| content.starts_with(a) && content.ends_with(b));
+    let kind = match tokens.get(&id) {
+        Some(old) if old.text == content && matches!(old.kind, kind::UNKNOWN | kind::CONTROL | kind::BYTE) => {
+            return;
+        }
+        _ if special || is_marker => kind::CONTROL,
+        _ => kind::USER_DEFINED,
+    };
+    tokens.insert(id, Token { text: content, kind, score: 0.0 });
 }

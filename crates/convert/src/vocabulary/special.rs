@@ -37,6 +37,12 @@ struct Named {
 /// Readers stop at these whatever the keys say.
 const ENDS_OF_TEXT: &[&str] = &["<|endoftext|>", "<|end_of_text|>"];
 
+/// How a file spells the token of a role such as `bos`.
+pub(super) fn spelling(file: &Object, role: &str) -> Result<Option<String>> {
+    let token = file.optional(&format!("{role}_token"))?;
+    Ok(token.map(|(Spelling::Plain(content) | Spelling::Described { content })| content))
+}
+
 pub(super) fn ids(
     folder: &Path,
     config: &Object,
@@ -50,9 +56,7 @@ pub(super) fn ids(
         // The tokenizer's word comes first: a chat model often inherits config.json from its base model.
         let mut ids = Vec::new();
         for file in [settings, &names] {
-            if let Some(Spelling::Plain(content) | Spelling::Described { content }) =
-                file.optional(&format!("{role}_token"))?
-            {
+            if let Some(content) = spelling(file, role)? {
                 ids.extend(tokens.iter().position(|token| token.text == content));
             }
         }

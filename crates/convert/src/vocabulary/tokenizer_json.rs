@@ -2,7 +2,7 @@
 
 use super::{Added, Scheme, Token, Vocabulary, kind, pre_tokenizer};
 use crate::json;
-use serde::Deserialize;
+use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 use std::{collections::BTreeMap, collections::HashMap, path::Path};
 use tensorite_base::{Error, Result};
@@ -14,12 +14,12 @@ pub(super) struct TokenizerJson<M = Bpe> {
     #[serde(default)]
     added_tokens: Vec<Numbered>,
     #[serde(default)]
-    normalizer: Value,
+    pub(super) normalizer: Value,
     #[serde(default)]
-    pre_tokenizer: Value,
+    pub(super) pre_tokenizer: Value,
     #[serde(default)]
     post_processor: Value,
-    model: M,
+    pub(super) model: M,
 }
 
 #[derive(Deserialize)]
@@ -64,15 +64,27 @@ impl Merge {
     }
 }
 
-impl TokenizerJson {
-    pub(super) fn read(folder: &Path) -> Result<Option<Self>> {
+impl<M> TokenizerJson<M> {
+    /// The file, if there is one. Its model must be of the type `wanted`.
+    pub(super) fn read(folder: &Path, wanted: &str) -> Result<Option<Self>>
+    where
+        M: DeserializeOwned,
+    {
         let Some(bytes) = json::read_bytes(folder, NAME)? else { return Ok(None) };
-        match json::parse::<TokenizerJson<AnyModel>>(NAME, &bytes)?.model.r#type.as_deref() {
-            None | Some("BPE") => json::parse(NAME, &bytes).map(Some),
-            Some(other) => Err(Error::unsupported(format!("{NAME}: only BPE can be converted, and this is {other:?}"))),
+        match json::parse::<TokenizerJson<AnyModel>>(NAME, &bytes)?.model.r#type {
+            Some(other) if other != wanted => Err(Error::unsupported(format!(
+                "{NAME}: only {wanted} can be converted for this family, and this is {other:?}"
+            ))),
+            _ => json::parse(NAME, &bytes).map(Some),
         }
     }
 
+    pub(super) fn added_tokens(&self) -> impl Iterator<Item = (u32, Added)> {
+        self.added_tokens.iter().map(|added| (added.id, added.token.clone()))
+    }
+}
+
+impl TokenizerJson {
     pub(super) fn is_sentencepiece(&self) -> bool {
         self.model.byte_fallback && steps(&self.pre_tokenizer).iter().all(|step| step["type"] != "ByteLevel")
     }
@@ -92,10 +104,6 @@ impl TokenizerJson {
         let template = steps(&self.post_processor).into_iter().find_map(|step| step["single"].as_array());
         let template = template.map_or(&[][..], Vec::as_slice);
         [template.first(), template.last()].map(|item| item.is_some_and(|item| item["SpecialToken"].is_object()))
-    }
-
-    pub(super) fn added_tokens(&self) -> impl Iterator<Item = (u32, Added)> {
-        self.added_tokens.iter().map(|added| (added.id, added.token.clone()))
     }
 
     pub(super) fn vocabulary(&self) -> Result<Vocabulary> {

@@ -16,14 +16,17 @@ pub(crate) struct File {
 }
 
 impl File {
+    pub(crate) fn empty(matrices: DType) -> Self {
+        Self { metadata: Metadata::new(), tensors: BTreeMap::new(), matrices, rng: fastrand::Rng::with_seed(7) }
+    }
+
     /// Two layers of width 64, with four heads that share two key heads. Each family has its own peculiarities.
     pub(crate) fn new(family: &str, matrices: DType) -> Self {
         Self::with_layers(family, matrices, 2)
     }
 
     pub(crate) fn with_layers(family: &str, matrices: DType, layers: usize) -> Self {
-        let mut file =
-            Self { metadata: Metadata::new(), tensors: BTreeMap::new(), matrices, rng: fastrand::Rng::with_seed(7) };
+        let mut file = Self::empty(matrices);
         let (width, inner, head) = (64, 96, if family.starts_with("qwen3") { 32 } else { 16 });
         let experts = if family == "qwen3moe" { 5 } else { 0 };
         file.metadata.insert("general.architecture", family);

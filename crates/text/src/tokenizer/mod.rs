@@ -4,23 +4,35 @@ mod decoder;
 mod scheme;
 mod split;
 mod vocabulary;
+mod word_piece;
 
 pub use decoder::Decoder;
 
 use aho_corasick::{AhoCorasick, MatchKind};
 use scheme::Scheme;
 use std::borrow::Cow;
-use tensorite_base::{Error, Result};
+use tensorite_base::{Error, Result, ensure};
 use tensorite_gguf::Metadata;
 use vocabulary::{Kind, Vocabulary};
 
-/// A model's vocabulary, byte-level BPE or SentencePiece. Encoding takes about linear time on any text.
+/// A model's vocabulary, byte-level BPE, SentencePiece or WordPiece. Encoding takes about linear time on any text.
 pub struct Tokenizer {
     vocabulary: Vocabulary,
     scheme: Scheme,
     control: Specials,
     user_defined: Specials,
     adds_start: bool,
+    adds_end: bool,
+}
+
+/// A text as an encoder reads it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Sequence {
+    /// The text's tokens, between those that the model expects around them.
+    pub tokens: Vec<u32>,
+    /// How many tokens were cut from the end of the text.
+    pub dropped: usize,
 }
 
 impl Tokenizer {
@@ -29,21 +41,26 @@ impl Tokenizer {
         let build = match metadata.optional("tokenizer.ggml.model")? {
             Some("gpt2") => Scheme::byte_level,
             Some("llama") => Scheme::sentence_piece,
+            Some("bert") => Scheme::word_piece,
             None | Some("none" | "no_vocab") => {
                 return Err(Error::unsupported("the model has no vocabulary, so it takes token ids but not text"));
             }
             Some(other) => {
                 return Err(Error::unsupported(format!(
-                    "the tokenizer {other:?} is not supported; these are: gpt2 (byte-level BPE), llama (SentencePiece)"
+                    "the tokenizer {other:?} is not supported; these are: gpt2 (byte-level BPE), llama (SentencePiece), \
+                     bert (WordPiece)"
                 )));
             }
         };
         let vocabulary = Vocabulary::read(metadata)?;
         let scheme = build(metadata, &vocabulary)?;
+        // BERT always has its two marks, and its files' flags do not speak of them.
+        let framed = matches!(scheme, Scheme::WordPiece(_));
         Ok(Self {
-            control: Specials::new(&vocabulary, Kind::Control)?,
-            user_defined: Specials::new(&vocabulary, Kind::UserDefined)?,
-            adds_start: metadata.optional("tokenizer.ggml.add_bos_token")?.unwrap_or(scheme.adds_start()),
+            control: Specials::new(vocabulary.of_kind(Kind::Control))?,
+            user_defined: Specials::new(vocabulary.of_kind(Kind::UserDefined))?,
+            adds_start: framed || metadata.optional("tokenizer.ggml.add_bos_token")?.unwrap_or(scheme.adds_start()),
+            adds_end: framed || metadata.optional("tokenizer.ggml.add_eos_token")?.unwrap_or(false),
             vocabulary,
             scheme,
         })
@@ -69,6 +86,17 @@ impl Tokenizer {
         let mut ids = Vec::new();
         self.encode_plain(text, &mut ids)?;
         Ok(ids)
+    }
+
+    /// Plain text between the start and end tokens that the model expects, such as BERT's `[CLS]` and `[SEP]`. The end
+    /// of the text is cut so that there are at most `limit` tokens in all.
+    pub fn encode_sequence(&self, text: &str, limit: usize) -> Result<Sequence> {
+        let (mut tokens, end) = (Vec::from_iter(self.start_token()), self.vocabulary.end.filter(|_| self.adds_end));
+        let marks = tokens.len() + end.iter().len();
+        ensure!(limit > marks, "a limit of {limit} tokens leaves no room for text beside the {marks} that mark it");
+        self.encode_plain(text, &mut tokens)?;
+        let dropped = (tokens.len() + end.iter().len()).saturating_sub(limit);
+        Ok(Sequence { tokens: [&tokens[..tokens.len() - dropped], end.as_slice()].concat(), dropped })
     }
 
     /// The tokens of a whole prompt from a trusted author. Control tokens are read, and the start token comes once,
@@ -122,8 +150,8 @@ struct Specials {
 }
 
 impl Specials {
-    fn new(vocabulary: &Vocabulary, kind: Kind) -> Result<Self> {
-        let (ids, tokens): (_, Vec<_>) = vocabulary.of_kind(kind).unzip();
+    fn new(tokens: impl Iterator<Item = (u32, impl AsRef<[u8]>)>) -> Result<Self> {
+        let (ids, tokens): (_, Vec<_>) = tokens.unzip();
         let finder = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(tokens);
         Ok(Self { finder: finder.map_err(|error| Error::unsupported(format!("special tokens: {error}")))?, ids })
     }

@@ -1,9 +1,10 @@
-//! The two ways to turn plain text into tokens. Both merge neighbours, best pair first, and differ in how text is
-//! spelt before that and in where the ranking of pairs comes from.
+//! The ways to turn plain text into tokens. The two kinds of BPE merge neighbours, best pair first, and differ in how
+//! text is spelt before that and in where the ranking of pairs comes from. [`WordPiece`] has no merges.
 
 use super::{
     split::{Pattern, PreTokenizer, split},
     vocabulary::{Kind, Vocabulary, spelt_byte},
+    word_piece::WordPiece,
 };
 use std::borrow::Cow;
 use tensorite_base::{Error, Result};
@@ -14,13 +15,15 @@ use tokenizers::{
 };
 
 /// SentencePiece's stand-in for a space.
-const SPACE: &str = "\u{2581}";
+pub(super) const SPACE: &str = "\u{2581}";
 
 pub(super) enum Scheme {
     /// GPT-2's: text is cut into words, and each byte is spelt as a printable character. The file lists the merges.
     ByteLevel { model: BPE, pre: &'static PreTokenizer, patterns: Vec<Pattern> },
     /// Llama 2's: a text is one word, and a character that has no token falls back to its bytes. Tokens have scores.
     SentencePiece { model: BPE, space_prefix: bool },
+    /// BERT's.
+    WordPiece(WordPiece),
 }
 
 impl Scheme {
@@ -63,11 +66,15 @@ impl Scheme {
         })
     }
 
+    pub(super) fn word_piece(metadata: &Metadata, vocabulary: &Vocabulary) -> Result<Self> {
+        WordPiece::new(metadata, vocabulary).map(Self::WordPiece)
+    }
+
     /// Whether prompts begin with the start token, where the file does not say.
     pub(super) fn adds_start(&self) -> bool {
         match self {
             Self::ByteLevel { pre, .. } => pre.adds_start,
-            Self::SentencePiece { .. } => true,
+            Self::SentencePiece { .. } | Self::WordPiece(_) => true,
         }
     }
 
@@ -86,6 +93,7 @@ impl Scheme {
             Self::SentencePiece { model, space_prefix } => {
                 merge(model, &[if *space_prefix { SPACE } else { "" }, &text.replace(' ', SPACE)].concat())
             }
+            Self::WordPiece(pieces) => pieces.encode(text, ids),
         }
     }
 
@@ -95,7 +103,7 @@ impl Scheme {
             (_, Kind::Control | Kind::Unused) => {}
             (_, Kind::Unknown) => bytes.extend("\u{FFFD}".bytes()),
             (_, Kind::Byte) => bytes.extend(spelt_byte(token)),
-            (Self::SentencePiece { .. }, _) => bytes.extend(token.replace(SPACE, " ").bytes()),
+            (Self::SentencePiece { .. } | Self::WordPiece(_), _) => bytes.extend(token.replace(SPACE, " ").bytes()),
             (Self::ByteLevel { .. }, Kind::UserDefined) => bytes.extend(token.bytes()),
             (Self::ByteLevel { .. }, Kind::Normal) => match token.chars().map(byte_of).collect::<Option<Vec<_>>>() {
                 Some(spelt) => bytes.extend(spelt),

@@ -39,6 +39,8 @@ pub(super) struct Vocabulary {
     pub(super) kinds: Vec<Kind>,
     pub(super) start: Option<u32>,
     pub(super) end: Option<u32>,
+    /// What WordPiece gives for a word that it cannot spell.
+    pub(super) unknown: Option<u32>,
     pub(super) turn_ends: Vec<u32>,
 }
 
@@ -61,11 +63,20 @@ impl Vocabulary {
         };
         // SentencePiece's own start and end, which a file need not name, and a chat model may use beside its own.
         let usual = |id: u32, spelling| tokens.get(id as usize).is_some_and(|token| token == spelling).then_some(id);
-        let (start, end) = (id("bos")?.or(usual(1, "<s>")), id("eos")?.or(usual(2, "</s>")));
+        let spelt = |spelling| (0..).zip(&tokens).find(|(_, token)| *token == spelling).map(|(id, _)| id);
+        let [start, end, unknown] = match metadata.optional("tokenizer.ggml.model")? {
+            // Converters of different ages use different keys. The misspelling is GGUF's.
+            Some("bert") => [
+                id("cls")?.or(id("bos")?).or_else(|| spelt("[CLS]")),
+                id("seperator")?.or(id("eos")?).or_else(|| spelt("[SEP]")),
+                id("unknown")?.or_else(|| spelt("[UNK]")),
+            ],
+            _ => [id("bos")?.or(usual(1, "<s>")), id("eos")?.or(usual(2, "</s>")), None],
+        };
         let named = (0..).zip(&tokens).filter(|(_, token)| TURN_ENDS.contains(&token.as_str())).map(|(id, _)| id);
         let turn_ends = [end, usual(2, "</s>"), id("eot")?, id("eom")?].into_iter().flatten().chain(named).collect();
 
-        let mut vocabulary = Self { tokens, kinds: Vec::new(), start, end, turn_ends };
+        let mut vocabulary = Self { tokens, kinds: Vec::new(), start, end, unknown, turn_ends };
         let types = vocabulary.column::<i32>(metadata, "tokenizer.ggml.token_type")?;
         vocabulary.kinds = (0..count).map(|id| vocabulary.kind(id, types.map_or(1, |types| types[id]))).collect();
         Ok(vocabulary)

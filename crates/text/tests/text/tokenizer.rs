@@ -139,7 +139,8 @@ fn faulty_vocabularies_are_named() {
     let good = || byte_level("gpt-2", &["a b"]);
     for (metadata, cause) in [
         (Metadata::default(), "no vocabulary"),
-        (with(good(), "model", "bert"), "\"bert\" is not supported"),
+        (with(good(), "model", "t5"), "\"t5\" is not supported"),
+        (with(good(), "model", "bert"), "lacks one of [CLS], [SEP] and [UNK]"),
         (with(good(), "pre", "novel"), "\"novel\" is not supported"),
         (with(good(), "pre", 7u32), "tokenizer.ggml.pre"),
         (with(good(), "merges", strings(["ab"])), "not two tokens"),

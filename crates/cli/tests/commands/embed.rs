@@ -1,0 +1,121 @@
+//! `embed`, on a folder as Sentence Transformers saves it.
+
+use crate::{Sandbox, fixture::safetensors_file};
+use serde_json::{Value, json};
+use std::fs;
+
+const WIDTH: usize = 32;
+const PIECES: [&str; 9] = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "a", "b", "c", "##s", "."];
+
+fn config() -> Value {
+    json!({
+        "model_type": "bert", "vocab_size": PIECES.len(), "hidden_size": WIDTH, "intermediate_size": WIDTH,
+        "num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 16,
+    })
+}
+
+/// The folder `bert`, which cuts lines to 6 tokens. Its tensors have the names of the first checkpoints.
+fn sandbox() -> Sandbox {
+    let mut shapes = vec![("pooler.dense.bias".to_owned(), vec![WIDTH])];
+    for (name, rows) in [("word", PIECES.len()), ("position", 16), ("token_type", 2)] {
+        shapes.push((format!("embeddings.{name}_embeddings.weight"), vec![rows, WIDTH]));
+    }
+    for norm in ["embeddings", "encoder.layer.0.attention.output", "encoder.layer.0.output"] {
+        shapes.extend(["gamma", "beta"].map(|part| (format!("{norm}.LayerNorm.{part}"), vec![WIDTH])));
+    }
+    let attention = ["self.query", "self.key", "self.value", "output.dense"].map(|part| format!("attention.{part}"));
+    for linear in attention.iter().map(String::as_str).chain(["intermediate.dense", "output.dense"]) {
+        shapes.push((format!("encoder.layer.0.{linear}.weight"), vec![WIDTH, WIDTH]));
+        shapes.push((format!("encoder.layer.0.{linear}.bias"), vec![WIDTH]));
+    }
+    let mut random = fastrand::Rng::with_seed(1);
+    let tensors = shapes.into_iter().map(|(name, shape)| {
+        let values = (0..shape.iter().product()).map(|_: usize| random.f32() - 0.5).collect();
+        (format!("bert.{name}"), shape, values)
+    });
+
+    let sandbox = Sandbox::new();
+    fs::create_dir_all(sandbox.path("bert/1_Pooling")).unwrap();
+    sandbox.write("bert/model.safetensors", safetensors_file(tensors));
+    sandbox.write("bert/config.json", config().to_string());
+    sandbox.write("bert/vocab.txt", PIECES.join("\r\n"));
+    sandbox.write("bert/modules.json", r#"[{"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"}]"#);
+    sandbox.write("bert/1_Pooling/config.json", r#"{"pooling_mode_mean_tokens": true}"#);
+    sandbox.write("bert/sentence_bert_config.json", r#"{"max_seq_length": 6}"#);
+    sandbox
+}
+
+/// Each line's vector, and standard error.
+#[track_caller]
+fn embed(sandbox: &Sandbox, text: &str, flags: &str) -> (Vec<Vec<f32>>, String) {
+    sandbox.write("lines", text);
+    let done = sandbox.succeeds(&format!("embed bert -f lines -o out.npy{flags}"));
+    let rows = Vec::from_iter(sandbox.values().chunks(WIDTH).map(<[f32]>::to_vec));
+    let header = String::from_utf8_lossy(&sandbox.read("out.npy")[..128]).into_owned();
+    assert!(done.stdout.is_empty() && header.contains(&format!("({}, {WIDTH})", rows.len())), "{header}");
+    (rows, done.stderr)
+}
+
+/// Only equal unit vectors have a product of 1.
+fn same(a: &[f32], b: &[f32]) -> bool {
+    (a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>() - 1.0).abs() < 1e-5
+}
+
+#[test]
+fn each_line_has_its_row() {
+    let sandbox = sandbox();
+    assert_eq!(sandbox.succeeds("tokenize bert -p Às.x").stdout.replace(' ', "").trim(), "[4,7,8,1]");
+    let (rows, _) = embed(&sandbox, "\u{FEFF}a b\r\n\r\ncs.\nb a\nA  B", "");
+    assert!(rows.len() == 5 && same(&rows[0], &rows[4]) && !same(&rows[0], &rows[3]));
+    assert!(same(&rows[1], &embed(&sandbox, "\n", "").0[0]));
+    assert!(same(&rows[2], &embed(&sandbox, "cs.\n", " -b 1").0[0]));
+    assert!(embed(&sandbox, "", "").0.is_empty());
+}
+
+#[test]
+fn long_lines_are_cut_where_the_model_says() {
+    let (sandbox, text) = (sandbox(), "a b c a\na b c a b b\n");
+    let (rows, said) = embed(&sandbox, text, "");
+    assert!(same(&rows[0], &rows[1]) && said.contains("Line 2 was cut to 6 tokens (-c allows up to 16)"), "{said}");
+    let (rows, said) = embed(&sandbox, text, " -c 16");
+    assert!(!same(&rows[0], &rows[1]) && !said.contains("cut"), "{said}");
+}
+
+#[test]
+fn the_folder_names_the_pooling() {
+    let sandbox = sandbox();
+    let (mean, cls) = (embed(&sandbox, "a b", "").0, embed(&sandbox, "a b", " --pooling cls").0);
+    sandbox.write("bert/1_Pooling/config.json", r#"{"pooling_mode_cls_token": true}"#);
+    assert!(embed(&sandbox, "a b", "").0 == cls && !same(&mean[0], &cls[0]));
+}
+
+#[test]
+fn failures_name_their_cause_and_leave_no_file() {
+    let (sandbox, line) = (sandbox(), "embed bert -f lines -o out.npy");
+    sandbox.write("lines", b"a\nb\xFF\n");
+    sandbox.fails(line, 1, "line 2 is not valid UTF-8");
+    sandbox.write("lines", "a\n");
+    sandbox.fails("embed bert -f lines -o lines", 1, "the text itself");
+    sandbox.fails(&format!("{line} -c 17"), 2, "at most 16 tokens");
+    sandbox.fails("run bert -p a", 1, "`tensorite embed`");
+
+    let with = |key: &str, value: Value| {
+        let mut config = config();
+        config[key] = value;
+        config.to_string()
+    };
+    for (name, contents, cause) in [
+        ("config.json", with("hidden_act", "relu".into()), "hidden_act"),
+        ("config.json", with("num_hidden_layers", 2.into()), "is missing"),
+        ("vocab.txt", "a\nb\n".into(), "lacks its cls_token"),
+        ("1_Pooling/config.json", r#"{"pooling_mode": "max"}"#.into(), "pools by [\"max\"]"),
+        ("modules.json", r#"[{"type": "models.Dense", "path": "2_Dense"}]"#.into(), "models.Dense"),
+    ] {
+        let name = format!("bert/{name}");
+        let original = sandbox.read(&name);
+        sandbox.write(&name, contents);
+        sandbox.fails(line, 1, cause);
+        sandbox.write(&name, original);
+    }
+    assert!(!sandbox.path("out.npy").exists());
+}

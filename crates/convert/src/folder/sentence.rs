@@ -1,0 +1,83 @@
+//! What the Sentence Transformers library does around an encoder. A folder without its files gets its defaults.
+
+use crate::json::{self, Object};
+use serde::Deserialize;
+use std::path::{Component, Path};
+use tensorite_base::{Error, Result};
+
+const MODULES: &str = "modules.json";
+
+/// The numbers of GGUF's `pooling_type`.
+const MEAN: u32 = 1;
+const CLS: u32 = 2;
+
+/// Each way to pool: its name, its flag in older files, and its number if it can be converted.
+const MODES: [(&str, &str, Option<u32>); 6] = [
+    ("mean", "mean_tokens", Some(MEAN)),
+    // It differs from the mean only in the vector's length.
+    ("mean_sqrt_len_tokens", "mean_sqrt_len_tokens", Some(MEAN)),
+    ("cls", "cls_token", Some(CLS)),
+    ("max", "max_tokens", None),
+    ("weightedmean", "weightedmean_tokens", None),
+    ("lasttoken", "lasttoken", None),
+];
+
+pub(super) struct Pipeline {
+    pub(super) pooling: u32,
+    /// The tokens that a text is cut to.
+    pub(super) length: u32,
+    /// Whether text is put in lower case before the tokenizer sees it.
+    pub(super) lowercases: bool,
+}
+
+#[derive(Deserialize)]
+struct Module {
+    r#type: String,
+    path: String,
+}
+
+impl Pipeline {
+    pub(super) fn read(folder: &Path) -> Result<Self> {
+        let modules = json::read_bytes(folder, MODULES)?.map(|bytes| json::parse::<Vec<Module>>(MODULES, &bytes));
+        let mut pooling = MEAN;
+        for Module { r#type, path } in modules.transpose()?.unwrap_or_default() {
+            match r#type.rsplit('.').next() {
+                Some("Transformer" | "Normalize") => {}
+                Some("Pooling") => pooling = read_pooling(folder, &path)?,
+                _ => {
+                    let problem = format!("{MODULES}: GGUF has no place for a module of the type {type:.80?}");
+                    return Err(Error::unsupported(problem));
+                }
+            }
+        }
+        let settings = Object::read(folder, "sentence_bert_config.json")?;
+        // A tokenizer with no limit says 1e30, which saturates.
+        let longest = Object::read(folder, "tokenizer_config.json")?.positive("model_max_length")?;
+        Ok(Self {
+            pooling,
+            length: settings.size("max_seq_length", Some(longest.map_or(u32::MAX, |most| most.ceil() as u32)))?,
+            lowercases: settings.optional("do_lower_case")?.unwrap_or(false),
+        })
+    }
+}
+
+fn read_pooling(folder: &Path, path: &str) -> Result<u32> {
+    let name = format!("{path}/config.json");
+    let inside = Path::new(&name).components().all(|part| matches!(part, Component::Normal(_)));
+    if !inside || !folder.join(&name).exists() {
+        return Err(Error::malformed(format!("{MODULES} names {name:.80?}, which is not a file in this folder")));
+    }
+    let (settings, mut modes) = (Object::read(folder, &name)?, Vec::new());
+    let named = settings.optional::<&str>("pooling_mode")?;
+    for (mode, flag, number) in MODES {
+        let flagged = settings.optional(&format!("pooling_mode_{flag}"))? == Some(true);
+        if named.map_or(flagged, |named| named == mode) {
+            modes.push((mode, number));
+        }
+    }
+    if let [(_, Some(number))] = modes[..] {
+        return Ok(number);
+    }
+    let found = named.map_or_else(|| modes.iter().map(|mode| mode.0).collect(), |named| vec![named]);
+    Err(Error::unsupported(format!("{name}: it pools by {found:.80?}; only mean or cls alone can be converted")))
+}

@@ -1,0 +1,184 @@
+//! From sequences of tokens to one unit vector each.
+
+mod batch;
+mod bert;
+mod config;
+
+pub(crate) use config::ARCHITECTURE;
+pub use config::{EncoderConfig, Pooling};
+
+use crate::layout::Weight;
+use batch::Shape;
+use bert::{LAST, SHARES, TOKENS, VECTORS};
+use std::{cmp::Reverse, collections::HashMap, fmt, iter::repeat_n, num::NonZeroUsize};
+use tensorite::gguf::Gguf;
+use tensorite::{
+    DType, Device, DeviceKind, Error, ErrorKind, Executable, Result, Session, StreamOptions, Tensor, ensure,
+};
+
+/// The tokens in a batch: on a CPU few enough for its caches, and elsewhere enough to fill the device.
+const CPU_BATCH: usize = 512;
+const GPU_BATCH: usize = 8192;
+/// Plans are kept until their tokens, and so their working memory, add up to this many batches.
+const KEPT_BATCHES: usize = 4;
+
+/// How an [`Encoder`] works.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct EncoderOptions {
+    /// Overrules the pooling that the file names.
+    pub pooling: Option<Pooling>,
+    /// The most tokens that are computed at once, unless one sequence has more. Working memory grows with it. By
+    /// default it is 512 on a CPU and 8,192 elsewhere.
+    pub batch: Option<NonZeroUsize>,
+    /// Other devices, for the ops that the encoder's own lacks.
+    pub fallbacks: Vec<Device>,
+    /// Threads, fusion and profiling.
+    pub stream: StreamOptions,
+}
+
+/// A graph for batches of one shape, with its own inputs.
+struct Plan {
+    shape: Shape,
+    executable: Executable,
+    tokens: Tensor,
+    last: Tensor,
+    shares: Tensor,
+}
+
+/// A BERT model on a device. The dot product of two texts' vectors says how alike their meanings are.
+///
+/// ```no_run
+/// use tensorite::{Registry, gguf::Gguf};
+/// use tensorite_models::{Encoder, EncoderOptions};
+///
+/// let gguf = Gguf::open("minilm.gguf")?;
+/// let mut encoder = Encoder::load(&gguf, &Registry::new().best()?, &EncoderOptions::default())?;
+/// let vectors = encoder.embed(&[vec![101, 7592, 102], vec![101, 2204, 2851, 102]])?;
+/// let (hello, good_morning) = vectors.split_at(encoder.config().width);
+/// let cosine: f32 = hello.iter().zip(good_morning).map(|(a, b)| a * b).sum();
+/// # Ok::<(), tensorite::Error>(())
+/// ```
+pub struct Encoder {
+    config: EncoderConfig,
+    pooling: Pooling,
+    batch: usize,
+    weights: HashMap<String, Tensor>,
+    session: Session,
+    /// The most recently used is last.
+    plans: Vec<Plan>,
+}
+
+impl Encoder {
+    /// Checks the file's metadata against its tensors, then loads them. The file is not needed afterwards.
+    pub fn load(gguf: &Gguf, device: &Device, options: &EncoderOptions) -> Result<Self> {
+        let config = EncoderConfig::from_gguf(gguf)?;
+        let inventory = config.inventory(gguf)?;
+        let devices = [std::slice::from_ref(device), &options.fallbacks].concat();
+        let session = Session::with_devices(&devices, &options.stream)?;
+        let places = inventory.tensors().iter().enumerate().map(|(index, (tensor, ty))| {
+            (tensor.name().to_owned(), Weight { ty: *ty, device: device.clone(), source: Some(index) })
+        });
+        let weights = inventory.load(&places.collect())?;
+        tracing::debug!(?config, "loaded an encoder");
+        let usual = if device.info().kind == DeviceKind::Cpu { CPU_BATCH } else { GPU_BATCH };
+        let (pooling, batch) = (options.pooling.unwrap_or(config.pooling), options.batch.map_or(usual, usize::from));
+        Ok(Self { config, pooling, batch, weights, session, plans: Vec::new() })
+    }
+
+    /// A unit vector for each sequence, as `[sequences, width]`. A sequence includes the marks around its text.
+    ///
+    /// Sequences of like length run together, so pass many at once.
+    pub fn embed(&mut self, sequences: &[impl AsRef<[u32]>]) -> Result<Vec<f32>> {
+        let EncoderConfig { vocabulary, positions, width, .. } = self.config;
+        let mut queue = Vec::from_iter(sequences.iter().map(AsRef::as_ref).enumerate());
+        for &(index, tokens) in &queue {
+            let len = tokens.len();
+            ensure!((1..=positions).contains(&len), "sequence {index} has {len} tokens, not from 1 to {positions}");
+            if let Some(id) = tokens.iter().find(|&&id| id as usize >= vocabulary) {
+                return Err(Error::invalid(format!("there is no token {id} in a vocabulary of {vocabulary}")));
+            }
+        }
+        let (mut vectors, count) = (Vec::new(), queue.len());
+        vectors.try_reserve_exact(count.saturating_mul(width)).map_err(|_| {
+            Error::new(ErrorKind::OutOfMemory, format!("no memory for {count} vectors of {width} values"))
+        })?;
+        vectors.resize(count * width, 0.0);
+
+        queue.sort_by_key(|(_, tokens)| Reverse(tokens.len()));
+        let mut rest = &queue[..];
+        while let Some(shape) = Shape::next(rest.iter().map(|(_, tokens)| tokens.len()), self.batch, positions) {
+            let batch;
+            (batch, rest) = rest.split_at(shape.count);
+            let results = self.run(shape, batch.iter().map(|&(_, tokens)| tokens))?;
+            for (&(index, _), vector) in batch.iter().zip(results.chunks(width)) {
+                vectors[index * width..][..width].copy_from_slice(vector);
+            }
+        }
+        Ok(vectors)
+    }
+
+    fn run<'a>(&mut self, shape: Shape, sequences: impl Iterator<Item = &'a [u32]>) -> Result<Vec<f32>> {
+        let (mut ids, mut last, mut shares) = (Vec::new(), Vec::new(), Vec::new());
+        for tokens in sequences {
+            let (len, padding) = (tokens.len(), shape.length - tokens.len());
+            // Both fit: the vocabulary and the positions are at most `MAX_SIZE`.
+            ids.extend(tokens.iter().map(|&id| id as i32).chain(repeat_n(0, padding)));
+            last.extend(repeat_n(len as i32 - 1, shape.length));
+            shares.extend(repeat_n((len as f32).recip(), len).chain(repeat_n(0.0, padding)));
+        }
+        let index = self.plan(shape)?;
+        let plan = &mut self.plans[index];
+        self.session.write(&plan.tokens, &ids)?;
+        self.session.write(&plan.last, &last)?;
+        self.session.write(&plan.shares, &shares)?;
+        self.session.run(&mut plan.executable)?;
+        self.session.read(plan.executable.output(VECTORS)?)
+    }
+
+    /// The index of the plan for such a batch, compiled now if it is not among the recent ones.
+    fn plan(&mut self, shape: Shape) -> Result<usize> {
+        if let Some(index) = self.plans.iter().position(|plan| plan.shape == shape) {
+            self.plans[index..].rotate_left(1);
+        } else {
+            let room = self.batch.saturating_mul(KEPT_BATCHES).saturating_sub(shape.tokens());
+            while self.plans.iter().map(|plan| plan.shape.tokens()).sum::<usize>() > room {
+                self.plans.remove(0);
+            }
+            let plan = self.compile(shape)?;
+            self.plans.push(plan);
+        }
+        Ok(self.plans.len() - 1)
+    }
+
+    fn compile(&mut self, shape: Shape) -> Result<Plan> {
+        let mut executable = self.session.compile(&bert::build(&self.config, &self.weights, self.pooling, shape)?)?;
+        for (name, tensor) in &self.weights {
+            executable.bind(name, tensor)?;
+        }
+        let mut input = |name, dtype, shape: &[usize]| -> Result<_> {
+            let tensor = Tensor::zeros(self.session.device(), dtype, shape)?;
+            executable.bind(name, &tensor).map(|()| tensor)
+        };
+        let tokens = input(TOKENS, DType::I32, &[shape.tokens()])?;
+        let last = input(LAST, DType::I32, &[shape.count, shape.length])?;
+        let shares = input(SHARES, DType::F32, &[shape.count, shape.length, 1])?;
+        Ok(Plan { shape, executable, tokens, last, shares })
+    }
+
+    /// The sizes.
+    pub fn config(&self) -> &EncoderConfig {
+        &self.config
+    }
+
+    /// The session that computes, for its threads, its limits and its profile.
+    pub fn session(&mut self) -> &mut Session {
+        &mut self.session
+    }
+}
+
+impl fmt::Debug for Encoder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Encoder").field("config", &self.config).field("session", &self.session).finish_non_exhaustive()
+    }
+}

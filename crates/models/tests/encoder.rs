@@ -1,0 +1,121 @@
+//! BERT: what batching must not change, and what is refused. `tests/peer` checks the values on real weights.
+
+#[allow(dead_code)]
+mod common;
+
+use common::{File, VOCABULARY, says};
+use std::num::NonZeroUsize;
+use tensorite::{DType, Registry, Result, TensorType};
+use tensorite_models::{Encoder, EncoderOptions, Pooling};
+
+const WIDTH: usize = 32;
+/// No length that batches are rounded to, so the longest sequences meet the end of the table.
+const POSITIONS: usize = 37;
+
+fn bert() -> File {
+    let mut file = File::empty(DType::F32);
+    file.metadata.insert("general.architecture", "bert");
+    file.metadata.insert("bert.attention.layer_norm_epsilon", 1e-12f32);
+    let sizes = [("block_count", 2), ("context_length", POSITIONS), ("attention.head_count", 2)];
+    for (key, size) in [("embedding_length", WIDTH), ("feed_forward_length", 48)].into_iter().chain(sizes) {
+        file.metadata.insert(format!("bert.{key}"), size as u32);
+    }
+    for (name, rows) in [("token_embd", VOCABULARY), ("position_embd", POSITIONS), ("token_types", 2)] {
+        file.add(&format!("{name}.weight"), &[rows, WIDTH]);
+    }
+    let mut module = |name: &str, shape: &[usize]| {
+        file.add(&format!("{name}.weight"), shape);
+        file.add(&format!("{name}.bias"), &shape[..1]);
+    };
+    module("token_embd_norm", &[WIDTH]);
+    for layer in ["blk.0", "blk.1"] {
+        ["q", "k", "v", "output"].iter().for_each(|part| module(&format!("{layer}.attn_{part}"), &[WIDTH, WIDTH]));
+        ["attn", "layer"].iter().for_each(|part| module(&format!("{layer}.{part}_output_norm"), &[WIDTH]));
+        module(&format!("{layer}.ffn_up"), &[48, WIDTH]);
+        module(&format!("{layer}.ffn_down"), &[WIDTH, 48]);
+    }
+    file
+}
+
+fn load(file: &File, device: &str, pooling: Option<Pooling>, batch: usize) -> Result<Encoder> {
+    let mut options = EncoderOptions::default();
+    (options.pooling, options.batch) = (pooling, NonZeroUsize::new(batch));
+    file.open(|gguf| Encoder::load(gguf, &Registry::built_in().device(device)?, &options))
+}
+
+fn sequences() -> Vec<Vec<u32>> {
+    let mut rng = fastrand::Rng::with_seed(3);
+    let lengths = [5, POSITIONS, 1, 17, 5, 33, 2, 19, 12, POSITIONS, 5];
+    lengths.iter().map(|&len| (0..len).map(|_| rng.u32(..VOCABULARY as u32)).collect()).collect()
+}
+
+fn distance(a: &[f32], b: &[f32]) -> f32 {
+    assert_eq!(a.len(), b.len());
+    a.iter().zip(b).map(|(a, b)| (a - b).powi(2)).sum::<f32>().sqrt()
+}
+
+#[test]
+fn a_vector_is_the_same_alone_and_in_any_batch() {
+    let (file, sequences) = (bert(), sequences());
+    for pooling in [Pooling::Mean, Pooling::Cls] {
+        let mut reference = load(&file, "reference", Some(pooling), 0).unwrap();
+        let alone = Vec::from_iter(sequences.iter().flat_map(|tokens| reference.embed(&[tokens]).unwrap()));
+        assert!(alone.chunks(WIDTH).all(|vector| (distance(vector, &[0.0; WIDTH]) - 1.0).abs() < 1e-5));
+        assert!(distance(&alone[..WIDTH], &alone[4 * WIDTH..][..WIDTH]) > 0.01);
+        for batch in [1, 40, 512] {
+            let mut encoder = load(&file, "cpu", Some(pooling), batch).unwrap();
+            let together = encoder.embed(&sequences).unwrap();
+            assert!(distance(&together, &alone) < 1e-5, "{pooling:?} in batches of {batch}");
+            assert_eq!(encoder.embed(&sequences).unwrap(), together);
+        }
+    }
+}
+
+#[test]
+fn the_file_names_the_pooling() {
+    let mut file = bert();
+    let embed = |file: &File, pooling| load(file, "cpu", pooling, 0).unwrap().embed(&[[3, 1, 4]]).unwrap();
+    let mean = embed(&file, None);
+    file.metadata.insert("bert.pooling_type", 2u32);
+    assert_eq!(embed(&file, None), embed(&file, Some(Pooling::Cls)));
+    assert_eq!(embed(&file, Some(Pooling::Mean)), mean);
+    assert!(distance(&embed(&file, None), &mean) > 0.01);
+}
+
+#[test]
+fn joined_projections_equal_separate_ones() {
+    let mut file = bert();
+    let embed = |file: &File| load(file, "cpu", None, 0).unwrap().embed(&sequences()).unwrap();
+    let separate = embed(&file);
+    for (parameter, shape) in [("weight", &[3 * WIDTH, WIDTH][..]), ("bias", &[3 * WIDTH])] {
+        let parts = ["q", "k", "v"].map(|part| file.tensors.remove(&format!("blk.1.attn_{part}.{parameter}")));
+        let joined = (TensorType::new(DType::F32, shape).unwrap(), parts.map(|part| part.unwrap().1).concat());
+        file.tensors.insert(format!("blk.1.attn_qkv.{parameter}"), joined);
+    }
+    assert!(distance(&embed(&file), &separate) < 1e-5);
+}
+
+#[test]
+fn faulty_sequences_are_named() {
+    let mut encoder = load(&bert(), "cpu", None, 0).unwrap();
+    says(encoder.embed(&[vec![1], vec![]]), "sequence 1 has 0 tokens");
+    says(encoder.embed(&[[1; POSITIONS + 1]]), "38 tokens, not from 1 to 37");
+    says(encoder.embed(&[[1, 50]]), "no token 50");
+    assert!(encoder.embed(&[[0; 1]; 0]).unwrap().is_empty());
+}
+
+#[test]
+fn faulty_files_are_named() {
+    let refuses = |spoil: fn(&mut File), cause| {
+        let mut file = bert();
+        spoil(&mut file);
+        says(load(&file, "cpu", None, 0), cause);
+    };
+    refuses(|file| drop(file.tensors.remove("blk.1.attn_k.weight")), "blk.1.attn_k.weight is missing");
+    refuses(|file| file.add("position_embd.weight", &[8, WIDTH]), "position_embd.weight");
+    refuses(|file| file.add("cls.weight", &[WIDTH, WIDTH]), "cls.weight");
+    refuses(|file| drop(file.metadata.insert("bert.attention.head_count", 5u32)), "no divisor");
+    refuses(|file| drop(file.metadata.insert("bert.pooling_type", 4u32)), "pooling_type is 4");
+    refuses(|file| *file = File::new("llama", DType::F32), "is a decoder");
+    says(bert().load("cpu"), "is an encoder");
+}
