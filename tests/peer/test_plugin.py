@@ -43,6 +43,26 @@ OP_TESTS = {
     "rows": ("GET_ROWS,L2_NORM,NORM,RMS_NORM,ROPE,SOFT_MAX", r"^(?!.*[=\[,]\d{4}[,\]])(?!.*m=\d{5})", 527),
     "products": ("MUL_MAT", r"m=16,", 600),
     "experts": ("MUL_MAT_ID", r"n_mats=4,.*n=(1|17),", 88),
+    "built values": (
+        "ADD_ID,ARANGE,ARGMAX,CEIL,COS,COUNT_EQUAL,CUMSUM,DIAG,ELU,EXPM1,FLOOR,GEGLU_ERF,GEGLU_QUICK,GELU_ERF,GELU_QUICK,"
+        "GROUP_NORM,HARDSIGMOID,HARDSWISH,LEAKY_RELU,ROUND,SGN,SIN,SOFTPLUS,SOLVE_TRI,STEP,SWIGLU_CLAMP,SWIGLU_OAI,"
+        "TIMESTEP_EMBEDDING,TRI,TRUNC,XIELU,DSV4_HC_COMB,DSV4_HC_POST,DSV4_HC_PRE,CROSS_ENTROPY_LOSS,"
+        "CROSS_ENTROPY_LOSS_BACK,GET_ROWS_BACK,REPEAT_BACK,RMS_NORM_BACK,SIGMOID_BACK,SILU_BACK,SOFT_MAX_BACK",
+        r"^(?!.*[=\[,]\d{4})",
+        1,
+    ),
+    "images": (
+        "COL2IM_1D,CONV_2D,CONV_2D_DW,CONV_3D,CONV_TRANSPOSE_1D,CONV_TRANSPOSE_2D,IM2COL,IM2COL_3D,PAD,PAD_REFLECT_1D,"
+        "POOL_1D,POOL_2D,ROLL,UPSCALE",
+        r"^(?!.*[=\[,]\d{3})(?!.*s0=1,s1=.,s2)",
+        1,
+    ),
+    "recurrences": (
+        "GATED_DELTA_NET,GATED_LINEAR_ATTN,RWKV_WKV6,RWKV_WKV7,SSM_CONV,SSM_SCAN",
+        r"^(?!.*tokens=\d{3})(?!.*\d{4})",
+        1,
+    ),
+    "indexer": ("LIGHTNING_INDEXER,OUT_PROD,ROPE_BACK", r"type_K=f16|type_a=q4_0|ef=0.7", 1),
     "attention": ("FLASH_ATTN_EXT", r"hsk=64,.*kv=(113|512),nb=(1|3|32),", 433),
 }
 

@@ -60,7 +60,14 @@ pub(super) fn from_columns<'g>(s: &Sources<'g>) -> Result<Value<'g>> {
 }
 
 pub(super) fn convolution<'g>(s: &Sources<'g>) -> Result<Value<'g>> {
-    channels_first(channels_last(s.get(1)?)?.conv(channels_last(s.get(0)?)?, &window(steps::<2>(s)?))?)
+    let (weights, mut x, steps) = (s.get(0)?, channels_last(s.get(1)?)?, steps::<2>(s)?);
+    for axis in 0..2 {
+        // ggml rounds toward zero, so a kernel that overhangs by less than a stride still has one place.
+        let [_, padding, dilation] = steps.map(|list| list[axis]);
+        let reach = weights.shape()[2 + axis].saturating_sub(1) * dilation + 1;
+        x = x.pad(1 + axis, 0, reach.saturating_sub(x.shape()[1 + axis] + 2 * padding), Padding::ZEROS)?;
+    }
+    channels_first(x.conv(channels_last(weights)?, &window(steps))?)
 }
 
 pub(super) fn convolution_3d<'g>(s: &Sources<'g>) -> Result<Value<'g>> {

@@ -2,7 +2,7 @@
 
 use super::{ROW, Sources, lengths};
 use crate::codes::{glu, unary};
-use tensorite_base::{Error, Result};
+use tensorite_base::{DType, Error, Result};
 use tensorite_graph::{Padding, Value};
 
 pub(super) fn unary<'g>(s: &Sources<'g>) -> Result<Value<'g>> {
@@ -61,10 +61,12 @@ pub(super) fn gated<'g>(s: &Sources<'g>) -> Result<Value<'g>> {
     }
 }
 
-/// Each expert's result, with that expert's bias.
+/// Each expert's result, with that expert's bias. An id of -1 names none.
 pub(super) fn add_rows<'g>(s: &Sources<'g>) -> Result<Value<'g>> {
     let [x, biases, ids] = s.first()?;
-    x + biases.reshape(&lengths(biases)[2..])?.take(0, ids.reshape(&lengths(ids)[2..])?)
+    let ids = ids.reshape(&lengths(ids)[2..])?.cast(DType::F32)?;
+    let rows = biases.reshape(&lengths(biases)[2..])?.take(0, ids.relu()?.cast(DType::I32)?)?;
+    x + rows.keep((ids + 1.0)?.unsqueeze(2)?)
 }
 
 pub(super) fn arange<'g>(s: &Sources<'g>) -> Result<Value<'g>> {
