@@ -77,6 +77,8 @@ impl Value<'_> {
             let (places, taps) = (&patches.shape()[..x.len() - 1], kernel.iter().product::<usize>());
             let rows = places.iter().product();
             let result = if groups == 1 {
+                // Unlike a copy, a function can be the product's prologue, and then the patches never reach memory.
+                let patches = if patches.shape().elements() == x.elements() { patches } else { (patches * 1.0)? };
                 patches.reshape(&[rows, taps * width])?.linear(weights.reshape(&[w[0], taps * width])?)?
             } else if width == 1 && w[0] == groups {
                 let channels_last: Vec<_> = (1..w.len() - 1).chain([0]).collect();
