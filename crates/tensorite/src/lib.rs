@@ -61,6 +61,10 @@ pub use tensorite_runtime::{
     Device, Element, Executable, Fallback, MemoryUse, Origin, ProfiledStep, RunInfo, Session, Skipped, Step, Tensor,
 };
 
+#[cfg(all(doctest, feature = "cpu"))]
+#[doc = include_str!("../../../docs/guide.md")]
+struct Guide;
+
 /// What a back end implements, and the programs that it is given.
 pub mod backend {
     pub use tensorite_base::{
