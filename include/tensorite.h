@@ -1,18 +1,22 @@
-/* Tensorite's C API: finding back ends and their devices.
+/* Tensorite's C API: devices, tensors, graphs, GGUF files and language models.
  *
- * Build with `pkg-config --cflags --libs tensorite`. To write a back end, see tensorite_backend.h instead.
+ * Build with `pkg-config --cflags --libs tensorite`, or `tensorite-static`. To write a back end, see
+ * tensorite_backend.h instead.
  *
  * - A call that can fail returns a status, and writes its results through the last arguments only if it succeeds.
- *   A null pointer gives TENSORITE_ERROR_INVALID, except that the `_free` functions ignore one.
- * - Handles are opaque. Each is freed once, in any order. Calls that take a const handle may run on several threads
- *   at once.
+ *   A null pointer gives TENSORITE_ERROR_INVALID, except where a comment allows one, for an array of no items, and in
+ *   the `_free` functions, which ignore it.
+ * - Handles are opaque. Each is freed once, in any order: it keeps alive what it needs. Calls that take a const handle
+ *   may run on several threads at once; any other needs the handle to itself. No call keeps a pointer that it is given.
+ * - Options start with their own size. Begin with the `_DEFAULTS` initializer and change fields, or pass NULL.
  * - Text is UTF-8. A path is the system's own bytes on Unix, and UTF-8 on Windows.
- * - Later releases add functions, statuses and flags, and change none.
+ * - Later releases add functions, constants and options, and change none.
  */
 
 #ifndef TENSORITE_H
 #define TENSORITE_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -22,6 +26,9 @@ extern "C" {
 
 /* The library's version, such as "0.1.0". */
 const char *tensorite_version(void);
+
+/* Frees an array that a call has made the caller's. */
+void tensorite_free(void *memory);
 
 /* ---- Errors ---- */
 
@@ -113,6 +120,490 @@ tensorite_status tensorite_device_memory(const tensorite_device *device, uint64_
 /* An extra function of the device's back end, valid until the handle is freed. Check the GUID, then cast it to the
  * type that the back end documents. TENSORITE_ERROR_UNSUPPORTED if there is none of this name. */
 tensorite_status tensorite_device_function(const tensorite_device *device, const char *name, void (**function)(void));
+
+/* ---- Types ---- */
+
+/* How values are stored: one by one, or quantized in blocks along the innermost axis. The numbers are GGUF's. */
+typedef int32_t tensorite_dtype;
+
+enum {
+    TENSORITE_F32 = 0, TENSORITE_F16 = 1, TENSORITE_BF16 = 30, TENSORITE_I32 = 26, TENSORITE_I64 = 27,
+    TENSORITE_Q4_0 = 2, TENSORITE_Q4_1 = 3, TENSORITE_Q5_0 = 6, TENSORITE_Q5_1 = 7, TENSORITE_Q8_0 = 8,
+    TENSORITE_Q2_K = 10, TENSORITE_Q3_K = 11, TENSORITE_Q4_K = 12, TENSORITE_Q5_K = 13, TENSORITE_Q6_K = 14,
+    TENSORITE_IQ1_S = 19, TENSORITE_IQ1_M = 29, TENSORITE_IQ2_XXS = 16, TENSORITE_IQ2_XS = 17, TENSORITE_IQ2_S = 22,
+    TENSORITE_IQ3_XXS = 18, TENSORITE_IQ3_S = 21, TENSORITE_IQ4_NL = 20, TENSORITE_IQ4_XS = 23,
+    TENSORITE_TQ1_0 = 34, TENSORITE_TQ2_0 = 35, TENSORITE_Q1_0 = 41, TENSORITE_Q2_0 = 42,
+    TENSORITE_MXFP4 = 39, TENSORITE_NVFP4 = 40, TENSORITE_F8_E4M3 = 43,
+    TENSORITE_UNKNOWN_DTYPE = -1 /* Of a tensor in a file, which this release can list but not load. */
+};
+
+#define TENSORITE_MAX_RANK 8
+
+/* Lengths are outermost first, as in NumPy: two rows of three floats are {TENSORITE_F32, 2, {2, 3}}. */
+typedef struct tensorite_type {
+    tensorite_dtype dtype;
+    uint32_t rank;
+    size_t shape[TENSORITE_MAX_RANK];
+} tensorite_type;
+
+tensorite_status tensorite_type_bytes(const tensorite_type *type, size_t *bytes);
+
+/* Convert on the host between floats and any type but the integers. Both sides hold the same whole number of blocks,
+ * and do not overlap. */
+tensorite_status tensorite_quantize(tensorite_dtype dtype, const float *values, size_t count, void *data, size_t bytes);
+tensorite_status tensorite_dequantize(tensorite_dtype dtype, const void *data, size_t bytes, float *values,
+                                      size_t count);
+
+/* ---- Tensors ---- */
+
+/* Values in a device's memory, in row-major order. Wherever `bytes` is asked for, it is the whole tensor's. */
+typedef struct tensorite_tensor tensorite_tensor;
+
+tensorite_status tensorite_tensor_zeros(const tensorite_device *device, const tensorite_type *type,
+                                        tensorite_tensor **tensor);
+
+/* Both copy `data`. A weight is one that will be read many times, which the device may pack for its kernels. */
+tensorite_status tensorite_tensor_new(const tensorite_device *device, const tensorite_type *type, const void *data,
+                                      size_t bytes, tensorite_tensor **tensor);
+tensorite_status tensorite_tensor_weight(const tensorite_device *device, const tensorite_type *type, const void *data,
+                                         size_t bytes, tensorite_tensor **tensor);
+
+/* A new handle to the first `length` entries of the outermost axis, in the same memory. */
+tensorite_status tensorite_tensor_first(const tensorite_tensor *tensor, size_t length, tensorite_tensor **part);
+
+tensorite_status tensorite_tensor_type(const tensorite_tensor *tensor, tensorite_type *type);
+void tensorite_tensor_free(tensorite_tensor *tensor);
+
+/* ---- Graphs ---- */
+
+/* A computation, recorded for later runs. Each op is checked as it is added; after an error, the graph is usable. */
+typedef struct tensorite_graph tensorite_graph;
+
+/* A tensor in a graph, which never changes; and one that keeps its contents between runs, such as a cache. Both belong
+ * to their graph and are freed with it. Using one counts as using the graph, so only one thread may at a time. */
+typedef struct tensorite_value tensorite_value;
+typedef struct tensorite_state tensorite_state;
+
+tensorite_status tensorite_graph_new(tensorite_graph **graph);
+void tensorite_graph_free(tensorite_graph *graph);
+
+/* Inputs, states and outputs get their tensors by name, from tensorite_executable_bind. A weight is an input. */
+tensorite_status tensorite_graph_input(tensorite_graph *graph, const char *name, const tensorite_type *type,
+                                       tensorite_value **value);
+tensorite_status tensorite_graph_state(tensorite_graph *graph, const char *name, const tensorite_type *type,
+                                       tensorite_state **state);
+tensorite_status tensorite_graph_output(tensorite_graph *graph, const char *name, tensorite_value *value);
+
+/* A copy of F32 or I32 values, which needs no binding. */
+tensorite_status tensorite_graph_constant(tensorite_graph *graph, const tensorite_type *type, const void *data,
+                                          size_t bytes, tensorite_value **value);
+
+tensorite_status tensorite_value_type(tensorite_value *value, tensorite_type *type);
+
+/* Reads and writes take effect in the order of the calls, and writes convert to the state's type. `set_rows` stores
+ * each row of `rows` in the row that its id names. */
+tensorite_status tensorite_state_read(tensorite_state *state, tensorite_value **value);
+tensorite_status tensorite_state_assign(tensorite_state *state, tensorite_value *value);
+tensorite_status tensorite_state_set_rows(tensorite_state *state, tensorite_value *rows, tensorite_value *ids);
+
+/* ---- Ops ----
+ *
+ * Each adds a value to its operands' graph. Arithmetic takes any float type, and gives F32. Axes count from the
+ * outermost, which is 0. */
+
+enum {
+    TENSORITE_NEG = 0, TENSORITE_ABS = 1, TENSORITE_SIGN = 2, TENSORITE_STEP = 3, TENSORITE_SQR = 4, TENSORITE_SQRT = 5,
+    TENSORITE_EXP = 6, TENSORITE_EXPM1 = 7, TENSORITE_LOG = 8, TENSORITE_LOG1P = 9, TENSORITE_SIN = 10,
+    TENSORITE_COS = 11, TENSORITE_FLOOR = 12, TENSORITE_CEIL = 13, TENSORITE_TRUNC = 14, TENSORITE_ROUND = 15,
+    TENSORITE_TANH = 16, TENSORITE_SIGMOID = 17, TENSORITE_HARD_SIGMOID = 18, TENSORITE_RELU = 19, TENSORITE_ELU = 20,
+    TENSORITE_SILU = 21, TENSORITE_HARD_SWISH = 22, TENSORITE_SOFTPLUS = 23,
+    TENSORITE_GELU = 24, TENSORITE_GELU_ERF = 25, TENSORITE_GELU_QUICK = 26, /* By tanh, exact, and by sigmoid. */
+    /* Of each innermost row. ARGMAX gives I32. */
+    TENSORITE_SOFTMAX = 27, TENSORITE_LOG_SOFTMAX = 28, TENSORITE_ARGMAX = 29
+};
+tensorite_status tensorite_unary(int32_t op, tensorite_value *x, tensorite_value **y);
+
+/* Operands broadcast as in NumPy. A comparison gives 1 or 0. `select` gives `a` where the condition is not 0. */
+enum {
+    TENSORITE_ADD = 0, TENSORITE_SUB = 1, TENSORITE_MUL = 2, TENSORITE_DIV = 3, TENSORITE_MAXIMUM = 4,
+    TENSORITE_MINIMUM = 5, TENSORITE_LESS = 6, TENSORITE_GREATER = 7, TENSORITE_EQUAL = 8
+};
+tensorite_status tensorite_binary(int32_t op, tensorite_value *a, tensorite_value *b, tensorite_value **y);
+tensorite_status tensorite_select(tensorite_value *condition, tensorite_value *a, tensorite_value *b,
+                                  tensorite_value **y);
+
+tensorite_status tensorite_affine(tensorite_value *x, float scale, float bias, tensorite_value **y);
+tensorite_status tensorite_clamp(tensorite_value *x, float min, float max, tensorite_value **y);
+tensorite_status tensorite_leaky_relu(tensorite_value *x, float slope, tensorite_value **y);
+tensorite_status tensorite_cast(tensorite_value *x, tensorite_dtype dtype, tensorite_value **y);
+
+/* The axis keeps a length of 1; for CUMSUM, its own. */
+enum { TENSORITE_SUM = 0, TENSORITE_MEAN = 1, TENSORITE_MAX = 2, TENSORITE_MIN = 3, TENSORITE_CUMSUM = 4 };
+tensorite_status tensorite_reduce(int32_t op, tensorite_value *x, size_t axis, tensorite_value **y);
+
+/* Of each innermost row, with no weight or bias. A group norm takes [batch, space.., channels]. */
+enum { TENSORITE_LAYER_NORM = 0, TENSORITE_RMS_NORM = 1, TENSORITE_L2_NORM = 2 };
+tensorite_status tensorite_norm(int32_t op, tensorite_value *x, float eps, tensorite_value **y);
+tensorite_status tensorite_group_norm(tensorite_value *x, size_t groups, float eps, tensorite_value **y);
+
+/* Indices into each innermost row, as I32. `top_k` has the largest first. */
+tensorite_status tensorite_top_k(tensorite_value *x, size_t k, tensorite_value **y);
+tensorite_status tensorite_argsort(tensorite_value *x, bool descending, tensorite_value **y);
+
+/* NumPy's product: [.., m, k] and [.., k, n] give [.., m, n]. */
+tensorite_status tensorite_matmul(tensorite_value *a, tensorite_value *b, tensorite_value **y);
+
+/* The product with a layer's weights, which may be quantized: [.., k] and [n, k] give [.., n]. */
+tensorite_status tensorite_linear(tensorite_value *x, tensorite_value *weights, tensorite_value **y);
+
+/* Each row of [t, u, k] times the one of `experts`, [e, n, k], that `ids`, [t, u], names for it. */
+tensorite_status tensorite_expert_matmul(tensorite_value *x, tensorite_value *experts, tensorite_value *ids,
+                                         tensorite_value **y);
+
+/* The rows that the ids name: [r, width] and [n] give [n, width]. The table may be quantized. */
+tensorite_status tensorite_get_rows(tensorite_value *table, tensorite_value *ids, tensorite_value **y);
+
+/* What lies at these indices of an axis. The shape of `ids` takes the axis's place. */
+tensorite_status tensorite_take(tensorite_value *x, size_t axis, tensorite_value *ids, tensorite_value **y);
+
+/* Zeros above, or below, a diagonal of the two innermost axes. The main diagonal is 0, and those above it count up. */
+enum { TENSORITE_TRIL = 0, TENSORITE_TRIU = 1 };
+tensorite_status tensorite_triangle(int32_t op, tensorite_value *x, ptrdiff_t diagonal, tensorite_value **y);
+
+/* Axis i of a permuted value is axes[i] of `x`. A slice takes every `step`th entry from `start` to before `end`. */
+tensorite_status tensorite_reshape(tensorite_value *x, const size_t *shape, size_t rank, tensorite_value **y);
+tensorite_status tensorite_broadcast(tensorite_value *x, const size_t *shape, size_t rank, tensorite_value **y);
+tensorite_status tensorite_permute(tensorite_value *x, const size_t *axes, size_t rank, tensorite_value **y);
+tensorite_status tensorite_slice(tensorite_value *x, size_t axis, size_t start, size_t end, size_t step,
+                                 tensorite_value **y);
+tensorite_status tensorite_flip(tensorite_value *x, size_t axis, tensorite_value **y);
+tensorite_status tensorite_roll(tensorite_value *x, size_t axis, ptrdiff_t shift, tensorite_value **y);
+tensorite_status tensorite_concat(tensorite_value *const *parts, size_t count, size_t axis, tensorite_value **y);
+
+/* Only TENSORITE_PAD_VALUE reads `fill`. */
+enum { TENSORITE_PAD_VALUE = 0, TENSORITE_PAD_REFLECT = 1, TENSORITE_PAD_CIRCULAR = 2, TENSORITE_PAD_EDGE = 3 };
+tensorite_status tensorite_pad(tensorite_value *x, size_t axis, size_t before, size_t after, int32_t mode, float fill,
+                               tensorite_value **y);
+
+/* As in PyTorch's `interpolate`. The aligned ones keep the first and last values where they are. */
+enum {
+    TENSORITE_RESIZE_NEAREST = 0, TENSORITE_RESIZE_LINEAR = 1, TENSORITE_RESIZE_LINEAR_ALIGNED = 2,
+    TENSORITE_RESIZE_LINEAR_ANTIALIASED = 3, TENSORITE_RESIZE_CUBIC = 4, TENSORITE_RESIZE_CUBIC_ALIGNED = 5
+};
+tensorite_status tensorite_resize(tensorite_value *x, size_t axis, size_t length, int32_t mode, tensorite_value **y);
+
+/* How a kernel moves along each of the 1 to 3 space axes. Entries for axes that the value lacks are not read. */
+typedef struct tensorite_window_options {
+    size_t size;
+    size_t stride[3];
+    size_t padding[3]; /* On each side. */
+    size_t dilation[3];
+} tensorite_window_options;
+
+#define TENSORITE_WINDOW_DEFAULTS {sizeof(tensorite_window_options), {1, 1, 1}, {0, 0, 0}, {1, 1, 1}}
+
+/* Channels come last: `x` is [batch, space.., channels], and the weights [out, kernel.., channels / groups].
+ * A transposed convolution has one group. */
+enum { TENSORITE_CONV = 0, TENSORITE_CONV_TRANSPOSE = 1 };
+tensorite_status tensorite_conv(int32_t op, tensorite_value *x, tensorite_value *weights,
+                                const tensorite_window_options *options, tensorite_value **y);
+
+/* `kernel` has a length for each space axis. In a mean, padding counts as zeros. */
+enum { TENSORITE_MAX_POOL = 0, TENSORITE_AVG_POOL = 1 };
+tensorite_status tensorite_pool(int32_t op, tensorite_value *x, const size_t *kernel, size_t count,
+                                const tensorite_window_options *options, tensorite_value **y);
+
+/* Pair i of a head is (2i, 2i + 1), as in llama's GGUF files, or (i, i + dims / 2), as in GPT-NeoX and Qwen. */
+enum { TENSORITE_ROPE_INTERLEAVED = 0, TENSORITE_ROPE_HALVES = 1 };
+
+/* Pair i turns by position * scale * base^(-2i / dims) / factors[i], and is multiplied by `magnitude`. */
+typedef struct tensorite_rope_options {
+    size_t size;
+    size_t dims; /* How many values of each head turn. 0 is all. */
+    int32_t layout;
+    float base, scale, magnitude;
+} tensorite_rope_options;
+
+#define TENSORITE_ROPE_DEFAULTS {sizeof(tensorite_rope_options), 0, TENSORITE_ROPE_INTERLEAVED, 10000.0f, 1.0f, 1.0f}
+
+/* `x` is [.., t, heads, d], and `positions` integers [t]. `factors` is F32 [dims / 2], or NULL. */
+tensorite_status tensorite_rope(tensorite_value *x, tensorite_value *positions, tensorite_value *factors,
+                                const tensorite_rope_options *options, tensorite_value **y);
+
+/* Any other rotary embedding: the first pairs of each innermost row, turned by `angles`, [.., pairs]. */
+tensorite_status tensorite_rotate(tensorite_value *x, int32_t layout, tensorite_value *angles, tensorite_value **y);
+
+/* Queries [.., t, heads, d], keys [.., s, kv_heads, d] and values [.., s, kv_heads, e] give [.., t, heads, e].
+ * The mask is NULL; or floats [.., t, heads, s], which are added to the scaled scores; or integers [.., t], the last
+ * key that each query sees, which in a causal model is its position. */
+tensorite_status tensorite_attention(tensorite_value *queries, tensorite_value *keys, tensorite_value *values,
+                                     tensorite_value *mask, float scale, tensorite_value **y);
+
+/* The scan of state-space and linear-attention models, from the state `first`, [batch, heads, e, d], to `last`. For
+ * each token it becomes state * decay + value * key', and `y` gets its product with the query. Queries and keys are
+ * [batch, t, heads, d]; values and `y` are [batch, t, heads, e]; decays are like the keys, or end in 1.
+ * `rates` is NULL, or [batch, t, heads, 1] for the gated delta rule, which stores rate * (value - state * key). */
+tensorite_status tensorite_linear_attention(tensorite_value *first, tensorite_value *queries, tensorite_value *keys,
+                                            tensorite_value *values, tensorite_value *decays, tensorite_value *rates,
+                                            tensorite_value **y, tensorite_value **last);
+
+/* ---- Sessions ---- */
+
+/* Compiles graphs and runs them in order. Use one for each thread that computes. */
+typedef struct tensorite_session tensorite_session;
+
+/* A compiled graph, with the tensors that are bound to it. It runs only in the session that compiled it. */
+typedef struct tensorite_executable tensorite_executable;
+
+typedef struct tensorite_session_options {
+    size_t size;
+    size_t threads; /* On the host, the caller's included. 0 is as many as affinity and quotas allow. */
+} tensorite_session_options;
+
+#define TENSORITE_SESSION_DEFAULTS {sizeof(tensorite_session_options), 0}
+
+/* Tensors lie on the first device. The others run the ops that it lacks. */
+tensorite_status tensorite_session_new(tensorite_device *const *devices, size_t count,
+                                       const tensorite_session_options *options, tensorite_session **session);
+
+/* Waits for its runs. */
+void tensorite_session_free(tensorite_session *session);
+
+/* Plans the graph, and reserves the memory that a run needs. The graph is not needed afterwards. */
+tensorite_status tensorite_session_compile(tensorite_session *session, tensorite_graph *graph,
+                                           tensorite_executable **executable);
+
+/* It may return before the work ends. If that then fails, the next of the three calls below gives the error. */
+tensorite_status tensorite_session_run(tensorite_session *session, tensorite_executable *executable);
+
+/* These wait for the session's runs. A quantized tensor cannot be read or written: cast it in a graph. */
+tensorite_status tensorite_session_synchronize(tensorite_session *session);
+tensorite_status tensorite_session_write(tensorite_session *session, const tensorite_tensor *tensor, const void *data,
+                                         size_t bytes);
+tensorite_status tensorite_session_read(tensorite_session *session, const tensorite_tensor *tensor, void *data,
+                                        size_t bytes);
+
+/* Gives an input, state or output its tensor, until another replaces it. Outputs with none get one at the first run. */
+tensorite_status tensorite_executable_bind(tensorite_executable *executable, const char *name,
+                                           const tensorite_tensor *tensor);
+
+/* A new handle to an output's tensor, which each run overwrites. */
+tensorite_status tensorite_executable_output(const tensorite_executable *executable, const char *name,
+                                             tensorite_tensor **tensor);
+void tensorite_executable_free(tensorite_executable *executable);
+
+/* ---- GGUF files ---- */
+
+/* A file that is open for reading, and must not change meanwhile. What it lends is valid until it is freed. */
+typedef struct tensorite_gguf tensorite_gguf;
+
+/* What the items of an entry are. The numbers are GGUF's. */
+enum {
+    TENSORITE_GGUF_U8 = 0, TENSORITE_GGUF_I8 = 1, TENSORITE_GGUF_U16 = 2, TENSORITE_GGUF_I16 = 3,
+    TENSORITE_GGUF_U32 = 4, TENSORITE_GGUF_I32 = 5, TENSORITE_GGUF_U64 = 10, TENSORITE_GGUF_I64 = 11,
+    TENSORITE_GGUF_F32 = 6, TENSORITE_GGUF_F64 = 12,
+    TENSORITE_GGUF_BOOL = 7,   /* One byte each. */
+    TENSORITE_GGUF_STRING = 8, /* Each a tensorite_string. */
+    TENSORITE_GGUF_ARRAY = 9   /* Each a tensorite_gguf_entry that is an array, and whose key means nothing. */
+};
+
+/* It may hold zeros. One that the library lends also has a zero after its end. */
+typedef struct tensorite_string {
+    const char *data;
+    size_t length;
+} tensorite_string;
+
+/* A key of the metadata, with its value. */
+typedef struct tensorite_gguf_entry {
+    const char *key;
+    int32_t kind;
+    uint32_t is_array; /* If it is 0, the count is 1. */
+    size_t count;
+    const void *data;
+} tensorite_gguf_entry;
+
+typedef struct tensorite_gguf_tensor {
+    const char *name;
+    tensorite_type type;
+} tensorite_gguf_tensor;
+
+/* Reads and checks the header. For a split model, name its first part. */
+tensorite_status tensorite_gguf_open(const char *path, tensorite_gguf **gguf);
+void tensorite_gguf_free(tensorite_gguf *gguf);
+
+/* All the metadata, and all the tensors, in the file's order. */
+tensorite_status tensorite_gguf_entries(const tensorite_gguf *gguf, const tensorite_gguf_entry **entries,
+                                        size_t *count);
+tensorite_status tensorite_gguf_tensors(const tensorite_gguf *gguf, const tensorite_gguf_tensor **tensors,
+                                        size_t *count);
+
+/* Gives NULL if there is no such key. */
+tensorite_status tensorite_gguf_find(const tensorite_gguf *gguf, const char *key, const tensorite_gguf_entry **entry);
+
+/* An integer of any width, any number, and a string. A key that is missing or is something else gives
+ * TENSORITE_ERROR_MALFORMED, and so does a missing tensor below. */
+tensorite_status tensorite_gguf_integer(const tensorite_gguf *gguf, const char *key, int64_t *value);
+tensorite_status tensorite_gguf_number(const tensorite_gguf *gguf, const char *key, double *value);
+tensorite_status tensorite_gguf_string(const tensorite_gguf *gguf, const char *key, const char **value);
+
+/* A tensor's type; its bytes, mapped from the file; and a copy on a device, as a weight. */
+tensorite_status tensorite_gguf_type(const tensorite_gguf *gguf, const char *name, tensorite_type *type);
+tensorite_status tensorite_gguf_data(const tensorite_gguf *gguf, const char *name, const void **data, size_t *bytes);
+tensorite_status tensorite_gguf_load(const tensorite_gguf *gguf, const char *name, const tensorite_device *device,
+                                     tensorite_tensor **tensor);
+
+/* A file that is being written. It appears at its path, whole, only when tensorite_writer_finish succeeds. */
+typedef struct tensorite_writer tensorite_writer;
+
+/* A key that comes twice takes its last value. */
+tensorite_status tensorite_writer_new(const char *path, const tensorite_gguf_entry *entries, size_t entry_count,
+                                      const tensorite_gguf_tensor *tensors, size_t tensor_count,
+                                      tensorite_writer **writer);
+
+/* The tensors' next bytes, in order and with no padding. A piece may be part of a tensor, or span several. */
+tensorite_status tensorite_writer_write(tensorite_writer *writer, const void *data, size_t bytes);
+
+/* It fails if a tensor lacks bytes. Either way, all that is left to do is to free the writer. */
+tensorite_status tensorite_writer_finish(tensorite_writer *writer);
+void tensorite_writer_free(tensorite_writer *writer);
+
+/* ---- Language models ---- */
+
+/* A model's weights on its devices. */
+typedef struct tensorite_model tensorite_model;
+
+/* One sequence of tokens with its attention cache. The contexts of a model share its weights. */
+typedef struct tensorite_context tensorite_context;
+
+/* Which tokens' logits are wanted. */
+enum { TENSORITE_LOGITS_NONE = 0, TENSORITE_LOGITS_LAST = 1, TENSORITE_LOGITS_ALL = 2 };
+
+typedef struct tensorite_model_options {
+    size_t size;
+    tensorite_device *const *devices; /* Those that take layers, in order. With none, the registry's best. */
+    size_t device_count;
+    const double *shares; /* Each device's proportion of the layers. With none, by their free memory. */
+    size_t share_count;
+    size_t gpu_layers; /* The most layers that are not on the CPU. */
+} tensorite_model_options;
+
+#define TENSORITE_MODEL_DEFAULTS {sizeof(tensorite_model_options), NULL, 0, NULL, 0, SIZE_MAX}
+
+typedef struct tensorite_context_options {
+    size_t size;
+    size_t length;         /* The most tokens that the sequence may hold. */
+    size_t batch;          /* The most tokens that are computed at once. Working memory grows with it. */
+    size_t threads;        /* As for a session. */
+    tensorite_dtype cache; /* F16, Q8_0 or Q4_0. */
+    int32_t logits;        /* The most that will be asked for, so that loading leaves room for them. */
+} tensorite_context_options;
+
+#define TENSORITE_CONTEXT_DEFAULTS \
+    {sizeof(tensorite_context_options), 4096, 512, 0, TENSORITE_F16, TENSORITE_LOGITS_LAST}
+
+/* Spreads the layers so that one context of these options fits beside them. What the devices cannot hold or compute
+ * goes to the registry's CPU. The file is not needed afterwards. */
+tensorite_status tensorite_model_load(const tensorite_registry *registry, const tensorite_gguf *gguf,
+                                      const tensorite_model_options *options, const tensorite_context_options *context,
+                                      tensorite_model **model);
+void tensorite_model_free(tensorite_model *model);
+
+enum {
+    TENSORITE_MODEL_VOCABULARY = 0,      /* The logits of one token. */
+    TENSORITE_MODEL_TRAINED_CONTEXT = 1, /* The longest sequence that it was trained for. */
+    TENSORITE_MODEL_LAYERS = 2,
+    TENSORITE_MODEL_WIDTH = 3
+};
+
+tensorite_status tensorite_model_size(const tensorite_model *model, int32_t which, size_t *size);
+
+tensorite_status tensorite_context_new(const tensorite_model *model, const tensorite_context_options *options,
+                                       tensorite_context **context);
+void tensorite_context_free(tensorite_context *context);
+
+/* Appends tokens, and lends the wanted logits, [tokens, vocabulary], until the context is fed again or freed. With
+ * TENSORITE_LOGITS_NONE, the last two may both be NULL. After an error the sequence is as it was. */
+tensorite_status tensorite_context_feed(tensorite_context *context, const uint32_t *tokens, size_t count,
+                                        int32_t wanted, const float **logits, size_t *logit_count);
+
+/* The tokens so far, valid until the context is fed, truncated or freed. */
+tensorite_status tensorite_context_tokens(const tensorite_context *context, const uint32_t **tokens, size_t *count);
+
+/* Forgets all but the first `length` tokens. */
+tensorite_status tensorite_context_truncate(tensorite_context *context, size_t length);
+
+/* ---- Text ---- */
+
+/* A file's vocabulary and chat template. */
+typedef struct tensorite_tokenizer tensorite_tokenizer;
+
+/* Turns tokens into text as they arrive, and holds back a character until its last byte has come. */
+typedef struct tensorite_decoder tensorite_decoder;
+
+tensorite_status tensorite_tokenizer_new(const tensorite_gguf *gguf, tensorite_tokenizer **tokenizer);
+void tensorite_tokenizer_free(tensorite_tokenizer *tokenizer);
+
+/* How many tokens there are. A model may have more logits, as padding: do not sample from those. */
+tensorite_status tensorite_tokenizer_size(const tensorite_tokenizer *tokenizer, size_t *size);
+
+/* Whether generation stops at this token. */
+tensorite_status tensorite_tokenizer_ends_turn(const tensorite_tokenizer *tokenizer, uint32_t token, bool *ends);
+
+enum {
+    TENSORITE_TEXT_PLAIN = 0, /* No control token is added, and none is read. */
+    TENSORITE_TEXT_PROMPT = 1 /* From a trusted author: control tokens are read, and any start token comes once. */
+};
+
+/* `role` is "system", "user", "assistant", or another that the template knows. `content` is always plain text. */
+typedef struct tensorite_message {
+    const char *role;
+    const char *content;
+} tensorite_message;
+
+/* The results of these three are the caller's, for tensorite_free. Text has a zero after its end. */
+tensorite_status tensorite_tokenizer_encode(const tensorite_tokenizer *tokenizer, int32_t kind, const char *text,
+                                            size_t length, uint32_t **tokens, size_t *count);
+tensorite_status tensorite_tokenizer_decode(const tensorite_tokenizer *tokenizer, const uint32_t *tokens, size_t count,
+                                            char **text, size_t *length);
+
+/* Lays out a conversation and opens the assistant's turn. `jinja` is a chat template, or NULL for the file's own:
+ * TENSORITE_ERROR_UNSUPPORTED if it has none. */
+tensorite_status tensorite_tokenizer_encode_chat(const tensorite_tokenizer *tokenizer, const char *jinja,
+                                                 const tensorite_message *messages, size_t message_count,
+                                                 uint32_t **tokens, size_t *count);
+
+tensorite_status tensorite_decoder_new(const tensorite_tokenizer *tokenizer, tensorite_decoder **decoder);
+void tensorite_decoder_free(tensorite_decoder *decoder);
+
+/* The text that a token completes, which may be none; and what was held back, after which the decoder starts afresh.
+ * The text has a zero after its end, and is valid until the decoder's next call. */
+tensorite_status tensorite_decoder_push(tensorite_decoder *decoder, uint32_t token, const char **text, size_t *length);
+tensorite_status tensorite_decoder_finish(tensorite_decoder *decoder, const char **text, size_t *length);
+
+/* ---- Sampling ---- */
+
+typedef struct tensorite_sampler tensorite_sampler;
+
+/* The penalty applies first, then top-k, top-p and min-p, and the temperature last. */
+typedef struct tensorite_sampler_options {
+    size_t size;
+    size_t top_k;         /* 0 keeps all. */
+    float temperature;    /* 0 always takes the likeliest token. */
+    float top_p;          /* 1 keeps all. */
+    float min_p;          /* 0 keeps all. */
+    float repeat_penalty; /* 1 does nothing. */
+    size_t repeat_window; /* How many of the history's last tokens the penalty applies to. */
+    uint64_t seed;        /* UINT64_MAX takes a random one. */
+} tensorite_sampler_options;
+
+#define TENSORITE_SAMPLER_DEFAULTS {sizeof(tensorite_sampler_options), 40, 0.8f, 0.95f, 0.05f, 1.0f, 64, UINT64_MAX}
+
+tensorite_status tensorite_sampler_new(const tensorite_sampler_options *options, tensorite_sampler **sampler);
+void tensorite_sampler_free(tensorite_sampler *sampler);
+
+/* The token to follow `history`, which may be empty. */
+tensorite_status tensorite_sampler_sample(tensorite_sampler *sampler, const float *logits, size_t logit_count,
+                                          const uint32_t *history, size_t history_count, uint32_t *token);
 
 #ifdef __cplusplus
 }

@@ -1,15 +1,8 @@
 /* Holds the C API to its header, and prints the version. The argument is the CPU plug-in, and the folder `toys` has a
  * plug-in and a text file. */
 
+#include "checks.h"
 #include <assert.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <tensorite.h>
-
-#define OK(call) assert((call) == TENSORITE_SUCCESS)
-#define FAILS(call, status, words) assert((call) == TENSORITE_ERROR_##status && strstr(tensorite_last_error(), words))
-#define NULL_IS_NAMED(call, name) FAILS(call, INVALID, "`" name "` is null")
 
 static const char *text, *reason;
 static size_t count;
@@ -90,6 +83,8 @@ int main(int argc, char **argv) {
     OK(tensorite_registry_new(TENSORITE_REGISTRY_BUILT_IN, &registry));
     OK(tensorite_registry_best_device(registry, &built_in));
     OK(tensorite_registry_find_device(registry, "reference", &reference));
+    OK(tensorite_device_name(reference, &reason));
+    assert(strcmp(reason, "reference") == 0);
     assert(has_guid(built_in, (tensorite_guid)TENSORITE_GUID_CPU));
     assert(has_guid(reference, (tensorite_guid)TENSORITE_GUID_REFERENCE));
     wrong_arguments(registry, built_in);

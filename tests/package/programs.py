@@ -5,6 +5,8 @@ import shlex
 import subprocess
 from pathlib import Path
 
+import gguf
+
 HERE = Path(__file__).resolve().parent
 # The one reason for which a GPU may decline a case: quantizing with a search is the CPU's work.
 NEEDS_SEARCH = r"converting \w+ to (?!(b?f\d+|q[458]_[01]|iq4_nl)$)"
@@ -26,10 +28,17 @@ def build_toy(package: Path, library: Path, name: str, *flags: object) -> Path:
     return library
 
 
-def build_client(package: Path, source: str, program: Path, *options: str) -> Path:
+def build_client(package: Path, source: str | Path, program: Path, *options: str, library: str = "tensorite") -> Path:
     """A C program, built as the manual says."""
-    flags = run("pkg-config", "--cflags", "--libs", "tensorite", PKG_CONFIG_PATH=package / "lib/pkgconfig")
+    flags = run("pkg-config", "--cflags", "--libs", library, PKG_CONFIG_PATH=package / "lib/pkgconfig")
     # pkg-config escapes every byte of a letter, so the words are split as bytes.
     words = [os.fsdecode(word.encode("latin-1")) for word in shlex.split(os.fsencode(flags).decode("latin-1"))]
     run("cc", "-std=c99", "-Wall", "-Wextra", "-Werror", "-pedantic", HERE / source, "-o", program, *words, *options)
     return program
+
+
+def save(writer: gguf.GGUFWriter) -> None:
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

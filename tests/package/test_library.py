@@ -9,10 +9,11 @@ import pytest
 from programs import build_client, build_toy, run
 
 
-def test_the_library_exports_what_the_header_declares(dist):
+@pytest.mark.parametrize(("file", "flag"), [("libtensorite.so", "--dynamic"), ("libtensorite.a", "--extern-only")])
+def test_the_library_exports_what_the_header_declares(dist, file, flag):
     declared = set(re.findall(r"\b(tensorite_\w+)\(", (dist / "include/tensorite.h").read_text()))
-    exported = run("nm", "--dynamic", "--defined-only", "--format=just-symbols", dist / "lib/libtensorite.so")
-    assert set(exported.split()) == declared
+    exported = run("nm", flag, "--defined-only", "--format=just-symbols", dist / "lib" / file)
+    assert set(exported.split()) - {"tensorite.o:"} == declared
 
 
 def test_both_headers_compile_together_as_cxx(dist, tmp_path):

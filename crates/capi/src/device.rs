@@ -1,13 +1,13 @@
 //! `tensorite_device`.
 
-use crate::arguments::{Out, Text, c_origin, c_string, required};
+use crate::arguments::{Items, Out, Text, c_origin, c_string, required};
 use crate::status::{Status, free, status};
 use std::ffi::{CStr, CString, c_char};
-use tensorite::{Device, Error, backend::ExtraFunction};
+use tensorite::{Device, Error, Result, backend::ExtraFunction};
 
 /// A device, and the strings that it lends to the caller.
 pub(crate) struct DeviceHandle {
-    device: Device,
+    pub(crate) device: Device,
     name: CString,
     description: CString,
     backend: CString,
@@ -24,6 +24,11 @@ impl DeviceHandle {
             device,
         }
     }
+}
+
+/// The devices of an array of handles.
+pub(crate) fn devices(handles: Items<Option<&DeviceHandle>>, count: usize) -> Result<Vec<Device>> {
+    Ok(handles.handles(count, "devices")?.iter().map(|handle| handle.device.clone()).collect())
 }
 
 /// The body of a function that gives one of the strings.

@@ -10,8 +10,8 @@ use tensorite::{Device, Error, Registry, Result, ensure};
 const BUILT_IN: u32 = 1;
 const DISCOVER: u32 = 2;
 
-struct RegistryHandle {
-    registry: Registry,
+pub(crate) struct RegistryHandle {
+    pub(crate) registry: Registry,
     /// The paths and reasons that have been lent to the caller.
     skipped: OnceLock<Vec<[CString; 2]>>,
 }

@@ -1,6 +1,6 @@
 //! Errors, as a number to return and a message to fetch.
 
-use crate::arguments::c_string;
+use crate::arguments::{Out, c_string, required};
 use std::cell::RefCell;
 use std::ffi::{CString, c_char};
 use tensorite::{ErrorKind, Result};
@@ -17,7 +17,7 @@ thread_local! {
 pub(crate) fn status(body: impl FnOnce() -> Result<()>) -> Status {
     let Err(error) = catch_panic(body) else { return 0 };
     // A thread that is ending, as in an `atexit` handler, has nowhere left to keep the message.
-    _ = LAST_ERROR.try_with(|last| last.replace(c_string(error.to_string())));
+    _ = LAST_ERROR.try_with(|last| last.replace(c_string(without_line(&error.to_string()))));
     match error.kind() {
         ErrorKind::Invalid => 1,
         ErrorKind::Unsupported => 2,
@@ -28,6 +28,44 @@ pub(crate) fn status(body: impl FnOnce() -> Result<()>) -> Status {
         ErrorKind::Io => 7,
         _ => 8,
     }
+}
+
+/// A graph's errors end with the line that called it, which here is one of ours and no help to a C programmer.
+fn without_line(message: &str) -> &str {
+    message.rsplit_once(" (called at ").filter(|(_, place)| place.contains(".rs:")).map_or(message, |(cause, _)| cause)
+}
+
+/// The body of a function with one result, which is not computed unless it has somewhere to go.
+pub(crate) fn give<T>(out: Out<T>, name: &str, body: impl FnOnce() -> Result<T>) -> Status {
+    status(|| {
+        required(out, name)?.write(body()?);
+        Ok(())
+    })
+}
+
+/// The same for a new handle.
+pub(crate) fn create<T>(out: Out<Box<T>>, name: &str, body: impl FnOnce() -> Result<T>) -> Status {
+    give(out, name, || body().map(Box::new))
+}
+
+/// The same for an array and its length.
+pub(crate) fn give_array<P>(
+    (start, name): (Out<P>, &str),
+    (count, count_name): (Out<usize>, &str),
+    body: impl FnOnce() -> Result<(P, usize)>,
+) -> Status {
+    status(|| {
+        let (start, count) = (required(start, name)?, required(count, count_name)?);
+        let array = body()?;
+        start.write(array.0);
+        count.write(array.1);
+        Ok(())
+    })
+}
+
+/// An array that stays ours, for [`give_array`].
+pub(crate) fn lent<T>(items: &[T]) -> (*const T, usize) {
+    (items.as_ptr(), items.len())
 }
 
 /// The body of a `_free` function, which has no status to return.

@@ -1,12 +1,16 @@
 //! What goes where in the package.
 
 use super::VERSION;
+use super::static_library::{self, SYSTEM_LIBRARIES};
 use crate::cargo::Artifact;
 use anyhow::{Context, Result};
 use std::collections::BTreeSet;
 use std::env::consts::{DLL_SUFFIX, EXE_SUFFIX};
 use std::path::{Path, PathBuf};
 use std::{fmt::Write, fs};
+
+/// With the name before it, because an import library ends in `.dll.a` or `.dll.lib`.
+const ARCHIVE_SUFFIX: &str = if cfg!(target_env = "msvc") { "tensorite.lib" } else { "tensorite.a" };
 
 /// Fills `package` from the checkout at `root` and from what was built of it.
 pub(super) fn write(package: &Path, root: &Path, artifacts: &[Artifact]) -> Result<()> {
@@ -17,7 +21,11 @@ pub(super) fn write(package: &Path, root: &Path, artifacts: &[Artifact]) -> Resu
     for artifact in ours {
         match (&*artifact.kind, &*artifact.name) {
             ("bin", _) => install_in(&package.join("bin"), file(artifact, EXE_SUFFIX)?)?,
-            ("cdylib", "libtensorite") => install_library(package, artifact)?,
+            ("cdylib" | "staticlib", "libtensorite") => {
+                install_library(package, artifact)?;
+                let (header, to) = (fs::read_to_string(root.join("include/tensorite.h"))?, static_library::NAME);
+                static_library::install(file(artifact, ARCHIVE_SUFFIX)?, &header, &package.join("lib").join(to))?;
+            }
             ("cdylib", _) => install_in(&package.join("lib/tensorite"), file(artifact, DLL_SUFFIX)?)?,
             _ => {}
         }
@@ -25,10 +33,21 @@ pub(super) fn write(package: &Path, root: &Path, artifacts: &[Artifact]) -> Resu
     for name in ["include/tensorite.h", "include/tensorite_backend.h", "LICENSE-APACHE", "LICENSE-MIT"] {
         copy(&root.join(name), &package.join(name))?;
     }
-    let template = include_str!("../../../crates/capi/tensorite.pc.in");
-    fs::write(package.join("lib/pkgconfig/tensorite.pc"), template.replace("@VERSION@", VERSION))?;
+    write_pkg_config(&package.join("lib/pkgconfig"))?;
     let notices = notices(&others.iter().map(|artifact| &*artifact.source).collect())?;
     Ok(fs::write(package.join("LICENSE-THIRD-PARTY"), notices)?)
+}
+
+/// A linker takes the shared library for `-ltensorite` even after `pkg-config --static`, so the archive has a file too.
+fn write_pkg_config(folder: &Path) -> Result<()> {
+    let template = include_str!("../../../crates/capi/tensorite.pc.in").replace("@VERSION@", VERSION);
+    let archive = format!("${{libdir}}/{} {SYSTEM_LIBRARIES}", static_library::NAME);
+    for (name, libraries, private) in
+        [("tensorite.pc", "-L${libdir} -ltensorite", SYSTEM_LIBRARIES), ("tensorite-static.pc", &archive, "")]
+    {
+        fs::write(folder.join(name), template.replace("@LIBS@", libraries).replace("@PRIVATE@", private))?;
+    }
+    Ok(())
 }
 
 /// Cargo's home or a folder of vendored crates may lie in the checkout too.

@@ -3,6 +3,7 @@
 mod archive;
 mod layout;
 mod portable;
+mod static_library;
 
 use crate::cargo::{self, Workspace};
 use anyhow::{Context, Result};

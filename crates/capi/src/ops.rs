@@ -1,0 +1,357 @@
+//! The functions that add a value to a graph.
+
+use crate::arguments::{Items, Versioned, choice, required};
+use crate::graph::{ValueHandle, ValueOut, operand};
+use crate::status::{Status, give, status};
+use crate::types::dtype;
+use tensorite::{Attention, Error, Mask, Padding, Resize, Result, Rope, RopeLayout, Value, Window};
+
+/// The body of an op, given its first operand and that argument's name.
+fn apply<'g>(
+    first: ValueHandle<'g>,
+    name: &str,
+    y: ValueOut<'_, 'g>,
+    op: impl FnOnce(Value<'g>) -> Result<Value<'g>>,
+) -> Status {
+    give(y, "y", || {
+        let first = required(first, name)?;
+        Ok(first.owner.lend(op(first.item)?))
+    })
+}
+
+/// The method that a number stands for, among those that are listed in the header's order.
+macro_rules! method {
+    ($number:expr, $what:literal: $($method:ident)*) => {
+        choice(&[$(Value::$method),*], $number, $what)?
+    };
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_unary<'g>(op: i32, x: ValueHandle<'g>, y: ValueOut<'_, 'g>) -> Status {
+    apply(x, "x", y, |x| {
+        method!(op, "unary op":
+            neg abs sign step sqr sqrt exp expm1 log log1p sin cos floor ceil trunc round tanh sigmoid hard_sigmoid
+            relu elu silu hard_swish softplus gelu gelu_erf gelu_quick softmax log_softmax argmax
+        )(x)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_binary<'g>(op: i32, a: ValueHandle<'g>, b: ValueHandle<'g>, y: ValueOut<'_, 'g>) -> Status {
+    apply(a, "a", y, |a| {
+        method!(op, "binary op": add sub mul div maximum minimum less greater equal)(a, operand(b, "b")?)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_select<'g>(
+    condition: ValueHandle<'g>,
+    a: ValueHandle<'g>,
+    b: ValueHandle<'g>,
+    y: ValueOut<'_, 'g>,
+) -> Status {
+    apply(condition, "condition", y, |condition| condition.select(operand(a, "a")?, operand(b, "b")?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_affine<'g>(x: ValueHandle<'g>, scale: f32, bias: f32, y: ValueOut<'_, 'g>) -> Status {
+    apply(x, "x", y, |x| x.affine(scale, bias))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_clamp<'g>(x: ValueHandle<'g>, min: f32, max: f32, y: ValueOut<'_, 'g>) -> Status {
+    apply(x, "x", y, |x| x.clamp(min, max))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_leaky_relu<'g>(x: ValueHandle<'g>, slope: f32, y: ValueOut<'_, 'g>) -> Status {
+    apply(x, "x", y, |x| x.leaky_relu(slope))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_cast<'g>(x: ValueHandle<'g>, id: i32, y: ValueOut<'_, 'g>) -> Status {
+    apply(x, "x", y, |x| x.cast(dtype(id)?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_reduce<'g>(op: i32, x: ValueHandle<'g>, axis: usize, y: ValueOut<'_, 'g>) -> Status {
+    apply(x, "x", y, |x| method!(op, "reduction": sum mean max min cumsum)(x, axis))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_norm<'g>(op: i32, x: ValueHandle<'g>, eps: f32, y: ValueOut<'_, 'g>) -> Status {
+    apply(x, "x", y, |x| method!(op, "norm": layer_norm rms_norm l2_norm)(x, eps))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_group_norm<'g>(x: ValueHandle<'g>, groups: usize, eps: f32, y: ValueOut<'_, 'g>) -> Status {
+    apply(x, "x", y, |x| x.group_norm(groups, eps))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_top_k<'g>(x: ValueHandle<'g>, k: usize, y: ValueOut<'_, 'g>) -> Status {
+    apply(x, "x", y, |x| x.top_k(k))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_argsort<'g>(x: ValueHandle<'g>, descending: bool, y: ValueOut<'_, 'g>) -> Status {
+    apply(x, "x", y, |x| x.argsort(descending))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_matmul<'g>(a: ValueHandle<'g>, b: ValueHandle<'g>, y: ValueOut<'_, 'g>) -> Status {
+    apply(a, "a", y, |a| a.matmul(operand(b, "b")?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_linear<'g>(x: ValueHandle<'g>, weights: ValueHandle<'g>, y: ValueOut<'_, 'g>) -> Status {
+    apply(x, "x", y, |x| x.linear(operand(weights, "weights")?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_expert_matmul<'g>(
+    x: ValueHandle<'g>,
+    experts: ValueHandle<'g>,
+    ids: ValueHandle<'g>,
+    y: ValueOut<'_, 'g>,
+) -> Status {
+    apply(x, "x", y, |x| x.expert_matmul(operand(experts, "experts")?, operand(ids, "ids")?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_get_rows<'g>(table: ValueHandle<'g>, ids: ValueHandle<'g>, y: ValueOut<'_, 'g>) -> Status {
+    apply(table, "table", y, |table| table.get_rows(operand(ids, "ids")?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_take<'g>(x: ValueHandle<'g>, axis: usize, ids: ValueHandle<'g>, y: ValueOut<'_, 'g>) -> Status {
+    apply(x, "x", y, |x| x.take(axis, operand(ids, "ids")?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_triangle<'g>(op: i32, x: ValueHandle<'g>, diagonal: isize, y: ValueOut<'_, 'g>) -> Status {
+    apply(x, "x", y, |x| method!(op, "triangle": tril triu)(x, diagonal))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_reshape<'g>(
+    x: ValueHandle<'g>,
+    shape: Items<usize>,
+    rank: usize,
+    y: ValueOut<'_, 'g>,
+) -> Status {
+    apply(x, "x", y, |x| x.reshape(shape.axes(rank, "shape")?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_broadcast<'g>(
+    x: ValueHandle<'g>,
+    shape: Items<usize>,
+    rank: usize,
+    y: ValueOut<'_, 'g>,
+) -> Status {
+    apply(x, "x", y, |x| x.broadcast(shape.axes(rank, "shape")?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_permute<'g>(
+    x: ValueHandle<'g>,
+    axes: Items<usize>,
+    rank: usize,
+    y: ValueOut<'_, 'g>,
+) -> Status {
+    apply(x, "x", y, |x| x.permute(axes.axes(rank, "axes")?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_slice<'g>(
+    x: ValueHandle<'g>,
+    axis: usize,
+    start: usize,
+    end: usize,
+    step: usize,
+    y: ValueOut<'_, 'g>,
+) -> Status {
+    apply(x, "x", y, |x| x.slice(axis, start..end)?.step_by(axis, step))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_flip<'g>(x: ValueHandle<'g>, axis: usize, y: ValueOut<'_, 'g>) -> Status {
+    apply(x, "x", y, |x| x.flip(axis))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_roll<'g>(x: ValueHandle<'g>, axis: usize, shift: isize, y: ValueOut<'_, 'g>) -> Status {
+    apply(x, "x", y, |x| x.roll(axis, shift))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_concat<'g>(
+    parts: Items<ValueHandle<'g>>,
+    count: usize,
+    axis: usize,
+    y: ValueOut<'_, 'g>,
+) -> Status {
+    give(y, "y", || {
+        let parts = parts.handles(count, "parts")?;
+        let (first, rest) = parts.split_first().ok_or_else(|| Error::invalid("concat: there are no parts"))?;
+        Ok(first.owner.lend(first.item.concat(axis, &Vec::from_iter(rest.iter().map(|part| part.item)))?))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_pad<'g>(
+    x: ValueHandle<'g>,
+    axis: usize,
+    before: usize,
+    after: usize,
+    mode: i32,
+    fill: f32,
+    y: ValueOut<'_, 'g>,
+) -> Status {
+    let modes = [Padding::Value(fill), Padding::Reflect, Padding::Circular, Padding::Edge];
+    apply(x, "x", y, |x| x.pad(axis, before, after, choice(&modes, mode, "kind of padding")?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_resize<'g>(
+    x: ValueHandle<'g>,
+    axis: usize,
+    length: usize,
+    mode: i32,
+    y: ValueOut<'_, 'g>,
+) -> Status {
+    use Resize::*;
+    let modes = [Nearest, Linear, LinearAligned, LinearAntialiased, Cubic, CubicAligned];
+    apply(x, "x", y, |x| x.resize(axis, length, choice(&modes, mode, "kind of resizing")?))
+}
+
+/// `tensorite_window_options`.
+#[repr(C)]
+struct WindowOptions {
+    size: usize,
+    stride: [usize; 3],
+    padding: [usize; 3],
+    dilation: [usize; 3],
+}
+
+/// The window for the space axes of `x`. If it has too few or too many, the op says so.
+fn window(x: Value, options: Option<Versioned<WindowOptions>>) -> Result<Window> {
+    let Some(options) = options else { return Ok(Window::new()) };
+    let (WindowOptions { stride, padding, dilation, .. }, axes) =
+        (options.get("options")?, x.shape().len().clamp(3, 5) - 2);
+    Ok(Window::new().stride(&stride[..axes]).padding(&padding[..axes]).dilation(&dilation[..axes]))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_conv<'g>(
+    op: i32,
+    x: ValueHandle<'g>,
+    weights: ValueHandle<'g>,
+    options: Option<Versioned<WindowOptions>>,
+    y: ValueOut<'_, 'g>,
+) -> Status {
+    apply(x, "x", y, |x| {
+        method!(op, "convolution": conv conv_transpose)(x, operand(weights, "weights")?, &window(x, options)?)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_pool<'g>(
+    op: i32,
+    x: ValueHandle<'g>,
+    kernel: Items<usize>,
+    count: usize,
+    options: Option<Versioned<WindowOptions>>,
+    y: ValueOut<'_, 'g>,
+) -> Status {
+    apply(x, "x", y, |x| {
+        method!(op, "kind of pooling": max_pool avg_pool)(x, kernel.axes(count, "kernel")?, &window(x, options)?)
+    })
+}
+
+fn rope_layout(number: i32) -> Result<RopeLayout> {
+    choice(&[RopeLayout::Interleaved, RopeLayout::Halves], number, "rope layout")
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_rotate<'g>(
+    x: ValueHandle<'g>,
+    layout: i32,
+    angles: ValueHandle<'g>,
+    y: ValueOut<'_, 'g>,
+) -> Status {
+    apply(x, "x", y, |x| x.rotate(rope_layout(layout)?, operand(angles, "angles")?))
+}
+
+/// `tensorite_rope_options`.
+#[repr(C)]
+struct RopeOptions {
+    size: usize,
+    dims: usize,
+    layout: i32,
+    base: f32,
+    scale: f32,
+    magnitude: f32,
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_rope<'g>(
+    x: ValueHandle<'g>,
+    positions: ValueHandle<'g>,
+    factors: ValueHandle<'g>,
+    options: Option<Versioned<RopeOptions>>,
+    y: ValueOut<'_, 'g>,
+) -> Status {
+    apply(x, "x", y, |x| {
+        let mut rope = Rope::new(RopeLayout::Interleaved, x.shape().last().copied().unwrap_or(0), 10_000.0);
+        if let Some(options) = options {
+            let &RopeOptions { dims, layout, base, scale, magnitude, .. } = options.get("options")?;
+            rope.layout = rope_layout(layout)?;
+            rope.dims = if dims == 0 { rope.dims } else { dims };
+            (rope.base, rope.scale, rope.magnitude) = (base, scale, magnitude);
+        }
+        x.rope(rope, operand(positions, "positions")?, factors.map(|factors| factors.item))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_attention<'g>(
+    queries: ValueHandle<'g>,
+    keys: ValueHandle<'g>,
+    values: ValueHandle<'g>,
+    mask: ValueHandle<'g>,
+    scale: f32,
+    y: ValueOut<'_, 'g>,
+) -> Status {
+    apply(queries, "queries", y, |queries| {
+        let mask = mask.map(|mask| mask.item);
+        let kind = mask.map_or(Mask::None, |it| if it.dtype().is_integer() { Mask::Causal } else { Mask::Additive });
+        queries.attention(Attention::new(scale, kind), operand(keys, "keys")?, operand(values, "values")?, mask)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_linear_attention<'g>(
+    first: ValueHandle<'g>,
+    queries: ValueHandle<'g>,
+    keys: ValueHandle<'g>,
+    values: ValueHandle<'g>,
+    decays: ValueHandle<'g>,
+    rates: ValueHandle<'g>,
+    y: ValueOut<'_, 'g>,
+    last: ValueOut<'_, 'g>,
+) -> Status {
+    status(|| {
+        let (first, y, last) = (required(first, "first")?, required(y, "y")?, required(last, "last")?);
+        let (queries, keys) = (operand(queries, "queries")?, operand(keys, "keys")?);
+        let (values, decays) = (operand(values, "values")?, operand(decays, "decays")?);
+        let (results, state) = match rates {
+            Some(rates) => first.item.delta_attention(queries, keys, values, decays, rates.item)?,
+            None => first.item.linear_attention(queries, keys, values, decays)?,
+        };
+        y.write(first.owner.lend(results));
+        last.write(first.owner.lend(state));
+        Ok(())
+    })
+}

@@ -1,0 +1,100 @@
+"""Graphs, files and models from C, under the sanitizers."""
+
+import gguf
+import numpy as np
+import pytest
+from nulls import declarations, with_nulls
+from numpy_ops import expected
+from programs import HERE, build_client, run, save
+
+EXAMPLES = HERE / "../../examples/c-api"
+SANITIZED = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+both_ways = pytest.mark.parametrize("library", ["tensorite", "tensorite-static"])
+
+
+@pytest.fixture
+def checked(dist, tmp_path):
+    """Builds and runs one of the programs here under the sanitizers, with its calls also made with null pointers."""
+
+    def build_and_run(source, *arguments, library="tensorite"):
+        header = (dist / "include/tensorite.h").read_text()
+        (tmp_path / source).write_text(with_nulls((HERE / source).read_text(), header))
+        program = build_client(dist, tmp_path / source, tmp_path / "program", f"-I{HERE}", *SANITIZED, library=library)
+        return run(program, *arguments, cwd=tmp_path, **search_path(dist, library))
+
+    return build_and_run
+
+
+def search_path(dist, library):
+    """A static program must start without one."""
+    return {"LD_LIBRARY_PATH": dist / "lib"} if library == "tensorite" else {}
+
+
+def test_every_function_is_tried(dist):
+    sources = "".join((HERE / f"{name}.c").read_text() for name in ["api", "files", "graphs", "ops", "models"])
+    functions = declarations((dist / "include/tensorite.h").read_text())
+    assert len(functions) > 80 and [name for name in functions if f"OK({name}(" not in sources] == []
+
+
+@both_ways
+def test_the_example_answers_a_question(dist, chat_model, tmp_path, library):
+    program = build_client(dist, EXAMPLES / "ask.c", tmp_path / "ask", *SANITIZED, library=library)
+    assert run(program, chat_model, "Hello?", **search_path(dist, library)) == "Hé€!\n"
+
+
+def test_a_model_gives_the_logits_of_the_command_and_text_makes_the_round_trip(
+    checked, dist, model, chat_model, tmp_path
+):
+    ours = np.array(checked("models.c", model, chat_model).split(), np.float32)
+    tokens, out = ",".join(str(token) for token in range(1, 120, 3)), tmp_path / "out.npy"
+    run(dist / "bin/tensorite", "logits", model, "--tokens", tokens, "--device", "reference", "-o", out)
+    assert ours.std() > 0.5 and ours.tobytes() == np.load(out).tobytes()
+
+
+def test_a_file_is_read_and_written_again_byte_for_byte(checked, tmp_path):
+    writer, kinds = gguf.GGUFWriter(tmp_path / "all.gguf", "toy"), gguf.GGUFValueType
+    integers = {"u8": 200, "i8": -2, "u16": 60000, "i16": -300, "u32": 2**31, "i32": -5, "u64": 2**63, "i64": -(2**40)}
+    for key, value in (integers | {"f32": 0.5, "f64": 0.1}).items():
+        kind = kinds[{"u": "UINT", "i": "INT", "f": "FLOAT"}[key[0]] + key[1:]]
+        writer.add_key_value(key, value, kind)
+        writer.add_key_value(f"{key}s", [value, 1], kinds.ARRAY, kind)
+    writer.add_bool("truth", True)
+    writer.add_string("text", "héllo")
+    for key, values in {"truths": [False, True], "words": ["one", "", "a\0b"], "nested": [[1, 2], [3]]}.items():
+        writer.add_array(key, values)
+    blocks = gguf.GGMLQuantizationType.Q8_0
+    writer.add_tensor("ramp", gguf.quantize(np.arange(64, dtype=np.float32).reshape(2, 32), blocks), raw_dtype=blocks)
+    writer.add_tensor("halves", np.arange(6, dtype=np.float16).reshape(1, 2, 3))
+    save(writer)
+    whole = (tmp_path / "all.gguf").read_bytes()
+    (tmp_path / "cut.gguf").write_bytes(whole[:100])
+    writer = gguf.GGUFWriter(tmp_path / "f64.gguf", "toy")
+    writer.add_tensor("doubles", np.zeros(3))
+    save(writer)
+
+    checked("files.c")
+    assert (tmp_path / "copy.gguf").read_bytes() == whole
+
+
+def test_the_example_computes_a_layer(dist, tmp_path):
+    program = build_client(dist, EXAMPLES / "layer.c", tmp_path / "layer", *SANITIZED)
+    assert run(program, LD_LIBRARY_PATH=dist / "lib") == "4.5 19\n10.5 0\n"
+
+
+def test_states_last_between_runs_and_wrong_shapes_are_refused(checked, tmp_path):
+    writer, blocks = gguf.GGUFWriter(tmp_path / "weights.gguf", "toy"), gguf.GGMLQuantizationType.Q8_0
+    writer.add_tensor("w", gguf.quantize(np.repeat(np.float32([[1], [2]]), 32, 1), blocks), raw_dtype=blocks)
+    save(writer)
+    checked("graphs.c")
+
+
+def test_every_op_agrees_with_numpy(checked):
+    results = {}
+    for line in checked("ops.c").splitlines():
+        (name, *shape), values = (part.split() for part in line.split(":"))
+        results[name] = np.array(values, np.float64).reshape([int(length) for length in shape])
+    wanted = expected()
+    assert results.keys() == wanted.keys()
+    for name, values in results.items():
+        assert values.shape == wanted[name].shape, name
+        np.testing.assert_allclose(values, wanted[name], rtol=1e-5, atol=1e-5, err_msg=name)
