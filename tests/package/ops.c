@@ -117,8 +117,8 @@ static void windows(void) {
 }
 
 static void heads(void) {
-    tensorite_value *q = wave(TYPE(F32, 2, 1, 6), 7), *k = wave(TYPE(F32, 3, 1, 6), 5), *v = wave(TYPE(F32, 3, 1, 2), 3);
-    tensorite_value *positions = ids(TYPE(I32, 2), (int32_t[]){1, 2}, 2);
+    tensorite_value *q = wave(TYPE(F32, 2, 1, 6), 7), *k = wave(TYPE(F32, 3, 1, 6), 5);
+    tensorite_value *v = wave(TYPE(F32, 3, 1, 2), 3), *positions = ids(TYPE(I32, 2), (int32_t[]){1, 2}, 2);
     tensorite_rope_options rope = TENSORITE_ROPE_DEFAULTS;
     OK(tensorite_rope(q, positions, NULL, NULL, &y));
     show("rope");

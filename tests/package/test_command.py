@@ -41,6 +41,7 @@ def test_the_layout(dist):
     binaries = {"bin/tensorite", "lib/libtensorite.so", "lib/libtensorite.so.0", CPU_PLUGIN}
     texts = {"include/tensorite.h", "include/tensorite_backend.h", "lib/pkgconfig/tensorite.pc"}
     assert binaries | texts | {"LICENSE-APACHE", "LICENSE-MIT", "LICENSE-THIRD-PARTY"} <= files
+    assert {"lib/libtensorite.a", "lib/pkgconfig/tensorite-static.pc"} <= files
     assert "lib/tensorite/libtensorite_reference.so" not in files
     assert "======== half-" in (dist / "LICENSE-THIRD-PARTY").read_text()
     for name in binaries:

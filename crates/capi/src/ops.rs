@@ -21,9 +21,10 @@ fn apply<'g>(
 
 /// The method that a number stands for, among those that are listed in the header's order.
 macro_rules! method {
-    ($number:expr, $what:literal: $($method:ident)*) => {
-        choice(&[$(Value::$method),*], $number, $what)?
-    };
+    ($number:expr, $what:literal: $($method:ident)*) => {{
+        let methods = [$(Value::$method),*];
+        choice(&methods, $number, $what)?
+    }};
 }
 
 #[unsafe(no_mangle)]

@@ -70,7 +70,8 @@ extern "C" fn tensorite_tokenizer_encode(
     count: Out<usize>,
 ) -> Status {
     give_array((tokens, "tokens"), (count, "count"), || {
-        let encode = choice(&[Tokenizer::encode, Tokenizer::encode_prompt], kind, "kind of text")?;
+        let methods = [Tokenizer::encode, Tokenizer::encode_prompt];
+        let encode = choice(&methods, kind, "kind of text")?;
         owned(&encode(&required(handle, "tokenizer")?.tokenizer, utf8(text.take(length, "text")?)?)?)
     })
 }
