@@ -1,4 +1,4 @@
-//! A back end for tests. Its devices fail allocations, refuse ops and get lost on demand.
+//! A back end for tests. Its devices fail allocations, refuse ops, compute wrong values and get lost on demand.
 //!
 //! They compute with the reference back end, and so give its bits. Otherwise they are as strict as a GPU: each has a
 //! memory of limited size and takes only its own buffers. Work waits until [`Stream::synchronize`], and the host's
@@ -12,8 +12,8 @@ mod stream;
 use memory::{FaultyBuffer, Reservation};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use tensorite_base::{
-    Backend, Buffer, Device, DeviceInfo, DeviceKind, DeviceMemory, Error, ErrorKind, Guid, Instruction, Result, Stream,
-    StreamOptions,
+    Backend, Buffer, Device, DeviceInfo, DeviceKind, DeviceMemory, Error, ErrorKind, Guid, Instruction, Program,
+    Result, StepInfo, Stream, StreamOptions,
 };
 use tensorite_reference::ReferenceBackend;
 
@@ -46,11 +46,14 @@ struct Shared {
 }
 
 type Refuses = Box<dyn Fn(&Instruction) -> bool + Send>;
+type Miscomputes = Box<dyn Fn(&Program, &StepInfo) -> Option<f32> + Send>;
 
 #[derive(Default)]
 struct State {
     counts: Counts,
     refuses: Option<Refuses>,
+    fuses: bool,
+    miscomputes: Option<Miscomputes>,
     allocations_left: Option<usize>,
     calls_left: Option<usize>,
 }
@@ -79,6 +82,17 @@ impl FaultyDevice {
     /// From now on it lacks the instructions that `refuses` picks.
     pub fn refuse(&self, refuses: impl Fn(&Instruction) -> bool + Send + 'static) {
         self.state().refuses = Some(Box::new(refuses));
+    }
+
+    /// Later plans have the steps of a back end that fuses all it can. They still give the reference's bits, and
+    /// cannot be profiled.
+    pub fn fuse(&self) {
+        self.state().fuses = true;
+    }
+
+    /// In later plans, a step adds what `error` gives for it to the last value of its last result, which is a float.
+    pub fn miscompute(&self, error: impl Fn(&Program, &StepInfo) -> Option<f32> + Send + 'static) {
+        self.state().miscomputes = Some(Box::new(error));
     }
 
     /// Allocations fail after this many more, or with `None`, only when the memory is full.

@@ -3,7 +3,9 @@
 use crate::FaultyDevice;
 use crate::memory::{FaultyBuffer, Reservation};
 use std::{any::Any, sync::Arc};
-use tensorite_base::{Binding, Device, Error, Plan, PlanInfo, Program, Result, StepTime, Stream};
+use tensorite_base::{
+    Binding, Device, Error, Instruction, Op, Plan, PlanInfo, Program, Result, StepTime, Stream, UnaryOp, View,
+};
 
 pub(crate) struct FaultyStream {
     device: FaultyDevice,
@@ -34,6 +36,24 @@ impl FaultyStream {
     pub(crate) fn new(device: FaultyDevice, reference: Box<dyn Stream>) -> Self {
         Self { device, reference, workspace: None, waiting: Vec::new() }
     }
+
+    /// The program with the errors that the device was told to make.
+    fn corrupt(&self, program: &Program, info: &PlanInfo) -> Result<Program> {
+        let state = self.device.state();
+        let Some(error) = &state.miscomputes else { return Ok(program.clone()) };
+        let mut wrong = Program::new();
+        program.storages().iter().for_each(|storage| _ = wrong.add_storage(storage.kind, storage.bytes));
+        for (index, Instruction { op, inputs, output }) in program.instructions().iter().enumerate() {
+            wrong.push(*op, inputs, *output)?;
+            let step = info.steps.iter().find(|step| step.instructions.last() == Some(&index) && !output.is_empty());
+            if let Some(bias) = step.and_then(|step| error(program, step)) {
+                let offset = output.span().end - output.dtype.block_bytes();
+                let last = View { offset, shape: [].into(), strides: [].into(), ..*output };
+                wrong.push(Op::Unary(UnaryOp::Affine { scale: 1.0, bias }), &[last], last)?;
+            }
+        }
+        Ok(wrong)
+    }
 }
 
 impl Stream for FaultyStream {
@@ -43,12 +63,17 @@ impl Stream for FaultyStream {
         if info.memory > self.workspace.as_ref().map_or(0, |workspace| workspace.bytes) {
             self.workspace = Some(Arc::new(Reservation::new(&self.device, info.memory)?));
         }
-        Ok(Box::new(FaultyPlan { program: Arc::new(program.clone()), info }))
+        Ok(Box::new(FaultyPlan { program: Arc::new(self.corrupt(program, &info)?), info }))
     }
 
     fn estimate(&mut self, program: &Program) -> Result<PlanInfo> {
         program.instructions().iter().try_for_each(|instruction| self.device.supports(instruction))?;
-        self.reference.estimate(program)
+        let mut info = self.reference.estimate(program)?;
+        if self.device.state().fuses {
+            let schedule = tensorite_plan::schedule(program, |_| true)?;
+            info.steps = schedule.steps.iter().map(|step| step.describe(program)).collect();
+        }
+        Ok(info)
     }
 
     fn run(&mut self, plan: &dyn Plan, bindings: &[Binding]) -> Result<()> {

@@ -20,9 +20,20 @@ pub(crate) struct DeviceArgs {
     /// Time every step: print a summary, and write a trace for Perfetto or Chrome
     #[arg(long, value_name = "TRACE.json")]
     pub(crate) profile: Option<PathBuf>,
+
+    /// Compare every step with the reference, and stop at the first that differs or yields NaN (slow)
+    #[arg(long, conflicts_with = "profile")]
+    pub(crate) verify: bool,
 }
 
 impl DeviceArgs {
+    /// For a command that has no run to profile or verify.
+    pub(crate) fn refuse_watching(&self, reason: &str) -> Result<()> {
+        ensure!(self.profile.is_none(), Usage(format!("{reason}, so it takes no --profile")));
+        ensure!(!self.verify, Usage(format!("{reason}, so it takes no --verify")));
+        Ok(())
+    }
+
     /// The devices that were named, or the best one.
     pub(crate) fn devices(&self, registry: &Registry) -> Result<Vec<Device>> {
         let mut devices = Vec::new();
@@ -45,7 +56,7 @@ impl DeviceArgs {
 #[derive(clap::Args)]
 pub(crate) struct ComputeArgs {
     #[command(flatten)]
-    common: DeviceArgs,
+    pub(crate) common: DeviceArgs,
 
     /// Each device's share of the layers, such as 3,1 [default: by free memory]
     #[arg(long, value_name = "SHARE", value_delimiter = ',', value_parser = share)]
@@ -82,7 +93,7 @@ impl ComputeArgs {
         options.context.cache = self.cache_type;
         options.context.stream.threads = self.common.threads;
         options.context.stream.profile = self.common.profile.is_some();
-        Ok((Compute { registry, options, used: Vec::new() }, Profile::new(self.common.profile.as_deref())?))
+        Ok((Compute { registry, options, verify: self.common.verify, used: Vec::new() }, Profile::new(&self.common)?))
     }
 }
 
@@ -90,6 +101,7 @@ impl ComputeArgs {
 pub(crate) struct Compute {
     registry: Registry,
     options: PlacementOptions,
+    verify: bool,
     /// The devices that the model uses, once it is loaded.
     pub(crate) used: Vec<Device>,
 }
@@ -100,8 +112,13 @@ impl Compute {
         self.options.context.batch = batch.map_or(self.options.context.batch, NonZeroUsize::get);
     }
 
-    /// Places a model so that a context of `length` fits beside it, tells the user what is worth knowing, and loads it.
+    /// Places a model and loads it.
     pub(crate) fn load(&mut self, gguf: &Gguf, length: usize, logits: Logits) -> Result<Model> {
+        Ok(self.place(gguf, length, logits)?.load()?)
+    }
+
+    /// Places a model so that a context of `length` fits beside it, and tells the user what is worth knowing.
+    pub(crate) fn place<'a>(&mut self, gguf: &'a Gguf, length: usize, logits: Logits) -> Result<Placement<'a>> {
         (self.options.context.length, self.options.logits) = (length, logits);
         let placement = Placement::new(gguf, &self.registry, &self.options)?;
         self.used = placement.devices();
@@ -119,13 +136,15 @@ impl Compute {
                 note(format_args!("Some ops run on {to}, because {from} lacks them: {ops} (-v says why)."));
             }
         }
-        Ok(placement.load()?)
+        Ok(placement)
     }
 
     /// An empty sequence of at most `length` tokens.
     pub(crate) fn context(&self, model: &Model, length: usize) -> Result<Context> {
         let mut options = self.options.context.clone();
         options.length = length;
-        Ok(Context::new(model, &options)?)
+        let mut context = Context::new(model, &options)?;
+        context.session().set_verify(self.verify);
+        Ok(context)
     }
 }

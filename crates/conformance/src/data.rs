@@ -3,7 +3,7 @@
 use crate::random::Random;
 use half::f16;
 use std::ops::Range;
-use tensorite_base::{DType, Error, Result, TensorType, View};
+use tensorite_base::{DType, Dims, Error, Result, TensorType, View};
 
 /// The values of an input.
 #[derive(Clone, Copy, Debug)]
@@ -173,6 +173,12 @@ pub(crate) fn places(view: &View) -> Vec<usize> {
     })
 }
 
+/// The index on each axis of the value that has so many before it.
+pub(crate) fn index_in(mut shape: Dims, mut before: usize) -> Dims {
+    shape.iter_mut().rev().for_each(|len| (before, *len) = (before / *len, before % *len));
+    shape
+}
+
 /// The values in some bytes. Integers are only ever ids and positions here, so `f32` serves for them too.
 pub(crate) fn decode(dtype: DType, bytes: &[u8]) -> Result<Vec<f32>> {
     Ok(match dtype {
@@ -201,6 +207,6 @@ pub(crate) fn swap_axes(mut view: View, a: usize, b: usize) -> View {
 }
 
 pub(crate) fn reshape(view: View, shape: &[usize]) -> Result<View> {
-    let reshaped = view.reshape(tensorite_base::Dims::new(shape)?);
+    let reshaped = view.reshape(Dims::new(shape)?);
     reshaped.ok_or_else(|| Error::invalid(format!("{view} cannot be viewed as {shape:?}")))
 }

@@ -18,6 +18,7 @@
 
 #![forbid(unsafe_code)]
 
+mod audit;
 mod bench;
 mod case;
 mod cases;
@@ -26,6 +27,8 @@ mod oracle;
 mod random;
 mod slack;
 mod tolerance;
+
+pub use audit::{Fault, audit};
 
 use bench::Bench;
 use cases::{Catalog, Work};
@@ -37,7 +40,7 @@ use tensorite_base::{Device, Error, ErrorKind, Result, ensure};
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Options {
-    /// Only the cases of this op, or of the groups `fusion`, `buffer` and `stream`.
+    /// Only the cases of this op, or of the groups `fusion`, `tiles`, `buffer` and `stream`.
     pub op: Option<String>,
     /// The threads of the main run. Runs with 1, 2, 3 and 7 are compared with it.
     pub threads: Option<NonZeroUsize>,

@@ -4,7 +4,7 @@
 //! the slack of each value in it, which follows the values through views, temporaries and overwrites.
 
 use crate::case::Case;
-use crate::data::{decode, places};
+use crate::data::{decode, index_in, places};
 use crate::slack::{Slack, TINY};
 use crate::tolerance::{self, Operand, Products};
 use std::sync::Arc;
@@ -18,7 +18,8 @@ use tensorite_reference::ReferenceBackend;
 const GRAIN: usize = 2;
 
 pub(crate) struct Expected<'a> {
-    case: &'a Case,
+    program: &'a Program,
+    must_fail: bool,
     products: Products,
     /// For each storage, its bytes.
     bytes: Vec<Vec<u8>>,
@@ -29,21 +30,46 @@ pub(crate) struct Expected<'a> {
 impl<'a> Expected<'a> {
     /// With the slack that this device is allowed.
     pub(crate) fn compute(case: &'a Case, device: &dyn Device) -> Result<Self> {
-        let mut contents = case.contents.iter();
-        let bytes: Vec<_> = (case.program.storages().iter())
-            .map(|storage| {
-                (storage.kind == StorageKind::External).then(|| contents.next()).flatten().ok_or(storage.bytes)
-            })
-            .map(|contents| contents.map_or_else(|bytes| vec![0xff; bytes], |contents| contents.bytes.clone()))
-            .collect();
-        let mut expected = Self { case, products: Products::of(device), slack: vec![Vec::new(); bytes.len()], bytes };
+        let contents = case.contents.iter().map(|contents| contents.bytes.clone());
+        let mut expected = Self { must_fail: case.must_fail, ..Self::start(&case.program, contents, device) };
         let reference = ReferenceBackend::new().devices()?.remove(0);
         let mut instructions = case.program.instructions().iter().filter(|instruction| !instruction.output.is_empty());
-        match instructions.try_for_each(|instruction| expected.step(&*reference, instruction)) {
+        match instructions.try_for_each(|instruction| expected.step(&*reference, instruction).map(drop)) {
             Err(error) if !case.must_fail => return Err(error),
             outcome => ensure!(outcome.is_err() == case.must_fail, "an index should be out of range, and none is"),
         }
         Ok(expected)
+    }
+
+    /// Before the first instruction, with these contents in the external storages.
+    pub(crate) fn start(
+        program: &'a Program,
+        contents: impl IntoIterator<Item = Vec<u8>>,
+        device: &dyn Device,
+    ) -> Self {
+        let mut contents = contents.into_iter();
+        let bytes = Vec::from_iter(program.storages().iter().map(|storage| {
+            let given = (storage.kind == StorageKind::External).then(|| contents.next()).flatten();
+            given.unwrap_or_else(|| vec![0xff; storage.bytes])
+        }));
+        Self { program, must_fail: false, products: Products::of(device), slack: vec![Vec::new(); bytes.len()], bytes }
+    }
+
+    pub(crate) fn bytes(&self, storage: StorageId) -> &[u8] {
+        &self.bytes[storage.0]
+    }
+
+    /// That of a value or block which has been written.
+    pub(crate) fn slack(&self, storage: StorageId, place: usize) -> Slack {
+        self.slack[storage.0][place / GRAIN]
+    }
+
+    pub(crate) fn allow(&mut self, storage: StorageId, place: usize, slack: Slack) {
+        self.slack[storage.0][place / GRAIN] = slack;
+    }
+
+    pub(crate) fn values(&self, view: &View) -> Result<Vec<f32>> {
+        decode(view.dtype, &self.gather(view))
     }
 
     /// A view's values, with no gaps.
@@ -55,13 +81,28 @@ impl<'a> Expected<'a> {
         places(view).into_iter().flat_map(|place| &bytes[place..][..size]).copied().collect()
     }
 
-    fn operand(&self, view: &View) -> Result<Operand> {
-        let (values, known) = (decode(view.dtype, &self.gather(view))?, &self.slack[view.storage.0]);
+    pub(crate) fn operand(&self, view: &View) -> Result<Operand> {
+        let (values, known) = (self.values(view)?, &self.slack[view.storage.0]);
         let slack = match view.dtype.is_float() && !known.is_empty() {
             true => places(view).into_iter().map(|place| known[place / GRAIN]).collect(),
             false => vec![Slack::EXACT; values.len()],
         };
         Ok(Operand { dtype: view.dtype, shape: view.shape, values, slack })
+    }
+
+    /// The slack of an op's results `y`. A real model's weights are too many to give each a slack of its own.
+    fn slack_of(&self, op: Op, inputs: &[View], y: &[f32]) -> Result<Vec<Slack>> {
+        let is_exact = |view: &View| self.slack[view.storage.0].is_empty();
+        if op == Op::GetRows && is_exact(&inputs[0]) {
+            return Ok(vec![Slack::EXACT; y.len()]);
+        }
+        let operands = inputs.iter().enumerate().map(|(index, view)| match (op, index) {
+            (Op::MatMul | Op::ExpertMatMul, 1) if is_exact(view) => {
+                Ok(Operand { dtype: view.dtype, shape: view.shape, values: self.values(view)?, slack: Vec::new() })
+            }
+            _ => self.operand(view),
+        });
+        tolerance::of_op(op, &operands.collect::<Result<Vec<_>>>()?, y, self.products)
     }
 
     /// Runs an op on the reference, and gives the result's bytes with no gaps. The output has a buffer of its own,
@@ -86,7 +127,9 @@ impl<'a> Expected<'a> {
         Ok(bytes)
     }
 
-    fn step(&mut self, reference: &dyn Device, Instruction { op, inputs, output }: &Instruction) -> Result<()> {
+    /// Computes an instruction, and gives the place of each value or block that it has stored.
+    pub(crate) fn step(&mut self, reference: &dyn Device, instruction: &Instruction) -> Result<Vec<usize>> {
+        let Instruction { op, inputs, output } = instruction;
         let (mut op, mut inputs, mut result, mut targets) = (*op, &inputs[..], output.ty(), places(output));
         if op == Op::SetRows {
             // It is a copy to the places that a gather would read, and the gather checks the ids.
@@ -102,8 +145,7 @@ impl<'a> Expected<'a> {
             let wide = TensorType { dtype: DType::F32, ..result };
             let y = if wide == result { bytes.clone() } else { self.evaluate(reference, op, inputs, wide)? };
             let y = decode(DType::F32, &y)?;
-            let operands = inputs.iter().map(|view| self.operand(view)).collect::<Result<Vec<_>>>()?;
-            slack = tolerance::of_op(op, &operands, &y, self.products)?;
+            slack = self.slack_of(op, inputs, &y)?;
             for (slack, y) in slack.iter_mut().zip(y) {
                 // A conversion may give any NaN.
                 let any_nan = y.is_nan() && inputs[0].dtype != result.dtype;
@@ -112,16 +154,16 @@ impl<'a> Expected<'a> {
         }
         let (id, size) = (output.storage.0, result.dtype.block_bytes());
         self.slack[id].resize(self.bytes[id].len().div_ceil(GRAIN), Slack::EXACT);
-        for ((place, value), slack) in targets.into_iter().zip(bytes.chunks(size)).zip(slack) {
+        for ((&place, value), slack) in targets.iter().zip(bytes.chunks(size)).zip(slack) {
             self.bytes[id][place..][..size].copy_from_slice(value);
             self.slack[id][place / GRAIN] = slack;
         }
-        Ok(())
+        Ok(targets)
     }
 
     /// Checks what a device left in the external storages.
     pub(crate) fn compare(&self, found: &[Vec<u8>]) -> Result<()> {
-        let program = &self.case.program;
+        let program = self.program;
         let mut rest: Vec<_> = vec![None; self.bytes.len()];
         program.externals().zip(found).for_each(|(id, found)| rest[id.0] = Some((found, found.clone())));
         for (number, Instruction { op, output, .. }) in program.instructions().iter().enumerate() {
@@ -131,7 +173,7 @@ impl<'a> Expected<'a> {
                 let value = place..place + size;
                 if found[value.clone()] != wanted[value.clone()] {
                     // A failed run may leave anything in its outputs.
-                    if !self.case.must_fail {
+                    if !self.must_fail {
                         self.compare_value(output, index, place, found).map_err(|error| {
                             error.context(format!("instruction {number}, {} to {output}", op.name()))
                         })?;
@@ -162,8 +204,7 @@ impl<'a> Expected<'a> {
         if slack != Slack::EXACT && (close || found == wanted || found.is_nan() && wanted.is_nan()) {
             return Ok(());
         }
-        let (mut rest, mut at) = (index * view.dtype.block_len() + within, view.shape);
-        at.iter_mut().rev().for_each(|len| (rest, *len) = (rest / *len, rest % *len));
+        let at = index_in(view.shape, index * view.dtype.block_len() + within);
         let bound = match slack {
             Slack::EXACT => format!("0 (bytes {found_bits:02x?}, not {wanted_bits:02x?})"),
             _ => format!("{bound:.2e}"),

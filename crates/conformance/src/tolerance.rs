@@ -11,6 +11,7 @@ pub(crate) struct Operand {
     pub(crate) dtype: DType,
     pub(crate) shape: Dims,
     pub(crate) values: Vec<f32>,
+    /// One for each value, or none for a product's weights that are exact.
     pub(crate) slack: Vec<Slack>,
 }
 
@@ -23,7 +24,7 @@ impl Operand {
 
     fn row(&self, index: usize) -> Row<'_> {
         let len = self.shape.row_len();
-        (&self.values[index * len..][..len], &self.slack[index * len..][..len])
+        (&self.values[index * len..][..len], self.slack.get(index * len..(index + 1) * len).unwrap_or_default())
     }
 
     /// The lengths of the `N` innermost axes.

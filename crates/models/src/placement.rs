@@ -106,8 +106,9 @@ fn size(bytes: u64) -> String {
 pub struct Placement<'a> {
     header: Header<'a>,
     trial: Trial,
-    /// The options, if the trial has planned no graph and so lacks the working memory.
-    unplanned: Option<PlacementOptions>,
+    options: PlacementOptions,
+    /// Whether the trial has planned graphs. If not, it lacks the working memory.
+    is_planned: bool,
 }
 
 impl<'a> Placement<'a> {
@@ -126,7 +127,7 @@ impl<'a> Placement<'a> {
         {
             let trial = Trial::unplanned(&header, cpu, options)?;
             if trial.parts.iter().all(|part| part.free.is_none_or(|free| part.total() <= free / 2)) {
-                return Ok(Self { header, trial, unplanned: Some(options.clone()) });
+                return Ok(Self { header, trial, options: options.clone(), is_planned: false });
             }
         }
 
@@ -147,7 +148,7 @@ impl<'a> Placement<'a> {
         for part in trial.parts.iter().filter(|part| part.free.is_some_and(|free| part.total() > free)) {
             tracing::warn!("the system may have to swap, or run out of memory: {part}");
         }
-        Ok(Self { header, trial, unplanned: None })
+        Ok(Self { header, trial, options: options.clone(), is_planned: true })
     }
 
     /// The devices that are used, in the order of their layers.
@@ -157,9 +158,18 @@ impl<'a> Placement<'a> {
 
     /// What each of the [`devices`](Self::devices) holds. For a lone CPU, this may have to plan the graphs first.
     pub fn parts(&self) -> Result<Vec<Part>> {
-        let Some(options) = &self.unplanned else { return Ok(self.trial.parts.clone()) };
+        if self.is_planned {
+            return Ok(self.trial.parts.clone());
+        }
         let counts = Vec::from_iter(self.trial.parts.iter().map(|part| (part.device.clone(), part.layers.len())));
-        Ok(Trial::new(&self.header, &counts, options)?.parts)
+        Ok(Trial::new(&self.header, &counts, &self.options)?.parts)
+    }
+
+    /// How a context would run a full batch: the steps on each device, to print or draw. Nothing is allocated.
+    pub fn estimate(&self) -> Result<RunInfo> {
+        let (PlacementOptions { context, logits, .. }, layout) = (&self.options, &self.trial.layout);
+        let graph = decoder::build(layout, context, context.batch.min(context.length), *logits)?;
+        Session::with_devices(&layout.devices, &context.stream)?.estimate(&graph, |port| layout.place(port))
     }
 
     /// Each kind of op, in a single token or a full batch, that its layer's device lacks. If single tokens need it,

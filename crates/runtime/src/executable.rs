@@ -1,7 +1,7 @@
 //! A compiled graph, and the tensors that are bound to it.
 
 use crate::partition::{Location, Task};
-use crate::{Device, RunInfo, Tensor, schedule::Schedule};
+use crate::{Device, RunInfo, Tensor, host::HostStep, schedule::Schedule};
 use std::{collections::HashMap, fmt, sync::Arc};
 use tensorite_base::{Binding, Error, Plan, Program, Result, ensure};
 use tensorite_graph::{Lowered, Port, Role};
@@ -24,25 +24,50 @@ pub struct Executable {
 
 pub(crate) enum Work {
     /// One device does it all, with the bindings as they are.
-    Whole { device: usize, plan: Box<dyn Plan> },
-    /// Slices and copies. No slice sees all the bindings, so the whole program is kept to check them.
-    Split { whole: Program, tasks: Vec<Task<Box<dyn Plan>>> },
+    Whole { device: usize, kernels: Kernels },
+    /// Slices and copies.
+    Split(Vec<Task<Slice>>),
+}
+
+pub(crate) enum Slice {
+    Kernels(Kernels),
+    Host(Box<HostStep>),
+}
+
+/// A slice that a back end runs.
+#[cfg_attr(not(feature = "verify"), allow(dead_code, reason = "a plain run needs only the plan"))]
+pub(crate) struct Kernels {
+    pub(crate) plan: Box<dyn Plan>,
+    pub(crate) program: Program,
+    /// The index of its first instruction in the whole program.
+    pub(crate) first: usize,
 }
 
 impl Work {
-    fn new(whole: Program, tasks: Vec<Task<Program>>, plans: Vec<Box<dyn Plan>>) -> Self {
-        let mut plans = plans.into_iter();
-        let mut plan = || plans.next().expect("each slice has a plan");
-        if let [Task::Run { device, bindings, .. }] = &tasks[..]
-            && bindings.iter().map(|at: &Location| at.external).eq((0..whole.externals().count()).map(Some))
-        {
-            return Self::Whole { device: *device, plan: plan() };
+    fn new(lowered: &Lowered, tasks: Vec<Task<Program>>, plans: Vec<Box<dyn Plan>>) -> Result<Self> {
+        let (mut plans, mut done, mut planned) = (plans.into_iter(), 0, Vec::new());
+        for task in tasks {
+            planned.push(match task {
+                Task::Copy { from, to, what } => Task::Copy { from, to, what },
+                Task::Run { device, slice: program, bindings } => {
+                    let first = done;
+                    done += program.instructions().len();
+                    let slice = match HostStep::of(&program, &lowered.customs)? {
+                        Some(host) => Slice::Host(Box::new(host)),
+                        None => Slice::Kernels(Kernels { plan: plans.next().expect("it has a plan"), program, first }),
+                    };
+                    Task::Run { device, slice, bindings }
+                }
+            });
         }
-        let tasks = tasks.into_iter().map(|task| match task {
-            Task::Copy { from, to, bytes } => Task::Copy { from, to, bytes },
-            Task::Run { device, bindings, .. } => Task::Run { device, slice: plan(), bindings },
-        });
-        Self::Split { whole, tasks: tasks.collect() }
+        let as_bound = (0..lowered.externals.len()).map(Some);
+        if let [Task::Run { slice: Slice::Kernels(_), bindings, .. }] = &planned[..]
+            && bindings.iter().map(|at: &Location| at.external).eq(as_bound)
+            && let Some(Task::Run { device, slice: Slice::Kernels(kernels), .. }) = planned.pop()
+        {
+            return Ok(Self::Whole { device, kernels });
+        }
+        Ok(Self::Split(planned))
     }
 }
 
@@ -63,7 +88,9 @@ impl Executable {
         plans: Vec<Box<dyn Plan>>,
         info: RunInfo,
     ) -> Result<Self> {
-        let Schedule { lowered: Lowered { program, ports, externals, constants, .. }, homes, partition } = schedule;
+        let Schedule { lowered, homes, partition } = schedule;
+        let work = Work::new(&lowered, partition.tasks, plans)?;
+        let Lowered { ports, externals, constants, .. } = lowered;
         let named = ports.iter().enumerate().filter(|(_, port)| port.role != Role::Constant);
         let by_name = named.map(|(index, port)| (port.name.clone(), index)).collect();
         let slots = ports.into_iter().zip(homes);
@@ -76,7 +103,6 @@ impl Executable {
             let Slot { port, home, tensor, .. } = &mut slots[index];
             *tensor = Some(Tensor::from_bytes(&owner[*home], port.ty, &bytes)?);
         }
-        let work = Work::new(program, partition.tasks, plans);
         Ok(Self { owner, work, info, slots, by_name, externals, bindings: Vec::new() })
     }
 

@@ -1,10 +1,11 @@
 //! What a run does and needs, for users to see.
 
 use crate::Device;
+use crate::listing::{Outline, Part};
 use std::{fmt, sync::Arc};
 use tensorite_base::{Op, StepInfo, TensorType};
 
-/// How a [`Session`](crate::Session) runs a graph.
+/// How a [`Session`](crate::Session) runs a graph. It prints as a table, and [`to_dot`](Self::to_dot) draws it.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct RunInfo {
@@ -14,18 +15,20 @@ pub struct RunInfo {
     pub fallbacks: Vec<Fallback>,
     /// What each of the session's devices holds, in the session's order.
     pub memory: Vec<MemoryUse>,
+    pub(crate) outline: Arc<Outline>,
 }
 
-/// A kernel launch, or a copy between devices.
+/// A kernel launch, a custom op, or a copy between devices.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Step {
-    /// The device that computes, or that receives the copy.
+    /// The device that computes, that holds the custom op's operands, or that receives the copy.
     pub device: Device,
     /// The device that sends, if this is a copy.
     pub source: Option<Device>,
-    /// What it does.
+    /// What it does. Its instructions are counted in the whole graph's program.
     pub info: Arc<StepInfo>,
+    pub(crate) part: Part,
 }
 
 /// An op that one device lacks and another runs.

@@ -9,17 +9,24 @@ mod device;
 #[allow(unsafe_code, reason = "loading a plug-in runs its code")]
 mod discovery;
 mod executable;
+mod host;
 mod info;
+mod listing;
 mod partition;
+mod profile;
 mod queue;
 mod registry;
 mod schedule;
 mod session;
 mod tensor;
+mod text;
+#[cfg(feature = "verify")]
+mod verify;
 
 pub use device::{Device, Origin};
 pub use executable::Executable;
 pub use info::{Fallback, MemoryUse, RunInfo, Step};
+pub use profile::Profile;
 pub use registry::{Registry, Skipped};
 pub use session::{ProfiledStep, Session};
 pub use tensor::{Element, Tensor};

@@ -58,6 +58,11 @@ impl Queue {
         }
     }
 
+    #[cfg(feature = "verify")]
+    pub(crate) fn device(&self) -> &Device {
+        &self.device
+    }
+
     /// Does something with the stream.
     pub(crate) fn with<T>(&mut self, action: impl FnOnce(&mut dyn Stream) -> Result<T>) -> Result<T> {
         let blame = |error| self.device.blame(error);

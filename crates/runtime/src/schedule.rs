@@ -1,5 +1,7 @@
 //! A graph's partition in the terms of its ports and devices.
 
+use crate::host::HostStep;
+use crate::listing::{Outline, Part};
 use crate::partition::{Home, Partition, Task, partition};
 use crate::{Device, Fallback, MemoryUse, RunInfo, Step};
 use std::sync::Arc;
@@ -29,29 +31,46 @@ impl Schedule {
         Ok(Self { partition: partition(&lowered.program, &used, devices)?, lowered, homes })
     }
 
-    /// Describes a run, given a way to plan each slice on the device of an index. Slices are planned in order.
+    /// Describes a run, given a way to plan a slice on the device of an index. That is called for each slice but the
+    /// custom ops, in order.
     pub(crate) fn describe(
         &self,
         devices: &[Device],
         mut plan: impl FnMut(usize, &Program) -> Result<PlanInfo>,
     ) -> Result<RunInfo> {
-        let (mut steps, mut memory) = (Vec::new(), self.tensor_memory(devices)?);
+        let (mut steps, mut memory, mut first) = (Vec::new(), self.tensor_memory(devices)?, 0);
         for task in &self.partition.tasks {
             match *task {
-                Task::Copy { from, to, bytes } => {
-                    let (source, mut info) = (devices[from.device].clone(), StepInfo::default());
+                Task::Copy { ref what, .. } => {
+                    let (source, bytes, mut info) = (devices[what.from].clone(), what.bytes.len(), StepInfo::default());
                     (info.label, info.bytes) = (format!("{bytes} bytes from {}", source.name()), bytes as u64);
-                    steps.push(Step { device: devices[to.device].clone(), source: Some(source), info: Arc::new(info) });
+                    let (device, part) = (devices[what.to].clone(), Part::Copy(what.clone()));
+                    steps.push(Step { device, source: Some(source), info: Arc::new(info), part });
                 }
                 Task::Run { device, ref slice, .. } => {
-                    let planned = plan(device, slice)?;
-                    memory[device].working = memory[device].working.max(planned.memory as u64);
-                    let step = |info| Step { device: devices[device].clone(), source: None, info: Arc::new(info) };
-                    steps.extend(planned.steps.into_iter().map(step));
+                    let (own, part) = match HostStep::of(slice, &self.lowered.customs)? {
+                        Some(host) => (vec![host.describe()], Part::Host { device }),
+                        None => {
+                            let planned = plan(device, slice)?;
+                            memory[device].working = memory[device].working.max(planned.memory as u64);
+                            (planned.steps, Part::Kernel { device })
+                        }
+                    };
+                    let is_known = covers(&own, slice);
+                    for mut info in own {
+                        info.instructions.retain(|_| is_known);
+                        info.instructions.iter_mut().for_each(|index| *index += first);
+                        let (device, info) = (devices[device].clone(), Arc::new(info));
+                        steps.push(Step { device, source: None, info, part: part.clone() });
+                    }
+                    first += slice.instructions().len();
                 }
             }
         }
-        Ok(RunInfo { steps, fallbacks: self.fallbacks(devices), memory })
+        let Lowered { program, ports, externals, .. } = &self.lowered;
+        let ports = externals.iter().map(|&port| (ports[port].clone(), self.homes[port].device));
+        let outline = Arc::new(Outline { program: program.clone(), ports: program.externals().zip(ports).collect() });
+        Ok(RunInfo { steps, fallbacks: self.fallbacks(devices), memory, outline })
     }
 
     /// All but the working memory.
@@ -97,4 +116,12 @@ impl Schedule {
         });
         fallbacks.collect()
     }
+}
+
+/// Whether the steps name each instruction that has a result, and each only once. A plug-in may name none.
+fn covers(steps: &[StepInfo], slice: &Program) -> bool {
+    let mut named = vec![false; slice.instructions().len()];
+    let mut indices = steps.iter().flat_map(|step| &step.instructions);
+    indices.all(|&index| named.get_mut(index).is_some_and(|named| !std::mem::replace(named, true)))
+        && slice.instructions().iter().zip(named).all(|(instruction, named)| named || instruction.output.is_empty())
 }

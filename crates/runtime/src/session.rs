@@ -1,10 +1,10 @@
 //! A queue of work on one device, or on several.
 
-use crate::executable::Work;
+use crate::executable::{Kernels, Slice, Work};
 use crate::partition::{Location, Task};
 use crate::{Device, Element, Executable, RunInfo, Step, Tensor, queue::Queue, schedule::Schedule};
 use std::{fmt, sync::Arc, time::Instant};
-use tensorite_base::{Binding, Error, Limits, Plan, Result, StepInfo, StepTime, StreamOptions, ensure};
+use tensorite_base::{Binding, Error, Limits, Result, StepInfo, StepTime, StreamOptions, ensure};
 use tensorite_graph::{Graph, Lowered, Port};
 
 /// Copies between devices pass through the host in pieces of at most this size.
@@ -39,6 +39,10 @@ pub struct Session {
     queues: Vec<Queue>,
     /// Holds a piece of a copy.
     piece: Vec<u8>,
+    /// Holds the operands and the result of a custom op.
+    operands: Vec<f32>,
+    #[cfg(feature = "verify")]
+    verify: bool,
     opened: Instant,
     runs: usize,
     profile: Option<Vec<ProfiledStep>>,
@@ -71,6 +75,9 @@ impl Session {
             devices: devices.into(),
             queues,
             piece: Vec::new(),
+            operands: Vec::new(),
+            #[cfg(feature = "verify")]
+            verify: false,
             opened: Instant::now(),
             runs: 0,
             profile: options.profile.then(Vec::new),
@@ -106,7 +113,7 @@ impl Session {
         })?;
         for task in &schedule.partition.tasks {
             match task {
-                &Task::Copy { bytes, .. } => self.piece.resize(bytes.min(COPY_PIECE).max(self.piece.len()), 0),
+                Task::Copy { what, .. } => self.piece.resize(what.bytes.len().min(COPY_PIECE).max(self.piece.len()), 0),
                 Task::Run { device, bindings, .. } if bindings.iter().any(|at| at.external.is_none()) => {
                     self.queues[*device].reserve(schedule.partition.staging[*device])?;
                 }
@@ -138,12 +145,13 @@ impl Session {
         ensure!(Arc::ptr_eq(&self.devices, &executable.owner), "the graph was compiled by another session");
         executable.prepare()?;
         let Executable { work, bindings, info, .. } = &*executable;
-        let steps = &mut &info.steps[..];
+        let done = &mut 0;
         let result = match work {
-            Work::Whole { device, plan } => self.start(*device, &**plan, bindings, steps),
-            Work::Split { whole, tasks } => {
-                whole.check_bindings(bindings)?;
-                tasks.iter().try_for_each(|task| self.perform(task, bindings, steps))
+            Work::Whole { device, kernels } => self.start(*device, kernels, bindings, info, done),
+            Work::Split(tasks) => {
+                // No slice sees all the bindings.
+                info.outline.program.check_bindings(bindings)?;
+                tasks.iter().try_for_each(|task| self.perform(task, bindings, info, done))
             }
         };
         if result.is_ok() {
@@ -157,48 +165,85 @@ impl Session {
         result
     }
 
-    /// Does one task of a split graph. `steps` are those that are left, and lose the task's own.
-    fn perform(&mut self, task: &Task<Box<dyn Plan>>, bound: &[Binding], steps: &mut &[Step]) -> Result<()> {
+    /// Does one task of a split graph, and adds its steps to those that are `done`.
+    fn perform(&mut self, task: &Task<Slice>, bound: &[Binding], info: &RunInfo, done: &mut usize) -> Result<()> {
         let locate = |at: &Location| match at.external {
             Some(index) => Binding { offset: bound[index].offset + at.offset, ..bound[index].clone() },
             None => Binding { buffer: Arc::clone(self.queues[at.device].staging()), offset: at.offset },
         };
-        match task {
+        let start = match task {
             Task::Run { device, slice, bindings } => {
                 let bindings: Vec<_> = bindings.iter().map(locate).collect();
-                self.start(*device, &**slice, &bindings, steps)
+                let host = match slice {
+                    Slice::Kernels(kernels) => return self.start(*device, kernels, &bindings, info, done),
+                    Slice::Host(host) => host,
+                };
+                self.queues[*device].wait()?;
+                let start = self.opened.elapsed();
+                let _result = host.run(&self.devices[*device], &bindings, &mut self.operands)?;
+                #[cfg(feature = "verify")]
+                if self.verify {
+                    crate::verify::check_custom(_result, *done, info)?;
+                }
+                start
             }
-            Task::Copy { from, to, bytes } => {
-                let (source, target) = (locate(from), locate(to));
+            Task::Copy { from, to, what } => {
+                let (source, target, bytes) = (locate(from), locate(to), what.bytes.len());
                 // The sender may still be writing these bytes, and the receiver still using those that they replace.
                 self.queues[from.device].wait()?;
                 self.queues[to.device].wait()?;
                 let start = self.opened.elapsed();
-                for done in (0..*bytes).step_by(COPY_PIECE) {
-                    let piece = &mut self.piece[..COPY_PIECE.min(bytes - done)];
+                for sent in (0..bytes).step_by(COPY_PIECE) {
+                    let piece = &mut self.piece[..COPY_PIECE.min(bytes - sent)];
                     let blame = |at: &Location, error| self.devices[at.device].blame(error);
-                    source.buffer.read(source.offset + done, piece).map_err(|error| blame(from, error))?;
-                    target.buffer.write(target.offset + done, piece).map_err(|error| blame(to, error))?;
+                    source.buffer.read(source.offset + sent, piece).map_err(|error| blame(from, error))?;
+                    target.buffer.write(target.offset + sent, piece).map_err(|error| blame(to, error))?;
                 }
-                if let Some(profile) = &mut self.profile {
-                    let time = StepTime { start, duration: self.opened.elapsed() - start };
-                    profile.extend(steps.split_off_first().map(|step| step.timed(time, self.runs)));
-                }
-                Ok(())
+                start
             }
+        };
+        if let Some(profile) = &mut self.profile {
+            let time = StepTime { start, duration: self.opened.elapsed() - start };
+            profile.push(info.steps[*done].timed(time, self.runs));
         }
+        *done += 1;
+        Ok(())
     }
 
-    fn start(&mut self, device: usize, plan: &dyn Plan, bindings: &[Binding], steps: &mut &[Step]) -> Result<()> {
-        let queue = &mut self.queues[device];
-        let Some(profile) = &mut self.profile else { return queue.start(plan, bindings) };
+    fn start(
+        &mut self,
+        device: usize,
+        kernels: &Kernels,
+        bindings: &[Binding],
+        info: &RunInfo,
+        done: &mut usize,
+    ) -> Result<()> {
+        let (queue, steps) = (&mut self.queues[device], *done..*done + kernels.plan.info().steps.len());
+        *done = steps.end;
+        #[cfg(feature = "verify")]
+        if self.verify {
+            return crate::verify::run(queue, kernels, bindings, info, steps);
+        }
+        let Some(profile) = &mut self.profile else { return queue.start(&*kernels.plan, bindings) };
         let started = self.opened.elapsed();
-        queue.start(plan, bindings)?;
+        queue.start(&*kernels.plan, bindings)?;
         queue.wait()?;
-        let own = steps.split_off(..plan.info().steps.len()).unwrap_or_default();
         let times = queue.step_times().iter().map(|&time| StepTime { start: started + time.start, ..time });
-        profile.extend(own.iter().zip(times).map(|(step, time)| step.timed(time, self.runs)));
+        profile.extend(info.steps[steps].iter().zip(times).map(|(step, time)| step.timed(time, self.runs)));
         Ok(())
+    }
+
+    /// Turns the debug mode on or off. In it, [`run`](Self::run) compares each step with the reference back end, and
+    /// fails at the first that differs by more than its rounding ([`Internal`]) or that yields NaN ([`Invalid`]).
+    ///
+    /// Steps stay fused, and results are those of a plain run. It is slower than the reference itself, and kernels are
+    /// not profiled.
+    ///
+    /// [`Internal`]: tensorite_base::ErrorKind::Internal
+    /// [`Invalid`]: tensorite_base::ErrorKind::Invalid
+    #[cfg(feature = "verify")]
+    pub fn set_verify(&mut self, verify: bool) {
+        self.verify = verify;
     }
 
     /// Waits for the runs that were started, on every device even if one fails.
@@ -249,6 +294,10 @@ impl Session {
         let index = self.devices.iter().position(|own| own == device);
         let index = index.ok_or_else(|| Error::invalid(format!("{} is not in this session", device.name())))?;
         self.queues[index].with(|stream| stream.measure_limits())
+    }
+
+    pub(crate) fn opened(&self) -> Instant {
+        self.opened
     }
 
     /// Hands over the steps that have run since the last call. There are none unless the session profiles.

@@ -32,7 +32,7 @@
 //! | `cpu` (default) | `cpu` | Tuned kernels for the host's processor, chosen at run time |
 //! | `cuda` | `cuda0`, ... | NVIDIA GPUs. Building its kernels needs nvcc; running them, only the driver |
 //! | `vulkan` | `vulkan0`, ... | Any vendor's GPUs. Building its shaders needs a C++ compiler; running them, a driver |
-//! | `reference` | `reference` | Plain loops with `f64` sums, to check other devices against |
+//! | `reference` | `reference` | Plain loops with `f64` sums, to check other devices against. Adds `Session::set_verify` |
 //!
 //! An [`Array`] holds values on the host. The features `ndarray` and `safetensors` add conversions to it.
 
@@ -58,7 +58,8 @@ pub use tensorite_base::{
 pub use tensorite_gguf as gguf;
 pub use tensorite_graph::{CustomOp, Graph, Operand, Padding, Port, Resize, Role, State, Value, Window};
 pub use tensorite_runtime::{
-    Device, Element, Executable, Fallback, MemoryUse, Origin, ProfiledStep, RunInfo, Session, Skipped, Step, Tensor,
+    Device, Element, Executable, Fallback, MemoryUse, Origin, Profile, ProfiledStep, RunInfo, Session, Skipped, Step,
+    Tensor,
 };
 
 #[cfg(all(doctest, feature = "cpu"))]

@@ -94,6 +94,9 @@ fn results(name: &str, shapes: &[Vec<usize>], mut check: impl FnMut(&str, &[usiz
     registry.register(tensorite_reference::ReferenceBackend::new());
     for device in registry.devices() {
         let mut session = Session::new(device)?;
+        // These graphs are the most varied there are, so they also show that the debug mode raises no false alarm.
+        #[cfg(feature = "reference")]
+        session.set_verify(device.name() != "reference");
         let mut executable = session.compile(&graph)?;
         for (index, shape) in shapes.iter().enumerate() {
             executable.bind(&index.to_string(), &Tensor::from_slice(device, shape, &operand(index, shape))?)?;

@@ -92,6 +92,10 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let tests = args.n_prompt.iter().copied().map(Test::Prompt).chain(args.n_gen.iter().copied().map(Test::Generation));
     let tests: Vec<_> = tests.filter(|test| test.tokens() > 0).collect();
     ensure!(!tests.is_empty(), Usage("-p 0 and -n 0 leave nothing to measure".into()));
+    ensure!(
+        !args.compute.common.verify,
+        Usage("--verify would be all that bench times; give it to logits or run".into())
+    );
     let (mut compute, mut profile) = args.compute.prepare()?;
     compute.set_batch(args.batch);
     // One placement serves all tests, so that their speeds compare.

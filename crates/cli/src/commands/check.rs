@@ -1,6 +1,6 @@
 //! `tensorite check`: the conformance suite on each device that is named.
 
-use crate::{Usage, compute::DeviceArgs, progress::Bar};
+use crate::{compute::DeviceArgs, progress::Bar};
 use anyhow::{Result, ensure};
 use serde_json::json;
 use std::{
@@ -29,7 +29,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
-    ensure!(args.compute.profile.is_none(), Usage("check times nothing, so it takes no --profile".into()));
+    args.compute.refuse_watching("check runs no model")?;
     let devices = args.compute.devices(&Registry::new())?;
     let mut options = Options::default();
     (options.op, options.quick, options.threads) = (args.op, args.quick, args.compute.threads);

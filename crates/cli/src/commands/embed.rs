@@ -61,7 +61,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let mut devices = args.compute.devices(&registry)?;
     let cpu = registry.devices().iter().find(|device| device.info().kind == DeviceKind::Cpu);
     devices.extend(cpu.filter(|cpu| !devices.contains(cpu)).cloned());
-    let mut profile = Profile::new(args.compute.profile.as_deref())?;
+    let mut profile = Profile::new(&args.compute)?;
     (options.batch, options.fallbacks) = (args.batch, devices[1..].to_vec());
     (options.stream.threads, options.stream.profile) = (args.compute.threads, profile.is_on());
     options.pooling = args.pooling.map(|pooling| match pooling {
@@ -75,6 +75,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     ensure!(limit <= positions, Usage(format!("-c is {limit}, and the model reads at most {positions} tokens")));
     let tokenizer = Tokenizer::from_gguf(gguf.metadata())?;
     let mut encoder = Encoder::load(&gguf, &devices[0], &options)?;
+    encoder.session().set_verify(args.compute.verify);
 
     let mut lines = text.strip_prefix('\u{FEFF}').unwrap_or(&text).lines();
     let (count, started) = (lines.clone().count(), Instant::now());

@@ -5,6 +5,7 @@ mod check;
 mod convert;
 mod devices;
 mod embed;
+mod graph;
 mod inspect;
 mod logits;
 mod perplexity;
@@ -31,6 +32,8 @@ pub(crate) enum Command {
     Logits(logits::Args),
     /// Measure how well a model predicts a text
     Perplexity(perplexity::Args),
+    /// Show the steps that a model runs, as a table or for Graphviz
+    Graph(graph::Args),
     /// Check every op of a device against the reference
     Check(check::Args),
 }
@@ -47,6 +50,7 @@ impl Command {
             Self::Inspect(args) => inspect::run(args),
             Self::Convert(args) => convert::run(args),
             Self::Tokenize(args) => tokenize::run(args),
+            Self::Graph(args) => graph::run(args),
             Self::Check(args) => check::run(args),
         }
     }

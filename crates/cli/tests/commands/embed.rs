@@ -69,6 +69,7 @@ fn each_line_has_its_row() {
     assert!(rows.len() == 5 && same(&rows[0], &rows[4]) && !same(&rows[0], &rows[3]));
     assert!(same(&rows[1], &embed(&sandbox, "\n", "").0[0]));
     assert!(same(&rows[2], &embed(&sandbox, "cs.\n", " -b 1").0[0]));
+    assert!(embed(&sandbox, "a b\ncs.\n", " --verify").1.contains("No step differs"));
     assert!(embed(&sandbox, "", "").0.is_empty());
 }
 

@@ -1,5 +1,6 @@
 //! The commands that run models, driven as a user drives them.
 
+mod debug;
 mod embed;
 mod fixture;
 mod hub;

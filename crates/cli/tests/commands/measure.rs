@@ -139,5 +139,7 @@ fn a_note_names_the_ops_that_fall_back() {
     }
     let said = notes("--device example -v");
     assert!(said.contains("runs on cpu, not on example: the example has no kernel") && !said.contains(note), "{said}");
+    // The example does not say which instructions its steps stand for.
+    assert!(notes("--device example --verify").contains("No step differs"));
     assert!(!notes("--device cpu").contains("Some ops"));
 }

@@ -78,6 +78,23 @@ pub(super) fn add(cases: &mut Catalog) {
         });
     }
     expert_edges(cases);
+    tiles(cases);
+}
+
+/// Products that end inside a GPU's tile, few enough to run at every size of subgroup on an emulator.
+fn tiles(cases: &mut Catalog) {
+    cases.add("tiles", Always, "[32, 45, 128] by f16 [8, 64, 128]", |case| {
+        let inputs = [case.floats(&[32, 45, 128], Ternary)?, case.weight(F16, &[8, 64, 128], Loaded, Normal(1.0))?];
+        case.emit(Op::MatMul, &inputs).map(drop)
+    });
+    cases.add("tiles", Always, "f16 with every length from 1 to 33 on each side", |case| {
+        let (x, w) = (case.floats(&[33, 33], Normal(1.0))?, case.weight(F16, &[33, 33], Written, Normal(1.0))?);
+        // 5 and 7 share no factor with 33, so each side takes each length once.
+        (0..33).try_for_each(|turn| {
+            let [m, n, k] = [turn, turn * 5 % 33, (turn * 7 + 3) % 33].map(|len| 0..len + 1);
+            case.emit(Op::MatMul, &[slice(slice(x, 0, m), 1, k.clone()), slice(slice(w, 0, n), 1, k)]).map(drop)
+        })
+    });
 }
 
 fn product(cases: &mut Catalog, quick: Quick, dtype: DType, [m, n, k]: [usize; 3], load: Load, x: Fill<'static>) {

@@ -2,7 +2,7 @@
 //!
 //! 1. [`route`] gives each instruction a device, and follows which bytes each device lacks.
 //! 2. [`staging`] finds room for what outlives a slice, or lies away from its tensor.
-//! 3. Each run of instructions on one device becomes a program of its own.
+//! 3. Each run of instructions on one device becomes a program of its own, and so does each custom op.
 //!
 //! Instructions keep their order. Each pass takes `O(n log n)` time for a given number of devices.
 
@@ -10,9 +10,9 @@ mod route;
 mod staging;
 mod stale;
 
-pub(crate) use route::Refusal;
+pub(crate) use route::{Move, Refusal};
 
-use route::{Move, Route};
+use route::Route;
 use staging::Staging;
 use tensorite_base::{Instruction, Program, Result, StorageId, StorageKind, View};
 
@@ -43,7 +43,7 @@ pub(crate) struct Location {
 /// A part of a run. `P` is a program, and later its plan.
 #[derive(Debug)]
 pub(crate) enum Task<P> {
-    Copy { from: Location, to: Location, bytes: usize },
+    Copy { from: Location, to: Location, what: Move },
     Run { device: usize, slice: P, bindings: Vec<Location> },
 }
 
@@ -65,12 +65,13 @@ pub(crate) fn partition(program: &Program, homes: &[Home], devices: &[impl Targe
     let route = Route::find(program, &externals, devices)?;
     let staging = Staging::place(program, &externals, &route, devices.len());
 
-    let copy = |&Move { storage, ref bytes, from, to }| {
+    let copy = |what: &Move| {
+        let &Move { storage, ref bytes, from, to } = what;
         let locate = |device| {
             let replica = staging.replica(storage, device).expect("bytes that move are not private to a slice");
             Location { offset: replica.at.offset + (bytes.start - replica.bytes.start), ..replica.at }
         };
-        Task::Copy { from: locate(from), to: locate(to), bytes: bytes.len() }
+        Task::Copy { from: locate(from), to: locate(to), what: what.clone() }
     };
     let mut tasks = Vec::new();
     for leg in &route.legs {

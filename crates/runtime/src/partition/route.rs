@@ -12,14 +12,15 @@ use tensorite_base::{Error, Instruction, Op, Program, Result, StorageId, View};
 pub(super) type Externals = [Option<(usize, Home)>];
 
 /// Bytes of a storage that go from one device's replica to another's.
-pub(super) struct Move {
-    pub(super) storage: StorageId,
-    pub(super) bytes: Range<usize>,
-    pub(super) from: usize,
-    pub(super) to: usize,
+#[derive(Clone, Debug)]
+pub(crate) struct Move {
+    pub(crate) storage: StorageId,
+    pub(crate) bytes: Range<usize>,
+    pub(crate) from: usize,
+    pub(crate) to: usize,
 }
 
-/// Consecutive instructions on one device, after the moves that they need.
+/// Consecutive instructions on one device, after the moves that they need. A custom op is alone in its leg.
 ///
 /// A move can go before all of them: its bytes were stale until then, so no earlier one has touched them.
 pub(super) struct Leg {
@@ -67,7 +68,9 @@ impl Route {
                 hosts.min_by_key(|&device| (cost(device), Some(device) != neighbour)).unwrap_or(0)
             };
             let wanted = anchor(instruction, externals).unwrap_or_else(cheapest);
-            let device = match devices[wanted].supports(instruction) {
+            // The host can reach the operands of a custom op on any device.
+            let supported = if is_custom(instruction) { Ok(()) } else { devices[wanted].supports(instruction) };
+            let device = match supported {
                 Ok(()) => wanted,
                 Err(reason) => {
                     let to = fall_back(instruction, devices, wanted, &reason)?;
@@ -76,7 +79,8 @@ impl Route {
                 }
             };
 
-            if legs.last().is_none_or(|leg| leg.device != device) {
+            let is_cut = program.instructions()[index.saturating_sub(1)..=index].iter().any(is_custom);
+            if is_cut || legs.last().is_none_or(|leg| leg.device != device) {
                 legs.push(Leg { device, moves: Vec::new(), instructions: index..index });
             }
             let leg = legs.last_mut().expect("there is one by now");
@@ -93,6 +97,10 @@ impl Route {
         legs.push(Leg { device: 0, moves, instructions: 0..0 });
         Ok(Self { legs, refusals })
     }
+}
+
+pub(super) fn is_custom(instruction: &Instruction) -> bool {
+    matches!(instruction.op, Op::Custom(_))
 }
 
 /// The views whose spans must be current before an instruction runs. An output with gaps is among them: its whole

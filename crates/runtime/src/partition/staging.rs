@@ -4,7 +4,7 @@
 //! used where it lies. All else gets a part of its device's staging buffer, which is used again after its last slice.
 
 use super::Location;
-use super::route::{Externals, Route};
+use super::route::{Externals, Route, is_custom};
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use tensorite_base::{Instruction, Program, StorageId};
@@ -78,6 +78,10 @@ fn uses(program: &Program, externals: &Externals, route: &Route) -> BTreeMap<(St
     let views =
         |leg: usize| program.instructions()[route.legs[leg].instructions.clone()].iter().flat_map(Instruction::views);
     let mut shared: Vec<_> = externals.iter().map(Option::is_some).collect();
+    // No back end places the temporaries of a custom op.
+    for view in program.instructions().iter().filter(|own| is_custom(own)).flat_map(Instruction::views) {
+        shared[view.storage.0] = true;
+    }
     let mut first_leg = vec![None; shared.len()];
     for leg in 0..route.legs.len() {
         views(leg).for_each(|view| shared[view.storage.0] |= *first_leg[view.storage.0].get_or_insert(leg) != leg);
