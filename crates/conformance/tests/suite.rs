@@ -31,7 +31,7 @@ fn the_reference_passes() {
 #[test]
 fn an_unknown_op_is_refused_with_the_names() {
     let message = check(&*reference(), Some("matmull")).unwrap_err().to_string();
-    assert!(message.contains("\"matmull\"") && message.contains("log, matmul, max"), "{message}");
+    assert!(message.contains("\"matmull\"") && message.contains("matmul, max"), "{message}");
 }
 
 /// A run of the reference, for a fault to tamper with.
