@@ -40,30 +40,30 @@ OP_TESTS = {
         r"^(?!.*\d{4})",
         656,
     ),
-    "rows": ("GET_ROWS,L2_NORM,NORM,RMS_NORM,ROPE,SOFT_MAX", r"^(?!.*[=\[,]\d{4}[,\]])(?!.*m=\d{5})", 527),
-    "products": ("MUL_MAT", r"m=16,", 600),
-    "experts": ("MUL_MAT_ID", r"n_mats=4,.*n=(1|17),", 88),
+    # Each process that meets a codebook format spends most of a minute on ggml's tables, so the products share one.
+    "rows": ("GET_ROWS,L2_NORM,NORM,RMS_NORM,ROPE,SOFT_MAX", r"^(?!.*[=\[,]\d{4}[,\]])(?!.*(m=\d{5}|=iq[123]))", 756),
+    "products": ("MUL_MAT,MUL_MAT_ID", r"m=16,|n_mats=4,.*n=(1|17),", 1289),
     "built values": (
         "ADD_ID,ARANGE,ARGMAX,CEIL,COS,COUNT_EQUAL,CUMSUM,DIAG,ELU,EXPM1,FLOOR,GEGLU_ERF,GEGLU_QUICK,GELU_ERF,GELU_QUICK,"
         "GROUP_NORM,HARDSIGMOID,HARDSWISH,LEAKY_RELU,ROUND,SGN,SIN,SOFTPLUS,SOLVE_TRI,STEP,SWIGLU_CLAMP,SWIGLU_OAI,"
         "TIMESTEP_EMBEDDING,TRI,TRUNC,XIELU,DSV4_HC_COMB,DSV4_HC_POST,DSV4_HC_PRE,CROSS_ENTROPY_LOSS,"
         "CROSS_ENTROPY_LOSS_BACK,GET_ROWS_BACK,REPEAT_BACK,RMS_NORM_BACK,SIGMOID_BACK,SILU_BACK,SOFT_MAX_BACK",
         r"^(?!.*[=\[,]\d{4})",
-        1,
+        516,
     ),
     "images": (
         "COL2IM_1D,CONV_2D,CONV_2D_DW,CONV_3D,CONV_TRANSPOSE_1D,CONV_TRANSPOSE_2D,IM2COL,IM2COL_3D,PAD,PAD_REFLECT_1D,"
         "POOL_1D,POOL_2D,ROLL,UPSCALE",
         r"^(?!.*[=\[,]\d{3})(?!.*s0=1,s1=.,s2)",
-        1,
+        2107,
     ),
     "recurrences": (
         "GATED_DELTA_NET,GATED_LINEAR_ATTN,RWKV_WKV6,RWKV_WKV7,SSM_CONV,SSM_SCAN",
         r"^(?!.*tokens=\d{3})(?!.*\d{4})",
-        1,
+        63,
     ),
-    "indexer": ("LIGHTNING_INDEXER,OUT_PROD,ROPE_BACK", r"type_K=f16|type_a=q4_0|ef=0.7", 1),
-    "attention": ("FLASH_ATTN_EXT", r"hsk=64,.*kv=(113|512),nb=(1|3|32),", 433),
+    "others": ("LIGHTNING_INDEXER,OUT_PROD,ROPE_BACK", r"type_K=f16|type_a=q4_0|ef=0.7", 218),
+    "attention": ("FLASH_ATTN_EXT", r"hsk=64,.*(kv=113,nb=(1|3|32)|kv=512,nb=3),", 616),
 }
 
 
@@ -74,6 +74,14 @@ def test_a_quick_part_of_ggmls_own_op_tests(ops, cases, least, peer, plugin):
     # An unsupported case is no failure to that program, so the number that passed has a floor.
     passed, ran = map(int, re.search(r"(\d+)/(\d+) tests passed", output).groups())
     assert passed == ran >= least
+
+
+def test_the_table_of_ops_is_current_and_the_cpu_takes_95_percent(peer, plugin):
+    root, program = Path(__file__).parents[2], peer / "build/bin/test-backend-ops"
+    table = run(sys.executable, root / "bench/ops_table.py", program, Path(plugin).parent, "cpu").stdout
+    documented = (root / "docs/ops.md").read_text().splitlines()
+    assert all(old.startswith(new) for old, new in zip(documented, table.splitlines(), strict=True))
+    assert float(re.search(r"\(([\d.]+)%\)", table)[1]) >= 95
 
 
 @pytest.mark.parametrize(("mix", "chunks"), [("f16", 2), ("q8_0", 32)])
