@@ -158,9 +158,10 @@ pub(super) fn translate(builder: &mut Builder, node: &Node, recipe: Recipe) -> R
     ensure!(result.shape().elements() == output.shape.elements(), "{} does not fill {output}", result.ty());
     graph.output("result", result.cast(output.dtype)?.reshape(&output.shape)?)?;
 
-    // A graph may write its output in parts, while it still reads its inputs.
+    // A graph may write its output in parts, while it still reads its inputs. An op that ggml runs in place moves no
+    // value, so that is harmless there.
     let mut ports = sources.views.into_inner();
-    let is_direct = output.is_contiguous() && !ports.iter().any(|source| source.overlaps(&output));
+    let is_direct = output.is_contiguous() && ports.iter().all(|source| *source == output || !source.overlaps(&output));
     let target = if is_direct { output } else { builder.temporary(output.ty())? };
     ports.push(target);
     graph.lower_into(&mut Middle { builder, ports })?;
@@ -187,6 +188,6 @@ impl Target for Middle<'_> {
     }
 
     fn push(&mut self, op: Op, inputs: &[View], output: View) -> Result<()> {
-        self.builder.program.push(op, inputs, output)
+        self.builder.emit(op, inputs, output)
     }
 }
