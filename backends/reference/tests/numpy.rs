@@ -119,5 +119,5 @@ fn every_op_gives_numpys_result_correctly_rounded() {
         }
         ops.insert(case.op);
     }
-    assert_eq!(ops.len(), 28, "{ops:?}");
+    assert_eq!(ops.len(), 40, "{ops:?}");
 }
