@@ -3,10 +3,10 @@
 //! Positions are an input and attention sees the whole cache, so a graph serves any point in a sequence.
 
 use crate::layout::{Layout, factors_on};
+use crate::modules::Modules;
 use crate::weights::{EMBEDDING, OUTPUT};
 use crate::{Config, ContextOptions, Experts, Logits, mixing};
-use std::collections::HashMap;
-use tensorite::{Attention, DType, Error, Graph, Mask, Result, State, TensorType, Value, ensure};
+use tensorite::{Attention, DType, Graph, Mask, Result, State, TensorType, Value, ensure};
 
 pub(crate) const TOKENS: &str = "tokens";
 pub(crate) const POSITIONS: &str = "positions";
@@ -25,14 +25,12 @@ pub(crate) fn cache(config: &Config, layer: usize, options: &ContextOptions) -> 
 /// The graph that puts `tokens` tokens into a context's cache. Weights are inputs, named as in the layout.
 pub(crate) fn build(layout: &Layout, options: &ContextOptions, tokens: usize, logits: Logits) -> Result<Graph> {
     let graph = Graph::new();
-    let weights = layout.weights.iter().map(|(name, weight)| -> Result<_> {
-        Ok((name.as_str(), graph.input(name, weight.ty.dtype, &weight.ty.shape)?))
-    });
+    let weights = layout.weights.iter().map(|(name, weight)| (name, weight.ty));
     let decoder = Decoder {
         graph: &graph,
         layout,
         config: &layout.config,
-        weights: weights.collect::<Result<_>>()?,
+        modules: Modules::declare(&graph, weights)?,
         positions: graph.input(POSITIONS, DType::I32, &[tokens])?,
         options,
     };
@@ -48,14 +46,14 @@ struct Decoder<'g> {
     graph: &'g Graph,
     layout: &'g Layout,
     config: &'g Config,
-    weights: HashMap<&'g str, Value<'g>>,
+    modules: Modules<'g>,
     positions: Value<'g>,
     options: &'g ContextOptions,
 }
 
 impl<'g> Decoder<'g> {
     fn logits(&self, tokens: Value<'g>, wanted: Logits) -> Result<Value<'g>> {
-        let mut x = self.weight(EMBEDDING)?.get_rows(tokens)?;
+        let mut x = self.modules.weight(EMBEDDING)?.get_rows(tokens)?;
         for layer in 0..self.config.layers {
             let name = |part| format!("blk.{layer}.{part}");
             let mut attended = self.attention(self.norm(x, &name("attn_norm"))?, layer)?;
@@ -71,8 +69,8 @@ impl<'g> Decoder<'g> {
             };
             x = update.add(x)?;
         }
-        let head = self.find(OUTPUT, "weight").map_or_else(|| self.weight(EMBEDDING), Ok)?;
-        self.biased(self.norm(x, "output_norm")?.linear(head)?, OUTPUT)
+        let head = self.modules.find(OUTPUT, "weight").map_or_else(|| self.modules.weight(EMBEDDING), Ok)?;
+        self.modules.biased(self.norm(x, "output_norm")?.linear(head)?, OUTPUT)
     }
 
     /// `[t, width]` to `[t, heads · value_size]`, adding the tokens to the layer's cache on the way.
@@ -82,7 +80,7 @@ impl<'g> Decoder<'g> {
         let project = |part: &str, heads, size| {
             self.linear(x, &format!("blk.{layer}.attn_{part}"))?.reshape(&[tokens, heads, size])
         };
-        let factors = self.weights.get(factors_on(&self.layout.layers[layer]).as_str()).copied();
+        let factors = self.modules.named(&factors_on(&self.layout.layers[layer]));
         let rotated = |part: &str, heads| {
             let mut y = project(part, heads, key_size)?;
             if self.layout.family.head_norm {
@@ -135,28 +133,16 @@ impl<'g> Decoder<'g> {
         };
         let x = normed()?.reshape(&[tokens, 1, width])?.broadcast(&[tokens, experts.used, width])?;
         let answers =
-            gated(x, |x, part| x.expert_matmul(self.weight(&format!("blk.{layer}.ffn_{part}_exps"))?, chosen))?;
+            gated(x, |x, part| x.expert_matmul(self.modules.weight(&format!("blk.{layer}.ffn_{part}_exps"))?, chosen))?;
         answers.mul(shares)?.sum(1)?.reshape(&[tokens, width])
     }
 
     fn norm(&self, x: Value<'g>, module: &str) -> Result<Value<'g>> {
-        x.rms_norm(self.config.norm_eps)?.mul(self.weight(module)?)
+        x.rms_norm(self.config.norm_eps)?.mul(self.modules.weight(module)?)
     }
 
     fn linear(&self, x: Value<'g>, module: &str) -> Result<Value<'g>> {
-        self.biased(x.linear(self.weight(module)?)?, module)
-    }
-
-    fn biased(&self, x: Value<'g>, module: &str) -> Result<Value<'g>> {
-        self.find(module, "bias").map_or(Ok(x), |bias| x.add(bias))
-    }
-
-    fn weight(&self, module: &str) -> Result<Value<'g>> {
-        self.find(module, "weight").ok_or_else(|| Error::malformed(format!("the tensor {module}.weight is missing")))
-    }
-
-    fn find(&self, module: &str, parameter: &str) -> Option<Value<'g>> {
-        self.weights.get(format!("{module}.{parameter}").as_str()).copied()
+        self.modules.biased(x.linear(self.modules.weight(module)?)?, module)
     }
 }
 

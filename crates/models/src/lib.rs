@@ -24,6 +24,7 @@ mod keys;
 mod layout;
 mod mixing;
 mod model;
+mod modules;
 mod placement;
 mod rope;
 mod split;

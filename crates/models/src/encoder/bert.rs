@@ -1,9 +1,10 @@
 //! BERT, as a graph from one batch of sequences to their unit vectors.
 
 use super::{EncoderConfig, Pooling, batch::Shape};
+use crate::modules::Modules;
 use crate::weights::EMBEDDING;
 use std::collections::HashMap;
-use tensorite::{Attention, DType, Error, Graph, Mask, Result, Tensor, Value};
+use tensorite::{Attention, DType, Graph, Mask, Result, Tensor, Value};
 
 /// `i32 [count · length]`, with any token as padding.
 pub(super) const TOKENS: &str = "tokens";
@@ -29,11 +30,9 @@ pub(super) fn build(
     shape: Shape,
 ) -> Result<Graph> {
     let (graph, Shape { count, length }) = (Graph::new(), shape);
-    let weights = weights.iter().map(|(name, tensor)| -> Result<_> {
-        Ok((name.as_str(), graph.input(name, tensor.dtype(), &tensor.shape())?))
-    });
+    let weights = weights.iter().map(|(name, tensor)| (name, tensor.ty()));
     let last = graph.input(LAST, DType::I32, &[count, length])?;
-    let bert = Bert { graph: &graph, config, weights: weights.collect::<Result<_>>()?, shape, last };
+    let bert = Bert { graph: &graph, config, modules: Modules::declare(&graph, weights)?, shape, last };
     let shares = graph.input(SHARES, DType::F32, &[count, length, 1])?;
 
     let mut x = bert.embedding(graph.input(TOKENS, DType::I32, &[shape.tokens()])?)?;
@@ -51,7 +50,7 @@ pub(super) fn build(
 struct Bert<'g> {
     graph: &'g Graph,
     config: &'g EncoderConfig,
-    weights: HashMap<&'g str, Value<'g>>,
+    modules: Modules<'g>,
     shape: Shape,
     last: Value<'g>,
 }
@@ -60,12 +59,12 @@ impl<'g> Bert<'g> {
     fn embedding(&self, tokens: Value<'g>) -> Result<Value<'g>> {
         let (Shape { count, length }, width) = (self.shape, self.config.width);
         let positions = self.graph.indices(&[length], &Vec::from_iter(0..length as i32))?;
-        let mut places = self.weight("position_embd")?.get_rows(positions)?;
+        let mut places = self.modules.weight("position_embd")?.get_rows(positions)?;
         // A text on its own is all of the first type.
-        if let Some(types) = self.find("token_types", "weight") {
+        if let Some(types) = self.modules.find("token_types", "weight") {
             places = places.add(types.get_rows(self.graph.indices(&[1], &[0])?)?)?;
         }
-        let words = self.weight(EMBEDDING)?.get_rows(tokens)?.reshape(&[count, length, width])?;
+        let words = self.modules.weight(EMBEDDING)?.get_rows(tokens)?.reshape(&[count, length, width])?;
         self.norm(words.add(places)?.reshape(&[count * length, width])?, "token_embd_norm")
     }
 
@@ -86,7 +85,7 @@ impl<'g> Bert<'g> {
     fn attention(&self, x: Value<'g>, layer: usize) -> Result<Value<'g>> {
         let (Shape { count, length }, &EncoderConfig { width, heads, .. }) = (self.shape, self.config);
         let name = |part| format!("blk.{layer}.attn_{part}");
-        let joined = self.find(&name("qkv"), "weight").map(|_| self.linear(x, &name("qkv"))).transpose()?;
+        let joined = self.modules.find(&name("qkv"), "weight").map(|_| self.linear(x, &name("qkv"))).transpose()?;
         let project = |index: usize, part| {
             let own = |all: Value<'g>| all.slice(1, index * width..(index + 1) * width);
             joined.map_or_else(|| self.linear(x, &name(part)), own)?.reshape(&[count, length, heads, width / heads])
@@ -98,29 +97,17 @@ impl<'g> Bert<'g> {
     }
 
     fn norm(&self, x: Value<'g>, module: &str) -> Result<Value<'g>> {
-        self.biased(x.layer_norm(self.config.norm_eps)?.mul(self.weight(module)?)?, module)
+        self.modules.biased(x.layer_norm(self.config.norm_eps)?.mul(self.modules.weight(module)?)?, module)
     }
 
     fn linear(&self, x: Value<'g>, module: &str) -> Result<Value<'g>> {
-        let weight = self.weight(module)?;
+        let weight = self.modules.weight(module)?;
         if !(self.shape.is_short() && weight.dtype() == DType::Q8_0 && DELICATE.iter().any(|end| module.ends_with(end)))
         {
-            return self.biased(x.linear(weight)?, module);
+            return self.modules.biased(x.linear(weight)?, module);
         }
         // A device may round `x` to 8 bits. That leaves the first term as it is, and the second is small.
         let rounded = x.cast(DType::Q8_0)?.cast(DType::F32)?;
-        self.biased(rounded.linear(weight)?.add(x.sub(rounded)?.linear(weight)?)?, module)
-    }
-
-    fn biased(&self, x: Value<'g>, module: &str) -> Result<Value<'g>> {
-        self.find(module, "bias").map_or(Ok(x), |bias| x.add(bias))
-    }
-
-    fn weight(&self, module: &str) -> Result<Value<'g>> {
-        self.find(module, "weight").ok_or_else(|| Error::malformed(format!("the tensor {module}.weight is missing")))
-    }
-
-    fn find(&self, module: &str, parameter: &str) -> Option<Value<'g>> {
-        self.weights.get(format!("{module}.{parameter}").as_str()).copied()
+        self.modules.biased(rounded.linear(weight)?.add(x.sub(rounded)?.linear(weight)?)?, module)
     }
 }
