@@ -13,6 +13,9 @@ use builder::Builder;
 use node::Node;
 use tensorite_base::{Binding, DeviceInfo, Program, Result};
 
+/// The innermost of the four axes that every tensor of ggml has.
+const ROW: usize = 3;
+
 pub(crate) struct Translation {
     pub program: Program,
     /// For the first external storages.

@@ -1,12 +1,12 @@
 //! The ops of ggml that write in place, or are one of ours but for the layout.
 //! Every view arrives with four axes, outermost first.
 
+use super::ROW;
 use super::builder::{Builder, innermost, reshape, slice, swap_axes};
 use super::node::Node;
 use crate::codes::op;
 use tensorite_base::{Attention, BinaryOp, DType, Error, Mask, Op, ReduceOp, Result, View, ensure};
 
-const ROW: usize = 3;
 const SUM_ROWS: Op = Op::Reduce { op: ReduceOp::Sum, axis: ROW };
 /// Values of `ggml_prec`. Lower numbers ask for more bits.
 const PRECISION_F32: i32 = 10;

@@ -33,8 +33,7 @@ pub(super) fn translate(b: &mut Builder, node: &Node, x: View) -> Result<()> {
         2 => RopeLayout::Halves,
         mode => return Err(Error::unsupported(format!("ggml's rope mode {mode} is not supported"))),
     };
-    let mut rope = Rope::new(layout, node.size(DIMS)?, node.float(BASE));
-    (rope.scale, rope.magnitude) = (node.float(SCALE), node.float(MAGNITUDE));
+    let mut rope = rotation(node, layout)?;
     let (first, width, output) = (node.size(FIRST)?, x.shape.row_len(), node.output);
     ensure!(rope.dims <= width, "cannot rotate {} values of a head of {width}", rope.dims);
     let positions = innermost(node.source(1)?, 1)?;
@@ -59,6 +58,12 @@ pub(super) fn translate(b: &mut Builder, node: &Node, x: View) -> Result<()> {
     b.emit(Op::Rope(rope), &inputs, slice(output, 3, first..width)?)
 }
 
+fn rotation(node: &Node, layout: RopeLayout) -> Result<Rope> {
+    let mut rope = Rope::new(layout, node.size(DIMS)?, node.float(BASE));
+    (rope.scale, rope.magnitude) = (node.float(SCALE), node.float(MAGNITUDE));
+    Ok(rope)
+}
+
 fn direction(node: &Node) -> f32 {
     if node.tensor.op == op::ROPE_BACK { -1.0 } else { 1.0 }
 }
@@ -68,8 +73,7 @@ pub(super) fn multi<'g>(sources: &Sources<'g>) -> Result<Value<'g>> {
     let (node, graph, x) = (sources.node, sources.graph, sources.get(0)?);
     let (mode, first, yarn) = (node.integer(MODE), node.size(FIRST)?, Yarn::of(node));
     ensure!(matches!(mode, MULTI | VISION | ALTERNATING), "ggml's rope mode {mode} is not supported");
-    let mut rope = Rope::new(RopeLayout::Halves, node.size(DIMS)?, node.float(BASE));
-    (rope.scale, rope.magnitude) = (node.float(SCALE), node.float(MAGNITUDE));
+    let rope = rotation(node, RopeLayout::Halves)?;
     let pairs = if mode == VISION { rope.dims } else { rope.dims / 2 };
     let turned = x.slice(3, first..first + 2 * pairs)?;
 

@@ -9,16 +9,13 @@ mod recurrences;
 mod rows;
 mod values;
 
-use super::{builder::Builder, node::Node, rope};
+use super::{ROW, builder::Builder, node::Node, rope};
 use crate::{codes::op, graph::Tensor};
 use std::{cell::RefCell, sync::Arc};
 use tensorite_base::{Error, Op, Result, TensorType, View, ensure};
 use tensorite_graph::{Graph, Target, Value};
 
 pub(super) type Recipe = for<'g> fn(&Sources<'g>) -> Result<Value<'g>>;
-
-/// The innermost axis.
-const ROW: usize = 3;
 
 pub(super) fn recipe(tensor: &Tensor) -> Option<Recipe> {
     Some(match tensor.op {
