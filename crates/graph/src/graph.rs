@@ -2,7 +2,8 @@
 
 use crate::{CustomOp, constant::Constants, layout::Layout};
 use std::cell::{Cell, RefCell};
-use std::{collections::HashSet, fmt, panic::Location, sync::Arc};
+use std::collections::{HashMap, HashSet};
+use std::{fmt, ops::Range, panic::Location, sync::Arc};
 use tensorite_base::{DType, Dims, Error, Op, Result, TensorType, View, ensure};
 
 /// What a graph does with a [`Port`].
@@ -32,7 +33,7 @@ pub struct Port {
 }
 
 /// How a node comes by its values. Ports are named by their index.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) enum Kind {
     Input {
         port: usize,
@@ -42,13 +43,16 @@ pub(crate) enum Kind {
     Compute(Op),
     /// Each input goes into its part of the result, in order.
     Assemble(Vec<Part>),
+    /// [`Op::SetRows`] on a copy of the table, which is the last input.
+    Scatter,
     Layout(Layout),
     /// What `part` of a state holds at this point in the list.
     Read {
         port: usize,
         part: View,
     },
-    /// An op whose result goes into `part` of a state. Nothing consumes it: its place in the list orders it.
+    /// An op whose result goes into `part` of a state, which is also its last operand unless it is a copy. Nothing
+    /// consumes it: its place in the list orders it.
     Write {
         port: usize,
         part: View,
@@ -63,7 +67,7 @@ pub(crate) enum Part {
     Add(View),
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Node {
     pub(crate) kind: Kind,
     /// Indices of earlier nodes, so every pass over a graph is a plain loop, however deep the graph is.
@@ -80,6 +84,10 @@ pub(crate) struct Body {
     pub(crate) constants: Constants,
     /// Indexed by [`Op::Custom`].
     pub(crate) customs: Vec<Arc<dyn CustomOp>>,
+    /// The runs of nodes that gradients compute again, each after those that it contains.
+    pub(crate) recomputed: Vec<Range<usize>>,
+    /// For each state, the nodes that have read its parts since it was last written.
+    pub(crate) reads: HashMap<usize, HashMap<View, usize>>,
     names: HashSet<String>,
 }
 
@@ -151,7 +159,7 @@ impl Graph {
         Ok(Value { graph: self, node: nodes.len() - 1 })
     }
 
-    fn index_of(&self, value: Value<'_>) -> Result<usize> {
+    pub(crate) fn index_of(&self, value: Value<'_>) -> Result<usize> {
         ensure!(std::ptr::eq(self, value.graph), "the value {} belongs to another graph", value.ty());
         Ok(value.node)
     }
@@ -161,7 +169,7 @@ impl Graph {
 #[derive(Clone, Copy)]
 pub struct Value<'g> {
     pub(crate) graph: &'g Graph,
-    node: usize,
+    pub(crate) node: usize,
 }
 
 impl<'g> Value<'g> {

@@ -20,10 +20,14 @@ pub(crate) enum Layout {
         stride: usize,
         dilation: usize,
     },
+    /// Any view within a contiguous tensor.
+    Part(View),
+    /// No change, but gradients stop here.
+    Detach,
 }
 
 impl Layout {
-    /// The rearranged view, or `None` for a reshape that strides cannot express.
+    /// The rearranged view, or `None` if it takes a contiguous one.
     pub(crate) fn apply(self, view: View, shape: Dims) -> Option<View> {
         match self {
             Self::Reshape => view.reshape(shape),
@@ -39,8 +43,15 @@ impl Layout {
                 let steps = [stride, dilation].map(|step| step.saturating_mul(view.strides[axis]));
                 Some(View { shape, strides: spliced(view.strides, axis..axis + 1, &steps).ok()?, ..view })
             }
+            Self::Part(part) => view.is_contiguous().then(|| within(view, part)),
+            Self::Detach => Some(view),
         }
     }
+}
+
+/// A part that was laid out before its whole had a place.
+pub(crate) fn within(whole: View, part: View) -> View {
+    View { storage: whole.storage, offset: whole.offset + part.offset, ..part }
 }
 
 /// The layout of a tensor that has no storage yet.

@@ -22,6 +22,7 @@
 
 mod constant;
 mod custom;
+mod gradient;
 mod graph;
 mod layout;
 mod lower;

@@ -4,7 +4,7 @@
 //! which a planner finds chains to fuse, and sharing memory is the planner's business.
 
 use crate::graph::{Body, Graph, Kind, Node, Part};
-use crate::layout::Layout;
+use crate::layout::{Layout, within};
 use std::sync::Arc;
 use tensorite_base::{BinaryOp, Op, Result, TensorType, View};
 
@@ -107,9 +107,17 @@ impl Emitter<'_> {
                 self.compute(op, &inputs, ty, outputs.next())?
             }
             Kind::Assemble(ref parts) => self.assemble(parts, &inputs, ty, outputs.next())?,
+            Kind::Scatter => {
+                inputs[2] = self.compute(Op::Copy, &inputs[2..], ty, outputs.next())?;
+                self.target.push(Op::SetRows, &inputs, inputs[2])?;
+                inputs[2]
+            }
             Kind::Layout(layout) => match layout.apply(inputs[0], ty.shape) {
                 Some(view) => view,
-                None => seen_as(self.compute(Op::Copy, &inputs, inputs[0].ty(), None)?, ty),
+                None => {
+                    let copy = self.compute(Op::Copy, &inputs, inputs[0].ty(), None)?;
+                    layout.apply(copy, ty.shape).expect("a contiguous tensor takes any layout")
+                }
             },
             Kind::Read { port, part } => {
                 let part = within(self.target.port(port)?, part);
@@ -117,7 +125,7 @@ impl Emitter<'_> {
             }
             Kind::Write { port, part, op } => {
                 let part = within(self.target.port(port)?, part);
-                inputs.extend((op == Op::SetRows).then_some(part));
+                inputs.extend((op != Op::Copy).then_some(part));
                 self.target.push(op, &inputs, part)?;
                 part
             }
@@ -154,11 +162,6 @@ impl Emitter<'_> {
             None => self.target.temporary(ty),
         }
     }
-}
-
-/// A part that was laid out before its whole had a place.
-fn within(whole: View, part: View) -> View {
-    View { storage: whole.storage, offset: whole.offset + part.offset, ..part }
 }
 
 /// A contiguous view under another shape.

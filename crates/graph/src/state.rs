@@ -4,7 +4,7 @@ use crate::graph::{Graph, Kind, Role, Value};
 use crate::layout::{permutation, permuted, unplaced};
 use crate::ops::check_conversion;
 use std::fmt;
-use tensorite_base::{DType, Op, Result, TensorType, View, ensure};
+use tensorite_base::{BinaryOp, DType, Op, Result, TensorType, View, ensure};
 
 /// A tensor that keeps its contents between runs, such as an attention cache.
 ///
@@ -41,7 +41,14 @@ impl<'g> State<'g> {
 
     /// The contents after the writes so far.
     pub fn read(self) -> Result<Value<'g>> {
-        self.graph.add(Kind::Read { port: self.port, part: self.part }, &[], self.ty())
+        // One value for all reads between two writes, so that its gradient counts every use.
+        let Self { graph, port, part } = self;
+        if let Some(&node) = graph.body.borrow().reads.get(&port).and_then(|reads| reads.get(&part)) {
+            return Ok(Value { graph, node });
+        }
+        let value = graph.add(Kind::Read { port, part }, &[], self.ty())?;
+        graph.body.borrow_mut().reads.entry(port).or_default().insert(part, value.node);
+        Ok(value)
     }
 
     /// Replaces the contents with a value of the same shape, converted to the state's type.
@@ -55,6 +62,30 @@ impl<'g> State<'g> {
         })
     }
 
+    /// Adds a value to the contents, in place. It broadcasts to the state's shape.
+    #[track_caller]
+    #[allow(clippy::should_implement_trait, reason = "it changes the state, and can fail")]
+    pub fn add(self, value: Value<'g>) -> Result<()> {
+        self.update(BinaryOp::Add, value)
+    }
+
+    /// Multiplies the contents by a value, likewise.
+    #[track_caller]
+    #[allow(clippy::should_implement_trait, reason = "it changes the state, and can fail")]
+    pub fn mul(self, value: Value<'g>) -> Result<()> {
+        self.update(BinaryOp::Mul, value)
+    }
+
+    #[track_caller]
+    fn update(self, op: BinaryOp, value: Value<'g>) -> Result<()> {
+        let op = Op::Binary(op);
+        self.graph.op(op.name(), || {
+            let value = value.broadcast(&self.ty().shape)?;
+            op.infer(&[value.ty(), self.ty()])?;
+            self.write(op, &[value])
+        })
+    }
+
     /// Stores each row of `values` in the row that its id names, converted to the state's type. See [`Op::SetRows`].
     #[track_caller]
     pub fn set_rows(self, values: Value<'g>, ids: Value<'g>) -> Result<()> {
@@ -65,6 +96,7 @@ impl<'g> State<'g> {
     }
 
     fn write(self, op: Op, inputs: &[Value<'g>]) -> Result<()> {
+        self.graph.body.borrow_mut().reads.remove(&self.port);
         self.graph.add(Kind::Write { port: self.port, part: self.part, op }, inputs, self.ty()).map(drop)
     }
 }

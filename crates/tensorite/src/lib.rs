@@ -43,6 +43,7 @@ mod array;
 pub mod guids;
 #[cfg(feature = "safetensors")]
 mod safetensors;
+pub mod train;
 
 use std::ops::{Deref, DerefMut};
 

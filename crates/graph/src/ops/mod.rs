@@ -5,6 +5,7 @@ mod assemble;
 mod convolution;
 mod elementwise;
 mod indexing;
+mod loss;
 mod operators;
 mod products;
 mod reductions;

@@ -88,7 +88,7 @@ impl Value<'_> {
     pub fn log_softmax(self) -> Result<Self> {
         self.op("log_softmax", || {
             let axis = self.last_axis()?;
-            let shifted = (self - self.max(axis))?;
+            let shifted = (self - self.max(axis)?.detach())?;
             shifted - shifted.exp()?.sum(axis)?.log()
         })
     }
