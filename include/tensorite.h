@@ -506,6 +506,10 @@ typedef struct tensorite_context_options {
 tensorite_status tensorite_model_load(const tensorite_registry *registry, const tensorite_gguf *gguf,
                                       const tensorite_model_options *options, const tensorite_context_options *context,
                                       tensorite_model **model);
+/* The model as a LoRA adapter changes it, in place of any adapter that it has. The two share all other weights, and
+ * each is freed on its own. The file is not needed afterwards. */
+tensorite_status tensorite_model_with_adapter(const tensorite_model *model, const tensorite_gguf *adapter,
+                                              tensorite_model **adapted);
 void tensorite_model_free(tensorite_model *model);
 
 enum {

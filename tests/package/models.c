@@ -6,6 +6,32 @@ enum { START = 256, TURN = 257, END = 258 };
 
 static tensorite_registry *registry;
 
+/* The adapter of test_c_api.py changes the logits of a model of its own, and outlives the one that it came from. */
+static void adapter(const char *model_path, const char *adapter_path) {
+    tensorite_model *models[2];
+    tensorite_gguf *gguf, *changes;
+    float first[2];
+    OK(tensorite_gguf_open(model_path, &gguf));
+    OK(tensorite_gguf_open(adapter_path, &changes));
+    OK(tensorite_model_load(registry, gguf, NULL, NULL, &models[0]));
+    FAILS(tensorite_model_with_adapter(models[0], gguf, &models[1]), INVALID, "no adapter");
+    OK(tensorite_model_with_adapter(models[0], changes, &models[1]));
+    tensorite_gguf_free(gguf);
+    tensorite_gguf_free(changes);
+    for (int i = 0; i < 2; i++) {
+        tensorite_context *context;
+        const uint32_t token = 1;
+        const float *values;
+        size_t count;
+        OK(tensorite_context_new(models[i], NULL, &context));
+        OK(tensorite_context_feed(context, &token, 1, TENSORITE_LOGITS_LAST, &values, &count));
+        first[i] = values[0];
+        tensorite_context_free(context);
+        tensorite_model_free(models[i]);
+    }
+    CHECK(first[0] != first[1]);
+}
+
 static void logits(const char *path) {
     tensorite_context_options options = TENSORITE_CONTEXT_DEFAULTS, wrong = options;
     tensorite_model_options placement = TENSORITE_MODEL_DEFAULTS;
@@ -161,10 +187,11 @@ static void sampling(void) {
 }
 
 int main(int argc, char **argv) {
-    CHECK(argc == 3);
+    CHECK(argc == 4);
     OK(tensorite_registry_new(TENSORITE_REGISTRY_BUILT_IN, &registry));
     logits(argv[1]);
     text(argv[2]);
+    adapter(argv[1], argv[3]);
     sampling();
     tensorite_registry_free(registry);
     return 0;

@@ -45,7 +45,13 @@ def test_the_example_answers_a_question(dist, chat_model, tmp_path, library):
 def test_a_model_gives_the_logits_of_the_command_and_text_makes_the_round_trip(
     checked, dist, model, chat_model, tmp_path
 ):
-    ours = np.array(checked("models.c", model, chat_model).split(), np.float32)
+    adapter = gguf.GGUFWriter(tmp_path / "adapter.gguf", "llama")
+    adapter.add_type("adapter")
+    adapter.add_string("adapter.type", "lora")
+    adapter.add_tensor("blk.0.ffn_up.weight.lora_a", np.eye(2, 128, dtype=np.float32))
+    adapter.add_tensor("blk.0.ffn_up.weight.lora_b", np.ones((128, 2), np.float32))
+    save(adapter)
+    ours = np.array(checked("models.c", model, chat_model, "adapter.gguf").split(), np.float32)
     tokens, out = ",".join(str(token) for token in range(1, 120, 3)), tmp_path / "out.npy"
     run(dist / "bin/tensorite", "logits", model, "--tokens", tokens, "--device", "reference", "-o", out)
     assert ours.std() > 0.5 and ours.tobytes() == np.load(out).tobytes()

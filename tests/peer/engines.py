@@ -38,7 +38,13 @@ def _load_device(plugin: Path) -> int:
 
 
 def peer_logits(
-    model: Path, tokens: Sequence[int], batch: int, plugin: Path | None = None, flash: bool = True, cache: str = "f16"
+    model: Path,
+    tokens: Sequence[int],
+    batch: int,
+    plugin: Path | None = None,
+    flash: bool = True,
+    cache: str = "f16",
+    adapter: Path | None = None,
 ) -> np.ndarray:
     """On ggml's CPU code or a plug-in. It uses the C API, since `Llama` needs a vocabulary."""
     log.clear()
@@ -62,6 +68,15 @@ def peer_logits(
         context = lib.llama_init_from_model(weights, options)
         assert context, f"llama.cpp cannot make a context for {model}"
         cleanup.callback(lib.llama_free, context)
+        if adapter:
+            loaded = lib.llama_adapter_lora_init(weights, os.fsencode(adapter))
+            assert loaded, "".join(log)
+            assert (
+                lib.llama_set_adapters_lora(
+                    context, (lib.llama_adapter_lora_p_ctypes * 1)(loaded), 1, (ctypes.c_float * 1)(1)
+                )
+                == 0
+            )
         work = lib.llama_batch_init(batch, 0, 1)
         cleanup.callback(lib.llama_batch_free, work)
 

@@ -8,7 +8,7 @@ use crate::status::{Status, create, free, give, give_array, lent, status};
 use crate::types::dtype;
 use std::num::NonZeroUsize;
 use tensorite::Result;
-use tensorite_models::{Config, Context, Logits, Model, Placement, PlacementOptions};
+use tensorite_models::{Adapter, Config, Context, Logits, Model, Placement, PlacementOptions};
 
 /// `tensorite_context_options`.
 #[repr(C)]
@@ -63,6 +63,17 @@ extern "C" fn tensorite_model_load(
             options.gpu_layers = Some(given.gpu_layers).filter(|&layers| layers != usize::MAX);
         }
         Placement::new(&required(gguf, "gguf")?.file, &required(registry, "registry")?.registry, &options)?.load()
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_model_with_adapter(
+    model: Option<&Model>,
+    adapter: Option<&GgufHandle>,
+    out: Out<Box<Model>>,
+) -> Status {
+    create(out, "adapted", || {
+        required(model, "model")?.with_adapter(&Adapter::from_gguf(&required(adapter, "adapter")?.file)?)
     })
 }
 

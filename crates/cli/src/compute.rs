@@ -1,11 +1,11 @@
 //! The options of every command that computes.
 
 use crate::{Usage, profile::Profile, progress::note};
-use anyhow::{Result, ensure};
+use anyhow::{Context as _, Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use std::{collections::BTreeSet, num::NonZeroUsize, path::PathBuf};
-use tensorite::{DType, Device, Registry, gguf::Gguf};
-use tensorite_models::{Context, Logits, Model, Placement, PlacementOptions};
+use tensorite::{DType, Device, Fallback, Registry, gguf::Gguf};
+use tensorite_models::{Adapter, Context, Logits, Model, Placement, PlacementOptions, Trainer, TrainerOptions};
 
 #[derive(clap::Args)]
 pub(crate) struct DeviceArgs {
@@ -58,6 +58,10 @@ pub(crate) struct ComputeArgs {
     #[command(flatten)]
     pub(crate) common: DeviceArgs,
 
+    /// A LoRA adapter for the model, as a GGUF file
+    #[arg(long, value_name = "FILE")]
+    lora: Option<PathBuf>,
+
     /// Each device's share of the layers, such as 3,1 [default: by free memory]
     #[arg(long, value_name = "SHARE", value_delimiter = ',', value_parser = share)]
     tensor_split: Option<Vec<f64>>,
@@ -90,6 +94,9 @@ impl ComputeArgs {
             ensure!(shares.iter().any(|&share| share > 0.0), Usage("--tensor-split needs a share above 0".into()));
         }
         (options.shares, options.gpu_layers) = (self.tensor_split.clone(), self.gpu_layers);
+        if let Some(path) = &self.lora {
+            options.adapter = Some(Adapter::from_gguf(&Gguf::open(path)?).with_context(|| path.display().to_string())?);
+        }
         options.context.cache = self.cache_type;
         options.context.stream.threads = self.common.threads;
         options.context.stream.profile = self.common.profile.is_some();
@@ -127,16 +134,51 @@ impl Compute {
         if verbose || self.used.len() > 1 || self.used != self.options.devices {
             placement.parts()?.iter().for_each(note);
         }
-        if verbose {
-            placement.fallbacks().iter().for_each(note);
+        self.tell_fallbacks(placement.fallbacks().iter());
+        Ok(placement)
+    }
+
+    /// Names the ops that run on another device than their own.
+    pub(crate) fn tell_fallbacks<'a>(&self, fallbacks: impl Iterator<Item = &'a Fallback>) {
+        if tracing::enabled!(tracing::Level::DEBUG) {
+            let mut seen = BTreeSet::new();
+            fallbacks.filter(|fallback| seen.insert(fallback.to_string())).for_each(note);
         } else {
-            let kinds = placement.fallbacks().iter().map(|one| (one.from.name(), one.to.name(), one.op.name()));
+            let kinds = fallbacks.map(|one| (one.from.name(), one.to.name(), one.op.name()));
             for kinds in Vec::from_iter(BTreeSet::from_iter(kinds)).chunk_by(|a, b| (a.0, a.1) == (b.0, b.1)) {
                 let ((from, to, _), ops) = (kinds[0], Vec::from_iter(kinds.iter().map(|kind| kind.2)).join(", "));
                 note(format_args!("Some ops run on {to}, because {from} lacks them: {ops} (-v says why)."));
             }
         }
-        Ok(placement)
+    }
+
+    /// The devices that were named, or the best one.
+    pub(crate) fn named(&self) -> &[Device] {
+        &self.options.devices
+    }
+
+    /// The adapter that was named, if any.
+    pub(crate) fn adapter(&self) -> Option<&Adapter> {
+        self.options.adapter.as_ref()
+    }
+
+    /// Loads a model, to train it from this adapter on batches of so many tokens.
+    pub(crate) fn trainer(
+        &mut self,
+        gguf: &Gguf,
+        start: &Adapter,
+        tokens: usize,
+        mut options: TrainerOptions,
+    ) -> Result<Trainer> {
+        ensure!(
+            self.options.context.cache == DType::F16,
+            Usage("training keeps no cache, so it takes no --cache-type".into())
+        );
+        self.options.context.batch = tokens;
+        options.stream = self.options.context.stream.clone();
+        let mut trainer = Trainer::new(&self.load(gguf, tokens, Logits::Last)?, start, &options)?;
+        trainer.session().set_verify(self.verify);
+        Ok(trainer)
     }
 
     /// An empty sequence of at most `length` tokens.

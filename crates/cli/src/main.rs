@@ -13,13 +13,14 @@ mod locate;
 mod npy;
 mod profile;
 mod progress;
+mod tuning;
 
 use anyhow::Context;
 use clap::Parser;
 use std::{env, fmt, io, process::ExitCode};
 use tracing_subscriber::EnvFilter;
 
-/// Runs, measures and converts language models.
+/// Runs, fine-tunes, measures and converts language models.
 #[derive(Parser)]
 #[command(name = "tensorite", version)]
 struct Cli {

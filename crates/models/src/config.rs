@@ -29,6 +29,9 @@ impl Family {
 
     pub(crate) fn of(gguf: &Gguf) -> Result<&'static Self> {
         let name: &str = gguf.metadata().require("general.architecture")?;
+        if gguf.metadata().optional("general.type")? == Some("adapter") {
+            return Err(Error::invalid("the file is an adapter, not a model: name its model, and give it to --lora"));
+        }
         if name == encoder::ARCHITECTURE {
             return Err(Error::unsupported(format!(
                 "a {name} model is an encoder, which predicts no tokens: `tensorite embed` gives its vectors"

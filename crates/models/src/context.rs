@@ -108,7 +108,7 @@ impl Context {
             tokens: Vec::new(),
             cache,
             plans: Vec::new(),
-            batch_logits: Tensor::zeros(layout.head(), DType::F32, &[1, config.vocabulary])?,
+            batch_logits: Tensor::zeros(&layout.head().device, DType::F32, &[1, config.vocabulary])?,
             logits: Vec::new(),
         })
     }

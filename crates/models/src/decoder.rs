@@ -2,6 +2,7 @@
 //!
 //! Positions are an input and attention sees the whole cache, so a graph serves any point in a sequence.
 
+use crate::adapter::{DOWN, UP};
 use crate::layout::{Layout, factors_on};
 use crate::modules::Modules;
 use crate::weights::{EMBEDDING, OUTPUT};
@@ -25,16 +26,13 @@ pub(crate) fn cache(config: &Config, layer: usize, options: &ContextOptions) -> 
 /// The graph that puts `tokens` tokens into a context's cache. Weights are inputs, named as in the layout.
 pub(crate) fn build(layout: &Layout, options: &ContextOptions, tokens: usize, logits: Logits) -> Result<Graph> {
     let graph = Graph::new();
-    let weights = layout.weights.iter().map(|(name, weight)| (name, weight.ty));
-    let decoder = Decoder {
-        graph: &graph,
-        layout,
-        config: &layout.config,
-        modules: Modules::declare(&graph, weights)?,
-        positions: graph.input(POSITIONS, DType::I32, &[tokens])?,
-        options,
-    };
-    let result = decoder.logits(graph.input(TOKENS, DType::I32, &[tokens])?, logits)?;
+    let positions = graph.input(POSITIONS, DType::I32, &[tokens])?;
+    let decoder = Decoder::new(layout, positions, Sight::Cache(options))?;
+    let mut x = decoder.embed(graph.input(TOKENS, DType::I32, &[tokens])?)?;
+    for layer in 0..layout.config.layers {
+        x = decoder.layer(x, layer, layer + 1 == layout.config.layers && logits == Logits::Last)?;
+    }
+    let result = decoder.logits(x)?;
     // With no output, all that follows the last write to the cache is dead, and lowering drops it.
     if logits != Logits::None {
         graph.output(LOGITS, result)?;
@@ -42,38 +40,65 @@ pub(crate) fn build(layout: &Layout, options: &ContextOptions, tokens: usize, lo
     Ok(graph)
 }
 
-struct Decoder<'g> {
+/// Where attention finds its keys and values.
+#[derive(Clone, Copy)]
+pub(crate) enum Sight<'g> {
+    /// In a context's cache, which the batch's own join first.
+    Cache(&'g ContextOptions),
+    /// In the batch alone, under a mask with its operand.
+    Batch(Mask, Value<'g>),
+}
+
+pub(crate) struct Decoder<'g> {
     graph: &'g Graph,
     layout: &'g Layout,
     config: &'g Config,
-    modules: Modules<'g>,
+    pub(crate) modules: Modules<'g>,
     positions: Value<'g>,
-    options: &'g ContextOptions,
+    sight: Sight<'g>,
 }
 
 impl<'g> Decoder<'g> {
-    fn logits(&self, tokens: Value<'g>, wanted: Logits) -> Result<Value<'g>> {
-        let mut x = self.modules.weight(EMBEDDING)?.get_rows(tokens)?;
-        for layer in 0..self.config.layers {
-            let name = |part| format!("blk.{layer}.{part}");
-            let mut attended = self.attention(self.norm(x, &name("attn_norm"))?, layer)?;
-            if layer + 1 == self.config.layers && wanted == Logits::Last {
-                // Tokens do not meet again, so only the last need go on.
-                let count = x.shape()[0];
-                (x, attended) = (x.slice(0, count - 1..count)?, attended.slice(0, count - 1..count)?);
-            }
-            x = self.linear(attended, &name("attn_output"))?.add(x)?;
-            let update = match self.config.experts {
-                Some(experts) => self.mixture(x, layer, experts)?,
-                None => self.feed_forward(self.norm(x, &name("ffn_norm"))?, layer)?,
-            };
-            x = update.add(x)?;
-        }
-        let head = self.modules.find(OUTPUT, "weight").map_or_else(|| self.modules.weight(EMBEDDING), Ok)?;
-        self.modules.biased(self.norm(x, "output_norm")?.linear(head)?, OUTPUT)
+    /// Declares the weights in the graph of `positions`.
+    pub(crate) fn new(layout: &'g Layout, positions: Value<'g>, sight: Sight<'g>) -> Result<Self> {
+        let (graph, weights) = (positions.graph(), layout.weights.iter().map(|(name, weight)| (name, weight.ty)));
+        Ok(Self { graph, layout, config: &layout.config, modules: Modules::declare(graph, weights)?, positions, sight })
     }
 
-    /// `[t, width]` to `[t, heads · value_size]`, adding the tokens to the layer's cache on the way.
+    pub(crate) fn embed(&self, tokens: Value<'g>) -> Result<Value<'g>> {
+        let rows = self.modules.weight(EMBEDDING)?.get_rows(tokens)?;
+        self.adapted(rows, EMBEDDING, |down| down.get_rows(tokens), Value::linear)
+    }
+
+    /// With `only_last`, the result has just the last token.
+    pub(crate) fn layer(&self, mut x: Value<'g>, layer: usize, only_last: bool) -> Result<Value<'g>> {
+        let name = |part| format!("blk.{layer}.{part}");
+        let mut attended = self.attention(self.norm(x, &name("attn_norm"))?, layer)?;
+        if only_last {
+            // Tokens do not meet again, so only the last need go on.
+            let count = x.shape()[0];
+            (x, attended) = (x.slice(0, count - 1..count)?, attended.slice(0, count - 1..count)?);
+        }
+        x = self.linear(attended, &name("attn_output"))?.add(x)?;
+        let update = match self.config.experts {
+            Some(experts) => self.mixture(x, layer, experts)?,
+            None => self.feed_forward(self.norm(x, &name("ffn_norm"))?, layer)?,
+        };
+        update.add(x)
+    }
+
+    /// The two factors of the logits: the last layer's result, normalised, and the output matrix.
+    pub(crate) fn head(&self, x: Value<'g>) -> Result<(Value<'g>, Value<'g>)> {
+        let matrix = self.modules.find(OUTPUT, "weight").map_or_else(|| self.modules.weight(EMBEDDING), Ok)?;
+        Ok((self.norm(x, "output_norm")?, matrix))
+    }
+
+    fn logits(&self, x: Value<'g>) -> Result<Value<'g>> {
+        let (x, matrix) = self.head(x)?;
+        self.modules.biased(self.product(x, matrix, OUTPUT, Value::linear)?, OUTPUT)
+    }
+
+    /// `[t, width]` to `[t, heads · value_size]`, adding the tokens to the layer's cache, if any, on the way.
     fn attention(&self, x: Value<'g>, layer: usize) -> Result<Value<'g>> {
         let &Config { heads, kv_heads, key_size, value_size, .. } = self.config;
         let tokens = x.shape()[0];
@@ -88,23 +113,37 @@ impl<'g> Decoder<'g> {
             }
             y.rope(self.layout.rope, self.positions, factors)
         };
-        let [keys, values] = cache(self.config, layer, self.options)?;
-        let (keys, values) = (self.by_position(keys)?, self.by_position(values)?);
+        let (queries, keys, values) =
+            (|| rotated("q", heads), || rotated("k", kv_heads), || project("v", kv_heads, value_size));
+        let under = |mask| Attention::new((key_size as f32).sqrt().recip(), mask);
 
-        let matrix = mixing::matrix(self.config, layer, self.options);
-        let matrix = matrix.map(|(name, size)| self.graph.input(&name, DType::F16, &[size, size])).transpose()?;
-        let mixed = |y: Value<'g>| {
-            let Some(matrix) = matrix else { return Ok(y) };
-            let (shape, size) = (y.shape(), matrix.shape()[0]);
-            y.reshape(&[shape.elements() / size, size])?.linear(matrix)?.reshape(&shape)
+        let attended = match self.sight {
+            // Rounded as a cache rounds them, which is also what the GPUs' fast kernels take.
+            Sight::Batch(mask, operand) => queries()?.attention(
+                under(mask),
+                keys()?.cast(DType::F16)?,
+                values()?.cast(DType::F16)?,
+                Some(operand),
+            )?,
+            Sight::Cache(options) => {
+                let [all_keys, all_values] = cache(self.config, layer, options)?;
+                let (all_keys, all_values) = (self.by_position(all_keys)?, self.by_position(all_values)?);
+                let matrix = mixing::matrix(self.config, layer, options);
+                let matrix =
+                    matrix.map(|(name, size)| self.graph.input(&name, DType::F16, &[size, size])).transpose()?;
+                let mixed = |y: Value<'g>| {
+                    let Some(matrix) = matrix else { return Ok(y) };
+                    let (shape, size) = (y.shape(), matrix.shape()[0]);
+                    y.reshape(&[shape.elements() / size, size])?.linear(matrix)?.reshape(&shape)
+                };
+                let queries = mixed(queries()?)?;
+                all_keys.set_rows(mixed(keys()?)?, self.positions)?;
+                all_values.set_rows(mixed(values()?)?, self.positions)?;
+                let (keys, values) = (all_keys.read()?, all_values.read()?);
+                mixed(queries.attention(under(Mask::Causal), keys, values, Some(self.positions))?)?
+            }
         };
-
-        let queries = mixed(rotated("q", heads)?)?;
-        keys.set_rows(mixed(rotated("k", kv_heads)?)?, self.positions)?;
-        values.set_rows(mixed(project("v", kv_heads, value_size)?)?, self.positions)?;
-        let causal = Attention::new((key_size as f32).sqrt().recip(), Mask::Causal);
-        let attended = queries.attention(causal, keys.read()?, values.read()?, Some(self.positions))?;
-        mixed(attended)?.reshape(&[tokens, heads * value_size])
+        attended.reshape(&[tokens, heads * value_size])
     }
 
     /// Half of a layer's cache, seen as `[position, head, value]`.
@@ -132,8 +171,10 @@ impl<'g> Decoder<'g> {
             false => of_chosen(scores.softmax()?)?,
         };
         let x = normed()?.reshape(&[tokens, 1, width])?.broadcast(&[tokens, experts.used, width])?;
-        let answers =
-            gated(x, |x, part| x.expert_matmul(self.modules.weight(&format!("blk.{layer}.ffn_{part}_exps"))?, chosen))?;
+        let answers = gated(x, |x, part| {
+            let module = format!("blk.{layer}.ffn_{part}_exps");
+            self.product(x, self.modules.weight(&module)?, &module, |x, experts| x.expert_matmul(experts, chosen))
+        })?;
         answers.mul(shares)?.sum(1)?.reshape(&[tokens, width])
     }
 
@@ -142,7 +183,33 @@ impl<'g> Decoder<'g> {
     }
 
     fn linear(&self, x: Value<'g>, module: &str) -> Result<Value<'g>> {
-        self.modules.biased(x.linear(self.modules.weight(module)?)?, module)
+        self.modules.biased(self.product(x, self.modules.weight(module)?, module, Value::linear)?, module)
+    }
+
+    /// `x` times a module's matrix, as the adapter changes it.
+    fn product(
+        &self,
+        x: Value<'g>,
+        matrix: Value<'g>,
+        module: &str,
+        times: impl Fn(Value<'g>, Value<'g>) -> Result<Value<'g>>,
+    ) -> Result<Value<'g>> {
+        self.adapted(times(x, matrix)?, module, |down| times(x, down), &times)
+    }
+
+    /// A module's result plus the adapter's change to it, if it has one. `narrow` applies the first half of the pair.
+    fn adapted(
+        &self,
+        result: Value<'g>,
+        module: &str,
+        narrow: impl Fn(Value<'g>) -> Result<Value<'g>>,
+        times: impl Fn(Value<'g>, Value<'g>) -> Result<Value<'g>>,
+    ) -> Result<Value<'g>> {
+        let [Some(down), Some(up)] = [DOWN, UP].map(|half| self.modules.find(module, &format!("weight.{half}"))) else {
+            return Ok(result);
+        };
+        let scale = if self.layout.alpha == 0.0 { 1.0 } else { self.layout.alpha / up.shape().row_len() as f32 };
+        times(narrow(down)?.affine(scale, 0.0)?, up)?.add(result)
     }
 }
 

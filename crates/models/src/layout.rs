@@ -1,11 +1,12 @@
 //! Which device holds each of a model's tensors. It comes from the file's header, and allocates nothing.
 
+use crate::adapter::{self, Adapter};
 use crate::config::{Config, Family};
 use crate::decoder::LOGITS;
 use crate::rope;
 use crate::weights::{EMBEDDING, Inventory, OUTPUT};
 use std::collections::HashMap;
-use tensorite::{DType, Device, Port, Result, Rope, TensorType, gguf::Gguf};
+use tensorite::{DType, Device, Port, Result, Rope, TensorType, ensure, gguf::Gguf};
 
 /// What a file says of its model, checked.
 pub(crate) struct Header<'a> {
@@ -28,14 +29,16 @@ impl<'a> Header<'a> {
 }
 
 /// A weight on one device. One that two devices need is there twice, so that no run copies it.
+#[derive(Clone)]
 pub(crate) struct Weight {
     pub(crate) ty: TensorType,
     pub(crate) device: Device,
-    /// Its index in the inventory, or `None` for the rope factors.
+    /// Its index in the inventory, or `None` for the rope factors and an adapter's tensors.
     pub(crate) source: Option<usize>,
 }
 
 /// All that building a model's graphs takes.
+#[derive(Clone)]
 pub(crate) struct Layout {
     pub(crate) config: Config,
     pub(crate) family: &'static Family,
@@ -46,6 +49,8 @@ pub(crate) struct Layout {
     pub(crate) layers: Vec<Device>,
     /// By their names in a graph, which are mostly those in the file.
     pub(crate) weights: HashMap<String, Weight>,
+    /// That of the adapter whose tensors are among the weights.
+    pub(crate) alpha: f32,
     /// The weights and caches that lie apart from their layers, with the ops that those layers' devices lack.
     moved: HashMap<String, Device>,
 }
@@ -80,12 +85,28 @@ impl Layout {
         devices.sort_by_key(|&(_, count)| count == 0);
         let devices = devices.into_iter().map(|(device, _)| device).collect();
         let (config, moved) = (header.config.clone(), moved.clone());
-        Ok(Self { config, family: header.family, rope: header.rope, devices, layers, weights, moved })
+        Ok(Self { config, family: header.family, rope: header.rope, devices, layers, weights, alpha: 0.0, moved })
+    }
+
+    /// Puts an adapter's tensors beside the weights that they change, in place of any earlier adapter's.
+    pub(crate) fn adapted(mut self, adapter: &Adapter) -> Result<Self> {
+        let (own, given) = (self.config.architecture, &adapter.architecture);
+        ensure!(own == given, "the adapter is for another model: its architecture is {given:?}, not {own:?}");
+        self.weights.retain(|name, _| adapter::changed_by(name).is_none());
+        for (name, array) in adapter.tensors() {
+            let changed = adapter::changed_by(name).expect("an adapter holds only pairs");
+            let weight =
+                if changed == format!("{OUTPUT}.weight") { Some(self.head()) } else { self.weights.get(changed) };
+            adapter.check_pair(changed, weight.map(|weight| weight.ty))?;
+            let device = self.moved.get(name).unwrap_or(&weight.expect("it was checked").device).clone();
+            self.weights.insert(name.to_owned(), Weight { ty: array.ty(), device, source: None });
+        }
+        Ok(Self { alpha: adapter.alpha, ..self })
     }
 
     /// Where a graph's port lies. Tokens and positions have no place: they are copied to where they are needed.
     pub(crate) fn place(&self, port: &Port) -> Option<Device> {
-        if port.name == LOGITS { Some(self.head()) } else { self.holder(&port.name) }.cloned()
+        if port.name == LOGITS { Some(&self.head().device) } else { self.holder(&port.name) }.cloned()
     }
 
     /// The device of the weight or cache of this name, if it is one.
@@ -94,10 +115,10 @@ impl Layout {
         weight.or_else(|| self.moved.get(name)).or_else(|| Some(&self.layers[layer_of(name)?]))
     }
 
-    /// The device of the output matrix, and so of the logits.
-    pub(crate) fn head(&self) -> &Device {
+    /// The output matrix. The logits lie on its device.
+    pub(crate) fn head(&self) -> &Weight {
         let weight = |module| self.weights.get(&format!("{module}.weight"));
-        &weight(OUTPUT).or_else(|| weight(EMBEDDING)).expect("every model has an embedding").device
+        weight(OUTPUT).or_else(|| weight(EMBEDDING)).expect("every model has an embedding")
     }
 
     /// The bytes of each layer's weights.

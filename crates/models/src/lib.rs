@@ -1,7 +1,8 @@
 //! Language models on Tensorite: the llama, qwen2, qwen3 and qwen3moe families, and BERT.
 //!
 //! A [`Model`] is a file's weights on a device, or on several as a [`Placement`] spreads them. A [`Context`] is one
-//! sequence of tokens with its attention cache. An [`Encoder`] turns texts into vectors.
+//! sequence of tokens with its attention cache. An [`Encoder`] turns texts into vectors. An [`Adapter`] changes a
+//! model, and a [`Trainer`] learns one from examples.
 //!
 //! ```no_run
 //! use tensorite::{Registry, gguf::Gguf};
@@ -16,6 +17,7 @@
 
 #![forbid(unsafe_code)]
 
+mod adapter;
 mod config;
 mod context;
 mod decoder;
@@ -28,10 +30,13 @@ mod modules;
 mod placement;
 mod rope;
 mod split;
+mod training;
 mod weights;
 
+pub use adapter::Adapter;
 pub use config::{Config, Experts};
 pub use context::{Context, ContextOptions, Logits};
 pub use encoder::{Encoder, EncoderConfig, EncoderOptions, Pooling};
 pub use model::Model;
 pub use placement::{Part, Placement, PlacementOptions};
+pub use training::{Example, Loss, Trainer, TrainerOptions};

@@ -1,10 +1,10 @@
 //! A model's weights on its devices.
 
-use crate::Config;
 use crate::layout::{Header, Layout};
 use crate::weights::{EMBEDDING, OUTPUT};
+use crate::{Adapter, Config, adapter, rope};
 use std::{collections::HashMap, fmt, sync::Arc};
-use tensorite::{Device, Result, Tensor, gguf::Gguf};
+use tensorite::{Array, Device, Result, Tensor, gguf::Gguf};
 
 /// A language model, ready to run. Clones share the weights, and so do all its [`Context`](crate::Context)s.
 #[derive(Clone)]
@@ -25,12 +25,26 @@ impl Model {
 
     pub(crate) fn new(header: &Header, layout: Layout) -> Result<Self> {
         let mut weights = header.inventory.load(&layout.weights)?;
-        for (name, weight) in &layout.weights {
-            if let (None, Some(factors)) = (weight.source, &header.factors) {
+        for (name, weight) in layout.weights.iter().filter(|(name, _)| name.starts_with(rope::FACTORS)) {
+            if let Some(factors) = &header.factors {
                 weights.insert(name.clone(), Tensor::from_slice(&weight.device, &weight.ty.shape, factors)?);
             }
         }
         tracing::debug!(config = ?layout.config, rope = ?layout.rope, "loaded a model");
+        Ok(Self { layout: Arc::new(layout), weights: Arc::new(weights) })
+    }
+
+    /// This model as an adapter changes it, in place of any adapter that it has. The two share all other weights.
+    pub fn with_adapter(&self, adapter: &Adapter) -> Result<Self> {
+        self.adapted(adapter, Array::upload_weight)
+    }
+
+    pub(crate) fn adapted(&self, adapter: &Adapter, upload: fn(&Array, &Device) -> Result<Tensor>) -> Result<Self> {
+        let (layout, mut weights) = (Layout::clone(&self.layout).adapted(adapter)?, HashMap::clone(&self.weights));
+        weights.retain(|name, _| adapter::changed_by(name).is_none());
+        for (name, array) in adapter.tensors() {
+            weights.insert(name.to_owned(), upload(array, &layout.weights[name].device)?);
+        }
         Ok(Self { layout: Arc::new(layout), weights: Arc::new(weights) })
     }
 

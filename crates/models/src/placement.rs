@@ -1,7 +1,7 @@
 //! Which layers go to which device, and the memory that this takes, before anything is allocated.
 
 use crate::layout::{Header, Layout};
-use crate::{ContextOptions, Logits, Model, decoder, split};
+use crate::{Adapter, ContextOptions, Logits, Model, decoder, split};
 use std::collections::{HashMap, HashSet};
 use std::{fmt, ops::Range};
 use tensorite::{Device, DeviceKind, Error, ErrorKind, Fallback, Registry, Result, RunInfo, Session, gguf::Gguf};
@@ -25,12 +25,20 @@ pub struct PlacementOptions {
     pub context: ContextOptions,
     /// The most logits that it will be asked for; [`Logits::Last`] by default.
     pub logits: Logits,
+    /// An adapter to load with the model. It is checked against the file's header, and counts among the weights.
+    pub adapter: Option<Adapter>,
 }
 
 impl Default for PlacementOptions {
     fn default() -> Self {
         let context = ContextOptions::default();
-        Self { devices: Vec::new(), shares: None, gpu_layers: None, context, logits: Logits::Last }
+        Self { devices: Vec::new(), shares: None, gpu_layers: None, context, logits: Logits::Last, adapter: None }
+    }
+}
+
+impl PlacementOptions {
+    fn layout(&self, header: &Header, counts: &[(Device, usize)], moved: &HashMap<String, Device>) -> Result<Layout> {
+        self.adapter.iter().try_fold(Layout::new(header, counts, moved)?, Layout::adapted)
     }
 }
 
@@ -180,7 +188,8 @@ impl<'a> Placement<'a> {
 
     /// Loads the weights. The file is not needed afterwards.
     pub fn load(self) -> Result<Model> {
-        Model::new(&self.header, self.trial.layout)
+        let model = Model::new(&self.header, self.trial.layout)?;
+        self.options.adapter.iter().try_fold(model, |model, adapter| model.with_adapter(adapter))
     }
 }
 
@@ -202,7 +211,7 @@ impl Trial {
     fn new(header: &Header, counts: &[(Device, usize)], options: &PlacementOptions) -> Result<Self> {
         let ContextOptions { length, batch, stream, .. } = &options.context;
         let (mut moved, mut fallbacks) = (HashMap::new(), Vec::new());
-        let mut layout = Layout::new(header, counts, &moved)?;
+        let mut layout = options.layout(header, counts, &moved)?;
         let mut session = Session::with_devices(&layout.devices, stream)?;
         let mut estimate = |layout: &Layout, tokens, logits| {
             session.estimate(&decoder::build(layout, &options.context, tokens, logits)?, |port| layout.place(port))
@@ -221,7 +230,7 @@ impl Trial {
             if moved.len() == before {
                 break single;
             }
-            layout = Layout::new(header, counts, &moved)?;
+            layout = options.layout(header, counts, &moved)?;
         };
         let batch = estimate(&layout, *batch.min(length), options.logits)?;
         fallbacks.extend_from_slice(&batch.fallbacks);
@@ -239,7 +248,7 @@ impl Trial {
     /// Everything on one device, with the sizes that the header alone gives: all but the working memory.
     fn unplanned(header: &Header, device: &Device, options: &PlacementOptions) -> Result<Self> {
         let layers = header.config.layers;
-        let layout = Layout::new(header, &[(device.clone(), layers)], &HashMap::new())?;
+        let layout = options.layout(header, &[(device.clone(), layers)], &HashMap::new())?;
         let mut part = part(device, 0..layers, &layout, &[])?;
         for layer in 0..layers {
             for (_, ty) in decoder::cache(&header.config, layer, &options.context)? {

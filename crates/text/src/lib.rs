@@ -30,6 +30,6 @@ mod chat;
 mod sampler;
 mod tokenizer;
 
-pub use chat::{ChatTemplate, Message};
+pub use chat::{ChatTemplate, Message, Transcript};
 pub use sampler::{Sampler, SamplerOptions};
 pub use tokenizer::{Decoder, Sequence, Tokenizer};

@@ -15,11 +15,12 @@ use tensorite_models::{Context, Logits};
 #[derive(clap::Args)]
 pub(crate) struct Args {
     #[command(flatten)]
-    model: ModelArg,
+    pub(super) model: ModelArg,
 
     /// Lengths of prompts to read; 0 skips the test
     #[arg(short = 'p', long, value_name = "N", value_delimiter = ',', default_value = "512")]
-    n_prompt: Vec<usize>,
+    #[arg(default_value_if("train", "true", "1024"))]
+    pub(super) n_prompt: Vec<usize>,
 
     /// Numbers of tokens to generate; 0 skips the test
     #[arg(short = 'n', long, value_name = "N", value_delimiter = ',', default_value = "128")]
@@ -31,7 +32,7 @@ pub(crate) struct Args {
 
     /// Timed runs of each test
     #[arg(short, long, value_name = "RUNS", default_value = "5")]
-    repetitions: NonZeroUsize,
+    pub(super) repetitions: NonZeroUsize,
 
     /// The most tokens that are computed at once [default: 512]
     #[arg(short, long, value_name = "N")]
@@ -39,14 +40,26 @@ pub(crate) struct Args {
 
     /// Skip the untimed run before each test
     #[arg(long)]
-    no_warmup: bool,
+    pub(super) no_warmup: bool,
 
     /// Print one JSON object for each test, and do not measure the bandwidth
     #[arg(long)]
-    json: bool,
+    pub(super) json: bool,
+
+    /// Time steps of finetune instead, on -p tokens (then 1024 by default), and give their memory
+    #[arg(long, conflicts_with_all = ["n_gen", "depth", "batch"])]
+    train: bool,
+
+    /// The rank of the adapter that is trained [default: 16]
+    #[arg(long, value_name = "R", requires = "train", conflicts_with = "lora")]
+    pub(super) rank: Option<NonZeroUsize>,
+
+    /// Train without computing layers twice: faster, in much more memory
+    #[arg(long, requires = "train")]
+    pub(super) no_recompute: bool,
 
     #[command(flatten)]
-    compute: ComputeArgs,
+    pub(super) compute: ComputeArgs,
 }
 
 #[derive(Clone, Copy)]
@@ -89,13 +102,16 @@ impl fmt::Display for Test {
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
-    let tests = args.n_prompt.iter().copied().map(Test::Prompt).chain(args.n_gen.iter().copied().map(Test::Generation));
-    let tests: Vec<_> = tests.filter(|test| test.tokens() > 0).collect();
-    ensure!(!tests.is_empty(), Usage("-p 0 and -n 0 leave nothing to measure".into()));
     ensure!(
         !args.compute.common.verify,
         Usage("--verify would be all that bench times; give it to logits or run".into())
     );
+    if args.train {
+        return super::bench_training::run(&args);
+    }
+    let tests = args.n_prompt.iter().copied().map(Test::Prompt).chain(args.n_gen.iter().copied().map(Test::Generation));
+    let tests: Vec<_> = tests.filter(|test| test.tokens() > 0).collect();
+    ensure!(!tests.is_empty(), Usage("-p 0 and -n 0 leave nothing to measure".into()));
     let (mut compute, mut profile) = args.compute.prepare()?;
     compute.set_batch(args.batch);
     // One placement serves all tests, so that their speeds compare.
@@ -127,9 +143,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
         let samples = sample(&args, &mut context, test, depth)?;
         profile.record(&format!("{test} at depth {depth}"), context.session());
 
-        let mut sorted = samples.clone();
-        sorted.sort_by(f64::total_cmp);
-        let median = sorted[sorted.len() / 2].midpoint(sorted[(sorted.len() - 1) / 2]);
+        let [slowest, median, fastest] = spread(&samples);
         if args.json {
             let row = json!({
                 "test": test.to_string(), "depth": depth, "device": names,
@@ -138,7 +152,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
             writeln!(out, "{row}")?;
             continue;
         }
-        write!(out, "{test:<9} {depth:>6} {median:>11.2} {:>11.2} {:>11.2}", sorted[0], sorted[sorted.len() - 1])?;
+        write!(out, "{test:<9} {depth:>6} {median:>11.2} {slowest:>11.2} {fastest:>11.2}")?;
         // A prompt shares each read of a weight among its tokens, so bandwidth says little about it.
         if let Test::Generation(_) = test {
             let read = median * bytes;
@@ -148,6 +162,13 @@ pub(crate) fn run(args: Args) -> Result<()> {
         writeln!(out)?;
     }
     profile.finish(&limits)
+}
+
+/// The least, the median and the greatest.
+pub(super) fn spread(samples: &[f64]) -> [f64; 3] {
+    let (mut sorted, len) = (samples.to_vec(), samples.len());
+    sorted.sort_by(f64::total_cmp);
+    [sorted[0], sorted[len / 2].midpoint(sorted[(len - 1) / 2]), sorted[len - 1]]
 }
 
 /// The speed of each timed run. Only their steps are left in the session's profile.

@@ -1,10 +1,12 @@
 //! One module for each command, with its `Args` and a `run` function.
 
 mod bench;
+mod bench_training;
 mod check;
 mod convert;
 mod devices;
 mod embed;
+mod finetune;
 mod graph;
 mod inspect;
 mod logits;
@@ -18,7 +20,9 @@ pub(crate) enum Command {
     Run(run::Args),
     /// Write a unit vector for each line of a text
     Embed(embed::Args),
-    /// Measure how fast a model reads prompts and generates
+    /// Train a LoRA adapter on a text or on chats
+    Finetune(finetune::Args),
+    /// Measure how fast a model reads prompts and generates, or trains
     Bench(bench::Args),
     /// List the devices that can compute
     Devices(devices::Args),
@@ -43,6 +47,7 @@ impl Command {
         match self {
             Self::Run(args) => run::run(args),
             Self::Embed(args) => embed::run(args),
+            Self::Finetune(args) => finetune::run(args),
             Self::Bench(args) => bench::run(args),
             Self::Logits(args) => logits::run(args),
             Self::Perplexity(args) => perplexity::run(args),

@@ -2,6 +2,7 @@
 
 mod debug;
 mod embed;
+mod finetune;
 mod fixture;
 mod hub;
 mod measure;

@@ -2,6 +2,9 @@
 
 mod jinja;
 mod mask;
+mod transcript;
+
+pub use transcript::Transcript;
 
 use crate::Tokenizer;
 use mask::Mask;
@@ -72,14 +75,18 @@ impl ChatTemplate {
 
     /// The prompt as text, to look at. Only [`encode`](Self::encode) keeps messages apart from control tokens.
     pub fn render(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<String> {
-        self.render_with(tokenizer, messages, str::to_owned)
+        self.render_with(tokenizer, messages, true, str::to_owned)
     }
 
     /// The prompt's tokens. Its control tokens all come from the template, and the start token comes at most once.
     pub fn encode(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<Vec<u32>> {
+        self.encode_with(tokenizer, messages, true)
+    }
+
+    fn encode_with(&self, tokenizer: &Tokenizer, messages: &[Message], opens_turn: bool) -> Result<Vec<u32>> {
         let template = self.environment.get_template(NAME).map_err(failed)?;
         let mask = Mask::new(tokenizer, template.source(), messages)?;
-        let prompt = self.render_with(tokenizer, messages, |content| mask.hide(content))?;
+        let prompt = self.render_with(tokenizer, messages, opens_turn, |content| mask.hide(content))?;
         tokenizer.encode_prompt_with(&prompt, |plain| mask.restore(plain).into())
     }
 
@@ -87,6 +94,7 @@ impl ChatTemplate {
         &self,
         tokenizer: &Tokenizer,
         messages: &[Message],
+        opens_turn: bool,
         show: impl Fn(&str) -> String,
     ) -> Result<String> {
         let messages = messages.iter().map(|turn| context!(role => turn.role.as_str(), content => show(&turn.content)));
@@ -94,7 +102,7 @@ impl ChatTemplate {
         let messages = Value::from(messages.collect::<Vec<_>>());
         // Templates test these with `is not none`, which an undefined name would pass.
         let (tools, documents) = ((), ());
-        let variables = context!(messages, tools, documents, bos_token, eos_token, add_generation_prompt => true);
+        let variables = context!(messages, tools, documents, bos_token, eos_token, add_generation_prompt => opens_turn);
         self.environment.get_template(NAME).and_then(|template| template.render(variables)).map_err(failed)
     }
 }

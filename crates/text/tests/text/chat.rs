@@ -82,3 +82,39 @@ fn faulty_and_greedy_templates_fail_with_a_cause() {
         assert!(error.contains(cause), "{error}");
     }
 }
+
+#[test]
+fn transcripts_mark_the_replies_with_their_ends() {
+    let tokenizer = plain();
+    let chat = [
+        ("system", "s"),
+        ("user", "a"),
+        ("assistant", "1<|im_end|>"),
+        ("user", "b"),
+        ("assistant", "2"),
+        ("user", "c"),
+    ];
+    let chat = chat.map(|(role, content)| Message::new(role, content));
+    let replies = |content: &str, messages: &[Message]| {
+        let source = format!(
+            "{{% for m in messages %}}<|im_start|>{{{{ m.role }}}}:{{{{ {content} }}}}<|im_end|>;{{% endfor %}}\
+             {{% if add_generation_prompt %}}<|im_start|>assistant:{{% endif %}}"
+        );
+        let template = ChatTemplate::new(&source).unwrap();
+        let transcripts = template.transcripts(&tokenizer, messages).unwrap();
+        if let Some(last) = transcripts.last() {
+            let prompt = template.encode(&tokenizer, &messages[..4]).unwrap();
+            assert_eq!(last.tokens[..last.replies.last().unwrap().start], prompt);
+        }
+        Vec::from_iter(
+            transcripts.into_iter().map(|it| Vec::from_iter(it.replies.into_iter().map(|at| it.tokens[at].to_vec()))),
+        )
+    };
+    let [first, second] = ["1<|im_end|>", "2"].map(|text| [tokenizer.encode(text).unwrap(), vec![IM_END]].concat());
+    assert_eq!(replies("m.content", &chat), [[first.clone(), second.clone()]]);
+    assert_eq!(replies("m.content if loop.last or m.role != 'assistant' else '-'", &chat), [[first], [second]]);
+    assert!(replies("m.content", &chat[..2]).is_empty());
+
+    let error = ChatTemplate::new("{{ messages[0].content }}").unwrap().transcripts(&tokenizer, &chat).unwrap_err();
+    assert!(error.to_string().contains("leaves out message 3"), "{error}");
+}

@@ -1,0 +1,123 @@
+//! A run's state between two steps, as a GGUF file, with all that must be the same for the run to go on from it.
+
+use anyhow::{Context, Result, ensure};
+use ring::digest;
+use std::{fs, io, path::Path, path::PathBuf};
+use tensorite::gguf::{Gguf, Metadata};
+use tensorite::{Array, Source};
+use tensorite_models::{Adapter, Example, Trainer};
+
+const VERSION: u32 = 1;
+
+const KIND: &str = "general.type";
+const VERSION_KEY: &str = "tensorite.checkpoint.version";
+const STEPS: &str = "tensorite.checkpoint.steps";
+const CONTENTS: &str = "tensorite.checkpoint.sha256";
+const RUN: &str = "tensorite.run";
+
+/// What makes a run the same run: options by their flags, and files by a digest.
+pub(crate) type Identity = Vec<(&'static str, String)>;
+
+pub(crate) struct Checkpoint {
+    pub(crate) path: PathBuf,
+    identity: Identity,
+}
+
+impl Checkpoint {
+    /// That of a run which will write this adapter.
+    pub(crate) fn beside(adapter: &Path, identity: Identity) -> Self {
+        Self { path: adapter.with_added_extension("checkpoint"), identity }
+    }
+
+    /// The file that an earlier run left, if there is one. It is an error if this run cannot go on from it.
+    pub(crate) fn find(&self) -> Result<Option<Gguf>> {
+        let found = self.path.exists().then(|| self.open()).transpose();
+        found.with_context(|| format!("cannot resume from {} (--restart starts anew)", self.path.display()))
+    }
+
+    fn open(&self) -> Result<Gguf> {
+        let file = Gguf::open(&self.path)?;
+        let metadata = file.metadata();
+        let version: u32 = metadata.optional(VERSION_KEY)?.context("it is no checkpoint")?;
+        ensure!(version == VERSION, "its format is version {version}, and this program reads version {VERSION}");
+        for (name, now) in &self.identity {
+            let then: &str = metadata.require(&key(name))?;
+            ensure!(then == now || name.starts_with('-'), "it was made with other {name}");
+            ensure!(then == now, "it was made with {name} {then}, not {now}");
+        }
+        ensure!(metadata.require::<&str>(CONTENTS)? == of_tensors(&file)?, "it is damaged");
+        Ok(file)
+    }
+
+    pub(crate) fn restore(&self, file: &Gguf, trainer: &mut Trainer) -> Result<()> {
+        let restored = trainer.restore(file.metadata().require(STEPS)?, |name| Array::from_gguf(file, name));
+        restored.with_context(|| self.path.display().to_string())
+    }
+
+    /// Replaces the file, whole or not at all.
+    pub(crate) fn save(&self, trainer: &mut Trainer) -> Result<()> {
+        let (state, mut metadata) = (trainer.state()?, Metadata::new());
+        let arrays = || state.iter().map(|(name, array)| (name.as_str(), array));
+        metadata.insert(KIND, "checkpoint");
+        metadata.insert(VERSION_KEY, VERSION);
+        metadata.insert(STEPS, trainer.steps() as u64);
+        metadata.insert(CONTENTS, of_arrays(arrays()));
+        for (name, value) in &self.identity {
+            metadata.insert(key(name), value.as_str());
+        }
+        Ok(Array::save_gguf(&self.path, &metadata, arrays())?)
+    }
+
+    pub(crate) fn remove(&self) -> Result<()> {
+        let removed = fs::remove_file(&self.path)
+            .or_else(|it| if it.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(it) });
+        removed.with_context(|| format!("cannot remove {}", self.path.display()))
+    }
+}
+
+fn key(name: &str) -> String {
+    format!("{RUN}.{}", name.trim_start_matches('-').replace([' ', '-'], "_"))
+}
+
+fn sha256(fill: impl FnOnce(&mut digest::Context)) -> String {
+    let mut hash = digest::Context::new(&digest::SHA256);
+    fill(&mut hash);
+    hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn of_arrays<'a>(arrays: impl Iterator<Item = (&'a str, &'a Array)>) -> String {
+    sha256(|hash| arrays.flat_map(|(name, array)| [name.as_bytes(), array.as_bytes()]).for_each(|it| hash.update(it)))
+}
+
+pub(crate) fn of_adapter(adapter: &Adapter) -> String {
+    format!("{} {}", of_arrays(adapter.tensors()), adapter.alpha())
+}
+
+/// The same as for their arrays. It reads in pieces, which leaves none of a model resident.
+pub(crate) fn of_tensors(file: &Gguf) -> Result<String> {
+    const PIECE: usize = 1 << 20;
+    let (mut piece, mut result) = (vec![0; PIECE], Ok(()));
+    let digest = sha256(|hash| {
+        result = file.tensors().try_for_each(|tensor| {
+            hash.update(tensor.name().as_bytes());
+            let size = tensor.ty()?.bytes()?;
+            (0..size).step_by(PIECE).try_for_each(|offset| {
+                let piece = &mut piece[..PIECE.min(size - offset)];
+                tensor.read_at(offset, piece).map(|()| hash.update(piece))
+            })
+        });
+    });
+    Ok(result.map(|()| digest)?)
+}
+
+/// Their order counts too, so a release that shuffles in another way does not resume as if it were the same run.
+pub(crate) fn of_batches(batches: &[Vec<Example>]) -> String {
+    sha256(|hash| {
+        for example in batches.iter().flatten() {
+            let targets = example.targets().map(|target| target.unwrap_or(u32::MAX));
+            let words =
+                [example.inputs().len() as u32].into_iter().chain(example.inputs().iter().copied()).chain(targets);
+            hash.update(&Vec::from_iter(words.flat_map(u32::to_le_bytes)));
+        }
+    })
+}

@@ -1,0 +1,109 @@
+//! A file of training data, as tokens: one plain text, or JSON lines that each hold a chat or a text.
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde_json::Value;
+use std::path::Path;
+use tensorite::gguf::Metadata;
+use tensorite_models::Example;
+use tensorite_text::{ChatTemplate, Message, Tokenizer};
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub(crate) enum Format {
+    /// The whole file is one text
+    Text,
+    /// Each line is {"messages": [{"role": ..., "content": ...}, ...]} or {"text": ...}
+    Jsonl,
+}
+
+impl Format {
+    /// By the file's name, or by its first line, since a pipe has no name to go by.
+    fn of(path: &Path, text: &str) -> Self {
+        let ending = path.extension().unwrap_or_default().to_ascii_lowercase();
+        let first = text.trim_start().lines().next().and_then(|line| serde_json::from_str::<Value>(line).ok());
+        let is_json = ["jsonl", "ndjson", "json"].iter().any(|known| ending == *known);
+        if is_json || first.is_some_and(|first| first.is_object()) { Self::Jsonl } else { Self::Text }
+    }
+}
+
+pub(crate) enum Document {
+    /// It is cut into windows. It begins with the start token, if the model has one.
+    Text(Vec<u32>),
+    /// It is kept whole. Only a template that rewrites earlier turns makes several examples of one.
+    Chat { examples: Vec<Example>, line: usize },
+}
+
+impl Document {
+    /// How many tokens the model reads.
+    pub(crate) fn inputs(&self) -> usize {
+        match self {
+            Self::Text(tokens) => tokens.len() - 1,
+            Self::Chat { examples, .. } => examples.iter().map(|example| example.inputs().len()).sum(),
+        }
+    }
+}
+
+/// The documents of a file with this name and these contents. There is at least one.
+pub(crate) fn read(
+    (path, text): (&Path, &str),
+    format: Option<Format>,
+    tokenizer: &Tokenizer,
+    model: &Metadata,
+) -> Result<Vec<Document>> {
+    let text = text.trim_start_matches('\u{FEFF}').replace("\r\n", "\n").replace('\r', "\n");
+    ensure!(!text.trim().is_empty(), "it is empty");
+    if format.unwrap_or_else(|| Format::of(path, &text)) == Format::Text {
+        return Ok(vec![plain(&text, tokenizer)?]);
+    }
+    let template = ChatTemplate::from_gguf(model);
+    let document = |line: usize, text: &str| {
+        let entry: Value = serde_json::from_str(text).map_err(|error| {
+            let cause = error.to_string();
+            let cause = cause.split_once(" at line ").map_or(&cause[..], |(cause, _)| cause);
+            anyhow!("it is not JSON: {cause} at column {} (each line holds one whole object)", error.column())
+        })?;
+        let messages = match (&entry["messages"], &entry["text"]) {
+            (Value::Null, Value::String(text)) => return plain(text, tokenizer),
+            (Value::Array(messages), _) => messages,
+            _ => bail!(r#"it should be {{"messages": [{{"role": ..., "content": ...}}, ...]}} or {{"text": "..."}}"#),
+        };
+        let messages = (1..).zip(messages).map(|(number, it)| message(it).with_context(|| format!("message {number}")));
+        let messages = messages.collect::<Result<Vec<_>>>()?;
+        let template = template.as_ref().map_err(|error| anyhow!("{error}"))?.as_ref();
+        let template = template.context("it is a chat, and the model has no chat template: train it on text")?;
+        let transcripts = template.transcripts(tokenizer, &messages)?;
+        ensure!(!transcripts.is_empty(), r#"no message has the role "assistant", so there is no reply to learn"#);
+        let examples = transcripts.into_iter().map(|it| Example::new(it.tokens, it.replies));
+        Ok(Document::Chat { examples: examples.collect::<Result<_, _>>()?, line })
+    };
+    // Files that were joined have a byte order mark at each seam.
+    let lines = (1..).zip(text.lines().map(|line| line.trim_start_matches('\u{FEFF}')));
+    let lines = lines.filter(|(_, text)| !text.trim().is_empty());
+    let documents = lines.map(|(line, text)| document(line, text).with_context(|| format!("line {line}")));
+    let documents = documents.collect::<Result<Vec<_>>>()?;
+    ensure!(!documents.is_empty(), "it is empty");
+    Ok(documents)
+}
+
+fn plain(text: &str, tokenizer: &Tokenizer) -> Result<Document> {
+    let tokens = [tokenizer.start_token().as_slice(), &tokenizer.encode(text)?].concat();
+    ensure!(tokens.len() > 1, "the text is too short to have a token to predict");
+    Ok(Document::Text(tokens))
+}
+
+fn message(message: &Value) -> Result<Message> {
+    let role = message["role"].as_str().context(r#"its "role" is missing, or no string"#)?;
+    // Templates take any role, so a misspelt reply would silently not be learnt.
+    let roles = ["system", "developer", "user", "assistant", "tool"];
+    ensure!(roles.contains(&role), "its role is {role:?}; the roles are {}", roles.join(", "));
+    ensure!(message["tool_calls"].as_array().is_none_or(Vec::is_empty), "it calls tools, which is not supported");
+    ensure!(message["weight"].is_null() || message["weight"] == 1.0, r#"it has a "weight", which is not supported"#);
+    let content = match &message["content"] {
+        Value::String(text) => text.clone(),
+        Value::Array(parts) => {
+            let text = parts.iter().map(|part| part["text"].as_str()).collect::<Option<String>>();
+            text.context(r#"a part of its "content" is not text"#)?
+        }
+        _ => bail!(r#"its "content" is missing, or no string"#),
+    };
+    Ok(Message::new(role, content))
+}

@@ -1,0 +1,162 @@
+//! LoRA adapters (Hu et al., 2021), in the GGUF form that llama.cpp defines.
+//!
+//! A matrix `W: [outputs, inputs]` gets a pair `W.lora_a: [rank, inputs]` and `W.lora_b: [outputs, rank]`, and then
+//! acts as `W + alpha / rank · B · A`. Experts have a pair each, on an outer axis. The embedding is looked up, not
+//! multiplied, so its pair is `[vocabulary, rank]` and `[width, rank]`.
+
+use crate::Config;
+use crate::weights::EMBEDDING;
+use std::{collections::BTreeMap, fmt, path::Path, sync::Arc};
+use tensorite::gguf::{Gguf, Metadata};
+use tensorite::{Array, DType, Error, Result, TensorType, ensure};
+
+pub(crate) const DOWN: &str = "lora_a";
+pub(crate) const UP: &str = "lora_b";
+
+const KIND: &str = "general.type";
+const ARCHITECTURE: &str = "general.architecture";
+const METHOD: &str = "adapter.type";
+const ALPHA: &str = "adapter.lora.alpha";
+const TRIGGER: &str = "adapter.alora.invocation_tokens";
+
+/// Low-rank changes to some of a model's matrices, in the host's memory. Clones share them.
+///
+/// ```no_run
+/// use tensorite::{Registry, gguf::Gguf};
+/// use tensorite_models::{Adapter, Model};
+///
+/// let model = Model::load(&Gguf::open("model.gguf")?, &Registry::new().best()?)?;
+/// let adapted = model.with_adapter(&Adapter::from_gguf(&Gguf::open("adapter.gguf")?)?)?;
+/// # Ok::<(), tensorite::Error>(())
+/// ```
+#[derive(Clone, PartialEq)]
+pub struct Adapter {
+    pub(crate) architecture: String,
+    pub(crate) alpha: f32,
+    /// Whole pairs, by their names in a file.
+    pub(crate) tensors: Arc<BTreeMap<String, Array>>,
+}
+
+impl Adapter {
+    /// Reads an adapter, such as one that llama.cpp's converter made from PEFT's.
+    pub fn from_gguf(gguf: &Gguf) -> Result<Self> {
+        let metadata = gguf.metadata();
+        let kind = metadata.optional(KIND)?.unwrap_or("model");
+        ensure!(kind == "adapter", "the file is no adapter: its {KIND} is {kind:?}");
+        let method: &str = metadata.require(METHOD)?;
+        if method != "lora" || metadata.get(TRIGGER).is_some() {
+            let method = if method == "lora" { "activated LoRA" } else { method };
+            return Err(Error::unsupported(format!("the adapter is of the type {method:?}; only plain LoRA works")));
+        }
+        let alpha = metadata.optional(ALPHA)?.unwrap_or(0.0f32);
+        if !alpha.is_finite() {
+            return Err(Error::malformed(format!("the key {ALPHA} is {alpha}")));
+        }
+
+        let (norms, halves): (Vec<_>, Vec<_>) = gguf.tensors().partition(|it| it.name().ends_with("_norm.weight"));
+        if !norms.is_empty() {
+            tracing::warn!("the adapter's {} norms are ignored, as llama.cpp ignores them", norms.len());
+        }
+        let mut tensors = BTreeMap::new();
+        for tensor in halves {
+            let (name, ty) = (tensor.name(), tensor.ty()?);
+            let fault = |problem: &str| Err(Error::malformed(format!("the adapter's tensor {name} {problem}")));
+            let other = match name.rsplit_once('.') {
+                Some((weight, DOWN)) => format!("{weight}.{UP}"),
+                Some((weight, UP)) => format!("{weight}.{DOWN}"),
+                _ => return fault(&format!("ends in neither {DOWN} nor {UP}")),
+            };
+            if gguf.tensor(&other).is_none() {
+                return fault(&format!("lacks its other half, {other}"));
+            }
+            if ty.dtype.is_integer() || ty.shape.len() < 2 || ty.shape.elements() == 0 {
+                return fault(&format!("is {ty}, which is no matrix of weights"));
+            }
+            tensors.insert(name.to_owned(), Array::from_gguf(gguf, name)?);
+        }
+        if tensors.is_empty() {
+            return Err(Error::malformed("the adapter changes no matrix"));
+        }
+        Ok(Self { architecture: metadata.require::<&str>(ARCHITECTURE)?.into(), alpha, tensors: tensors.into() })
+    }
+
+    /// An adapter to train, which changes nothing yet. It has a pair for each matrix of attention, and of the
+    /// feed-forward blocks unless those are experts. Its changes will be scaled by `alpha / rank`.
+    pub fn untrained(config: &Config, rank: usize, alpha: f32, seed: u64) -> Result<Self> {
+        let &Config { width, feed_forward, heads, kv_heads, key_size, value_size, .. } = config;
+        ensure!((1..=width).contains(&rank), "the rank is {rank}, and must be from 1 to the model's width of {width}");
+        ensure!(alpha.is_finite() && alpha > 0.0, "alpha is {alpha}, and must be finite and positive");
+        let mut matrices = vec![
+            ("attn_q", heads.saturating_mul(key_size), width),
+            ("attn_k", kv_heads.saturating_mul(key_size), width),
+            ("attn_v", kv_heads.saturating_mul(value_size), width),
+            ("attn_output", width, heads.saturating_mul(value_size)),
+        ];
+        if config.experts.is_none() {
+            matrices.extend(["ffn_gate", "ffn_up"].map(|part| (part, feed_forward, width)));
+            matrices.push(("ffn_down", width, feed_forward));
+        }
+        let (mut random, mut tensors) = (fastrand::Rng::with_seed(seed), BTreeMap::new());
+        for layer in 0..config.layers {
+            for &(part, outputs, inputs) in &matrices {
+                // The range that PEFT starts from, so that learning rates carry over.
+                let (mut down, bound) = (Array::zeros(DType::F32, &[rank, inputs])?, (inputs as f32).sqrt());
+                down.as_mut_slice()?.fill_with(|| (2.0 * random.f32() - 1.0) / bound);
+                let up = Array::zeros(down.dtype(), &[outputs, rank])?;
+                let name = |half| format!("blk.{layer}.{part}.weight.{half}");
+                tensors.extend([(name(DOWN), down), (name(UP), up)]);
+            }
+        }
+        Ok(Self { architecture: config.architecture.into(), alpha, tensors: tensors.into() })
+    }
+
+    /// Writes a file that llama.cpp loads too. It appears whole or not at all.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let mut metadata = Metadata::new();
+        metadata.insert(ARCHITECTURE, self.architecture.as_str());
+        metadata.insert(KIND, "adapter");
+        metadata.insert(METHOD, "lora");
+        metadata.insert(ALPHA, self.alpha);
+        Array::save_gguf(path, &metadata, self.tensors())
+    }
+
+    /// Each change is scaled by this over its rank. If it is 0, none is scaled.
+    pub fn alpha(&self) -> f32 {
+        self.alpha
+    }
+
+    /// The halves of each pair, in the order of their names.
+    pub fn tensors(&self) -> impl Iterator<Item = (&str, &Array)> {
+        self.tensors.iter().map(|(name, array)| (name.as_str(), array))
+    }
+
+    /// Checks the pair for a weight against that weight's type, if the model has it.
+    pub(crate) fn check_pair(&self, name: &str, weight: Option<TensorType>) -> Result<()> {
+        let fault = |problem: String| Err(Error::invalid(format!("the adapter is for another model: {problem}")));
+        let Some((outer, &[outputs, inputs])) = weight.as_ref().and_then(|ty| ty.shape.split_last_chunk()) else {
+            return fault(format!("it changes {name}, and this one has no such matrix"));
+        };
+        let [down, up] = [DOWN, UP].map(|half| self.tensors[&format!("{name}.{half}")].shape());
+        let rank = up.row_len();
+        let wanted = match name.starts_with(EMBEDDING) {
+            true => [[outputs, rank], [inputs, rank]],
+            false => [[rank, inputs], [outputs, rank]],
+        };
+        let wanted = wanted.map(|half| [outer, &half].concat());
+        if down[..] != wanted[0] || up[..] != wanted[1] {
+            return fault(format!("it has {down} and {up} for {name}, not {:?} and {:?}", wanted[0], wanted[1]));
+        }
+        Ok(())
+    }
+}
+
+/// The name of the weight that a tensor changes, if it is an adapter's.
+pub(crate) fn changed_by(name: &str) -> Option<&str> {
+    name.rsplit_once('.').filter(|(_, half)| [DOWN, UP].contains(half)).map(|(weight, _)| weight)
+}
+
+impl fmt::Debug for Adapter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Adapter({} matrices of {}, alpha {})", self.tensors.len() / 2, self.architecture, self.alpha)
+    }
+}

@@ -1,0 +1,80 @@
+//! The graphs of training: one that gives a batch's loss and sums its gradients, and one that applies the sums.
+
+use super::{TrainerOptions, batch::Shape};
+use crate::decoder::{Decoder, POSITIONS, Sight, TOKENS};
+use crate::layout::Layout;
+use tensorite::train::clip_by_norm;
+use tensorite::{DType, Graph, Mask, Result, Value};
+
+pub(super) const ROWS: &str = "rows";
+pub(super) const TARGETS: &str = "targets";
+pub(super) const WEIGHTS: &str = "weights";
+pub(super) const LOSS: &str = "loss";
+pub(super) const RATE: &str = "rate";
+pub(super) const STEP: &str = "step";
+pub(super) const COUNT: &str = "count";
+pub(super) const NORM: &str = "norm";
+
+/// What is kept for a parameter has its name, with one of these endings.
+pub(super) const GRADIENT: &str = ".gradient";
+pub(super) const MOMENTS: [&str; 2] = [".first_moment", ".second_moment"];
+
+/// The sum of a batch's losses. Its gradient is added to that of each of `parameters`, of which there may be none.
+pub(super) fn loss(layout: &Layout, shape: Shape, parameters: &[String], recompute: bool) -> Result<Graph> {
+    let graph = Graph::new();
+    let ids = |name, len| graph.input(name, DType::I32, &[len]);
+    let (tokens, positions) = (ids(TOKENS, shape.tokens)?, ids(POSITIONS, shape.tokens)?);
+    let (rows, targets) = (ids(ROWS, shape.rows)?, ids(TARGETS, shape.rows)?);
+    let sight = match shape.is_packed {
+        true => Sight::Batch(Mask::Additive, within_examples(positions, layout.config.heads)?),
+        false => Sight::Batch(Mask::Causal, positions),
+    };
+
+    let decoder = Decoder::new(layout, positions, sight)?;
+    let mut x = decoder.embed(tokens)?;
+    for layer in 0..layout.config.layers {
+        let build = || decoder.layer(x, layer, false);
+        x = if recompute { graph.recomputed(build) } else { build() }?;
+    }
+    let (x, matrix) = decoder.head(if shape.rows < shape.tokens { x.get_rows(rows)? } else { x })?;
+    let weights = graph.input(WEIGHTS, DType::F32, &[shape.rows])?;
+    let loss = x.linear_cross_entropy(matrix, targets)?.mul(weights)?.sum(0)?.reshape(&[])?;
+    graph.output(LOSS, loss)?;
+
+    let values = Vec::from_iter(parameters.iter().map(|name| decoder.modules.named(name).expect("it is a weight")));
+    for (name, gradient) in parameters.iter().zip(loss.gradients(&values)?) {
+        let gradient = gradient.expect("the loss depends on every matrix");
+        graph.state(&format!("{name}{GRADIENT}"), DType::F32, &gradient.shape())?.add(gradient)?;
+    }
+    Ok(graph)
+}
+
+/// The mask under which a token sees those from the start of its own example up to itself.
+fn within_examples(positions: Value<'_>, heads: usize) -> Result<Value<'_>> {
+    let (graph, count) = (positions.graph(), positions.shape()[0]);
+    let key = graph.arange(count)?;
+    let query = key.reshape(&[count, 1, 1])?;
+    let first = query.sub(positions.cast(DType::F32)?.reshape(&[count, 1, 1])?)?;
+    let hidden = key.less(first)?.add(key.greater(query)?)?;
+    graph.full(&[], f32::NEG_INFINITY)?.keep(hidden)?.broadcast(&[count, heads, count])
+}
+
+/// One step of the optimizer, along the mean of the gradients that were summed. It clears the sums.
+pub(super) fn update(layout: &Layout, parameters: &[String], options: &TrainerOptions) -> Result<Graph> {
+    let graph = Graph::new();
+    let scalar = |name| graph.input(name, DType::F32, &[]);
+    let (rate, step, count) = (scalar(RATE)?, scalar(STEP)?, scalar(COUNT)?);
+    let state = |name: &str, part| graph.state(&format!("{name}{part}"), DType::F32, &layout.weights[name].ty.shape);
+
+    let sums = parameters.iter().map(|name| state(name, GRADIENT)).collect::<Result<Vec<_>>>()?;
+    let means = sums.iter().map(|sum| sum.read()?.div(count)).collect::<Result<Vec<_>>>()?;
+    let (clipped, norm) = clip_by_norm(&means, options.clip)?;
+    graph.output(NORM, norm)?;
+    let with_moments = parameters
+        .iter()
+        .zip(clipped)
+        .map(|(name, gradient)| Ok((state(name, "")?, gradient, [state(name, MOMENTS[0])?, state(name, MOMENTS[1])?])));
+    options.optimizer.step(&with_moments.collect::<Result<Vec<_>>>()?, rate, step)?;
+    sums.iter().try_for_each(|sum| sum.assign(graph.full(&sum.ty().shape, 0.0)?))?;
+    Ok(graph)
+}

@@ -1,0 +1,277 @@
+//! Training an adapter while the model's own weights stay as they are, quantized or not.
+
+mod batch;
+mod graphs;
+
+pub use batch::Example;
+
+use crate::decoder::{POSITIONS, TOKENS};
+use crate::weights::OUTPUT;
+use crate::{Adapter, Model};
+use batch::{Batch, Shape};
+use graphs::{COUNT, GRADIENT, LOSS, MOMENTS, NORM, RATE, ROWS, STEP, TARGETS, WEIGHTS};
+use std::{collections::BTreeMap, fmt, ops::AddAssign};
+use tensorite::train::AdamW;
+use tensorite::{Array, DType, Device, Element, Error, Executable, Graph, Result, RunInfo};
+use tensorite::{Session, StreamOptions, Tensor, ensure};
+
+/// How many compiled graphs a trainer keeps. Most batches are nearly full, and so have one of a few shapes.
+const PLANS: usize = 12;
+
+/// How a [`Trainer`] works.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TrainerOptions {
+    /// The optimizer's settings.
+    pub optimizer: AdamW,
+    /// A step's gradient is scaled down to this norm if it is longer; 1 by default.
+    pub clip: f32,
+    /// Whether each layer is computed again for its gradients, so that only its input is kept; true by default.
+    pub recompute: bool,
+    /// Threads, fusion and profiling.
+    pub stream: StreamOptions,
+}
+
+impl Default for TrainerOptions {
+    fn default() -> Self {
+        Self { optimizer: AdamW::default(), clip: 1.0, recompute: true, stream: StreamOptions::default() }
+    }
+}
+
+/// The cross-entropy of some tokens, in nats. Those of several batches add up with `+=`.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Loss {
+    /// The sum over the tokens.
+    pub sum: f64,
+    /// How many tokens count.
+    pub tokens: usize,
+}
+
+impl Loss {
+    /// The loss of an average token.
+    pub fn mean(self) -> f64 {
+        self.sum / self.tokens as f64
+    }
+}
+
+impl AddAssign for Loss {
+    fn add_assign(&mut self, other: Self) {
+        (self.sum, self.tokens) = (self.sum + other.sum, self.tokens + other.tokens);
+    }
+}
+
+/// Trains an [`Adapter`] with AdamW, on the devices of its model.
+///
+/// ```no_run
+/// use tensorite::{Registry, gguf::Gguf};
+/// use tensorite_models::{Adapter, Example, Model, Trainer, TrainerOptions};
+///
+/// let model = Model::load(&Gguf::open("model.gguf")?, &Registry::new().best()?)?;
+/// let start = Adapter::untrained(model.config(), 16, 32.0, 0)?;
+/// let mut trainer = Trainer::new(&model, &start, &TrainerOptions::default())?;
+/// let batch = [Example::new(vec![1, 4093, 198, 2], Some(2..4))?];
+/// for _ in 0..10 {
+///     println!("{}", trainer.accumulate(&batch)?.mean());
+///     trainer.step(1e-3)?;
+/// }
+/// trainer.adapter()?.save("adapter.gguf")?;
+/// # Ok::<(), tensorite::Error>(())
+/// ```
+pub struct Trainer {
+    /// Its adapter's tensors are the parameters.
+    model: Model,
+    session: Session,
+    recompute: bool,
+    parameters: Vec<String>,
+    /// The parameters and their moments.
+    state: BTreeMap<String, Tensor>,
+    gradients: BTreeMap<String, Tensor>,
+    /// How many tokens' gradients have been summed since the last step.
+    pending: usize,
+    steps: usize,
+    update: Plan,
+    /// By shape, and by whether they give gradients. The most recently used is last.
+    plans: Vec<((Shape, bool), Plan)>,
+}
+
+impl Trainer {
+    /// A trainer that starts from this adapter, in place of any that the model has.
+    pub fn new(model: &Model, start: &Adapter, options: &TrainerOptions) -> Result<Self> {
+        ensure!(options.clip > 0.0, "gradients are clipped to a positive norm, not to {}", options.clip);
+        let floats = start.tensors().map(|(name, array)| Ok((name.to_owned(), array.cast(DType::F32)?)));
+        let start = Adapter { tensors: floats.collect::<Result<BTreeMap<_, _>>>()?.into(), ..start.clone() };
+        let model = model.adapted(&start, Array::upload)?;
+        // The loss takes its logits from the output matrix alone, a piece at a time.
+        let is_extra =
+            |name: &&String| name.strip_prefix(OUTPUT).is_some_and(|end| end.starts_with('.') && end != ".weight");
+        if let Some(name) = model.weights.keys().filter(is_extra).min() {
+            return Err(Error::unsupported(format!("cannot train with {name}: the output must be a plain matrix")));
+        }
+
+        let parameters = Vec::from_iter(start.tensors.keys().cloned());
+        let (mut state, mut gradients) = (BTreeMap::new(), BTreeMap::new());
+        for name in &parameters {
+            let tensor = &model.weights[name];
+            let zeros = |part| {
+                Tensor::zeros(tensor.device(), DType::F32, &tensor.shape()).map(|it| (format!("{name}{part}"), it))
+            };
+            state.extend([(name.clone(), tensor.clone()), zeros(MOMENTS[0])?, zeros(MOMENTS[1])?]);
+            gradients.extend([zeros(GRADIENT)?]);
+        }
+        let mut session = Session::with_devices(&model.layout.devices, &options.stream)?;
+        let graph = graphs::update(&model.layout, &parameters, options)?;
+        let update = Plan::new(&mut session, &graph, |name| state.get(name).or(gradients.get(name)))?;
+        let (recompute, plans) = (options.recompute, Vec::new());
+        Ok(Self { model, session, recompute, parameters, state, gradients, pending: 0, steps: 0, update, plans })
+    }
+
+    /// Computes the examples at once, and adds their gradients to those for the next [`step`](Self::step). Working
+    /// memory grows with their tokens. Examples do not see each other.
+    pub fn accumulate(&mut self, examples: &[Example]) -> Result<Loss> {
+        let loss = self.run(examples, true)?;
+        self.pending += loss.tokens;
+        Ok(loss)
+    }
+
+    /// The examples' loss, with nothing learnt from them.
+    pub fn evaluate(&mut self, examples: &[Example]) -> Result<Loss> {
+        self.run(examples, false)
+    }
+
+    /// Moves the adapter along the mean gradient of all tokens since the last step, and gives that gradient's norm
+    /// before clipping. If the norm is not finite, neither is the adapter now.
+    pub fn step(&mut self, rate: f32) -> Result<f32> {
+        ensure!(self.pending > 0, "a step needs gradients: accumulate some first");
+        ensure!(rate.is_finite() && rate >= 0.0, "the learning rate is {rate}, and must be finite and not negative");
+        for (name, value) in [(RATE, rate), (STEP, self.steps as f32 + 1.0), (COUNT, self.pending as f32)] {
+            self.update.write(&mut self.session, name, &[value])?;
+        }
+        let norm = self.update.run(&mut self.session, NORM)?;
+        (self.steps, self.pending) = (self.steps + 1, 0);
+        Ok(norm)
+    }
+
+    fn run(&mut self, examples: &[Example], learns: bool) -> Result<Loss> {
+        let batch = Batch::new(examples, self.model.config().vocabulary)?;
+        let key = (batch.shape, learns);
+        if let Some(index) = self.plans.iter().position(|(own, _)| *own == key) {
+            self.plans[index..].rotate_left(1);
+        } else {
+            self.plans.drain(..self.plans.len().saturating_sub(PLANS - 1));
+            let parameters = if learns { &self.parameters[..] } else { &[] };
+            let graph = graphs::loss(&self.model.layout, batch.shape, parameters, self.recompute)?;
+            let plan =
+                Plan::new(&mut self.session, &graph, |name| self.model.weights.get(name).or(self.gradients.get(name)));
+            let tokens = batch.shape.tokens;
+            self.plans.push((key, plan.map_err(|error| error.context(format_args!("a batch of {tokens} tokens")))?));
+        }
+
+        let (session, (_, plan)) = (&mut self.session, self.plans.last_mut().expect("it was just put there"));
+        for (name, ids) in
+            [(TOKENS, batch.tokens), (POSITIONS, batch.positions), (ROWS, batch.rows), (TARGETS, batch.targets)]
+        {
+            plan.write(session, name, &ids)?;
+        }
+        plan.write(session, WEIGHTS, &batch.weights)?;
+        let tokens = batch.weights.iter().filter(|&&weight| weight > 0.0).count();
+        Ok(Loss { sum: plan.run(session, LOSS)?.into(), tokens })
+    }
+
+    /// How many steps have been taken.
+    pub fn steps(&self) -> usize {
+        self.steps
+    }
+
+    /// A copy of the adapter as it is now.
+    pub fn adapter(&mut self) -> Result<Adapter> {
+        let copy = |name: &String| Ok((name.clone(), Array::download(&mut self.session, &self.state[name])?));
+        let tensors = self.parameters.iter().map(copy).collect::<Result<BTreeMap<_, _>>>()?.into();
+        Ok(Adapter { architecture: self.model.config().architecture.into(), alpha: self.model.layout.alpha, tensors })
+    }
+
+    /// A copy of the parameters and the optimizer's moments. Between steps, that and [`steps`](Self::steps) are all
+    /// that a trainer remembers.
+    pub fn state(&mut self) -> Result<Vec<(String, Array)>> {
+        self.state
+            .iter()
+            .map(|(name, tensor)| Ok((name.clone(), Array::download(&mut self.session, tensor)?)))
+            .collect()
+    }
+
+    /// Goes on from a [`state`](Self::state) after so many steps. `find` gives each of its arrays by name.
+    pub fn restore(&mut self, steps: usize, find: impl Fn(&str) -> Result<Array>) -> Result<()> {
+        ensure!(self.pending == 0, "a trainer is restored between steps, and this one holds gradients");
+        for (name, tensor) in &self.state {
+            let array = find(name)?;
+            ensure!(array.ty() == tensor.ty(), "{name} is {}, and should be {}", array.ty(), tensor.ty());
+            self.session.write(tensor, array.as_slice::<f32>()?)?;
+        }
+        self.steps = steps;
+        Ok(())
+    }
+
+    /// The graphs that have been compiled, with their steps and fallbacks: the optimizer's, then those of batches.
+    pub fn runs(&self) -> impl Iterator<Item = &RunInfo> {
+        [&self.update].into_iter().chain(self.plans.iter().map(|(_, plan)| plan)).map(|plan| plan.executable.info())
+    }
+
+    /// The bytes that it holds on a device: the model, the adapter with its gradients and moments, and the working
+    /// memory for the batches so far.
+    pub fn memory(&self, device: &Device) -> u64 {
+        let moments = self.state.iter().filter(|(name, _)| !self.model.weights.contains_key(*name));
+        let tensors = self.model.weights.iter().chain(moments).chain(&self.gradients).map(|(_, tensor)| tensor);
+        let held =
+            tensors.filter(|it| it.device() == device).map(|it| it.ty().bytes().expect("it was allocated") as u64);
+        let uses = self.runs().flat_map(|run| &run.memory).filter(|used| used.device == *device);
+        let (working, staging) = uses.fold((0, 0), |most, used| (used.working.max(most.0), used.staging.max(most.1)));
+        held.sum::<u64>() + working + staging
+    }
+
+    /// The session that computes, for its threads, its limits and its profile.
+    pub fn session(&mut self) -> &mut Session {
+        &mut self.session
+    }
+}
+
+impl fmt::Debug for Trainer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Trainer({} tensors after {} steps)", self.parameters.len(), self.steps)
+    }
+}
+
+/// A compiled graph with one scalar result.
+struct Plan {
+    executable: Executable,
+    /// The tensors of the ports that are its own.
+    own: BTreeMap<String, Tensor>,
+}
+
+impl Plan {
+    /// Binds the tensors that `shared` knows, where they lie, and makes the others.
+    fn new<'a>(session: &mut Session, graph: &Graph, shared: impl Fn(&str) -> Option<&'a Tensor>) -> Result<Self> {
+        let mut executable = session.compile_placed(graph, |port| Some(shared(&port.name)?.device().clone()))?;
+        let mut own = BTreeMap::new();
+        for port in Vec::from_iter(executable.ports().cloned()) {
+            let tensor = match shared(&port.name) {
+                Some(tensor) => tensor,
+                None => own.entry(port.name.clone()).or_insert(Tensor::zeros(
+                    session.device(),
+                    port.ty.dtype,
+                    &port.ty.shape,
+                )?),
+            };
+            executable.bind(&port.name, tensor)?;
+        }
+        Ok(Self { executable, own })
+    }
+
+    fn write<T: Element>(&self, session: &mut Session, name: &str, values: &[T]) -> Result<()> {
+        session.write(&self.own[name], values)
+    }
+
+    fn run(&mut self, session: &mut Session, result: &str) -> Result<f32> {
+        session.run(&mut self.executable)?;
+        Ok(session.read::<f32>(&self.own[result])?[0])
+    }
+}

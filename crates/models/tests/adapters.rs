@@ -1,0 +1,244 @@
+//! Adapters on tiny random models: running them, and training them.
+
+#[allow(dead_code, reason = "not every test needs all of it")]
+mod common;
+
+use common::{File, says};
+use tensorite::{Array, DType, Registry, Result, gguf::Gguf};
+use tensorite_models::{Adapter, Context, ContextOptions, Example, Logits, Model, Placement, PlacementOptions};
+use tensorite_models::{Trainer, TrainerOptions};
+
+const FAMILIES: [&str; 4] = ["llama", "qwen2", "qwen3", "qwen3moe"];
+const TOKENS: [u32; 12] = [3, 41, 0, 17, 17, 49, 8, 22, 5, 30, 1, 44];
+const RANK: usize = 3;
+
+/// Sums in another order can round a key or a value to the neighbouring `f16`, which is 2⁻¹⁰ away.
+const KEY_ROUNDING: f32 = 2e-3;
+
+/// A random adapter for those of the model's matrices that `wanted` accepts.
+fn adapter_for(model: &File, alpha: f32, wanted: impl Fn(&str) -> bool) -> File {
+    let mut file = File::empty(DType::F32);
+    file.metadata.insert("general.architecture", model.metadata.require::<&str>("general.architecture").unwrap());
+    file.metadata.insert("general.type", "adapter");
+    file.metadata.insert("adapter.type", "lora");
+    file.metadata.insert("adapter.lora.alpha", alpha);
+    for (name, (ty, _)) in model.tensors.iter().filter(|(name, _)| wanted(name)) {
+        let Some((outer, &[outputs, inputs])) = ty.shape.split_last_chunk() else { continue };
+        let [down, up] = if name.starts_with("token") {
+            [[outputs, RANK], [inputs, RANK]]
+        } else {
+            [[RANK, inputs], [outputs, RANK]]
+        };
+        file.add(&format!("{name}.lora_a"), &[outer, &down].concat());
+        file.add(&format!("{name}.lora_b"), &[outer, &up].concat());
+    }
+    file
+}
+
+fn values(bytes: &[u8]) -> Vec<f32> {
+    bytes.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect()
+}
+
+/// Adds the adapter's changes to the weights themselves.
+fn merge(model: &mut File, adapter: &File, scale: f32) {
+    for (name, (ty, bytes)) in &mut model.tensors {
+        let half = |half| adapter.tensors.get(&format!("{name}.{half}")).map(|(_, bytes)| values(bytes));
+        let (Some(a), Some(b), &[.., outputs, inputs]) = (half("lora_a"), half("lora_b"), &ty.shape[..]) else {
+            continue;
+        };
+        let term = |row: usize, column: usize, r: usize| match name.starts_with("token") {
+            true => a[row * RANK + r] * b[column * RANK + r],
+            false => b[row * RANK + r] * a[(row / outputs * RANK + r) * inputs + column],
+        };
+        let changed = |(at, w)| w + scale * (0..RANK).map(|r| term(at / inputs, at % inputs, r)).sum::<f32>();
+        *bytes = values(bytes).into_iter().enumerate().map(changed).flat_map(f32::to_le_bytes).collect();
+    }
+}
+
+fn logits(model: &Model, batch: usize) -> Result<Vec<f32>> {
+    let mut options = ContextOptions::default();
+    (options.length, options.batch) = (16, batch);
+    Ok(Context::new(model, &options)?.feed(&TOKENS, Logits::All)?.to_vec())
+}
+
+fn error(found: &[f32], expected: &[f32]) -> f32 {
+    assert_eq!(found.len(), expected.len());
+    let squares: f32 = found.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
+    (squares / expected.iter().map(|value| value * value).sum::<f32>()).sqrt()
+}
+
+/// The model with a layer on each of two devices.
+fn split(file: &File, adapter: Option<Adapter>) -> Result<Model> {
+    let (registry, mut options) = (Registry::built_in(), PlacementOptions::default());
+    options.devices = vec![registry.device("cpu")?, registry.device("reference")?];
+    (options.shares, options.adapter, options.context.length) = (Some(vec![1.0, 1.0]), adapter, 16);
+    file.open(|gguf| Placement::new(gguf, &registry, &options)?.load())
+}
+
+#[test]
+fn an_adapter_acts_as_if_it_were_added_to_the_weights() -> Result<()> {
+    for (family, alpha) in FAMILIES.into_iter().zip([0.6, 0.0, 0.3, 0.6]) {
+        let mut file = File::new(family, DType::F32);
+        // Merging into a tied embedding would change the output too.
+        let changes = adapter_for(&file, alpha, |name| family != "llama" || name.starts_with("blk"));
+        let (adapter, plain) = (changes.open(Adapter::from_gguf)?, file.load("cpu")?);
+        let other = adapter_for(&file, 1.0, |_| true).open(Adapter::from_gguf)?;
+        let models = [plain.with_adapter(&other)?.with_adapter(&adapter)?, split(&file, Some(adapter))?];
+        merge(&mut file, &changes, if alpha == 0.0 { 1.0 } else { alpha / RANK as f32 });
+        let expected = logits(&file.load("reference")?, 16)?;
+        assert!(error(&logits(&plain, 16)?, &expected) > 0.3);
+        for (model, batch) in models.iter().flat_map(|model| [(model, 1), (model, 16)]) {
+            let error = error(&logits(model, batch)?, &expected);
+            assert!(error < KEY_ROUNDING, "{family}, {model:?}, {batch} at a time: {error}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn an_untrained_adapter_changes_nothing_and_survives_a_file() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    for family in FAMILIES {
+        let (model, path) = (File::new(family, DType::F32).load("reference")?, folder.path().join("adapter"));
+        let adapter = Adapter::untrained(model.config(), 4, 8.0, 1)?;
+        adapter.save(&path)?;
+        assert_eq!(Adapter::from_gguf(&Gguf::open(&path)?)?, adapter);
+        assert_ne!(Adapter::untrained(model.config(), 4, 8.0, 2)?, adapter);
+        assert_eq!(logits(&model.with_adapter(&adapter)?, 16)?, logits(&model, 16)?);
+        says(Adapter::untrained(model.config(), 65, 8.0, 1), "the rank is 65");
+    }
+    Ok(())
+}
+
+#[test]
+fn an_adapter_that_does_not_fit_is_refused_by_name() {
+    const Q: &str = "blk.1.attn_q.weight.lora_a";
+    let file = File::new("llama", DType::F32);
+    let spoilt = |spoil: fn(&mut File), expected| {
+        let mut adapter = adapter_for(&file, 1.0, |name| name.contains("attn_q"));
+        spoil(&mut adapter);
+        says(adapter.open(Adapter::from_gguf).and_then(|adapter| split(&file, Some(adapter))), expected);
+    };
+    spoilt(|it| drop(it.metadata.insert("general.architecture", "qwen2")), r#"is "qwen2", not "llama""#);
+    spoilt(|it| drop(it.metadata.insert("general.type", "model")), "no adapter");
+    spoilt(|it| drop(it.metadata.insert("adapter.type", "ia3")), "ia3");
+    spoilt(|it| drop(it.metadata.insert("adapter.alora.invocation_tokens", vec![1u32])), "activated");
+    spoilt(|it| drop(it.metadata.insert("adapter.lora.alpha", f32::NAN)), "alpha is NaN");
+    spoilt(|it| drop(it.tensors.remove(Q)), "lacks its other half, blk.1.attn_q.weight.lora_a");
+    spoilt(|it| it.tensors.clear(), "changes no matrix");
+    spoilt(|it| it.add(Q, &[RANK, 32]), "[3, 32] and [64, 3] for blk.1.attn_q.weight, not [3, 64] and [64, 3]");
+    spoilt(|it| it.add(Q, &[RANK + 1, 64]), "[4, 64] and [64, 3]");
+    spoilt(|it| it.add(Q, &[64]), "no matrix of weights");
+    spoilt(|it| it.add("blk.0.attn_q.bias", &[64]), "ends in neither");
+    spoilt(
+        |it| ["a", "b"].iter().for_each(|half| it.add(&format!("blk.2.attn_q.weight.lora_{half}"), &[4, 4])),
+        "no such",
+    );
+    spoilt(
+        |it| ["a", "b"].iter().for_each(|half| it.add(&format!("output_norm.weight.lora_{half}"), &[4, 4])),
+        "no such",
+    );
+    says(adapter_for(&file, 1.0, |_| true).load("cpu"), "an adapter, not a model");
+}
+
+fn examples() -> Result<Vec<Example>> {
+    let [a, b, c] = [&TOKENS[..], &TOKENS[4..9], &TOKENS.repeat(3)].map(<[u32]>::to_vec);
+    [Example::new(a, [2..5, 9..12]), Example::new(b, Some(0..5)), Example::new(c, Some(30..35))].into_iter().collect()
+}
+
+fn trainable(file: &File) -> File {
+    adapter_for(file, 0.6, |name| !name.starts_with("output"))
+}
+
+/// The gradient of the mean loss, which is ten times the first moment after one step.
+fn gradient(model: &Model, start: &Adapter, batches: &[&[Example]], recompute: bool) -> Result<Vec<f32>> {
+    let mut options = TrainerOptions::default();
+    (options.clip, options.recompute) = (1e9, recompute);
+    let mut trainer = Trainer::new(model, start, &options)?;
+    batches.iter().try_for_each(|batch| trainer.accumulate(batch).map(drop))?;
+    trainer.step(0.0)?;
+    let moments = trainer.state()?.into_iter().filter(|(name, _)| name.ends_with("first_moment"));
+    Ok(moments.flat_map(|(_, array)| values(array.as_bytes())).map(|moment| 10.0 * moment).collect())
+}
+
+#[test]
+fn the_loss_is_that_of_the_logits_at_the_tokens_that_count() -> Result<()> {
+    for family in FAMILIES {
+        let file = File::new(family, DType::F32);
+        let (model, adapter) = (file.load("cpu")?, trainable(&file).open(Adapter::from_gguf)?);
+        let (mut context, examples) =
+            (Context::new(&model.with_adapter(&adapter)?, &ContextOptions::default())?, examples()?);
+        let mut expected = 0.0;
+        for example in &examples {
+            context.truncate(0);
+            for (row, target) in
+                context.feed(example.inputs(), Logits::All)?.chunks(common::VOCABULARY).zip(example.targets())
+            {
+                expected += target.map_or(0.0, |id| row.iter().map(|it| it.exp()).sum::<f32>().ln() - row[id as usize]);
+            }
+        }
+        let found = Trainer::new(&model, &adapter, &TrainerOptions::default())?.evaluate(&examples)?;
+        assert_eq!(found.tokens, 15);
+        assert!((found.sum as f32 / expected - 1.0).abs() < 1e-4, "{family}: {found:?}, not {expected}");
+    }
+    Ok(())
+}
+
+#[test]
+fn the_gradient_is_the_slope_of_the_loss_however_it_is_computed() -> Result<()> {
+    for family in FAMILIES {
+        let (mut file, all) = (File::new(family, DType::F32), examples()?);
+        // The loss jumps where a token changes experts, so each uses all five.
+        file.metadata.insert("qwen3moe.expert_used_count", 5u32);
+        let (oracle, start) = (file.load("reference")?, trainable(&file).open(Adapter::from_gguf)?);
+        let expected = gradient(&oracle, &start, &[&all], false)?;
+        for (model, batches) in
+            [(file.load("cpu")?, &[&all[..1], &all[1..2], &all[2..]][..]), (split(&file, None)?, &[&all])]
+        {
+            let error = error(&gradient(&model, &start, batches, true)?, &expected);
+            assert!(error < KEY_ROUNDING, "{family}, {model:?}: {error}");
+        }
+
+        // Along the gradient, the slope is its norm. Shorter steps would measure the rounding of keys and values.
+        let (norm, distance) = (expected.iter().map(|it| it * it).sum::<f32>().sqrt(), 0.05);
+        let loss_at = |distance: f32| -> Result<f32> {
+            let (mut moved, mut direction) = (trainable(&file), expected.iter());
+            for (_, bytes) in moved.tensors.values_mut() {
+                let each = values(bytes).into_iter().zip(&mut direction);
+                *bytes = each.flat_map(|(value, slope)| (value + distance * slope / norm).to_le_bytes()).collect();
+            }
+            let mut trainer = Trainer::new(&oracle, &moved.open(Adapter::from_gguf)?, &TrainerOptions::default())?;
+            Ok(trainer.evaluate(&all)?.mean() as f32)
+        };
+        let slope = (loss_at(distance)? - loss_at(-distance)?) / (2.0 * distance);
+        assert!((slope / norm - 1.0).abs() < 0.01, "{family}: the slope is {slope}, and the norm {norm}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_quantized_model_learns_and_a_restored_trainer_goes_on_alike() -> Result<()> {
+    let (model, examples) = (File::new("qwen3", DType::Q4_0).load("cpu")?, examples()?);
+    let new = || Trainer::new(&model, &Adapter::untrained(model.config(), 8, 16.0, 0)?, &TrainerOptions::default());
+    let train = |trainer: &mut Trainer, steps| {
+        (0..steps).try_for_each(|_| trainer.accumulate(&examples).and_then(|_| trainer.step(1e-2)).map(drop))
+    };
+    let (mut first, mut second) = (new()?, new()?);
+    let before = first.evaluate(&examples)?.mean();
+    train(&mut first, 10)?;
+    let state = first.state()?;
+    second.restore(10, |name| Ok(state.iter().find(|(own, _)| own == name).unwrap().1.clone()))?;
+    [&mut first, &mut second].into_iter().try_for_each(|trainer| train(trainer, 20))?;
+    assert_eq!(first.adapter()?, second.adapter()?);
+    assert!(first.evaluate(&examples)?.mean() < before / 10.0);
+
+    says(first.step(1e-2), "needs gradients");
+    says(first.accumulate(&[]), "not 0");
+    says(first.accumulate(&[Example::new(vec![1, 50], Some(1..2))?]), "no token 50");
+    says(first.restore(1, |_| Array::zeros(DType::F32, &[1])), "should be");
+    says(Example::new(vec![1, 2], Some(0..1)), "no token to predict");
+    says(Example::new(vec![1, 2], Some(1..3)), "none at 1..3");
+    let with_output = adapter_for(&File::new("qwen3", DType::F32), 1.0, |_| true).open(Adapter::from_gguf)?;
+    says(Trainer::new(&model, &with_output, &TrainerOptions::default()), "cannot train with output.weight.lora_a");
+    Ok(())
+}
