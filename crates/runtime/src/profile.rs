@@ -1,10 +1,9 @@
 //! Where the time goes, and how near each step comes to the hardware's limits.
 
-use crate::{
-    Device, ProfiledStep, Session,
-    text::{json, printable},
-};
-use std::{collections::BTreeMap, fmt, io, time::Instant};
+use crate::{Device, ProfiledStep, Session, text::printable};
+use serde_json::{Value, json};
+use std::time::{Duration, Instant};
+use std::{collections::BTreeMap, fmt, io};
 use tensorite_base::{Limits, StepInfo};
 
 /// The timed steps of one or more sessions, in sections. It prints as a table for each section.
@@ -66,17 +65,22 @@ impl Profile {
         self.limits.iter().find(|(own, _)| own == device).map(|&(_, limits)| limits)
     }
 
-    /// Writes every step in the Trace Event Format, which Perfetto and Chrome open. Each section is a track.
+    /// Writes every step in the Trace Event Format, which Perfetto and Chrome open. Each section is a track, or several
+    /// if its sessions ran at the same time.
     pub fn write_trace(&self, out: impl io::Write) -> io::Result<()> {
         use io::Write;
         let mut out = io::BufWriter::new(out);
-        writeln!(out, r#"{{"traceEvents":["#)?;
-        write!(out, r#"{{"ph":"M","name":"process_name","pid":1,"args":{{"name":"tensorite"}}}}"#)?;
-        for (track, (title, steps)) in (1..).zip(&self.sections) {
-            let title = json(title);
-            writeln!(out, ",")?;
-            write!(out, r#"{{"ph":"M","name":"thread_name","pid":1,"tid":{track},"args":{{"name":{title}}}}}"#)?;
-            steps.iter().try_for_each(|step| write!(out, ",\n{}", event(track, step)))?;
+        let process = json!({"ph": "M", "name": "process_name", "pid": 1, "args": {"name": "tensorite"}});
+        write!(out, "{{\"traceEvents\":[\n{process}")?;
+        let mut first = 1;
+        for (title, steps) in &self.sections {
+            let tracks = tracks(steps);
+            for (id, steps) in (first..).zip(&tracks) {
+                let name = json!({"ph": "M", "name": "thread_name", "pid": 1, "tid": id, "args": {"name": title}});
+                write!(out, ",\n{name}")?;
+                steps.iter().try_for_each(|step| write!(out, ",\n{}", event(id, step)))?;
+            }
+            first += tracks.len();
         }
         writeln!(out, "\n]}}")?;
         out.flush()
@@ -124,13 +128,29 @@ impl fmt::Display for Profile {
     }
 }
 
-fn event(track: usize, ProfiledStep { info, device, time, run, .. }: &ProfiledStep) -> String {
-    let [start, duration] = [time.start, time.duration].map(|time| time.as_nanos() as f64 / 1e3);
-    let (label, device, StepInfo { bytes, integer_ops, float_ops, .. }) =
-        (json(&info.label), json(device.name()), &**info);
-    let work = format!(r#""bytes":{bytes},"integer_ops":{integer_ops},"float_ops":{float_ops}"#);
-    let args = format!(r#"{{"run":{run},"device":{device},{work}}}"#);
-    format!(r#"{{"ph":"X","name":{label},"pid":1,"tid":{track},"ts":{start},"dur":{duration},"args":{args}}}"#)
+/// The steps in as few lists as keep them from overlapping. Perfetto drops an event that overlaps another on its track.
+fn tracks(steps: &[ProfiledStep]) -> Vec<Vec<&ProfiledStep>> {
+    let (mut steps, mut tracks) = (Vec::from_iter(steps), Vec::<Vec<&ProfiledStep>>::new());
+    steps.sort_by_key(|step| step.time.start);
+    for step in steps {
+        let has_ended = |last: &&ProfiledStep| last.time.start + last.time.duration <= step.time.start;
+        match tracks.iter_mut().find(|track| track.last().is_some_and(has_ended)) {
+            Some(track) => track.push(step),
+            None => tracks.push(vec![step]),
+        }
+    }
+    tracks
+}
+
+fn event(track: usize, ProfiledStep { info, device, time, run, .. }: &ProfiledStep) -> Value {
+    // Readers turn microseconds back into whole nanoseconds, and may round the next step's start down by one.
+    let shortened = time.duration.saturating_sub(Duration::from_nanos(1));
+    let [start, duration] = [time.start, shortened].map(|time| time.as_nanos() as f64 / 1e3);
+    let args = json!({
+        "run": run, "device": device.name(),
+        "bytes": info.bytes, "integer_ops": info.integer_ops, "float_ops": info.float_ops,
+    });
+    json!({"ph": "X", "name": info.label, "pid": 1, "tid": track, "ts": start, "dur": duration, "args": args})
 }
 
 /// The sum of some steps.
@@ -183,6 +203,36 @@ fn ideal_seconds(step: &StepInfo, limits: Limits) -> f64 {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use tensorite_base::{DeviceKind, StepTime};
+    use tensorite_faulty::{FaultyBackend, FaultyDevice};
+
+    #[test]
+    fn events_on_a_track_never_overlap_however_they_are_rounded() {
+        let mut registry = crate::Registry::default();
+        registry.register(FaultyBackend(vec![FaultyDevice::new("a", DeviceKind::Gpu, 1)]));
+        let step = |start| {
+            let time = StepTime { start: Duration::from_nanos(start), duration: Duration::from_nanos(1001) };
+            ProfiledStep { info: Default::default(), device: registry.devices()[0].clone(), time, run: 0 }
+        };
+        // Two sessions at once, each with no pause between its steps.
+        let both =
+            Vec::from_iter([0, 500].iter().flat_map(|shift| (0..1000).map(move |at| shift + at * 1001)).map(step));
+        let profile =
+            Profile { sections: vec![("both".into(), both), ("one".into(), vec![step(7)])], ..Profile::new() };
+        let mut trace = Vec::new();
+        profile.write_trace(&mut trace).unwrap();
+        let trace: Value = serde_json::from_slice(&trace).unwrap();
+
+        let on = |track: usize| trace["traceEvents"].as_array().unwrap().iter().filter(move |it| it["tid"] == track);
+        for (track, (title, count)) in (1..).zip([("both", 1000), ("both", 1000), ("one", 1)]) {
+            let events = Vec::from_iter(on(track));
+            assert!(events[0]["args"]["name"] == title && events.len() == 1 + count, "{track}");
+            for round in [f64::trunc, f64::round] {
+                let nanos = |event: &Value, key| round(event[key].as_f64().unwrap() * 1e3);
+                assert!(events[1..].is_sorted_by(|a, b| nanos(a, "ts") + nanos(a, "dur") <= nanos(b, "ts")));
+            }
+        }
+    }
 
     #[test]
     fn a_step_is_held_to_the_tighter_limit() {
