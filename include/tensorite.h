@@ -376,7 +376,7 @@ tensorite_status tensorite_session_compile(tensorite_session *session, tensorite
 /* It may return before the work ends. If that then fails, the next of the three calls below gives the error. */
 tensorite_status tensorite_session_run(tensorite_session *session, tensorite_executable *executable);
 
-/* These wait for the session's runs. A quantized tensor cannot be read or written: cast it in a graph. */
+/* These wait for the session's runs. A quantized tensor's bytes are its blocks, as in a GGUF file. */
 tensorite_status tensorite_session_synchronize(tensorite_session *session);
 tensorite_status tensorite_session_write(tensorite_session *session, const tensorite_tensor *tensor, const void *data,
                                          size_t bytes);

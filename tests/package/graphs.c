@@ -30,7 +30,12 @@ static void tensors(void) {
     tensorite_tensor_free(tensor);
 
     OK(tensorite_tensor_weight(device, TYPE(Q4_0, 32), odd + 1, 18, &tensor));
-    FAILS(tensorite_session_read(session, tensor, odd, 18), UNSUPPORTED, "quantized");
+    unsigned char block[18];
+    OK(tensorite_session_read(session, tensor, block, sizeof block));
+    CHECK(memcmp(block, odd + 1, sizeof block) == 0);
+    OK(tensorite_session_write(session, tensor, numbers, sizeof block));
+    OK(tensorite_session_read(session, tensor, block, sizeof block));
+    CHECK(memcmp(block, numbers, sizeof block) == 0);
     tensorite_tensor_free(tensor);
 }
 

@@ -5,21 +5,7 @@ use crate::device::DeviceHandle;
 use crate::status::{Status, create, free, give, status};
 use crate::types::{Type, check_size};
 use std::borrow::Cow;
-use tensorite::{DType, Element, Error, Result, Session, Tensor, TensorType, bf16, f16};
-
-/// Calls a function with the Rust type of a plain tensor's values.
-macro_rules! by_element {
-    ($ty:expr, $function:ident($($argument:expr),*), $otherwise:expr) => {
-        match $ty.dtype {
-            DType::F32 => $function::<f32>($($argument),*),
-            DType::F16 => $function::<f16>($($argument),*),
-            DType::BF16 => $function::<bf16>($($argument),*),
-            DType::I32 => $function::<i32>($($argument),*),
-            DType::I64 => $function::<i64>($($argument),*),
-            _ => $otherwise,
-        }
-    };
-}
+use tensorite::{DType, Element, Result, Session, Tensor, TensorType, bf16, f16};
 
 /// The bytes of a whole tensor.
 pub(crate) fn contents(ty: TensorType, data: Items<'_, u8>, bytes: usize) -> Result<&[u8]> {
@@ -30,10 +16,6 @@ pub(crate) fn contents(ty: TensorType, data: Items<'_, u8>, bytes: usize) -> Res
 pub(crate) fn values<T: Element>(bytes: &[u8]) -> Cow<'_, [T]> {
     let copied = |_| bytes.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned::<T>).collect();
     bytemuck::try_cast_slice(bytes).map_or_else(copied, Cow::Borrowed)
-}
-
-fn quantized(ty: TensorType) -> Result<()> {
-    Err(Error::unsupported(format!("the host cannot read or write a quantized tensor ({ty}): cast it in a graph")))
 }
 
 #[unsafe(no_mangle)]
@@ -62,7 +44,14 @@ extern "C" fn tensorite_tensor_new(
     create(out, "tensor", || {
         let (device, ty) = (&required(device, "device")?.device, required(ty, "type")?.get()?);
         let data = contents(ty, data, bytes)?;
-        by_element!(ty, plain(device, &ty.shape, data), Tensor::weight(device, ty, &data))
+        match ty.dtype {
+            DType::F32 => plain::<f32>(device, &ty.shape, data),
+            DType::F16 => plain::<f16>(device, &ty.shape, data),
+            DType::BF16 => plain::<bf16>(device, &ty.shape, data),
+            DType::I32 => plain::<i32>(device, &ty.shape, data),
+            DType::I64 => plain::<i64>(device, &ty.shape, data),
+            _ => Tensor::weight(device, ty, &data),
+        }
     })
 }
 
@@ -102,13 +91,9 @@ extern "C" fn tensorite_session_write(
     data: Items<u8>,
     bytes: usize,
 ) -> Status {
-    fn write<T: Element>(session: &mut Session, tensor: &Tensor, data: &[u8]) -> Result<()> {
-        session.write(tensor, &values::<T>(data))
-    }
     status(|| {
         let (session, tensor) = (required(session, "session")?, required(tensor, "tensor")?);
-        let data = contents(tensor.ty(), data, bytes)?;
-        by_element!(tensor.ty(), write(session, tensor, data), quantized(tensor.ty()))
+        session.write_bytes(tensor, contents(tensor.ty(), data, bytes)?)
     })
 }
 
@@ -119,15 +104,11 @@ extern "C" fn tensorite_session_read(
     data: Room<u8>,
     bytes: usize,
 ) -> Status {
-    fn read<T: Element>(session: &mut Session, tensor: &Tensor, data: &mut [u8]) -> Result<()> {
-        match bytemuck::try_cast_slice_mut::<_, T>(data) {
-            Ok(values) => session.read_into(tensor, values),
-            Err(_) => session.read::<T>(tensor).map(|values| data.copy_from_slice(bytemuck::cast_slice(&values))),
-        }
-    }
     status(|| {
         let (session, tensor) = (required(session, "session")?, required(tensor, "tensor")?);
         check_size(tensor.ty(), bytes)?;
-        by_element!(tensor.ty(), read(session, tensor, data.take(bytes, "data")?), quantized(tensor.ty()))
+        // A run that failed must leave the caller's memory as it was.
+        session.synchronize()?;
+        session.read_bytes(tensor, data.take(bytes, "data")?)
     })
 }

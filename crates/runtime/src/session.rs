@@ -274,6 +274,18 @@ impl Session {
         tensor.read(values)
     }
 
+    /// Like [`write`](Self::write), for a tensor of any type: little-endian values, or blocks as in a GGUF file.
+    pub fn write_bytes(&mut self, tensor: &Tensor, bytes: &[u8]) -> Result<()> {
+        self.synchronize()?;
+        tensor.write_bytes(bytes)
+    }
+
+    /// All of a tensor's bytes, as [`write_bytes`](Self::write_bytes) takes them, however the device has packed them.
+    pub fn read_bytes(&mut self, tensor: &Tensor, bytes: &mut [u8]) -> Result<()> {
+        self.synchronize()?;
+        tensor.read_bytes(bytes)
+    }
+
     /// The first of its devices.
     pub fn device(&self) -> &Device {
         &self.devices[0]

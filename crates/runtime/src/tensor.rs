@@ -48,7 +48,7 @@ impl Tensor {
 
     pub(crate) fn from_bytes(device: &Device, ty: TensorType, bytes: &[u8]) -> Result<Self> {
         let tensor = Self::zeros(device, ty.dtype, &ty.shape)?;
-        tensor.buffer.write(0, bytes).map_err(|error| device.blame(error))?;
+        tensor.write_bytes(bytes)?;
         Ok(tensor)
     }
 
@@ -94,12 +94,28 @@ impl Tensor {
 
     pub(crate) fn write<T: Element>(&self, values: &[T]) -> Result<()> {
         check_values::<T>(self.ty, values.len())?;
-        self.buffer.write(0, bytemuck::cast_slice(values)).map_err(|error| self.device.blame(error))
+        self.write_bytes(bytemuck::cast_slice(values))
     }
 
     pub(crate) fn read<T: Element>(&self, values: &mut [T]) -> Result<()> {
         check_values::<T>(self.ty, values.len())?;
-        self.buffer.read(0, bytemuck::cast_slice_mut(values)).map_err(|error| self.device.blame(error))
+        self.read_bytes(bytemuck::cast_slice_mut(values))
+    }
+
+    pub(crate) fn write_bytes(&self, bytes: &[u8]) -> Result<()> {
+        self.check_bytes(bytes.len())?;
+        self.buffer.write(0, bytes).map_err(|error| self.device.blame(error))
+    }
+
+    pub(crate) fn read_bytes(&self, bytes: &mut [u8]) -> Result<()> {
+        self.check_bytes(bytes.len())?;
+        self.buffer.read(0, bytes).map_err(|error| self.device.blame(error))
+    }
+
+    fn check_bytes(&self, given: usize) -> Result<()> {
+        let own = self.ty.bytes()?;
+        ensure!(given == own, "a tensor {} takes {own} bytes, not {given}", self.ty);
+        Ok(())
     }
 }
 

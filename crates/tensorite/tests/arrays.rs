@@ -104,11 +104,15 @@ fn arrays_come_back_from_a_device() -> Result<()> {
     registry.register(tensorite_reference::ReferenceBackend::new());
     for device in registry.devices() {
         let mut session = Session::new(device)?;
-        for array in [F32, F16, BF16, I32, I64].map(|dtype| counting(dtype, &[33, 32])) {
+        for array in [F32, F16, BF16, I32, I64, Q8_0, Q4_K, F8_E4M3].map(|dtype| counting(dtype, &[33, 256])) {
             assert_eq!(Array::download(&mut session, &array.upload(device)?)?, array);
             assert_eq!(Array::download(&mut session, &array.upload_weight(device)?)?, array);
         }
-        refused(Array::download(&mut session, &counting(Q8_0, &[32]).upload(device)?), "cast it");
+        let (tensor, new) = (Array::zeros(Q8_0, &[33, 32])?.upload_weight(device)?, counting(Q8_0, &[33, 32]));
+        session.write_bytes(&tensor, new.as_bytes())?;
+        assert_eq!(Array::download(&mut session, &tensor)?, new);
+        refused(session.write_bytes(&tensor, &[0; 34]), "takes 1122 bytes, not 34");
+        refused(session.read_bytes(&tensor.first(1)?, &mut [0; 68]), "takes 34 bytes, not 68");
     }
     Ok(())
 }
