@@ -7,7 +7,7 @@ pub(super) const WEIGHTS: &str = "model.safetensors";
 pub(super) const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 
 /// What conversion reads beside the weights. Only the first must exist.
-pub(crate) const SIDE_FILES: [&str; 13] = [
+pub(crate) const SIDE_FILES: [&str; 14] = [
     CONFIG,
     "generation_config.json",
     "tokenizer.json",
@@ -19,6 +19,7 @@ pub(crate) const SIDE_FILES: [&str; 13] = [
     "vocab.txt",
     "modules.json",
     "sentence_bert_config.json",
+    "config_sentence_transformers.json",
     "1_Pooling/config.json",
     WEIGHTS_INDEX,
 ];

@@ -50,15 +50,32 @@ impl Pipeline {
                 }
             }
         }
-        let settings = Object::read(folder, "sentence_bert_config.json")?;
+        refuse_default_prompt(folder)?;
+        let (settings, tokenizer) =
+            (Object::read(folder, "sentence_bert_config.json")?, Object::read(folder, "tokenizer_config.json")?);
+        if tokenizer.optional("truncation_side")?.is_some_and(|side: &str| side != "right") {
+            return Err(tokenizer.unsupported("truncation_side", "remove the key to have long texts lose their ends"));
+        }
         // A tokenizer with no limit says 1e30, which saturates.
-        let longest = Object::read(folder, "tokenizer_config.json")?.positive("model_max_length")?;
+        let longest = tokenizer.positive("model_max_length")?;
         Ok(Self {
             pooling,
             length: settings.size("max_seq_length", Some(longest.map_or(u32::MAX, |most| most.ceil() as u32)))?,
             lowercases: settings.optional("do_lower_case")?.unwrap_or(false),
         })
     }
+}
+
+/// The library puts it before every text. GGUF has no key for it, and without it every vector would be another.
+fn refuse_default_prompt(folder: &Path) -> Result<()> {
+    let settings = Object::read(folder, "config_sentence_transformers.json")?;
+    let (Some(name), Some(prompts)) = (settings.optional("default_prompt_name")?, settings.object("prompts")?) else {
+        return Ok(());
+    };
+    prompts.optional::<&str>(name)?.filter(|prompt| !prompt.is_empty()).map_or(Ok(()), |prompt| {
+        Err(settings
+            .unsupported("default_prompt_name", &format!("remove the key, and start each text with {prompt:?}")))
+    })
 }
 
 fn read_pooling(folder: &Path, path: &str) -> Result<u32> {

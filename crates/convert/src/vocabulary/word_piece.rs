@@ -103,7 +103,8 @@ fn pieces(folder: &Path, json: Option<&TokenizerJson<WordPiece>>) -> Result<Opti
     let Some(bytes) = json::read_bytes(folder, LIST)? else { return Ok(None) };
     let text = String::from_utf8(bytes).map_err(|error| Error::malformed(format!("{LIST}: {error}")))?;
     // A piece that is listed twice has its last id.
-    let ids: HashMap<_, _> = text.trim_start_matches('\u{FEFF}').lines().zip(0..).collect();
+    let ids: HashMap<_, _> =
+        text.trim_start_matches('\u{FEFF}').trim_end_matches(['\r', '\n']).lines().zip(0..).collect();
     Ok(Some(ids.into_iter().map(|(piece, id)| (id, piece.to_owned())).collect()))
 }
 
