@@ -4,8 +4,10 @@ use crate::{Usage, profile::Profile, progress::note};
 use anyhow::{Context as _, Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use std::{collections::BTreeSet, num::NonZeroUsize, path::PathBuf};
-use tensorite::{DType, Device, Fallback, Registry, gguf::Gguf};
-use tensorite_models::{Adapter, Context, Logits, Model, Placement, PlacementOptions, Trainer, TrainerOptions};
+use tensorite::{DType, Device, DeviceKind, Fallback, Registry, gguf::Gguf};
+use tensorite_models::{
+    Adapter, Context, EncoderOptions, Logits, Model, Placement, PlacementOptions, Trainer, TrainerOptions,
+};
 
 #[derive(clap::Args)]
 pub(crate) struct DeviceArgs {
@@ -50,6 +52,14 @@ impl DeviceArgs {
             .for_each(|device| tracing::debug!("computing on {}: {}", device.name(), device.info().description));
         Ok(devices)
     }
+}
+
+/// An encoder runs on the first of the devices. The others, and then the CPU, take the ops that it lacks.
+pub(crate) fn encoder_options(registry: &Registry, devices: &[Device]) -> EncoderOptions {
+    let cpu = registry.devices().iter().find(|device| device.info().kind == DeviceKind::Cpu);
+    let mut options = EncoderOptions::default();
+    options.fallbacks = devices[1..].iter().chain(cpu.filter(|cpu| !devices.contains(cpu))).cloned().collect();
+    options
 }
 
 /// The options of the commands that run a model.
@@ -117,6 +127,22 @@ impl Compute {
     /// Sets the most tokens that are computed at once, if that is given.
     pub(crate) fn set_batch(&mut self, batch: Option<NonZeroUsize>) {
         self.options.context.batch = batch.map_or(self.options.context.batch, NonZeroUsize::get);
+    }
+
+    /// The device and options for a model that turns out to be an encoder.
+    pub(crate) fn for_encoder(&self) -> Result<(&Device, EncoderOptions)> {
+        let PlacementOptions { devices, shares, gpu_layers, adapter, context, .. } = &self.options;
+        for (flag, is_given) in [
+            ("--tensor-split", shares.is_some()),
+            ("--gpu-layers", gpu_layers.is_some()),
+            ("--lora", adapter.is_some()),
+            ("--cache-type", context.cache != DType::F16),
+        ] {
+            ensure!(!is_given, Usage(format!("the model is an encoder, which takes no {flag}")));
+        }
+        let mut options = encoder_options(&self.registry, devices);
+        options.stream = context.stream.clone();
+        Ok((&devices[0], options))
     }
 
     /// Places a model and loads it.

@@ -2,7 +2,7 @@
 
 use crate::{
     Usage,
-    compute::DeviceArgs,
+    compute::{DeviceArgs, encoder_options},
     files::{Output, is_same_file, read_text},
     locate::ModelArg,
     npy,
@@ -11,8 +11,8 @@ use crate::{
 };
 use anyhow::{Result, ensure};
 use std::{num::NonZeroUsize, path::PathBuf, time::Instant};
-use tensorite::{DeviceKind, Registry};
-use tensorite_models::{Encoder, EncoderConfig, EncoderOptions, Pooling};
+use tensorite::Registry;
+use tensorite_models::{Encoder, EncoderConfig, Pooling};
 use tensorite_text::Tokenizer;
 
 /// Lines are embedded and written this many tokens at a time: enough that most find others of their length.
@@ -57,12 +57,10 @@ pub(crate) fn run(args: Args) -> Result<()> {
     // What can be wrong with the arguments is found before a download or a load.
     let (text, output) = (read_text(&args.file)?, Output::new(&args.output)?);
     ensure!(!is_same_file(&args.file, &args.output), "{} is the text itself; name another file", args.output.display());
-    let (registry, mut options) = (Registry::new(), EncoderOptions::default());
-    let mut devices = args.compute.devices(&registry)?;
-    let cpu = registry.devices().iter().find(|device| device.info().kind == DeviceKind::Cpu);
-    devices.extend(cpu.filter(|cpu| !devices.contains(cpu)).cloned());
-    let mut profile = Profile::new(&args.compute)?;
-    (options.batch, options.fallbacks) = (args.batch, devices[1..].to_vec());
+    let registry = Registry::new();
+    let devices = args.compute.devices(&registry)?;
+    let (mut options, mut profile) = (encoder_options(&registry, &devices), Profile::new(&args.compute)?);
+    options.batch = args.batch;
     (options.stream.threads, options.stream.profile) = (args.compute.threads, profile.is_on());
     options.pooling = args.pooling.map(|pooling| match pooling {
         PoolingArg::Mean => Pooling::Mean,
@@ -70,14 +68,14 @@ pub(crate) fn run(args: Args) -> Result<()> {
     });
 
     let gguf = args.model.open()?;
-    let EncoderConfig { positions, truncation, width, .. } = EncoderConfig::from_gguf(&gguf)?;
-    let limit = args.ctx_size.map_or(truncation, |limit| limit as usize);
-    ensure!(limit <= positions, Usage(format!("-c is {limit}, and the model reads at most {positions} tokens")));
+    let config = EncoderConfig::from_gguf(&gguf)?;
+    let (limit, EncoderConfig { positions, width, .. }) =
+        (limit(&config, args.ctx_size.map(|it| it as usize))?, config);
     let tokenizer = Tokenizer::from_gguf(gguf.metadata())?;
     let mut encoder = Encoder::load(&gguf, &devices[0], &options)?;
     encoder.session().set_verify(args.compute.verify);
 
-    let mut lines = text.strip_prefix('\u{FEFF}').unwrap_or(&text).lines();
+    let mut lines = lines(&text);
     let (count, started) = (lines.clone().count(), Instant::now());
     let (mut done, mut tokens, mut cut) = (0, 0, Vec::new());
     let bar = Bar::count(format_args!("Embedding {count} line{}", if count == 1 { "" } else { "s" }));
@@ -117,4 +115,17 @@ pub(crate) fn run(args: Args) -> Result<()> {
     profile.record("the lines", encoder.session());
     let limits = profile.limits(encoder.session(), &devices[..1]);
     profile.finish(&limits)
+}
+
+/// The most tokens in a line, given `-c`.
+pub(super) fn limit(config: &EncoderConfig, asked: Option<usize>) -> Result<usize> {
+    let (limit, positions) = (asked.unwrap_or(config.truncation), config.positions);
+    ensure!(limit <= positions, Usage(format!("-c is {limit}, and the model reads at most {positions} tokens")));
+    Ok(limit)
+}
+
+/// A line ends at LF, CR LF or CR, as when Python reads the file to pair its lines with the rows.
+fn lines(text: &str) -> impl Iterator<Item = &str> + Clone {
+    let lines = text.strip_prefix('\u{FEFF}').unwrap_or(text).split_inclusive('\n');
+    lines.flat_map(|line| line.strip_suffix("\r\n").or(line.strip_suffix(['\n', '\r'])).unwrap_or(line).split('\r'))
 }

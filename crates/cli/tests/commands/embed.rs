@@ -38,7 +38,12 @@ fn sandbox() -> Sandbox {
     fs::create_dir_all(sandbox.path("bert/1_Pooling")).unwrap();
     sandbox.write("bert/model.safetensors", safetensors_file(tensors));
     sandbox.write("bert/config.json", config().to_string());
-    sandbox.write("bert/vocab.txt", PIECES.join("\r\n"));
+    sandbox.write("bert/vocab.txt", PIECES.join("\r\n") + "\r\n\r\n");
+    sandbox.write("bert/tokenizer_config.json", r#"{"truncation_side": "right"}"#);
+    sandbox.write(
+        "bert/config_sentence_transformers.json",
+        r#"{"default_prompt_name": "d", "prompts": {"d": "", "q": "q: "}}"#,
+    );
     sandbox.write("bert/modules.json", r#"[{"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"}]"#);
     sandbox.write("bert/1_Pooling/config.json", r#"{"pooling_mode_mean_tokens": true}"#);
     sandbox.write("bert/sentence_bert_config.json", r#"{"max_seq_length": 6}"#);
@@ -74,6 +79,32 @@ fn each_line_has_its_row() {
 }
 
 #[test]
+fn every_kind_of_line_end_gives_the_same_rows() {
+    let sandbox = sandbox();
+    let (rows, _) = embed(&sandbox, "a\n\nb c\n\n", "");
+    assert_eq!(rows.len(), 4);
+    for text in ["a\r\rb c\r\r", "a\r\r\nb c\n\r", "a\r\n\r\nb c\r\r\n"] {
+        assert_eq!(embed(&sandbox, text, "").0, rows, "{text:?}");
+    }
+}
+
+#[test]
+fn graph_shows_the_batch_that_embed_runs() {
+    let sandbox = sandbox();
+    let table = sandbox.succeeds("graph bert -b 20").stdout;
+    assert!(["f32 [18, 32]", "\"blk.0.ffn_up.weight\"", "\"vectors\""].iter().all(|it| table.contains(it)), "{table}");
+    embed(&sandbox, &"a b c a b\n".repeat(3), " -b 20 --profile trace.json");
+    let trace: Value = serde_json::from_slice(&sandbox.read("trace.json")).unwrap();
+    let ran = trace["traceEvents"].as_array().unwrap().iter().filter(|event| event["ph"] == "X").count();
+    assert!(table.contains(&format!("Steps: {ran},")), "{ran}: {table}");
+
+    let dot = sandbox.succeeds("graph bert -c 16 -b 1 --dot").stdout;
+    assert!(dot.contains(r#"label="tokens\ni32 [16]""#), "{dot}");
+    sandbox.fails("graph bert -c 17", 2, "at most 16 tokens");
+    sandbox.fails("graph bert --gpu-layers 1", 2, "takes no --gpu-layers");
+}
+
+#[test]
 fn long_lines_are_cut_where_the_model_says() {
     let (sandbox, text) = (sandbox(), "a b c a\na b c a b b\n");
     let (rows, said) = embed(&sandbox, text, "");
@@ -105,11 +136,14 @@ fn failures_name_their_cause_and_leave_no_file() {
         config[key] = value;
         config.to_string()
     };
+    let prompted = r#"{"default_prompt_name": "q", "prompts": {"q": "query: "}}"#;
     for (name, contents, cause) in [
         ("config.json", with("hidden_act", "relu".into()), "hidden_act"),
         ("config.json", with("num_hidden_layers", 2.into()), "is missing"),
         ("vocab.txt", "a\nb\n".into(), "lacks its cls_token"),
         ("1_Pooling/config.json", r#"{"pooling_mode": "max"}"#.into(), "pools by [\"max\"]"),
+        ("tokenizer_config.json", r#"{"truncation_side": "left"}"#.into(), "truncation_side is \"left\""),
+        ("config_sentence_transformers.json", prompted.into(), "start each text with \"query: \""),
         ("modules.json", r#"[{"type": "models.Dense", "path": "2_Dense"}]"#.into(), "models.Dense"),
     ] {
         let name = format!("bert/{name}");

@@ -22,10 +22,16 @@ impl Shape {
     pub(super) fn next(lengths: impl Iterator<Item = usize>, tokens: usize, positions: usize) -> Option<Self> {
         let mut lengths = lengths.peekable();
         let longest = *lengths.peek()?;
-        let length = longest.next_multiple_of(1 << (longest.ilog2() + 1).saturating_sub(LENGTH_BITS)).min(positions);
+        let Self { count, length } = Self::full(longest, tokens, positions);
         let least = length.saturating_sub(CHEAP_PADDING.max(length / 4));
         let near = lengths.take_while(|&own| own >= least && (own <= SHORT) == (length <= SHORT));
-        Some(Self { count: near.take((tokens / length).max(1)).count(), length })
+        Some(Self { count: near.take(count).count(), length })
+    }
+
+    /// The largest such batch whose longest sequence has this length.
+    pub(super) fn full(longest: usize, tokens: usize, positions: usize) -> Self {
+        let length = longest.next_multiple_of(1 << (longest.ilog2() + 1).saturating_sub(LENGTH_BITS)).min(positions);
+        Self { count: (tokens / length).max(1), length }
     }
 
     pub(super) fn is_short(self) -> bool {

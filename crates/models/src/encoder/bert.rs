@@ -3,8 +3,7 @@
 use super::{EncoderConfig, Pooling, batch::Shape};
 use crate::modules::Modules;
 use crate::weights::EMBEDDING;
-use std::collections::HashMap;
-use tensorite::{Attention, DType, Graph, Mask, Result, Tensor, Value};
+use tensorite::{Attention, DType, Graph, Mask, Result, TensorType, Value};
 
 /// `i32 [count · length]`, with any token as padding.
 pub(super) const TOKENS: &str = "tokens";
@@ -25,12 +24,12 @@ const DELICATE: [&str; 4] = ["attn_v", "attn_qkv", "ffn_up", "ffn_down"];
 /// Weights are inputs, named as in the file.
 pub(super) fn build(
     config: &EncoderConfig,
-    weights: &HashMap<String, Tensor>,
+    weights: &[(String, TensorType)],
     pooling: Pooling,
     shape: Shape,
 ) -> Result<Graph> {
     let (graph, Shape { count, length }) = (Graph::new(), shape);
-    let weights = weights.iter().map(|(name, tensor)| (name, tensor.ty()));
+    let weights = weights.iter().map(|(name, ty)| (name, *ty));
     let last = graph.input(LAST, DType::I32, &[count, length])?;
     let bert = Bert { graph: &graph, config, modules: Modules::declare(&graph, weights)?, shape, last };
     let shares = graph.input(SHARES, DType::F32, &[count, length, 1])?;

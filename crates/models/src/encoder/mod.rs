@@ -13,7 +13,7 @@ use bert::{LAST, SHARES, TOKENS, VECTORS};
 use std::{cmp::Reverse, collections::HashMap, fmt, iter::repeat_n, num::NonZeroUsize};
 use tensorite::gguf::Gguf;
 use tensorite::{
-    DType, Device, DeviceKind, Error, ErrorKind, Executable, Result, Session, StreamOptions, Tensor, ensure,
+    DType, Device, DeviceKind, Error, ErrorKind, Executable, Result, RunInfo, Session, StreamOptions, Tensor, ensure,
 };
 
 /// The tokens in a batch: on a CPU few enough for its caches, and elsewhere enough to fill the device.
@@ -35,6 +35,16 @@ pub struct EncoderOptions {
     pub fallbacks: Vec<Device>,
     /// Threads, fusion and profiling.
     pub stream: StreamOptions,
+}
+
+impl EncoderOptions {
+    fn batch_on(&self, device: &Device) -> usize {
+        self.batch.map_or(if device.info().kind == DeviceKind::Cpu { CPU_BATCH } else { GPU_BATCH }, usize::from)
+    }
+
+    fn session_on(&self, device: &Device) -> Result<Session> {
+        Session::with_devices(&[std::slice::from_ref(device), &self.fallbacks].concat(), &self.stream)
+    }
 }
 
 /// A graph for batches of one shape, with its own inputs.
@@ -74,16 +84,25 @@ impl Encoder {
     pub fn load(gguf: &Gguf, device: &Device, options: &EncoderOptions) -> Result<Self> {
         let config = EncoderConfig::from_gguf(gguf)?;
         let inventory = config.inventory(gguf)?;
-        let devices = [std::slice::from_ref(device), &options.fallbacks].concat();
-        let session = Session::with_devices(&devices, &options.stream)?;
+        let session = options.session_on(device)?;
         let places = inventory.tensors().iter().enumerate().map(|(index, (tensor, ty))| {
             (tensor.name().to_owned(), Weight { ty: *ty, device: device.clone(), source: Some(index) })
         });
         let weights = inventory.load(&places.collect())?;
         tracing::debug!(?config, "loaded an encoder");
-        let usual = if device.info().kind == DeviceKind::Cpu { CPU_BATCH } else { GPU_BATCH };
-        let (pooling, batch) = (options.pooling.unwrap_or(config.pooling), options.batch.map_or(usual, usize::from));
+        let (pooling, batch) = (options.pooling.unwrap_or(config.pooling), options.batch_on(device));
         Ok(Self { config, pooling, batch, weights, session, plans: Vec::new() })
+    }
+
+    /// The steps and the memory of a full batch of sequences of `length` tokens. It loads and allocates nothing.
+    pub fn estimate(gguf: &Gguf, device: &Device, options: &EncoderOptions, length: usize) -> Result<RunInfo> {
+        let config = EncoderConfig::from_gguf(gguf)?;
+        let (inventory, positions) = (config.inventory(gguf)?, config.positions);
+        ensure!((1..=positions).contains(&length), "a sequence has from 1 to {positions} tokens, not {length}");
+        let weights = Vec::from_iter(inventory.tensors().iter().map(|(tensor, ty)| (tensor.name().to_owned(), *ty)));
+        let shape = Shape::full(length, options.batch_on(device), positions);
+        let graph = bert::build(&config, &weights, options.pooling.unwrap_or(config.pooling), shape)?;
+        options.session_on(device)?.estimate(&graph, |_| None)
     }
 
     /// A unit vector for each sequence, as `[sequences, width]`. A sequence includes the marks around its text.
@@ -152,7 +171,8 @@ impl Encoder {
     }
 
     fn compile(&mut self, shape: Shape) -> Result<Plan> {
-        let mut executable = self.session.compile(&bert::build(&self.config, &self.weights, self.pooling, shape)?)?;
+        let weights = Vec::from_iter(self.weights.iter().map(|(name, tensor)| (name.clone(), tensor.ty())));
+        let mut executable = self.session.compile(&bert::build(&self.config, &weights, self.pooling, shape)?)?;
         for (name, tensor) in &self.weights {
             executable.bind(name, tensor)?;
         }
