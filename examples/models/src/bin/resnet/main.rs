@@ -8,9 +8,8 @@ mod picture;
 use anyhow::{Context, Result};
 use clap::Parser;
 use std::io::{self, Write};
-use std::time::{Duration, Instant};
-use std::{cmp::Reverse, collections::BTreeMap, path::PathBuf, process::ExitCode};
-use tensorite::ProfiledStep;
+use std::{path::PathBuf, process::ExitCode, time::Instant};
+use tensorite::Profile;
 use tensorite_examples::{Compute, exit_code, read_json};
 
 /// Prints the five likeliest labels of a picture
@@ -56,7 +55,10 @@ fn run(arguments: &Arguments) -> Result<()> {
         seconds.push(start.elapsed().as_secs_f64());
     }
     if arguments.steps {
-        print_steps(&session.take_profile())?;
+        let mut profile = Profile::new();
+        profile.record("the last run", &mut session);
+        profile.measure_limits(&mut session);
+        writeln!(io::stderr(), "{profile}")?;
     }
 
     let mut out = io::stdout().lock();
@@ -73,20 +75,4 @@ fn run(arguments: &Arguments) -> Result<()> {
         writeln!(io::stderr(), "{:.1} ms, the median of {} runs", median * 1e3, seconds.len())?;
     }
     Ok(())
-}
-
-/// Steps that do the same work share a line, and the costliest come first.
-fn print_steps(steps: &[ProfiledStep]) -> io::Result<()> {
-    let mut totals = BTreeMap::<&str, (Duration, usize, u64)>::new();
-    for step in steps {
-        let (time, count, operations) = totals.entry(&step.info.label).or_default();
-        (*time, *count, *operations) = (*time + step.time.duration, *count + 1, *operations + step.info.float_ops);
-    }
-    let mut totals = Vec::from_iter(totals);
-    totals.sort_by_key(|&(_, (time, ..))| Reverse(time));
-    writeln!(io::stderr(), "      ms  steps  GFLOP/s")?;
-    totals.into_iter().try_for_each(|(label, (time, count, operations))| {
-        let seconds = time.as_secs_f64().max(1e-9);
-        writeln!(io::stderr(), "{:8.2} {count:6} {:8.0}  {label}", seconds * 1e3, operations as f64 / seconds / 1e9)
-    })
 }

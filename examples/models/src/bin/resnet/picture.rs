@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use image::imageops::{self, FilterType};
-use image::{DynamicImage, ImageDecoder, ImageReader, RgbImage};
+use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, RgbImage};
 use serde::Deserialize;
 use std::{io::Cursor, path::Path};
 use tensorite::Array;
@@ -16,8 +16,10 @@ const MAX_PIXELS: u64 = 1 << 28;
 
 /// Decodes a picture, whatever its file is named, and turns it upright.
 pub(crate) fn read(path: &Path) -> Result<RgbImage> {
-    let reader = ImageReader::new(Cursor::new(std::fs::read(path)?)).with_guessed_format()?;
+    let bytes = std::fs::read(path)?;
+    let reader = ImageReader::new(Cursor::new(&bytes)).with_guessed_format()?;
     ensure!(reader.format().is_some_and(|format| format.reading_enabled()), "this is not a PNG or JPEG file");
+    ensure!(reader.format() != Some(ImageFormat::Jpeg) || jpeg_ends(&bytes), "the file is cut short");
     let mut decoder = reader.into_decoder()?;
     let (width, height) = decoder.dimensions();
     let pixels = u64::from(width) * u64::from(height);
@@ -26,6 +28,20 @@ pub(crate) fn read(path: &Path) -> Result<RgbImage> {
     let mut picture = DynamicImage::from_decoder(decoder)?;
     picture.apply_orientation(orientation);
     Ok(picture.into_rgb8())
+}
+
+/// Whether a JPEG file has its end marker. The decoder would paint what is missing grey, and say nothing.
+fn jpeg_ends(bytes: &[u8]) -> bool {
+    const SCAN: u8 = 0xDA;
+    const END: [u8; 2] = [0xFF, 0xD9];
+    // The segments before the first scan may hold a thumbnail, with an end of its own.
+    let mut rest = bytes.get(2..).unwrap_or_default();
+    while let [0xFF, marker @ 0xC0..=0xFE, high, low, ..] = *rest
+        && marker != SCAN
+    {
+        rest = rest.get(2 + usize::from(u16::from_be_bytes([high, low]))..).unwrap_or_default();
+    }
+    rest.windows(2).any(|pair| pair == END)
 }
 
 /// `preprocessor_config.json`
@@ -81,7 +97,7 @@ fn middle(picture: &RgbImage, size: u32) -> RgbImage {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use image::{GrayImage, ImageFormat, Luma, Rgb};
+    use image::{GrayImage, Luma, Rgb};
 
     #[test]
     fn the_middle_of_any_shape_is_kept_and_normalized() -> Result<()> {
@@ -94,6 +110,19 @@ mod tests {
                 RgbImage::from_fn(width, height, |x, y| Rgb(if inside(x, y) { [255, 0, 255] } else { [9; 3] }));
             assert_eq!(preprocessor.apply(&picture)?.as_slice::<f32>()?, [2.0, 0.0, 1.0].repeat(16));
         }
+        Ok(())
+    }
+
+    #[test]
+    fn a_jpeg_that_is_cut_short_is_refused() -> Result<()> {
+        let (file, mut plain) = (tempfile::NamedTempFile::new()?, Cursor::new(Vec::new()));
+        RgbImage::from_fn(64, 64, |x, y| Rgb([(x * y) as u8; 3])).write_to(&mut plain, ImageFormat::Jpeg)?;
+        // A segment with an end marker in it, as a thumbnail has.
+        let whole = [&b"\xFF\xD8\xFF\xEF\x00\x04\xFF\xD9"[..], &plain.get_ref()[2..]].concat();
+        std::fs::write(&file, [&whole[..], b"a phone's video \xFF\xDA"].concat())?;
+        assert_eq!(read(file.path())?.dimensions(), (64, 64));
+        std::fs::write(&file, &whole[..whole.len() - 200])?;
+        assert_eq!(read(file.path()).unwrap_err().to_string(), "the file is cut short");
         Ok(())
     }
 
