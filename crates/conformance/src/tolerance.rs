@@ -69,6 +69,12 @@ pub(crate) fn of_op(op: Op, inputs: &[Operand], y: &[f32], kind: Products) -> Re
         (Op::GetRows, [table, ids]) => {
             return Ok(selected(table.shape, ids).map(|index| table.slack[index]).collect());
         }
+        // A comparison rounds nothing, and is in doubt only if its operands may meet.
+        (Op::Binary(BinaryOp::Less | BinaryOp::Equal), [a, b]) => {
+            let doubt =
+                |((a, a_slack), (b, b_slack)): ((f64, Slack), (f64, Slack))| jump_at(a - b, a_slack + b_slack, 1.0);
+            return Ok((0..y.len()).map(|index| (a.at(index), b.at(index))).map(doubt).collect());
+        }
         (Op::Unary(op), [x]) => each(&|index, y| unary(op, x.at(index), y)),
         (Op::Binary(op), [a, b]) => each(&|index, y| binary(op, a.at(index), b.at(index), y)),
         (Op::Reduce { op, axis }, [x]) => each(&|index, _| reduce(op, axis, x, index)),
@@ -120,6 +126,11 @@ fn jump(slack: Slack, height: f64) -> Slack {
     if slack == Slack::EXACT { slack } else { Slack::up_to(height) }
 }
 
+/// Likewise for one that jumps only at zero, which `x` may be clear of.
+fn jump_at(x: f64, slack: Slack, height: f64) -> Slack {
+    if x.abs() > slack.bound() { Slack::EXACT } else { jump(slack, height) }
+}
+
 fn unary(op: UnaryOp, (x, slack): (f64, Slack), y: f64) -> Option<Slack> {
     let least = (x - slack.bound()).max(0.0);
     // A sigmoid below the least normal number may come out as that, or as zero.
@@ -150,8 +161,7 @@ fn unary(op: UnaryOp, (x, slack): (f64, Slack), y: f64) -> Option<Slack> {
 fn binary(op: BinaryOp, (a, a_slack): (f64, Slack), (b, b_slack): (f64, Slack), y: f64) -> Option<Slack> {
     Some(match op {
         BinaryOp::Add | BinaryOp::Sub | BinaryOp::Maximum | BinaryOp::Minimum => a_slack + b_slack,
-        BinaryOp::Less | BinaryOp::Equal => jump(a_slack + b_slack, 1.0),
-        BinaryOp::Keep => a_slack + jump(b_slack, a.abs()),
+        BinaryOp::Keep => a_slack + jump_at(b, b_slack, a.abs()),
         BinaryOp::Mul => a_slack * (b.abs() + b_slack.bound()) + b_slack * a,
         // A device may multiply by a reciprocal.
         BinaryOp::Div => {

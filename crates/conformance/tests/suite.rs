@@ -188,3 +188,26 @@ fn a_fusion_that_loses_an_overwrite_fails() {
     assert!(found.iter().any(|message| message.contains("quantized, twisted")), "{found:#?}");
     assert!(found.iter().all(|message| !message.contains("unfused")), "{found:#?}");
 }
+
+/// Errors add up along a backward pass, and the bounds must still mean something at its end.
+#[test]
+fn a_gradient_that_is_two_percent_off_fails() {
+    fn inflate<const OUTPUT: usize>(run: &Run) -> Result<()> {
+        run.honestly()?;
+        let outputs: Vec<_> =
+            run.program.externals().zip(run.bindings).filter(|own| run.program.writes(own.0)).collect();
+        let (id, Binding { buffer, offset }) = outputs[OUTPUT % outputs.len()];
+        let mut bytes = vec![0; run.program.storages()[id.0].bytes];
+        buffer.read(*offset, &mut bytes)?;
+        bytes.as_chunks_mut().0.iter_mut().for_each(|own| *own = (f32::from_le_bytes(*own) * 1.02).to_le_bytes());
+        buffer.write(*offset, &bytes)
+    }
+    let mut options = Options::default();
+    options.op = Some("gradient".into());
+    for fault in [inflate::<0> as Fault, inflate::<1>, inflate::<2>] {
+        let is_caught = |outcome: &Outcome| matches!(outcome, Outcome::Failed(message) if message.contains("bound"));
+        let summary =
+            run(&Faulty(reference(), fault), &options, |case| assert!(is_caught(&case.outcome), "{}", case.name));
+        assert!(summary.unwrap().failed > 40);
+    }
+}

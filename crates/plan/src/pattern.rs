@@ -29,17 +29,17 @@ impl Path {
 /// A program, with who reads and writes each storage.
 pub(crate) struct Flow<'a> {
     program: &'a Program,
-    writers: Vec<usize>,
+    writers: Vec<Vec<usize>>,
     readers: Vec<Vec<Link>>,
 }
 
 impl<'a> Flow<'a> {
     pub(crate) fn of(program: &'a Program) -> Self {
         let storages = program.storages().len();
-        let mut flow = Self { program, writers: vec![0; storages], readers: vec![Vec::new(); storages] };
+        let mut flow = Self { program, writers: vec![Vec::new(); storages], readers: vec![Vec::new(); storages] };
         for (index, instruction) in program.instructions().iter().enumerate() {
             if !instruction.output.is_empty() {
-                flow.writers[instruction.output.storage.0] += 1;
+                flow.writers[instruction.output.storage.0].push(index);
                 for (slot, input) in instruction.inputs.iter().enumerate() {
                     flow.readers[input.storage.0].push((index, slot));
                 }
@@ -65,22 +65,36 @@ impl<'a> Flow<'a> {
             user > index && view.dtype == result.dtype && view.is_contiguous() && view.span() == result.span()
         };
         let private = self.program.storages()[result.storage.0].kind == StorageKind::Temporary
-            && self.writers[result.storage.0] == 1;
+            && self.writers[result.storage.0].len() == 1;
         (private && result.dtype == DType::F32 && result.is_contiguous() && users.iter().all(takes_whole))
             .then_some(users)
     }
 
     /// Follows a result for as long as it has one user that is `free`.
     pub(crate) fn follow(&self, head: usize, free: impl Fn(usize) -> bool) -> Path {
-        let mut path = Path { head, links: Vec::new() };
+        let (mut path, mut has_waited) = (Path { head, links: Vec::new() }, false);
         while let Some(&[(user, slot)]) = self.users(path.last())
             && path.links.len() < MAX_LINKS
             && free(user)
             && self.chain(&[(user, slot)]).is_some()
         {
+            // A long sum of products would keep all its terms in memory until the last was made. So a path waits for
+            // one, and the next starts a path of its own.
+            let waits = self.awaits_product(user, path.last());
+            if waits && has_waited {
+                break;
+            }
+            has_waited |= waits;
             path.links.push((user, slot));
         }
         path
+    }
+
+    /// Whether an instruction reads the result of a product that comes after `since`.
+    fn awaits_product(&self, index: usize, since: usize) -> bool {
+        let mut writers =
+            self.instruction(index).inputs.iter().filter_map(|input| self.writers[input.storage.0].last());
+        writers.any(|&writer| (since + 1..index).contains(&writer) && self.is_product(writer))
     }
 
     /// This product and the next few that read the same input, and the same experts.

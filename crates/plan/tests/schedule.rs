@@ -106,6 +106,19 @@ fn memory_does_not_grow_with_depth() {
 }
 
 #[test]
+fn a_long_sum_of_products_keeps_few_terms() {
+    let mut builder = Builder::default();
+    let mut sum = builder.external(DType::F32, &[TOKENS, WIDTH]);
+    for _ in 0..20 {
+        let x = builder.external(DType::F32, &[TOKENS, WIDTH]);
+        let term = builder.linear(x);
+        sum = builder.op(Op::Binary(BinaryOp::Add), &[sum, term]);
+    }
+    let schedule = schedule(&builder.0, |_| true).unwrap();
+    assert_eq!((schedule.steps.len(), schedule.arena), (20, 3 * TOKENS * WIDTH * 4));
+}
+
+#[test]
 fn a_write_between_two_readers_keeps_them_apart() {
     let mut builder = Builder::default();
     let x = builder.external(DType::F32, &[TOKENS, WIDTH]);

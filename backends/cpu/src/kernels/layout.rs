@@ -152,12 +152,40 @@ impl Layout {
                 |block: usize, blocks: usize| memory.read(self.storage, offset + block * stride, blocks * block_bytes);
             if stride == block_bytes {
                 decode(token, self.dtype, read(0, into.len() >> block_len.trailing_zeros()), into);
+            } else if self.dtype == DType::F32 && stride == 0 {
+                into.fill(pod_read_unaligned(read(0, 1)));
             } else if self.dtype == DType::F32 {
                 into.iter_mut().enumerate().for_each(|(index, value)| *value = pod_read_unaligned(read(index, 1)));
             } else {
                 let blocks = into.chunks_exact_mut(block_len).enumerate();
                 blocks.for_each(|(index, block)| decode(token, self.dtype, read(index, 1), block));
             }
+        }
+    }
+
+    /// Whether it is `f32` rows of this length whose columns are dense, as in a transposed matrix.
+    pub(super) fn has_dense_columns(&self, row_len: usize) -> bool {
+        let is_dense = self.outer.first().is_some_and(|axis| axis.1 == size_of::<f32>());
+        is_dense && self.dtype == DType::F32 && self.run.0 == row_len && self.rows.is_none()
+    }
+
+    /// With [dense columns](Self::has_dense_columns): `len` values from `start`, and those below them in up to 15
+    /// more rows. It reads each cache line once, where loading row by row would read it for each.
+    pub(super) fn load_tile<const N: usize>(&self, context: Context, start: usize, len: usize, tile: &mut [[f32; N]]) {
+        let ((row_len, stride), height) = (self.run, self.outer[0].0);
+        match tile.first_chunk_mut::<LANES>().filter(|_| start / row_len % height + LANES <= height) {
+            Some(tile) => {
+                let offset = self.locate(context.memory, start).0;
+                for column in 0..len.min(N) {
+                    let values: Floats = pod_read_unaligned(context.memory.read(
+                        self.storage,
+                        offset + column * stride,
+                        size_of::<Floats>(),
+                    ));
+                    tile.iter_mut().zip(values).for_each(|(row, value)| row[column] = value);
+                }
+            }
+            None => (0..).zip(tile).for_each(|(row, into)| self.load(context, start + row * row_len, &mut into[..len])),
         }
     }
 

@@ -4,6 +4,7 @@ mod attention;
 mod device;
 mod elementwise;
 mod fusion;
+mod gradients;
 mod indexing;
 mod products;
 mod rows;
@@ -50,8 +51,16 @@ pub(crate) struct Catalog {
 impl Catalog {
     pub(crate) fn entries(quick: bool) -> Vec<Entry> {
         let mut catalog = Self { quick, entries: Vec::new() };
-        let families =
-            [elementwise::add, rows::add, indexing::add, products::add, attention::add, fusion::add, device::add];
+        let families = [
+            elementwise::add,
+            rows::add,
+            indexing::add,
+            products::add,
+            attention::add,
+            fusion::add,
+            gradients::add,
+            device::add,
+        ];
         families.into_iter().for_each(|add| add(&mut catalog));
         catalog.entries
     }

@@ -23,7 +23,7 @@ pub(super) fn gradients<'g>(params: Attention, call: Call<'_, 'g>) -> Result<Vec
 
     // A key that no query sees may hold NaN, which a weight of zero would not remove.
     let is_seen = match params.mask {
-        Mask::Causal => (last()?.max(2)? + 1.0)?.greater(places.unsqueeze(1)?)?,
+        Mask::Causal => (last()?.max(2)? + 0.5)?.greater(places.unsqueeze(1)?)?,
         Mask::Additive => {
             let greatest = inputs[3].max(axis)?.reshape(&[batch, kv_heads, heads / kv_heads, keys])?.max(2)?;
             greatest.greater(hidden)?.transpose(2, 3)?

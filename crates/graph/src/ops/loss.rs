@@ -51,7 +51,8 @@ impl Value<'_> {
                 let len = most.min(classes - start);
                 let within = (targets - start as f32)?;
                 let nearest = within.clamp(0.0, (len - 1) as f32)?;
-                let (is_here, nearest) = (within.equal(nearest)?.unsqueeze(1)?, nearest.cast(DType::I32)?);
+                let is_here = (within - nearest)?.abs()?.less(graph.full(&[], 0.5)?)?.unsqueeze(1)?;
+                let nearest = nearest.cast(DType::I32)?;
                 graph.recomputed(|| {
                     let logits = adjust(self.linear(weights.slice(0, start..start + len)?)?)?;
                     let shift = logits.max(1)?.clamp(f32::MIN, f32::MAX)?.detach()?;

@@ -22,6 +22,10 @@ pub(super) fn run<S: Simd, F: Float>(s: S, strip: &Strip, tokens: Tokens, tile: 
         2 => stream::<S, Floats<F>, 2, 2>(s, strip, tokens, tile, scratch),
         _ if const { S::REGISTERS < 8 } => gemm::<S, _, 2, 2>(s, kernel, keep, strip, tokens, tile, scratch),
         3 | 4 | 7 | 8 => stream::<S, Floats<F>, 1, 4>(s, strip, tokens, tile, scratch),
+        // An adapter's matrix is too narrow for four panels.
+        _ if const { S::REGISTERS >= 32 } && strip.rows <= 2 * LANES => {
+            gemm::<S, _, 1, 12>(s, kernel, keep, strip, tokens, tile, scratch)
+        }
         _ if const { S::REGISTERS >= 32 } => gemm::<S, _, 4, 6>(s, kernel, keep, strip, tokens, tile, scratch),
         _ => by_tokens::<S, _, 1, 6>(s, kernel, strip, tokens, tile, scratch),
     }

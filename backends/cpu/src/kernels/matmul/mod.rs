@@ -25,7 +25,7 @@ pub(crate) use panel::Packing;
 
 use super::layout::Layout;
 use super::stages::{Piece, Stages, sink_layout};
-use super::{Context, CpuKernel, Needs, VALUES_PER_TASK, for_each_piece, least_common_multiple, rope};
+use super::{Context, CpuKernel, Needs, VALUES_PER_TASK, for_each_piece, least_common_multiple, pieces, rope};
 use crate::memory::Disjoint;
 use crate::pool::Pool;
 use crate::region::Scratch;
@@ -129,6 +129,23 @@ impl MatMul {
 
     fn prepare(&self, context: Context, pool: &mut Pool, rows: &[usize], records: &mut [i32]) {
         let (depth, records) = (self.depth, Disjoint::new(records));
+        let store = |slot: usize, slab: usize, values: &[f32]| {
+            for &form in &self.forms {
+                let len = form.record_len();
+                let at = self.records_start(Some(form)) + (slab * self.wave + slot) * len;
+                // SAFETY: each task has slots of its own.
+                form.prepare(context.token, values, unsafe { records.part(at..at + len) });
+            }
+        };
+        if self.prologue.is_empty() && self.routing.experts.is_none() && self.input.has_dense_columns(depth) {
+            return for_each_piece(pool, rows.len(), LANES, |slots, mut scratch| {
+                let tile = scratch.take::<[f32; SLAB]>(slots.len());
+                for (slab, columns) in pieces(0..depth, SLAB).enumerate() {
+                    self.input.load_tile(context, rows[slots.start] * depth + columns.start, columns.len(), tile);
+                    slots.clone().zip(&*tile).for_each(|(slot, row)| store(slot, slab, &row[..columns.len()]));
+                }
+            });
+        }
         for_each_piece(pool, rows.len(), 2 * VALUES_PER_TASK / depth + 1, |slots, mut scratch| {
             let (row, spare) = (scratch.take(depth), scratch.take(depth));
             for slot in slots {
@@ -140,14 +157,7 @@ impl MatMul {
                     self.prologue.apply(context, Piece { start, values: row, gate: &[], spare });
                     &*row
                 };
-                for &form in &self.forms {
-                    let (first, len) = (self.records_start(Some(form)), form.record_len());
-                    for (slab, values) in values.chunks(SLAB).enumerate() {
-                        let at = first + (slab * self.wave + slot) * len;
-                        // SAFETY: each task has slots of its own.
-                        form.prepare(context.token, values, unsafe { records.part(at..at + len) });
-                    }
-                }
+                values.chunks(SLAB).enumerate().for_each(|(slab, values)| store(slot, slab, values));
             }
         });
     }

@@ -111,6 +111,17 @@ impl<'a> Panel<'a> {
         if lanes < LANES {
             packed.fill(0);
         }
+        if dtype.is_float() && !view.has_dense_rows() && view.strides[view.rank() - 2] == dtype.block_bytes() {
+            // In a transposed matrix, each column's lanes already lie together.
+            let start = self.strip.row_offset(self.index * LANES) + slab * SLAB * stride;
+            let column = |index: usize, bytes: usize| memory.read(view.storage, start + index * stride, bytes);
+            match lanes * together {
+                64 => copy_columns(packed, 64, |index| column(index, 64)),
+                32 if together == 2 => copy_columns(packed, 32, |index| column(index, 32)),
+                bytes => copy_columns(packed, LANES * together, |index| column(index, bytes)),
+            }
+            return packed;
+        }
         for lane in 0..lanes {
             let start = self.strip.row_offset(self.index * LANES + lane) + slab * SLAB / dtype.block_len() * stride;
             for (index, packed) in packed.chunks_exact_mut(LANES * together).enumerate() {
@@ -118,6 +129,15 @@ impl<'a> Panel<'a> {
             }
         }
         packed
+    }
+}
+
+/// Inlined, so that a copy of a known size is one load and one store.
+#[inline(always)]
+fn copy_columns<'a>(packed: &mut [u8], size: usize, column: impl Fn(usize) -> &'a [u8]) {
+    for (index, packed) in packed.chunks_exact_mut(size).enumerate() {
+        let column = column(index);
+        packed[..column.len()].copy_from_slice(column);
     }
 }
 
