@@ -5,6 +5,9 @@ use tensorite_base::{DType, Instruction, Op, Program, StorageKind};
 
 /// Longer chains gain nothing more, and the limit keeps planning linear.
 const MAX_LINKS: usize = 8;
+/// A product runs where its last link is, and its operands stay in memory until then. So that is at most this many
+/// instructions later: more than a layer has, but not the end of a backward pass.
+const MAX_DELAY: usize = 64;
 
 /// An instruction's index, and the input through which a value arrives in it.
 pub(crate) type Link = (usize, usize);
@@ -75,6 +78,7 @@ impl<'a> Flow<'a> {
         let (mut path, mut has_waited) = (Path { head, links: Vec::new() }, false);
         while let Some(&[(user, slot)]) = self.users(path.last())
             && path.links.len() < MAX_LINKS
+            && (user - head <= MAX_DELAY || !self.is_product(head))
             && free(user)
             && self.chain(&[(user, slot)]).is_some()
         {

@@ -119,6 +119,26 @@ fn a_long_sum_of_products_keeps_few_terms() {
 }
 
 #[test]
+fn products_do_not_hold_their_inputs_for_users_at_the_end() {
+    let arena = |layers| {
+        let mut builder = Builder::default();
+        let (mut x, weight) = (builder.external(DType::F32, &[TOKENS, 4096]), builder.external(DType::F32, &[1, 4096]));
+        let mut results = Vec::new();
+        for _ in 0..layers {
+            x = builder.op(Op::Softmax, &[x]);
+            results.push(builder.op(Op::MatMul, &[x, weight]));
+        }
+        for result in results {
+            let sum = builder.external(DType::F32, &[TOKENS, 1]);
+            builder.0.push(Op::Binary(BinaryOp::Add), &[result, sum], sum).unwrap();
+        }
+        schedule(&builder.0, |_| true).unwrap().arena
+    };
+    // Two are in use at once, and the small results split the gap of a third.
+    assert_eq!(arena(200) / (TOKENS * 4096 * 4), 3);
+}
+
+#[test]
 fn a_write_between_two_readers_keeps_them_apart() {
     let mut builder = Builder::default();
     let x = builder.external(DType::F32, &[TOKENS, WIDTH]);
