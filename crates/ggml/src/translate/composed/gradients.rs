@@ -1,7 +1,7 @@
 //! The ops of ggml's backward passes. The first source is the gradient of the result, unless said otherwise.
 
 use super::{ROW, Sources, lengths};
-use tensorite_base::{DType, Result};
+use tensorite_base::{DType, Error, Result};
 use tensorite_graph::Value;
 
 /// `bᵀ · a`, of the sources `a` and `b`.
@@ -10,34 +10,33 @@ pub(super) fn outer_product<'g>(s: &Sources<'g>) -> Result<Value<'g>> {
     b.transpose(2, 3)?.linear(a.cast(DType::F32)?.transpose(2, 3)?)
 }
 
+/// The gradient of `x`, given that of `op(x)`.
+fn through<'g>(gradient: Value<'g>, x: Value<'g>, op: impl Fn(Value<'g>) -> Result<Value<'g>>) -> Result<Value<'g>> {
+    op(x)?.gradients_from(gradient, &[x])?[0].ok_or_else(|| Error::unsupported(format!("{} has no gradient", x.ty())))
+}
+
 pub(super) fn repeat<'g>(s: &Sources<'g>) -> Result<Value<'g>> {
     let (x, tile) = (s.get(0)?, s.node.output.shape);
     let split: Vec<_> = lengths(x).iter().zip(tile.iter()).flat_map(|(len, &part)| [len / part, part]).collect();
     (0..split.len()).step_by(2).filter(|&axis| split[axis] > 1).try_fold(x.reshape(&split)?, Value::sum)
 }
 
-/// A product with a matrix of ones that says which row each id named.
 pub(super) fn get_rows<'g>(s: &Sources<'g>) -> Result<Value<'g>> {
-    let [x, ids] = s.first()?;
-    let rows = s.graph.arange(s.node.output.shape[2])?.unsqueeze(1)?;
-    rows.equal(ids.cast(DType::F32)?)?.matmul(x.cast(DType::F32)?)
+    let [gradient, ids] = s.first()?;
+    let ids = ids.reshape(&lengths(gradient)[..ROW])?;
+    through(gradient, s.graph.full(&s.node.output.shape, 0.0)?, |table| table.get_rows(ids))
 }
 
 pub(super) fn silu<'g>(s: &Sources<'g>) -> Result<Value<'g>> {
-    let [gradient, x] = s.first()?;
-    let gate = x.sigmoid()?;
-    (((x * (1.0 - gate))? + 1.0) * gate) * gradient
+    through(s.get(0)?, s.get(1)?, Value::silu)
 }
 
 pub(super) fn sigmoid<'g>(s: &Sources<'g>) -> Result<Value<'g>> {
-    let (gradient, y) = (s.get(0)?, s.get(1)?.sigmoid()?);
-    ((1.0 - y) * y) * gradient
+    through(s.get(0)?, s.get(1)?, Value::sigmoid)
 }
 
 pub(super) fn rms_norm<'g>(s: &Sources<'g>) -> Result<Value<'g>> {
-    let [gradient, x] = s.first()?;
-    let square = (x.sqr()?.mean(ROW)? + s.node.float(0))?;
-    (gradient - x * ((x * gradient)?.mean(ROW) / square))? / square.sqrt()
+    through(s.get(0)?, s.get(1)?, |x| x.rms_norm(s.node.float(0)))
 }
 
 pub(super) fn softmax<'g>(s: &Sources<'g>) -> Result<Value<'g>> {
