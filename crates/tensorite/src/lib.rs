@@ -34,6 +34,8 @@
 //! | `vulkan` | `vulkan0`, ... | Any vendor's GPUs. Building its shaders needs a C++ compiler; running them, a driver |
 //! | `reference` | `reference` | Plain loops with `f64` sums, to check other devices against. Adds `Session::set_verify` |
 //!
+//! For training, see [`Value::gradients`] and [`train`].
+//!
 //! An [`Array`] holds values on the host. The features `ndarray` and `safetensors` add conversions to it.
 
 // The one exception maps a file.
@@ -66,6 +68,10 @@ pub use tensorite_runtime::{
 #[cfg(all(doctest, feature = "cpu"))]
 #[doc = include_str!("../../../docs/guide.md")]
 struct Guide;
+
+#[cfg(all(doctest, feature = "cpu"))]
+#[doc = include_str!("../../../docs/gradients.md")]
+struct Gradients;
 
 /// What a back end implements, and the programs that it is given.
 pub mod backend {

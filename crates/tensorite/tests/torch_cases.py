@@ -1,6 +1,6 @@
 """Writes torch_cases.jsonl: what PyTorch gives, in float64, for the ops that are built from others.
 
-Run it from anywhere with PyTorch installed, and commit the file. `torch.rs` reads it.
+Run it from anywhere with PyTorch installed, and commit the file. `built/mod.rs` reads it.
 """
 
 import json
