@@ -27,14 +27,13 @@ mod oracle;
 mod random;
 mod slack;
 mod tolerance;
+mod workers;
 
 pub use audit::{Fault, audit};
 
-use bench::Bench;
-use cases::{Catalog, Work};
+use cases::Catalog;
 use std::num::NonZeroUsize;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use tensorite_base::{Device, Error, ErrorKind, Result, ensure};
+use tensorite_base::{Device, Error, ErrorKind, Result};
 
 /// Which cases to run, and how.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -97,42 +96,15 @@ impl Summary {
     }
 }
 
-/// Runs the suite on a device, and reports each case as it ends.
+/// Runs the suite on a device, and reports each case as it ends. A GPU takes several at once.
 ///
 /// A failing case is counted, not returned. The error is for an unknown op, or a device that opens no stream.
 pub fn run(device: &dyn Device, options: &Options, mut on_case: impl FnMut(&CaseResult)) -> Result<Summary> {
-    let mut entries = Catalog::entries(options.quick);
-    if let Some(op) = &options.op {
-        let mut names: Vec<_> = entries.iter().map(|entry| entry.op).collect();
-        names.sort_unstable();
-        names.dedup();
-        ensure!(names.contains(&op.as_str()), "unknown op {op:?}; the names are {}", names.join(", "));
-        entries.retain(|entry| entry.op == op);
-    }
-    let mut bench = Bench::open(device, options)?;
-    let (mut summary, total) = (Summary::default(), entries.len());
-    for cases::Entry { op, name, work } in entries {
-        let attempt = catch_unwind(AssertUnwindSafe(|| match work {
-            Work::Program(build) => bench.check(&case::Case::build(&name, &*build)?),
-            Work::Scenario(scenario) => scenario(device, options),
-        }));
-        let result = match attempt {
-            Ok(result) => result,
-            Err(panic) => {
-                // The panic may have left a stream in any state.
-                bench = Bench::open(device, options)?;
-                let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
-                Err(failure(format!("panicked: {}", message.unwrap_or("with no message"))))
-            }
-        };
-        let outcome = match result {
-            Ok(()) => Outcome::Passed,
-            Err(error) if error.kind() == ErrorKind::Unsupported => Outcome::Unsupported(error.to_string()),
-            Err(error) => Outcome::Failed(error.to_string()),
-        };
+    let (mut summary, total) = (Summary::default(), Catalog::chosen(options)?.len());
+    workers::run(device, options, |op, name, outcome| {
         summary.count(&outcome);
         on_case(&CaseResult { op, name, outcome, total });
-    }
+    })?;
     Ok(summary)
 }
 

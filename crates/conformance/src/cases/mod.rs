@@ -10,7 +10,7 @@ mod products;
 mod rows;
 
 use crate::{Options, case::Case, random::Random};
-use tensorite_base::{DType, Device, Result};
+use tensorite_base::{DType, Device, Result, ensure};
 
 const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 
@@ -49,6 +49,18 @@ pub(crate) struct Catalog {
 }
 
 impl Catalog {
+    pub(crate) fn chosen(options: &Options) -> Result<Vec<Entry>> {
+        let mut entries = Self::entries(options.quick);
+        if let Some(op) = &options.op {
+            let mut names: Vec<_> = entries.iter().map(|entry| entry.op).collect();
+            names.sort_unstable();
+            names.dedup();
+            ensure!(names.contains(&op.as_str()), "unknown op {op:?}; the names are {}", names.join(", "));
+            entries.retain(|entry| entry.op == op);
+        }
+        Ok(entries)
+    }
+
     pub(crate) fn entries(quick: bool) -> Vec<Entry> {
         let mut catalog = Self { quick, entries: Vec::new() };
         let families = [
