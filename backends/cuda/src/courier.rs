@@ -15,6 +15,8 @@ use tensorite_base::{Result, Source};
 const PIECE: usize = LARGEST_PANEL;
 /// The bus is about so many times as fast as one thread can fill pinned memory.
 const WRITERS: usize = 4;
+/// A new thread may wait some milliseconds for a core, as when a host's own threads spin. So it must have more to do.
+const LEAST_SHARE: usize = 32 << 20;
 
 /// A GPU's idle couriers. Each thread that is copying has one to itself.
 pub(crate) struct Couriers {
@@ -64,7 +66,7 @@ impl Couriers {
             // SAFETY: the caller's promise.
             return unsafe { self.mailbox.send(to, bytes) };
         }
-        let share = bytes.len().div_ceil(WRITERS).max(PIECE / 2);
+        let share = bytes.len().div_ceil(WRITERS).max(LEAST_SHARE);
         let send = |(index, part): (usize, &[u8])| {
             // SAFETY: the caller's promise.
             self.with(|courier| unsafe { courier.send(&part, to + (index * share) as u64, part.len(), None) })
