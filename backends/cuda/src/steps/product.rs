@@ -158,6 +158,7 @@ fn input(encoder: &mut Encoder, all: &Products) -> Result<Input> {
 fn dot(encoder: &mut Encoder, all: &Products, groups: &Groups) -> Result<()> {
     const ROWS: usize = 4;
     const TOKENS: usize = 8;
+    const RESIDENT_THREADS: usize = 512;
     let [product @ Product { gate: None, weight, .. }] = &all.products[..] else {
         return Err(no_kernel("several products with f32 weights at once"));
     };
@@ -179,6 +180,8 @@ fn dot(encoder: &mut Encoder, all: &Products, groups: &Groups) -> Result<()> {
     if encoder.join(args::TASK_DOT, blocks(encoder.sequence_tokens()), shared(sequence::THREADS), &args) {
         return Ok(());
     }
-    let threads = super::threads_for(groups.depth / 8).min(256);
+    // Each warp must add up its lanes' sums, so a block has no more of them than it takes to fill the device.
+    let to_fill = encoder.hardware.multiprocessors * RESIDENT_THREADS / blocks(TOKENS);
+    let threads = super::threads_for(to_fill.min(groups.depth / 8)).min(256);
     encoder.launch(Block(Function("dot", c"dot"), threads, shared(threads as usize)), blocks(TOKENS), args)
 }
