@@ -5,6 +5,7 @@ mod composed;
 mod node;
 mod ops;
 mod rope;
+mod routing;
 
 use crate::abi::BufferType;
 use crate::graph::{Graph, Tensor, flag};
@@ -34,7 +35,7 @@ pub(crate) fn graph(graph: &Graph, buffer_type: &BufferType) -> Result<Translati
         append(&mut builder, &storages, tensor).map_err(|error| error.context(tensor.name()))?;
     }
     let constants = builder.constants.into_iter().map(|(bytes, _)| bytes).collect();
-    Ok(Translation { program: builder.program, bindings, constants })
+    Ok(Translation { program: routing::shorten(builder.program)?, bindings, constants })
 }
 
 /// The program of one node, wherever its tensors come to lie.
