@@ -160,6 +160,7 @@ impl<'g> Decoder<'g> {
         let (tokens, width) = (x.shape()[0], self.config.width);
         // A norm of its own can fuse with the router, and a GPU computes the experts' at the same time.
         let normed = || self.norm(x, &format!("blk.{layer}.ffn_norm"));
+        let for_experts = normed()?;
         let scores = self.linear(normed()?, &format!("blk.{layer}.ffn_gate_inp"))?;
         let chosen = scores.top_k(experts.used)?;
         let of_chosen = |all: Value<'g>| all.reshape(&[tokens, experts.count, 1])?.get_rows(chosen);
@@ -170,7 +171,7 @@ impl<'g> Decoder<'g> {
             }
             false => of_chosen(scores.softmax()?)?,
         };
-        let x = normed()?.reshape(&[tokens, 1, width])?.broadcast(&[tokens, experts.used, width])?;
+        let x = for_experts.reshape(&[tokens, 1, width])?.broadcast(&[tokens, experts.used, width])?;
         let answers = gated(x, |x, part| {
             let module = format!("blk.{layer}.ffn_{part}_exps");
             self.product(x, self.modules.weight(&module)?, &module, |x, experts| x.expert_matmul(experts, chosen))
