@@ -6,11 +6,25 @@ use ash::vk::{self, AccessFlags as Access, PipelineStageFlags as Stage};
 use std::sync::Arc;
 use tensorite_base::Result;
 
+#[derive(Default)]
+pub(crate) struct Pool {
+    handle: vk::CommandPool,
+    buffers: Vec<vk::CommandBuffer>,
+}
+
+impl Pool {
+    /// # Safety
+    /// It is this device's, and no buffer is in flight.
+    pub(crate) unsafe fn destroy(self, gpu: &Gpu) {
+        // SAFETY: the caller's promise.
+        unsafe { gpu.raw.destroy_command_pool(self.handle, None) }
+    }
+}
+
 pub(crate) struct Commands {
     pub gpu: Arc<Gpu>,
-    pool: vk::CommandPool,
-    /// The first `recorded` of them hold commands.
-    buffers: Vec<vk::CommandBuffer>,
+    pool: Pool,
+    /// How many of the pool's buffers hold commands.
     recorded: usize,
     last: Ticket,
 }
@@ -18,9 +32,13 @@ pub(crate) struct Commands {
 impl Commands {
     pub(crate) fn new(gpu: &Arc<Gpu>) -> Result<Self> {
         let info = vk::CommandPoolCreateInfo::default().queue_family_index(gpu.adapter.family);
-        // SAFETY: the device has this family.
-        let pool = unsafe { gpu.raw.create_command_pool(&info, None) }.doing("making a command pool")?;
-        Ok(Self { gpu: Arc::clone(gpu), pool, buffers: Vec::new(), recorded: 0, last: Ticket::default() })
+        let create = || -> Result<_> {
+            // SAFETY: the device has this family.
+            let handle = unsafe { gpu.raw.create_command_pool(&info, None) }.doing("making a command pool")?;
+            Ok(Pool { handle, buffers: Vec::new() })
+        };
+        let pool = gpu.spare_pools.take(|_| true).map_or_else(create, Ok)?;
+        Ok(Self { gpu: Arc::clone(gpu), pool, recorded: 0, last: Ticket::default() })
     }
 
     pub(crate) fn wait(&self) -> Result<()> {
@@ -32,7 +50,7 @@ impl Commands {
         self.wait()?;
         self.recorded = 0;
         // SAFETY: no buffer is in flight.
-        unsafe { self.gpu.raw.reset_command_pool(self.pool, Default::default()) }.doing("clearing commands")
+        unsafe { self.gpu.raw.reset_command_pool(self.pool.handle, Default::default()) }.doing("clearing commands")
     }
 
     /// Records one more buffer and submits it. It starts after all earlier work, and the host sees what it writes.
@@ -46,11 +64,12 @@ impl Commands {
             (Access::SHADER_WRITE | Access::TRANSFER_WRITE, Access::SHADER_READ | Access::TRANSFER_READ);
         // SAFETY: the pool is borrowed alone, the buffer is empty, and the caller promises the rest.
         unsafe {
-            if self.recorded == self.buffers.len() {
-                let info = vk::CommandBufferAllocateInfo::default().command_pool(self.pool).command_buffer_count(1);
-                self.buffers.extend(raw.allocate_command_buffers(&info).doing(RECORDING)?);
+            if self.recorded == self.pool.buffers.len() {
+                let info =
+                    vk::CommandBufferAllocateInfo::default().command_pool(self.pool.handle).command_buffer_count(1);
+                self.pool.buffers.extend(raw.allocate_command_buffers(&info).doing(RECORDING)?);
             }
-            let buffer = self.buffers[self.recorded];
+            let buffer = self.pool.buffers[self.recorded];
             // A replay may be submitted while the one before it runs.
             let info = vk::CommandBufferBeginInfo::default().flags(vk::CommandBufferUsageFlags::SIMULTANEOUS_USE);
             raw.begin_command_buffer(buffer, &info).doing(RECORDING)?;
@@ -69,7 +88,7 @@ impl Commands {
     /// # Safety
     /// As for [`send`](Self::send).
     pub(crate) unsafe fn replay(&mut self) -> Result<()> {
-        for &buffer in &self.buffers[..self.recorded] {
+        for &buffer in &self.pool.buffers[..self.recorded] {
             // SAFETY: the caller's promise.
             self.last = unsafe { self.gpu.submit(buffer) }?;
         }
@@ -80,9 +99,12 @@ impl Commands {
 impl Drop for Commands {
     fn drop(&mut self) {
         // It fails only if the device is lost, and then nothing runs.
-        let _ = self.wait();
-        // SAFETY: no buffer is in flight.
-        unsafe { self.gpu.raw.destroy_command_pool(self.pool, None) }
+        let is_reusable = self.clear().is_ok() && self.pool.buffers.len() <= 1;
+        let pool = std::mem::take(&mut self.pool);
+        if let Some(pool) = if is_reusable { self.gpu.spare_pools.keep(pool) } else { Some(pool) } {
+            // SAFETY: no buffer is in flight.
+            unsafe { pool.destroy(&self.gpu) }
+        }
     }
 }
 

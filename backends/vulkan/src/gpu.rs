@@ -3,7 +3,8 @@
 use crate::adapter::Adapter;
 use crate::error::Doing;
 use crate::hardware::Feature;
-use crate::{lock, nv};
+use crate::spares::Spares;
+use crate::{commands, lock, memory, nv};
 use ash::{ext, khr, vk};
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex, OnceLock, RwLock};
@@ -25,6 +26,8 @@ pub(crate) struct Gpu {
     pub allocations: AtomicU32,
     /// Counts the times that any weight was packed or unpacked. It is held while work that depends on that is submitted.
     pub packing_epoch: RwLock<u64>,
+    pub spare_blocks: Spares<memory::Block>,
+    pub spare_pools: Spares<commands::Pool>,
     queue: Mutex<(vk::Queue, Ticket)>,
     progress: vk::Semaphore,
     loss: OnceLock<Error>,
@@ -40,6 +43,8 @@ impl Gpu {
             adapter: Arc::clone(adapter),
             allocations: AtomicU32::new(0),
             packing_epoch: RwLock::new(0),
+            spare_blocks: Spares::new(),
+            spare_pools: Spares::new(),
             progress: vk::Semaphore::null(),
             loss: OnceLock::new(),
         };
@@ -110,6 +115,8 @@ impl Drop for Gpu {
     fn drop(&mut self) {
         // SAFETY: all else that was made from the device held this, and waited for its work.
         unsafe {
+            std::iter::from_fn(|| self.spare_blocks.take(|_| true)).for_each(|block| block.destroy(self));
+            std::iter::from_fn(|| self.spare_pools.take(|_| true)).for_each(|pool| pool.destroy(self));
             self.raw.destroy_semaphore(self.progress, None);
             self.raw.destroy_device(None);
         }

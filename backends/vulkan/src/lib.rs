@@ -29,6 +29,7 @@ mod plan;
 mod recording;
 mod settings;
 mod shaders;
+mod spares;
 mod steps;
 mod stream;
 mod transfer;

@@ -5,6 +5,7 @@ use crate::error::Doing;
 use crate::gpu::Gpu;
 use crate::hardware::Feature;
 use ash::vk::{self, MemoryPropertyFlags as Flags};
+use std::ops::Deref;
 use std::ptr::{self, NonNull};
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 use tensorite_base::{DeviceKind, Error, ErrorKind, Result};
@@ -12,6 +13,9 @@ use tensorite_base::{DeviceKind, Error, ErrorKind, Result};
 /// On a discrete GPU, tensors up to this size go where the host can write them, which spares each token's inputs a
 /// submission. That window may be only 256 MiB.
 const SMALL: usize = 64 << 10;
+/// Up to this size an allocation is a power of two and at least a page, and is kept for reuse when it is dropped.
+const LARGEST_SPARE: u64 = 256 << 10;
+const PAGE: u64 = 4 << 10;
 
 const VISIBLE: Flags = Flags::from_raw(Flags::HOST_VISIBLE.as_raw() | Flags::HOST_COHERENT.as_raw());
 
@@ -29,19 +33,48 @@ pub(crate) enum Purpose {
 
 pub(crate) struct Allocation {
     pub gpu: Arc<Gpu>,
+    pub bytes: usize,
+    block: Block,
+}
+
+/// What the driver gave. It may be larger than was asked for.
+#[derive(Default)]
+pub(crate) struct Block {
     pub buffer: vk::Buffer,
     pub address: u64,
-    pub bytes: usize,
     /// Whether the host's caches cover it. If not, reading it in place is a hundred times slower than a copy.
     pub is_cached: bool,
     memory: vk::DeviceMemory,
     mapping: Option<NonNull<u8>>,
+    /// What it can serve again, if it is small and was made whole.
+    class: Option<(Purpose, u64)>,
 }
 
 // SAFETY: the mapping is plain memory, and the functions that touch it are unsafe.
-unsafe impl Send for Allocation {}
+unsafe impl Send for Block {}
 // SAFETY: as above.
-unsafe impl Sync for Allocation {}
+unsafe impl Sync for Block {}
+
+impl Block {
+    /// # Safety
+    /// It is this device's, and no work in flight uses it.
+    pub(crate) unsafe fn destroy(self, gpu: &Gpu) {
+        gpu.allocations.fetch_sub(1, Relaxed);
+        // SAFETY: the caller's promise. Null handles are ignored.
+        unsafe {
+            gpu.raw.destroy_buffer(self.buffer, None);
+            gpu.raw.free_memory(self.memory, None);
+        }
+    }
+}
+
+impl Deref for Allocation {
+    type Target = Block;
+
+    fn deref(&self) -> &Block {
+        &self.block
+    }
+}
 
 impl Allocation {
     pub(crate) fn new(gpu: &Arc<Gpu>, bytes: usize, purpose: Purpose) -> Result<Self> {
@@ -54,13 +87,17 @@ impl Allocation {
 
     fn make(gpu: &Arc<Gpu>, bytes: usize, purpose: Purpose) -> Result<Self> {
         let (adapter, raw) = (&gpu.adapter, &gpu.raw);
-        let (buffer, memory, gpu) = (vk::Buffer::null(), vk::DeviceMemory::null(), Arc::clone(gpu));
-        let count = gpu.allocations.fetch_add(1, Relaxed);
-        let mut own = Self { gpu, buffer, address: 0, bytes, is_cached: false, memory, mapping: None };
-
-        let no_room = |reason: String| Error::new(ErrorKind::OutOfMemory, reason);
         // Buffers are cleared in words, and none may be empty.
         let size = (bytes as u64).max(1).saturating_add(15) & !15;
+        let class = (size <= LARGEST_SPARE).then(|| (purpose, size.next_power_of_two().max(PAGE)));
+        if let Some(block) = gpu.spare_blocks.take(|block| block.class == class) {
+            return Ok(Self { gpu: Arc::clone(gpu), bytes, block });
+        }
+        let (size, count) = (class.map_or(size, |class| class.1), gpu.allocations.fetch_add(1, Relaxed));
+        let mut allocation = Self { gpu: Arc::clone(gpu), bytes, block: Block::default() };
+        let own = &mut allocation.block;
+
+        let no_room = |reason: String| Error::new(ErrorKind::OutOfMemory, reason);
         if size > adapter.largest_allocation {
             return Err(no_room(format!("the driver allows {} at once", adapter.largest_allocation)));
         } else if count >= adapter.properties.limits.max_memory_allocation_count {
@@ -71,7 +108,7 @@ impl Allocation {
             | vk::BufferUsageFlags::TRANSFER_SRC
             | vk::BufferUsageFlags::TRANSFER_DST;
         // SAFETY: the size is within the limits, and the memory is of a type and size that the buffer asked for.
-        // Dropping `own` frees whatever was made.
+        // Dropping `allocation` frees whatever was made.
         unsafe {
             let info = vk::BufferCreateInfo::default().size(size).usage(usage);
             own.buffer = raw.create_buffer(&info, None).doing("making a buffer")?;
@@ -97,7 +134,8 @@ impl Allocation {
                 own.is_cached = flags.contains(Flags::HOST_CACHED);
             }
         }
-        Ok(own)
+        own.class = class;
+        Ok(allocation)
     }
 
     pub(crate) fn is_mapped(&self) -> bool {
@@ -133,11 +171,10 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        self.gpu.allocations.fetch_sub(1, Relaxed);
-        // SAFETY: work in flight keeps what it uses alive. Null handles are ignored.
-        unsafe {
-            self.gpu.raw.destroy_buffer(self.buffer, None);
-            self.gpu.raw.free_memory(self.memory, None);
+        let block = std::mem::take(&mut self.block);
+        if let Some(block) = if block.class.is_some() { self.gpu.spare_blocks.keep(block) } else { Some(block) } {
+            // SAFETY: work in flight keeps what it uses alive.
+            unsafe { block.destroy(&self.gpu) }
         }
     }
 }
