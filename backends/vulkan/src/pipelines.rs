@@ -26,6 +26,8 @@ pub(crate) struct Pipelines {
     /// All share it: there are push constants and nothing else.
     pub layout: vk::PipelineLayout,
     built: Mutex<HashMap<Variant, vk::Pipeline>>,
+    /// Each is held while its variant is built, so that a second stream waits instead of building it too.
+    turns: Mutex<HashMap<Variant, Arc<Mutex<()>>>>,
     shader_folder: Option<PathBuf>,
     cache: vk::PipelineCache,
     cache_file: Option<PathBuf>,
@@ -41,6 +43,7 @@ impl Pipelines {
             gpu: Arc::clone(gpu),
             layout: vk::PipelineLayout::null(),
             built: Mutex::default(),
+            turns: Mutex::default(),
             shader_folder: settings.shaders.clone(),
             cache: vk::PipelineCache::null(),
             cache_file: settings.cache.as_ref().map(|folder| folder.join(name)),
@@ -59,29 +62,26 @@ impl Pipelines {
         Ok(own)
     }
 
-    /// The pipeline of each variant, which lives as long as `self`.
-    pub(crate) fn get(&self, variants: &[&Variant]) -> Result<Vec<vk::Pipeline>> {
-        let missing: HashSet<_> = {
-            let built = lock(&self.built);
-            variants.iter().copied().filter(|variant| !built.contains_key(variant)).collect()
-        };
-        if !missing.is_empty() {
-            self.build_all(missing.into_iter().collect())?;
-        }
+    /// The pipeline of each variant, which lives as long as `self`; or else those that are yet to be built.
+    pub(crate) fn get<'a>(
+        &self,
+        variants: impl Iterator<Item = &'a Variant> + Clone,
+    ) -> std::result::Result<Vec<vk::Pipeline>, HashSet<&'a Variant>> {
         let built = lock(&self.built);
-        Ok(variants.iter().map(|variant| built[variant]).collect())
+        let found: Option<_> = variants.clone().map(|variant| built.get(variant).copied()).collect();
+        found.ok_or_else(|| variants.filter(|variant| !built.contains_key(variant)).collect())
     }
 
-    fn build_all(&self, variants: Vec<&Variant>) -> Result<()> {
-        let (count, started, queue) = (variants.len(), Instant::now(), Mutex::new(variants));
+    pub(crate) fn build_all(&self, variants: HashSet<&Variant>) -> Result<()> {
+        let (count, started, queue) = (variants.len(), Instant::now(), Mutex::new(Vec::from_iter(variants)));
         let work = || -> Result<()> {
             loop {
                 let Some(variant) = lock(&queue).pop() else { return Ok(()) };
-                let pipeline = self.build(variant).map_err(|error| error.context(variant.shader))?;
-                // Another stream may have built it meanwhile.
-                if *lock(&self.built).entry(variant.clone()).or_insert(pipeline) != pipeline {
-                    // SAFETY: nobody else has seen it.
-                    unsafe { self.gpu.raw.destroy_pipeline(pipeline, None) };
+                let turn = Arc::clone(lock(&self.turns).entry(variant.clone()).or_default());
+                let _own = lock(&turn);
+                if !lock(&self.built).contains_key(variant) {
+                    let pipeline = self.build(variant).map_err(|error| error.context(variant.shader))?;
+                    lock(&self.built).insert(variant.clone(), pipeline);
                 }
             }
         };

@@ -63,7 +63,12 @@ impl Recording {
     /// # Safety
     /// The memory that the dispatches use, and the pipelines, live until the work has been waited for.
     pub(crate) unsafe fn start(&mut self, pipelines: &Pipelines, dispatches: &[Dispatch]) -> Result<()> {
-        let handles = pipelines.get(&dispatches.iter().map(|own| &own.variant).collect::<Vec<_>>())?;
+        let handles = loop {
+            match pipelines.get(dispatches.iter().map(|own| &own.variant)) {
+                Ok(handles) => break handles,
+                Err(missing) => pipelines.build_all(missing)?,
+            }
+        };
         let pushed_words = pipelines.gpu.adapter.hardware.pushed_words;
         self.commands.clear()?;
         self.reserve(overflow_bytes(dispatches, pushed_words))?;

@@ -101,6 +101,12 @@ impl VulkanStream {
                     ranges.iter().try_for_each(|(buffer, range)| buffer.unpack(range))?;
                 }
                 Bound::Ready(dispatches) => {
+                    // Building takes seconds, for which no other thread could load a weight.
+                    if let Err(missing) = self.pipelines.get(dispatches.iter().map(|own| &own.variant)) {
+                        drop(epoch);
+                        self.pipelines.build_all(missing)?;
+                        continue;
+                    }
                     *setting = None;
                     // SAFETY: the caller keeps the bindings in flight, and the stream waits before it frees its own.
                     unsafe { recording.start(&self.pipelines, &dispatches) }?;
