@@ -44,10 +44,9 @@ void fold(uint start, uint width) {
 }
 
 // A thread takes both sides of its pairs, so the row may be turned in place.
-void turn(uint start, uint width) {
-    uint stage = stage_at(ROPE), pairs = arg(args_of(stage) - ROPE_DIMS) / 2, place;
+void turn(uint start, uint width, float position) {
+    uint stage = stage_at(ROPE), pairs = arg(args_of(stage) - ROPE_DIMS) / 2;
     bool has_halves = (stage >> FIELD_FLAGS & FLAG_HALVES) != 0;
-    float position = rope_position(stage, start, place);
     for (uint i = THREAD * UNIT; i < width - pairs; i += THREADS * UNIT) {
         bool is_pair = i < pairs;
         uvec2 at = start + (!is_pair ? uvec2(i + pairs) : has_halves ? uvec2(i, i + pairs) : uvec2(2 * i, 2 * i + 1));
@@ -65,8 +64,10 @@ void turn(uint start, uint width) {
 
 void main() {
     if (GROUP >= GROUPS) return;
-    uint width = arg(ARGS), start = GROUP * width;
+    uint width = arg(ARGS), start = GROUP * width, place;
+    // Read early, it arrives with the row.
+    float position = ROPE < STAGES ? rope_position(stage_at(ROPE), start, place) : 0;
     if (FOLD < STAGES) fold(start, width);
-    if (ROPE < STAGES) turn(start, width);
+    if (ROPE < STAGES) turn(start, width, position);
     else for (uint i = THREAD * UNIT; i < width; i += THREADS * UNIT) sink(start + i, before_rope(start + i));
 }

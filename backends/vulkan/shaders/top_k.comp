@@ -13,6 +13,9 @@ layout(constant_id = 103) const bool COUNTS = false;
 #define WIDTH arg(ARGS)
 #define KEPT arg(ARGS + 1)
 
+// How many keys are compared at once.
+const uint BATCH = 32;
+
 shared uint keys[THREADS];
 
 // What a value is sorted by. Greater ones come first, and no value has (0, 0).
@@ -27,9 +30,14 @@ void count(uint row, uint index) {
     uint rank = 0;
     for (uint start = 0; start < WIDTH; start += THREADS) {
         barrier();
-        keys[THREAD] = entry(row, min(start + THREAD, WIDTH - 1)).x;
+        // What is past the end precedes nothing.
+        keys[THREAD] = start + THREAD >= WIDTH ? 0 : WIDTH <= THREADS ? own.x : entry(row, start + THREAD).x;
         barrier();
-        for (uint i = 0; i < min(THREADS, WIDTH - start); i++) rank += uint(precedes(uvec2(keys[i], ~(start + i)), own));
+        for (uint first = 0; first < min(THREADS, WIDTH - start); first += BATCH) {
+            [[unroll]] for (uint i = 0; i < BATCH; i++) {
+                rank += uint(precedes(uvec2(keys[first + i], ~(start + first + i)), own));
+            }
+        }
     }
     if (index < WIDTH && rank < KEPT) keep(row, rank, own);
 }

@@ -48,8 +48,10 @@ void main() {
         [[unroll]] for (uint i = 0; i < COPIES; i++) {
             staged[(LINES + i * (THREADS / 8) + THREAD / 8) * PITCH + THREAD % 8] = inputs[i];
         }
+        // A small tile is multiplied too soon to hide the wait, so it asks before the barrier, and without a branch.
+        if (TOKENS <= 16) request(tile, line, min(chunk + 1, chunks.y - 1));
         barrier();
-        if (chunk + 1 < chunks.y) request(tile, line, chunk + 1);
+        if (TOKENS > 16 && chunk + 1 < chunks.y) request(tile, line, chunk + 1);
         for (uint k = 0; k < CHUNK / 8; k += K / 8) {
             Right weights[WIDE_BY];
             [[unroll]] for (uint j = 0; j < WIDE_BY; j++) {

@@ -8,17 +8,25 @@ layout(constant_id = 61) const uint GAIN = 0;
 // Where the norm's epsilon is, if there is a norm.
 layout(constant_id = 62) const uint NORM = 0;
 
-// Four values of a row, times their gains. `squares` gathers those of the values alone.
-vec4 read_quad(uint row, uint column, inout float squares) {
-    vec4 quad = vec4(0);
-    for (uint i = 0; i < 4 && column + i < DEPTH; i += unit_of(SOURCE)) {
-        vec4 values = load(SOURCE, row * DEPTH + column + i);
-        squares += unit_of(SOURCE) == 4 ? dot(values, values) : values.x * values.x;
-        if (GAIN != 0) values *= load(GAIN, row * DEPTH + column + i);
-        if (unit_of(SOURCE) == 4) return values;
-        quad[i] = values.x;
+// Four values of a row, with zeros past its end. Nothing branches, so that many reads are on their way at once.
+vec4 read_quad(uint view, uint row, uint column) {
+    vec4 quad;
+    [[unroll]] for (uint i = 0; i < 4; i += unit_of(SOURCE)) {
+        vec4 values = load(view, row * DEPTH + min(column + i, DEPTH - unit_of(SOURCE)));
+        values = column + i < DEPTH ? values : vec4(0);
+        if (unit_of(SOURCE) == 4) quad = values;
+        else quad[i] = values.x;
     }
     return quad;
+}
+
+// 16 values of a row, times their gains. `squares` gathers those of the values alone.
+void read_run(uint row, uint run, out vec4 values[4], inout float squares) {
+    [[unroll]] for (uint quad = 0; quad < 4; quad++) {
+        values[quad] = read_quad(SOURCE, row, 16 * run + 4 * quad);
+        squares += dot(values[quad], values[quad]);
+        if (GAIN != 0) values[quad] *= read_quad(GAIN, row, 16 * run + 4 * quad);
+    }
 }
 
 // The bits of the greatest magnitude. NaN counts as the greatest, so it is not lost.
@@ -54,18 +62,19 @@ void put_integers(uint chunk, uint run, vec4 values[4]) {
 float prepare(uint row) {
     float squares = 0, unused = 0;
     int exponent = 0;
+    vec4 values[4];
     if (IS_HALF) {
         uint top = 0;
-        for (uint column = 4 * THREAD; column < DEPTH; column += 4 * THREADS) {
-            top = max(top, top_of(read_quad(row, column, unused)));
+        for (uint item = THREAD; item < 4 * CHUNKS; item += THREADS) {
+            read_run(row, item, values, unused);
+            top = max(max(top, max(top_of(values[0]), top_of(values[1]))), max(top_of(values[2]), top_of(values[3])));
         }
         // The greatest value comes to between 2¹⁴ and 2¹⁵.
         exponent = max(int(workgroup_max(top) >> 23) - 127 - 14, -126);
     }
     for (uint item = THREAD; item < 4 * CHUNKS; item += THREADS) {
         uint chunk = item / 4, run = item % 4;
-        vec4 values[4];
-        [[unroll]] for (uint quad = 0; quad < 4; quad++) values[quad] = read_quad(row, 16 * item + 4 * quad, squares);
+        read_run(row, item, values, squares);
         if (IS_INTEGER) {
             put_integers(chunk, run, values);
         } else if (IS_HALF) {

@@ -12,17 +12,18 @@ use tensorite_base::{Attention, DType, Mask, Result, View};
 const PLAIN_ROWS: usize = 8;
 /// Wider heads would not fit in a subgroup's registers.
 const WIDEST_IN_MATRICES: usize = 256;
-/// Workgroups for each compute unit, below which the keys are divided too.
-const WANTED_GROUPS: usize = 4;
+/// Threads for each compute unit, below which the keys are divided too.
+const WANTED_THREADS: usize = 512;
+/// With fewer keys, a part saves less than the dispatch that joins them costs.
+const LEAST_KEYS: usize = 128;
 
 /// A shader, and how it divides the work.
 struct Choice {
     shader: &'static str,
     constants: Vec<(&'static str, usize)>,
     threads: usize,
-    /// The queries of a workgroup, and the keys that it takes at once.
+    /// The queries of a workgroup.
     rows: usize,
-    tile: usize,
     /// The workgroups that share the values' columns.
     bands: usize,
 }
@@ -43,14 +44,16 @@ pub(super) fn encode(encoder: &mut Encoder, params: Attention, inputs: &[View], 
     let gives_halves = |cache: &View| has_blocks(cache) || cache.dtype == DType::F16 && has_aligned_rows(cache, 16);
     let suits_matrices = quads && rows > PLAIN_ROWS && gives_halves(k) && gives_halves(v);
     let widths = [key_width, value_width];
-    let choice = (hardware.matrices.filter(|_| suits_matrices).and_then(|shape| in_matrices(hardware, shape, widths)))
-        .or_else(|| plain(hardware, rows, widths, quads))
-        .ok_or_else(|| no_shader(format_args!("heads of {key_width} values")))?;
+    let choice =
+        (hardware.matrices.filter(|_| suits_matrices).and_then(|shape| in_matrices(hardware, shape, rows, widths)))
+            .or_else(|| plain(hardware, rows, widths, quads))
+            .ok_or_else(|| no_shader(format_args!("heads of {key_width} values")))?;
 
     let row_tiles = rows.div_ceil(choice.rows);
     let wholes = (queries / rows * row_tiles).saturating_mul(choice.bands);
-    let wanted = WANTED_GROUPS * hardware.compute_units / wholes / if choice.rows > PLAIN_ROWS { 2 } else { 1 };
-    let parts = wanted.min(keys.div_ceil(choice.tile)).clamp(1, BASE_THREADS);
+    let groups = WANTED_THREADS * hardware.compute_units / choice.threads;
+    let wanted = groups / wholes / if choice.rows > PLAIN_ROWS { 2 } else { 1 };
+    let parts = wanted.min(keys.div_ceil(LEAST_KEYS)).clamp(1, BASE_THREADS);
 
     let mut call = encoder.call();
     choice.constants.iter().for_each(|&(name, value)| _ = call.set(name, value));
@@ -74,17 +77,25 @@ pub(super) fn encode(encoder: &mut Encoder, params: Attention, inputs: &[View], 
 }
 
 fn plain(hardware: &Hardware, rows: usize, [key_width, value_width]: [usize; 2], quads: bool) -> Option<Choice> {
-    let (threads, unit) = (BASE_THREADS, if quads { 4 } else { 1 });
-    // Each row's query, weights and peaks; and each thread's sums and flag.
-    let row_bytes = (key_width / unit).saturating_mul(16).saturating_add(4 * (threads + threads / hardware.subgroup));
-    let room = (hardware.shared_bytes - 24 * threads) / row_bytes;
-    let rows = rows.min(PLAIN_ROWS).next_power_of_two().min(1 << room.checked_ilog2()?);
+    // With a few rows the time is that of one thread's work, so that is spread thinly.
+    let (threads, sharers, most_rows) = match rows {
+        ..=PLAIN_ROWS => (hardware.most_threads.min(2 * BASE_THREADS), 4, PLAIN_ROWS / 2),
+        _ => (BASE_THREADS, 1, PLAIN_ROWS),
+    };
+    let unit = if quads { 4 } else { 1 };
     let lanes = (value_width / unit).min(threads).next_power_of_two();
-    let (constants, bands) = (vec![("UNIT", unit), ("LANES", lanes)], (value_width / unit).div_ceil(lanes));
-    Some(Choice { shader: "attention/plain", constants, threads, rows, tile: threads, bands })
+    let sharers = 1 << (key_width / unit | lanes | sharers).trailing_zeros();
+    let tile = threads / sharers;
+    // Each row's query, weights and peaks; then the keys' flags, and the sums on their way out.
+    let row_bytes = (key_width / unit).saturating_mul(16).saturating_add(4 * (tile + threads / hardware.subgroup));
+    let slab = if hardware.shared_bytes >= 32 << 10 { 512 } else { 256 } / threads;
+    let room = (hardware.shared_bytes - 8 * tile - 16 * slab * threads) / row_bytes;
+    let rows = rows.min(most_rows).next_power_of_two().min(1 << room.checked_ilog2()?);
+    let constants = vec![("UNIT", unit), ("LANES", lanes), ("SHARERS", sharers), ("SLAB", slab.min(rows))];
+    Some(Choice { shader: "attention/plain", constants, threads, rows, bands: (value_width / unit).div_ceil(lanes) })
 }
 
-fn in_matrices(hardware: &Hardware, Shape { m, n, k }: Shape, widths: [usize; 2]) -> Option<Choice> {
+fn in_matrices(hardware: &Hardware, Shape { m, n, k }: Shape, queries: usize, widths: [usize; 2]) -> Option<Choice> {
     if !widths.iter().all(|&width| (1..=WIDEST_IN_MATRICES).contains(&width) && width.is_multiple_of(n.max(k))) {
         return None;
     }
@@ -101,11 +112,12 @@ fn in_matrices(hardware: &Hardware, Shape { m, n, k }: Shape, widths: [usize; 2]
         };
         (8..=32).contains(&(tile / sharers)) && 16 * (quads + rows + subgroups) <= hardware.shared_bytes
     };
-    let tile =
-        [64, 32, 16].into_iter().filter(|tile| (k..=hardware.tuning.attention_keys).contains(tile)).find(fits)?;
+    // A workgroup that has all the queries runs few tiles, and would spend its time fetching a large one's code.
+    let most_keys = hardware.tuning.attention_keys.min(if queries <= rows { 32 } else { 64 });
+    let tile = [64, 32, 16].into_iter().filter(|tile| (k..=most_keys).contains(tile)).find(fits)?;
     let shader = if in_registers { "attention/coopmat2" } else { "attention/coopmat" };
     let constants = vec![("TILE", tile), ("M", m), ("N", n), ("K", k)];
-    Some(Choice { shader, constants, threads: subgroups * hardware.subgroup, rows, tile, bands: 1 })
+    Some(Choice { shader, constants, threads: subgroups * hardware.subgroup, rows, bands: 1 })
 }
 
 impl Call<'_> {

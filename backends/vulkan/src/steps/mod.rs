@@ -18,7 +18,7 @@ use crate::hardware::Hardware;
 use crate::packing::pieces;
 use encoder::Encoder;
 use layout::Rows;
-use tensorite_base::{DType, Error, Instruction, Op, ReduceOp, Result};
+use tensorite_base::{DType, Error, Instruction, Op, Result};
 use tensorite_plan::Kernel;
 
 /// Says why there is no shader for a step whose output is not empty.
@@ -55,7 +55,9 @@ fn select(encoder: &mut Encoder, kernel: &Kernel) -> Result<()> {
         }
         Kernel::Products(products) => return product::encode(encoder, products),
         Kernel::Single(instruction) => instruction,
-        Kernel::Reduce { .. } => return Err(no_shader("stages after a reduction")),
+        Kernel::Reduce { op, axis, input, chain } => {
+            return reduce::fold(encoder, *op, *axis, input, &chain.stages, Rows::of_sink(&chain.sink));
+        }
     };
     let x = &inputs[0];
     match *op {
@@ -64,7 +66,7 @@ fn select(encoder: &mut Encoder, kernel: &Kernel) -> Result<()> {
         }
         Op::Copy => copy::convert(encoder, Rows::all(x), Rows::all(output)),
         Op::GetRows => copy::convert(encoder, Rows { table: *x, ids: Some(inputs[1]) }, Rows::all(output)),
-        Op::Reduce { op: op @ (ReduceOp::Sum | ReduceOp::Max), axis } => reduce::fold(encoder, op, axis, x, output),
+        Op::Reduce { op, axis } => reduce::fold(encoder, op, axis, x, &[], Rows::all(output)),
         Op::TopK { .. } => reduce::top_k(encoder, x, output),
         Op::Attention(params) => attention::encode(encoder, params, inputs, output),
         _ => Err(no_shader(op.name())),

@@ -1,23 +1,36 @@
 //! Sums, maxima and top-k.
 
 use super::call::Use;
+use super::chain::is_local;
 use super::encoder::Encoder;
-use super::layout::axes_of;
+use super::layout::{Rows, axes_of};
+use super::no_shader;
 use crate::codes::ACCESS_SINGLE;
 use crate::hardware::BASE_THREADS;
 use tensorite_base::{ReduceOp, Result, View};
+use tensorite_plan::Stage;
 
 /// Up to this length, one thread folds an axis faster than a workgroup can.
 const SHORT_AXIS: usize = 32;
 
-pub(super) fn fold(encoder: &mut Encoder, op: ReduceOp, axis: usize, x: &View, output: &View) -> Result<()> {
-    let (length, results, mut axes) = (x.shape[axis], output.shape.elements(), axes_of(x));
+pub(super) fn fold(
+    encoder: &mut Encoder,
+    op: ReduceOp,
+    axis: usize,
+    x: &View,
+    stages: &[Stage],
+    sink: Rows,
+) -> Result<()> {
+    if !matches!(op, ReduceOp::Sum | ReduceOp::Max) || !stages.iter().all(|stage| is_local(stage, false)) {
+        return Err(no_shader("this reduction"));
+    }
+    let (length, results, mut axes) = (x.shape[axis], sink.chosen().shape.elements(), axes_of(x));
     axes[axis..].rotate_left(1);
     // Threads with a result each read neighbouring values only if the axis is an outer one, and must be many.
     let is_shared = length > SHORT_AXIS && (x.strides[axis] == x.dtype.block_bytes() || results < length);
     let mut call = encoder.call();
     let source = call.walk(x, Use::Read, &axes, ACCESS_SINGLE)?;
-    call.set("SOURCE", source).view("SINK", output, Use::Write, false)?.mark("ARGS").number(results)?.number(length)?;
+    call.set("SOURCE", source).chain(stages, sink, false)?.mark("ARGS").number(results)?.number(length)?;
     call.set("IS_MAX", (op == ReduceOp::Max).into()).set("IS_SHARED", is_shared.into());
     if is_shared {
         encoder.dispatch("reduce", call, encoder.hardware.threads_for(length / 4), results)

@@ -33,9 +33,9 @@ impl Split {
             _ => (BASE_THREADS, hardware.compute_units * 4),
         };
         let width = 1 << (lines / wanted.max(1)).max(PANEL).ilog2();
-        // A chunk of floats fills a thread's registers by itself.
-        let most_slots =
-            if holds_floats(dtype) && (tokens <= 8 || dtype == DType::F32) { 1 } else { hardware.tuning.dot_slots };
+        // A chunk of floats fills a thread's registers by itself, and one token's input is too little to share.
+        let is_single = tokens == 1 || holds_floats(dtype) && (tokens <= 8 || dtype == DType::F32);
+        let most_slots = if is_single { 1 } else { hardware.tuning.dot_slots };
         let slots = most_slots.min(width / PANEL);
         let lanes = (width / slots).min(BASE_THREADS);
         let threads = (lanes * chunks.next_power_of_two()).clamp(BASE_THREADS, most_threads.min(hardware.most_threads));

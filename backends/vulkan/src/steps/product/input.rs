@@ -56,7 +56,9 @@ impl Input {
         call.tiles(tiles)?.set("FORM", form).mark("INPUT").number(self.depth)?;
         self.describe_source(call.address(&values, Use::Write).address(&factors, Use::Write))?;
         self.prepared.push((form, [values, factors]));
-        encoder.dispatch("products/prepare", call, encoder.hardware.threads_for(4 * self.chunks), rows)
+        // A few rows leave the device idle, so each has more threads.
+        let spread = if rows < encoder.hardware.compute_units { 16 } else { 4 };
+        encoder.dispatch("products/prepare", call, encoder.hardware.threads_for(spread * self.chunks), rows)
     }
 
     /// Gives a product the form that was prepared; or with `stages`, what it needs to make that itself.

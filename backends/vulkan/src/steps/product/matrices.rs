@@ -56,6 +56,7 @@ pub(super) fn encode(
             let (sums, mut finish) = (encoder.scratch(DType::F32, &[wholes(job), parts, tokens, LINES])?, call.clone());
             call.mark("PARTS").divisor(parts)?.address(&sums, Use::Write);
             finish.set("LINES", LINES).mark("PARTS").divisor(parts)?.address(&sums, Use::Read);
+            finish.set("BATCH", parts.next_power_of_two().min(8));
             unfinished.push((finish, wholes(job) * tokens * LINES / job.weights.len() / 4));
         }
         call.set("LINES", LINES).set("DOWN", down).set("M", shape.m).set("N", shape.n).set("K", shape.k);

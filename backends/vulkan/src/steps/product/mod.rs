@@ -17,7 +17,7 @@ use tensorite_plan::{Product, Products, Stage};
 use tiles::{Batches, Tiles};
 
 /// Up to this many tokens, reading the weights takes longer than multiplying them on the ordinary units.
-const FEW_TOKENS: usize = 8;
+const FEW_TOKENS: usize = 4;
 
 pub(super) fn encode(encoder: &mut Encoder, all: &Products) -> Result<()> {
     let (batches, input) = (Batches::of(all)?, Input::of(all)?);
