@@ -87,6 +87,13 @@ impl<'a> Memory<'a> {
         unsafe { self.0[storage.0].bytes.shared_part(offset..offset + len) }
     }
 
+    /// Asks for some bytes to be brought to the cache.
+    #[inline(always)]
+    pub(crate) fn prefetch(&self, storage: StorageId, offset: usize, len: usize) {
+        let start = self.0[storage.0].bytes.start.wrapping_add(offset);
+        (0..len).step_by(64).for_each(|line| crate::simd::prefetch(start.wrapping_add(line)));
+    }
+
     /// Bytes of a step's output.
     ///
     /// # Safety

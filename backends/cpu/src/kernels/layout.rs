@@ -127,6 +127,19 @@ impl Layout {
         })
     }
 
+    pub(super) fn run_len(&self) -> usize {
+        self.run.0
+    }
+
+    /// Asks for the values from `start`, as far as they are one dense run.
+    #[inline]
+    pub(super) fn prefetch(&self, memory: &Memory, start: usize, len: usize) {
+        if self.dtype == DType::F32 && self.run.1 == size_of::<f32>() {
+            let (offset, left) = self.locate(memory, start);
+            memory.prefetch(self.storage, offset, len.min(left) * size_of::<f32>());
+        }
+    }
+
     /// One value of an integer view.
     pub(super) fn integer(&self, memory: &Memory, index: usize) -> i64 {
         let bytes = memory.read(self.storage, self.locate(memory, index).0, self.dtype.block_bytes());

@@ -69,6 +69,14 @@ impl Stages {
     }
 
     #[inline]
+    /// The operands in memory that have values of their own for each row of this length.
+    pub(super) fn large_operands(&self, row_len: usize) -> impl Iterator<Item = &Layout> {
+        self.stages.iter().filter_map(move |stage| match stage {
+            Compiled::Binary { operand: Some(operand), .. } if operand.run_len() > row_len => Some(operand),
+            _ => None,
+        })
+    }
+
     pub(super) fn apply(&self, context: Context, piece: Piece) {
         if !self.is_empty() {
             with_simd!(context.token, |s| vectorized!(s, self.apply_with(s, context, piece)));

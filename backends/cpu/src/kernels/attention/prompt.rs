@@ -170,7 +170,10 @@ fn set_lane(lines: &mut [Line], lane: usize, values: &[f32]) {
 impl Tile<'_> {
     /// Adds the first `count` keys of the tile to the sums.
     fn absorb<S: Simd>(&mut self, s: S, count: usize, e: usize, masked: &Masked) {
-        // Two vectors at once make twelve chains of sums, which a single one makes where it is two registers.
+        // More vectors at once load less for each product, if there are registers for their sums.
+        if S::REGISTERS >= 32 && self.vectors == VECTORS {
+            return vectorized!(s, self.absorb_vectors::<S, VECTORS>(s, 0, count, e, masked));
+        }
         let mut vector = 0;
         while S::REGISTERS >= 32 && vector + 2 <= self.vectors {
             vectorized!(s, self.absorb_vectors::<S, 2>(s, vector, count, e, masked));

@@ -47,6 +47,8 @@ const TASKS_PER_THREAD: usize = 8;
 const WAVE_BYTES: usize = 32 << 20;
 /// The most rows by which a kernel's last tile overshoots its block.
 const SPARE_ROWS: usize = 31;
+/// How many rows before its turn an epilogue asks for a row's memory.
+const ROWS_AHEAD: usize = 4;
 
 pub(crate) struct MatMul {
     input: Layout,
@@ -217,8 +219,15 @@ impl MatMul {
                 weight.multiply(context, matrix, strip.clone(), tokens, sums, Scratch(scratch.0));
             }
         }
-        for (row, (values, gate)) in input.routes.rows[first..][..count].iter().zip(sums.iter_mut().zip(gates)) {
-            let start = row * product.weight.rows + strip.start;
+        let (rows, width) = (&input.routes.rows[first..][..count], product.weight.rows);
+        for (index, (row, (values, gate))) in rows.iter().zip(sums.iter_mut().zip(gates)).enumerate() {
+            // A strip's pieces of rows lie far apart, so the processor does not foresee them.
+            if let Some(later) = rows.get(index + ROWS_AHEAD) {
+                for layout in product.epilogue.large_operands(width).chain([&product.sink]) {
+                    layout.prefetch(context.memory, later * width + strip.start, strip.len());
+                }
+            }
+            let start = row * width + strip.start;
             let [values, gate] = [values, gate].map(|vectors| &mut vectors.as_flattened_mut()[..strip.len()]);
             if let Some((_, stages)) = &product.gate {
                 stages.apply(context, Piece { start, values: gate, gate: &[], spare });

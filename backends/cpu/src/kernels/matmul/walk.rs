@@ -75,6 +75,7 @@ pub(super) fn gemm<S: Simd, M: Cached<S>, const P: usize, const R: usize>(
     let (rounds, bytes) = (tokens.count.div_ceil(R), slab_bytes(strip.view.dtype));
     vectorized!(s, {
         for slab in 0..strip.slabs() {
+            let columns = strip.columns(slab);
             for (group, panels) in strip.groups::<P>().enumerate() {
                 let slabs = slabs(&panels, slab, bytes, &mut spares);
                 for p in 0..P {
@@ -88,7 +89,7 @@ pub(super) fn gemm<S: Simd, M: Cached<S>, const P: usize, const R: usize>(
                         (0..size_of_val(records) / 64).for_each(|line| prefetch(next.wrapping_add(64 * line)));
                     }
                     let target = Target::<P, R>::new(tile, round * R, &panels);
-                    kernel.add(s, Round { slabs, unpacked, columns: strip.columns(slab), records }, target);
+                    kernel.add(s, Round { slabs, unpacked, columns, records }, target);
                 }
             }
         }
