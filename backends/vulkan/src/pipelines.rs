@@ -10,7 +10,7 @@ use ash::vk;
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
 use std::{thread, time::Instant};
 use tensorite_base::{Error, Result};
 
@@ -29,7 +29,8 @@ pub(crate) struct Pipelines {
     /// Each is held while its variant is built, so that a second stream waits instead of building it too.
     turns: Mutex<HashMap<Variant, Arc<Mutex<()>>>>,
     shader_folder: Option<PathBuf>,
-    cache: vk::PipelineCache,
+    /// Builders share it. Reading it takes two calls, between which it must not grow.
+    cache: RwLock<vk::PipelineCache>,
     cache_file: Option<PathBuf>,
     is_unsaved: AtomicBool,
 }
@@ -45,7 +46,7 @@ impl Pipelines {
             built: Mutex::default(),
             turns: Mutex::default(),
             shader_folder: settings.shaders.clone(),
-            cache: vk::PipelineCache::null(),
+            cache: RwLock::default(),
             cache_file: settings.cache.as_ref().map(|folder| folder.join(name)),
             is_unsaved: AtomicBool::new(false),
         };
@@ -57,7 +58,7 @@ impl Pipelines {
             let info = vk::PipelineLayoutCreateInfo::default().push_constant_ranges(&ranges);
             own.layout = gpu.raw.create_pipeline_layout(&info, None).doing("making a pipeline layout")?;
             let info = vk::PipelineCacheCreateInfo::default().initial_data(&saved);
-            own.cache = gpu.raw.create_pipeline_cache(&info, None).doing("making a pipeline cache")?;
+            own.cache = gpu.raw.create_pipeline_cache(&info, None).doing("making a pipeline cache")?.into();
         }
         Ok(own)
     }
@@ -134,17 +135,20 @@ impl Pipelines {
             let info = vk::ShaderModuleCreateInfo::default().code(&shader.words);
             let module = raw.create_shader_module(&info, None).doing("loading a shader")?;
             let info = vk::ComputePipelineCreateInfo::default().stage(stage.module(module)).layout(self.layout);
-            let built = raw.create_compute_pipelines(self.cache, &[info], None);
+            let cache = self.cache.read().unwrap_or_else(PoisonError::into_inner);
+            let built = raw.create_compute_pipelines(*cache, &[info], None);
             raw.destroy_shader_module(module, None);
             built.map(|pipelines| pipelines[0]).map_err(|(_, status)| status).doing("building a pipeline")
         }
     }
 
-    /// Writes the cache to disk, if there may be more in it.
+    /// Writes the cache to disk, if there may be more in it. While another stream builds, that is left to it.
     pub(crate) fn save(&self) {
+        let Ok(cache) = self.cache.try_write() else { return };
         let Some(path) = self.cache_file.as_ref().filter(|_| self.is_unsaved.swap(false, Relaxed)) else { return };
-        // SAFETY: the cache is alive, and has its own lock.
-        let bytes = unsafe { self.gpu.raw.get_pipeline_cache_data(self.cache) }.doing("reading the pipeline cache");
+        // SAFETY: the cache is alive.
+        let bytes = unsafe { self.gpu.raw.get_pipeline_cache_data(*cache) }.doing("reading the pipeline cache");
+        drop(cache);
         if let Err(error) = bytes.and_then(|bytes| Ok(cache::save(path, &bytes)?)) {
             tracing::debug!("cannot save {}: {error}", path.display());
         }
@@ -157,7 +161,7 @@ impl Drop for Pipelines {
         // SAFETY: every stream holds this, and waits for its work. Null handles are ignored.
         unsafe {
             lock(&self.built).values().for_each(|&pipeline| raw.destroy_pipeline(pipeline, None));
-            raw.destroy_pipeline_cache(self.cache, None);
+            raw.destroy_pipeline_cache(*self.cache.get_mut().unwrap_or_else(PoisonError::into_inner), None);
             raw.destroy_pipeline_layout(self.layout, None);
         }
     }
