@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Compare `tensorite finetune` with eager PyTorch, on a model of the llama family with the same adapter.
 
-losses: 20 steps from the same adapter, on the same windows of a text. PyTorch computes in float32 with the GGUF file's
-own weights. Exits with 1 if a loss differs by over 1%.
+losses: 20 steps from the same adapter, on the same windows of a text that repeats, so that the loss falls. PyTorch
+computes in float32 with the GGUF file's own weights. Exits with 1 if a loss differs by over 1%.
 
 speed: tokens a second and peak resident memory, in alternating processes. PyTorch runs the folder's weights in float32
 and in bfloat16. Exits with 1 unless ours has 1.5 times the speed of float32 in half its memory.
@@ -26,7 +26,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-TEXT = Path(__file__).parent.parent / "docs/cli.md"
+TEXT = Path(__file__).parent.parent / "tests/peer/english.txt"
 STEPS, WINDOW, RATE = 20, 128, 5e-4
 MATRICES = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
@@ -38,7 +38,9 @@ class Peer:
         self.torch = torch = import_module("torch")
         torch.set_num_threads(args.t)
         torch.manual_seed(0)
-        loader = import_module("transformers").AutoModelForCausalLM
+        transformers = import_module("transformers")
+        transformers.logging.disable_progress_bar()
+        loader = transformers.AutoModelForCausalLM
         self.model = loader.from_pretrained(args.folder, dtype=getattr(torch, dtype)).requires_grad_(False)
         self.pairs = {}
         for name, module in self.model.named_modules():
@@ -108,16 +110,23 @@ def finetune(args: argparse.Namespace, model: Path, text: Path, *flags: object) 
     return run(args.tensorite, "finetune", model, "-f", text, *common, *where, *flags)
 
 
+def repeated(args: argparse.Namespace, tokens: int) -> Path:
+    """A file of at least so many tokens: a word is one or more."""
+    path, text = Path(args.scratch, "text"), TEXT.read_bytes()
+    path.write_bytes(text * (1 + tokens // len(text.split())))
+    return path
+
+
 def losses(args: argparse.Namespace) -> bool:
-    worst = 0.0
+    worst, text = 0.0, repeated(args, STEPS * WINDOW)
     for model in args.models:
-        [tokens], _ = run(args.tensorite, "tokenize", model, "-f", TEXT)
+        [tokens], _ = run(args.tensorite, "tokenize", model, "-f", text)
         keys = json.loads(subprocess.check_output([args.tensorite, "inspect", model, "--json"]))["metadata"]
         first = [keys["tokenizer.ggml.bos_token_id"]] if keys.get("tokenizer.ggml.add_bos_token") else []
         tokens = first + tokens
         peer, start = Peer(args, "float32"), args.scratch / "start.gguf"
         peer.share_start(model, start, args.rank)
-        rows, _ = finetune(args, model, TEXT, "--lora", start, "--steps", STEPS, "-c", WINDOW)
+        rows, _ = finetune(args, model, text, "--lora", start, "--steps", STEPS, "-c", WINDOW)
         assert [row["tokens"] for row in rows] == [WINDOW] * STEPS, "the text is too short"
         for at, row in zip(range(0, len(tokens), WINDOW), rows, strict=False):
             theirs = peer.step((first or [tokens[at]]) + tokens[at + 1 :][:WINDOW])
@@ -141,8 +150,7 @@ def time_peer(args: argparse.Namespace) -> bool:
 
 
 def speed(args: argparse.Namespace) -> bool:
-    text = args.scratch / "text"
-    text.write_bytes(TEXT.read_bytes() * (1 + args.c * args.steps // 1000))
+    text = repeated(args, args.c * (args.steps + 1))
     sizes = ["--rank", args.rank, "-c", args.c]
     peer = [sys.executable, __file__, "peer", args.folder, "-t", args.t, "--steps", args.steps, *sizes, "--dtype"]
     results: dict[str, list[tuple[list[Any], float]]] = {}
