@@ -6,7 +6,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use std::{collections::BTreeSet, num::NonZeroUsize, path::PathBuf};
 use tensorite::{DType, Device, DeviceKind, Fallback, Registry, gguf::Gguf};
 use tensorite_models::{
-    Adapter, Context, EncoderOptions, Logits, Model, Placement, PlacementOptions, Trainer, TrainerOptions,
+    Adapter, Config, Context, EncoderOptions, Logits, Model, Placement, PlacementOptions, Trainer, TrainerOptions,
 };
 
 #[derive(clap::Args)]
@@ -183,26 +183,28 @@ impl Compute {
         &self.options.devices
     }
 
-    /// The adapter that was named, if any.
-    pub(crate) fn adapter(&self) -> Option<&Adapter> {
-        self.options.adapter.as_ref()
-    }
-
-    /// Loads a model, to train it from this adapter on batches of so many tokens.
-    pub(crate) fn trainer(
+    /// Loads a model to train on batches of so many tokens. With it comes the adapter that was named, or else a new
+    /// one, made only when the tensors have vouched for the model's sizes.
+    pub(crate) fn load_to_train(
         &mut self,
         gguf: &Gguf,
-        start: &Adapter,
         tokens: usize,
-        mut options: TrainerOptions,
-    ) -> Result<Trainer> {
+        new: impl FnOnce(&Config) -> tensorite::Result<Adapter>,
+    ) -> Result<(Model, Adapter)> {
         ensure!(
             self.options.context.cache == DType::F16,
             Usage("training keeps no cache, so it takes no --cache-type".into())
         );
         self.options.context.batch = tokens;
+        let model = self.load(gguf, tokens, Logits::Last)?;
+        let start = self.options.adapter.take().map_or_else(|| new(model.config()), Ok)?;
+        Ok((model, start))
+    }
+
+    /// A trainer that computes as the user asked.
+    pub(crate) fn trainer(&self, model: Model, start: Adapter, mut options: TrainerOptions) -> Result<Trainer> {
         options.stream = self.options.context.stream.clone();
-        let mut trainer = Trainer::new(&self.load(gguf, tokens, Logits::Last)?, start, &options)?;
+        let mut trainer = Trainer::new(&model, &start, &options)?;
         trainer.session().set_verify(self.verify);
         Ok(trainer)
     }

@@ -9,7 +9,7 @@ use std::{
     time::Instant,
 };
 use tensorite::{Device, DeviceKind};
-use tensorite_models::{Adapter, Config, Example, TrainerOptions};
+use tensorite_models::{Adapter, Example, TrainerOptions};
 
 /// Low, since random tokens have nothing to teach.
 const RATE: f32 = 1e-5;
@@ -20,19 +20,19 @@ pub(super) fn run(args: &Args) -> Result<()> {
     let longest = lengths.iter().copied().fold(0, usize::max);
     ensure!(longest <= 1 << 24, crate::Usage(format!("a step takes at most {} tokens", 1 << 24)));
     let ((mut compute, mut profile), gguf) = (args.compute.prepare()?, args.model.open()?);
-    let (config, rank) = (Config::from_gguf(&gguf)?, args.rank.map_or(USUAL_RANK, usize::from));
-    let start =
-        compute.adapter().cloned().map_or_else(|| Adapter::untrained(&config, rank, 2.0 * rank as f32, 0), Ok)?;
-    let rank = start.tensors().last().map(|(_, up)| up.shape().row_len());
 
     // The host's free memory also moves with its file cache, so it says little about one process.
     let free =
         |device: &Device| device.raw().memory().filter(|_| device.info().kind != DeviceKind::Cpu).map(|it| it.free);
     let before = Vec::from_iter(compute.named().iter().filter_map(|device| Some((device.clone(), free(device)?))));
+    let rank = args.rank.map_or(USUAL_RANK, usize::from);
+    let (model, start) =
+        compute.load_to_train(&gguf, longest, |config| Adapter::untrained(config, rank, 2.0 * rank as f32, 0))?;
+    let (vocabulary, rank) = (model.config().vocabulary, start.tensors().last().map(|(_, up)| up.shape().row_len()));
     let mut options = TrainerOptions::default();
     options.recompute = !args.no_recompute;
-    let mut trainer = compute.trainer(&gguf, &start, longest, options)?;
-    drop((gguf, start));
+    let mut trainer = compute.trainer(model, start, options)?;
+    drop(gguf);
 
     let (mut out, mut random) = (io::stdout(), fastrand::Rng::with_seed(0));
     let names = Vec::from_iter(compute.used.iter().map(Device::name)).join(",");
@@ -44,7 +44,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
         let (test, mut samples) = (format!("train{tokens}"), Vec::new());
         for is_timed in (!args.no_warmup).then_some(false).into_iter().chain((0..args.repetitions.get()).map(|_| true))
         {
-            let ids = (0..=tokens).map(|_| random.u32(..config.vocabulary as u32)).collect();
+            let ids = (0..=tokens).map(|_| random.u32(..vocabulary as u32)).collect();
             let (batch, started) = ([Example::new(ids, Some(1..tokens + 1))?], Instant::now());
             let (loss, norm) = (trainer.accumulate(&batch)?, trainer.step(RATE)?);
             samples.extend(is_timed.then(|| tokens as f64 / started.elapsed().as_secs_f64()));

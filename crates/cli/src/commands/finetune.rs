@@ -164,10 +164,8 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let mut batches = read(&args, text, &gguf, &config)?;
     let held = training.hold_out(&mut batches)?;
     let schedule = training.schedule(&batches)?;
-    let start = match compute.adapter() {
-        Some(adapter) => adapter.clone(),
-        None => Adapter::untrained(&config, training.rank, training.alpha(), training.seed)?,
-    };
+    let new = |config: &Config| Adapter::untrained(config, training.rank, training.alpha(), training.seed);
+    let (model, start) = compute.load_to_train(&gguf, batches.size, new)?;
     let validation = held.pass(0);
 
     let mut identity = vec![("model weights", checkpoint::of_tensors(&gguf)?)];
@@ -181,9 +179,9 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let mut options = TrainerOptions::default();
     (options.clip, options.recompute) = (training.clip, !training.no_recompute);
     options.optimizer.weight_decay = training.weight_decay;
-    let mut trainer = compute.trainer(&gguf, &start, batches.size, options)?;
     let values: usize = start.tensors().map(|(_, array)| array.shape().elements()).sum();
-    drop((gguf, start));
+    let mut trainer = compute.trainer(model, start, options)?;
+    drop(gguf);
     let chats = batches.documents.iter().filter(|document| matches!(document, Document::Chat { .. })).count();
     note(format_args!(
         "Training {values} weights for {} steps on {} tokens (chats: {chats}, texts: {}), with {} tokens held out.",

@@ -106,6 +106,10 @@ fn a_bad_line_is_reported_by_its_number() {
 fn wrong_usage_is_refused_before_any_training() {
     let sandbox = sandbox();
     fixture::write_gguf(&sandbox.path("base.gguf"), &fixture::base(), Weights::Random(1));
+    let mut vast = fixture::base();
+    vast.insert("llama.block_count", i32::MAX);
+    fixture::write_gguf(&sandbox.path("vast.gguf"), &vast, Weights::Random(1));
+    sandbox.fails("bench vast.gguf --train", 1, "blk.1.attn_norm.weight is missing");
     sandbox.write("empty.txt", "\u{FEFF}\n");
     sandbox.write("one.jsonl", chat("x", "no"));
     for (line, code, cause) in [
@@ -113,6 +117,7 @@ fn wrong_usage_is_refused_before_any_training() {
         ("chat.gguf -f text.txt -o text.txt", 2, "the file to learn from"),
         ("chat.gguf -f text.txt -o no/a.gguf", 1, "cannot write"),
         ("chat.gguf -f empty.txt -o a.gguf", 1, "it is empty"),
+        ("vast.gguf -f text.txt -o a.gguf", 1, "blk.1.attn_norm.weight is missing"),
         ("base.gguf -f chats.jsonl -o a.gguf", 1, "no chat template"),
         ("chat.gguf -f one.jsonl -o a.gguf --validation 0.5", 1, "too small to hold out"),
         ("chat.gguf -f text.txt -o a.gguf -c 8 -b 4", 2, "cannot hold"),
