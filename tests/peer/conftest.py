@@ -61,6 +61,12 @@ def plugin() -> Path:
 
 
 @pytest.fixture(scope="session")
+def ggml_cpu(peer: Path) -> Path:
+    """The peer's own CPU back end."""
+    return (peer / "build" / "bin" / "libggml-cpu.so").resolve(strict=True)
+
+
+@pytest.fixture(scope="session")
 def smollm2(peer: Path) -> Path:
     """SmolLM2's folder from the hub, downloaded once."""
     from huggingface_hub import hf_hub_download

@@ -69,6 +69,25 @@ def test_a_model_split_over_two_devices_meets_the_same_bound(
     assert ours <= 1.15 * theirs + 0.0002
 
 
+@pytest.mark.parametrize(("batch", "cache"), [(SPLIT_LENGTH, "f16"), (1, "f16"), (7, "q8_0")])
+def test_an_imported_back_end_meets_the_same_bound(
+    batch, cache, tensorite, ggml_cpu, smollm2_by_peer, tokens, mean_kl, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setenv("TENSORITE_BACKEND_PATH", str(ggml_cpu))
+    monkeypatch.setenv("LLAMA_ATTN_ROT_DISABLE", "1")
+    model, tokens, trace = smollm2_by_peer("q4_k_m"), tokens[:SPLIT_LENGTH], tmp_path / "trace.json"
+    # A profile has each step computed by itself, so only one of the runs makes one.
+    flags = ["--device", "ggml-cpu", "-t", "1", "--cache-type", cache, *["--profile", str(trace)] * (batch == 7)]
+    ours = mean_kl(our_logits(tensorite, model, tokens, batch, *flags))
+    theirs = mean_kl(peer_logits(model, tokens, batch, cache=cache))
+    with capsys.disabled():
+        print(f"\nmean KL on ggml's CPU library, by {batch} with a {cache} cache: {ours:.3g}, the peer's {theirs:.3g}")
+    assert ours <= 1.15 * theirs + 0.0002
+    if batch == 7:
+        steps = [event for event in json.loads(trace.read_text())["traceEvents"] if event["ph"] == "X"]
+        assert {step["args"]["device"] for step in steps} == {"ggml-cpu"}
+
+
 @pytest.mark.skipif("VK_ICD_FILENAMES" not in os.environ, reason="VK_ICD_FILENAMES names no Vulkan driver")
 @pytest.mark.parametrize("mix", ["q8_0", "q4_k_m"])
 @pytest.mark.parametrize("batch", [VULKAN_LENGTH, 7, 1])

@@ -43,12 +43,15 @@ pub(crate) enum Products {
     Single,
     Half,
     Bf16,
+    /// As `Bf16`, and with `f16` scales for activations in 8 bits.
+    HalfScales,
 }
 
 impl Products {
     pub(crate) fn of(device: &dyn Device) -> Self {
         match device.info() {
             info if info.capability(DeviceInfo::HALF_PRODUCTS).is_some() => Self::Half,
+            info if info.capability("half_scales").is_some() => Self::HalfScales,
             info if info.capability(DeviceInfo::BF16_PRODUCTS).is_some() => Self::Bf16,
             _ => Self::Single,
         }
@@ -304,12 +307,15 @@ fn products(x: &Operand, w: &Operand, kind: Products, matrix: impl Fn(usize) -> 
         let x_slack = match block > 1 {
             // A row is scaled so that its largest value is at least 2¹³.
             _ if is_half => halved(x, f64::from(largest(x.0)) * HALF_TINY / f64::from(1 << 13)),
-            _ if kind == Products::Bf16 && w.dtype == DType::BF16 => in_bf16(x),
+            _ if matches!(kind, Products::Bf16 | Products::HalfScales) && w.dtype == DType::BF16 => in_bf16(x),
             true => rounded(x, block),
             false => x.1.to_vec(),
         };
         let x_sizes: Vec<f32> = x.0.chunks(block).map(|block| block.iter().map(|x| x.abs()).sum()).collect();
         let x_carries = carries(&x_slack);
+        // A scale in `f16` is rounded, and so is the block's sum that meets the weights' minimum.
+        let rescaled = x_sizes.iter().filter(|_| kind == Products::HalfScales && (2..256).contains(&block));
+        let rescaled: Vec<_> = rescaled.map(|&size| Slack::up_to(2.0 * HALF_UNIT * f64::from(size))).collect();
         for (column, out) in (matrix * n..).zip(out) {
             let (weights, w_slack) = w.row(column);
             let size = magnitude_dot(&x_sizes, &w_sizes[column * (k / block)..]);
@@ -318,6 +324,7 @@ fn products(x: &Operand, w: &Operand, kind: Products, matrix: impl Fn(usize) -> 
             }
             *out = *out
                 + Slack::of_sum(k, size)
+                + Slack::of_dot(&rescaled, &w_sizes[column * (k / block)..])
                 + if x_carries { Slack::of_dot(&x_slack, weights) } else { Slack::EXACT }
                 + if w_carries { Slack::of_dot(w_slack, x.0) } else { Slack::EXACT };
         }

@@ -19,6 +19,7 @@ pub(crate) mod status {
 }
 
 pub(crate) mod device_type {
+    pub(crate) const CPU: i32 = 0;
     pub(crate) const GPU: i32 = 1;
     pub(crate) const INTEGRATED_GPU: i32 = 2;
 }

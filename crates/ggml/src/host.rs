@@ -10,7 +10,7 @@ use std::io::Write;
 use tensorite_base::{DType, Error, Result};
 
 /// ggml changes its tables between minor versions without changing their version number.
-const VERSION: &str = "1.0.";
+pub(crate) const VERSION: &str = "1.0.";
 /// What ggml puts before each tensor in a context.
 const OBJECT_HEADER: usize = 32;
 const LOG_ERROR: c_int = 4;
@@ -35,7 +35,11 @@ impl Host {
         // SAFETY: every ggml that has this function gives it this type.
         let log = library.as_ref().and_then(|library| unsafe { symbol(library, "ggml_log_internal") }.ok());
         let found = library.ok_or_else(|| Error::unsupported("the program has no shared library ggml-base"));
-        let new_buffer = found.and_then(|library| check(&library));
+        let new_buffer = found.and_then(|library| {
+            check(&library, "the host")?;
+            // SAFETY: this is the function's type in ggml 1.0.
+            unsafe { symbol(&library, "ggml_backend_buffer_init") }
+        });
         let refuse = |error: &Error| write_log(log, format_args!("this plug-in needs ggml {VERSION}x, and {error}"));
         new_buffer.inspect_err(refuse).ok().map(|new_buffer| Self { new_buffer, log })
     }
@@ -62,7 +66,7 @@ pub(crate) fn c_string(text: &str) -> CString {
 
 /// Where ggml may be. Python loads it without making its symbols global, so the library's name comes first.
 #[cfg(unix)]
-fn loaded_libraries() -> impl Iterator<Item = Library> {
+pub(crate) fn loaded_libraries() -> impl Iterator<Item = Library> {
     use libloading::os::unix;
     let names = if cfg!(target_vendor = "apple") {
         ["libggml-base.1.dylib", "libggml-base.0.dylib", "libggml-base.dylib"]
@@ -75,7 +79,7 @@ fn loaded_libraries() -> impl Iterator<Item = Library> {
 }
 
 #[cfg(windows)]
-fn loaded_libraries() -> impl Iterator<Item = Library> {
+pub(crate) fn loaded_libraries() -> impl Iterator<Item = Library> {
     use libloading::os::windows;
     let loaded = ["ggml-base.dll", "libggml-base.dll"].map(windows::Library::open_already_loaded);
     loaded.into_iter().chain([windows::Library::this()]).flatten().map(Library::from)
@@ -83,31 +87,31 @@ fn loaded_libraries() -> impl Iterator<Item = Library> {
 
 /// # Safety
 /// The symbol, if there is one, must be a function of type `F`.
-unsafe fn symbol<F: Copy>(library: &Library, name: &str) -> Result<F> {
+pub(crate) unsafe fn symbol<F: Copy>(library: &Library, name: &str) -> Result<F> {
     // SAFETY: the caller's promise.
     let found = unsafe { library.get::<F>(name) };
-    found.map(|function| *function).map_err(|_| Error::unsupported(format!("the host has no function {name}")))
+    found.map(|function| *function).map_err(|_| Error::unsupported(format!("its ggml has no function {name}")))
 }
 
-/// Compares all that can be asked of the host with what this crate assumes, and gives the one function it needs.
-fn check(library: &Library) -> Result<NewBuffer> {
+/// Compares all that can be asked of a ggml with what this crate assumes. The error calls its owner `who`.
+pub(crate) fn check(library: &Library, who: &str) -> Result<()> {
     fn expect<T: PartialEq + Display>(what: impl Display, found: T, wanted: T) -> Result<()> {
         if found == wanted {
             return Ok(());
         }
-        Err(Error::unsupported(format!("the host's {what} is {found} instead of {wanted}")))
+        Err(Error::unsupported(format!("{what} is {found} instead of {wanted}")))
     }
     // SAFETY: the types are those of ggml.h, where strings are static or null. The tables of names are not checked
-    // for range by the host, so they are read upwards, no further than the first difference.
+    // for range by ggml, so they are read upwards, no further than the first difference.
     unsafe {
         let text =
             |text: *const c_char| text.as_ref().map_or("none".into(), |_| CStr::from_ptr(text).to_string_lossy());
         let version = text(symbol::<unsafe extern "C" fn() -> *const c_char>(library, "ggml_version")?());
         if !version.starts_with(VERSION) {
-            return Err(Error::unsupported(format!("the host has ggml {version}")));
+            return Err(Error::unsupported(format!("{who} has ggml {version}")));
         }
         let overhead = symbol::<unsafe extern "C" fn() -> usize>(library, "ggml_tensor_overhead")?();
-        expect("tensor size", overhead.saturating_sub(OBJECT_HEADER), size_of::<Tensor>())?;
+        expect(format_args!("{who}'s tensor size"), overhead.saturating_sub(OBJECT_HEADER), size_of::<Tensor>())?;
 
         for (what, function, codes) in [
             ("op", "ggml_op_name", op::ALL),
@@ -116,7 +120,7 @@ fn check(library: &Library) -> Result<NewBuffer> {
         ] {
             let name = symbol::<Name>(library, function)?;
             for &(number, wanted) in codes {
-                expect(format_args!("{what} {number}"), &*text(name(number)), wanted)?;
+                expect(format_args!("{who}'s {what} {number}"), &*text(name(number)), wanted)?;
             }
         }
 
@@ -126,9 +130,9 @@ fn check(library: &Library) -> Result<NewBuffer> {
         dtypes.sort_by_key(|dtype| dtype.id());
         for dtype in dtypes {
             let number = dtype.id() as c_int;
-            expect(format_args!("type {number}"), &*text(type_name(number)).to_lowercase(), dtype.name())?;
-            expect(format_args!("block size of {dtype}"), type_size(number), dtype.block_bytes())?;
+            expect(format_args!("{who}'s type {number}"), &*text(type_name(number)).to_lowercase(), dtype.name())?;
+            expect(format_args!("{who}'s block size of {dtype}"), type_size(number), dtype.block_bytes())?;
         }
-        symbol(library, "ggml_backend_buffer_init")
     }
+    Ok(())
 }

@@ -1,6 +1,6 @@
-//! Turns any Tensorite back end into a plug-in for stock ggml 1.0, and so for llama.cpp.
+//! The bridge to stock ggml 1.0, and so to llama.cpp, in both directions.
 //!
-//! In a crate of type `cdylib`:
+//! [`Imported`] makes one of ggml's back ends ours. [`export!`] makes one of ours a plug-in for ggml, in a crate of type `cdylib`:
 //!
 //! ```
 //! tensorite_ggml::export!(tensorite_reference::ReferenceBackend::new());
@@ -15,6 +15,7 @@ mod codes;
 mod device;
 mod graph;
 mod host;
+mod import;
 mod queue;
 mod registry;
 mod storages;
@@ -24,6 +25,7 @@ mod translate;
 #[cfg(test)]
 mod tests;
 
+pub use import::Imported;
 #[doc(hidden)]
 pub use registry::Entry;
 

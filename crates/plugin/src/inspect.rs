@@ -24,8 +24,17 @@ const MAGICS: [(&[u8], &str); 5] = [
     (b"\xca\xfe\xba\xbf", "Mach-O"),
 ];
 
-/// Checks that a regular file is a whole plug-in for this machine, and gives the names of the libraries that it needs.
-pub(crate) fn inspect(path: &Path) -> Result<Vec<String>> {
+/// What a library's headers say.
+#[derive(Default)]
+pub(crate) struct Names {
+    /// Its symbols, as C names them, unless only the loader can find them.
+    pub(crate) exports: Option<Vec<String>>,
+    /// The libraries that it needs.
+    pub(crate) needed: Vec<String>,
+}
+
+/// Checks that a regular file is a whole library for this machine.
+pub(crate) fn inspect(path: &Path) -> Result<Names> {
     let (file, mut start) = (File::open(path)?, Vec::new());
     (&file).take(4).read_to_end(&mut start)?;
     match MAGICS.iter().find(|(magic, _)| start.starts_with(magic)) {
@@ -44,7 +53,7 @@ pub(crate) fn inspect(path: &Path) -> Result<Vec<String>> {
     check(&file, len)
 }
 
-fn check<'a>(data: impl ReadRef<'a>, len: u64) -> Result<Vec<String>> {
+fn check<'a>(data: impl ReadRef<'a>, len: u64) -> Result<Names> {
     let file = object::File::parse(data).map_err(damaged)?;
     if own_architecture().is_some_and(|own| own != file.architecture()) {
         let built_for = format!("{:?}", file.architecture()).to_lowercase();
@@ -61,15 +70,15 @@ fn check<'a>(data: impl ReadRef<'a>, len: u64) -> Result<Vec<String>> {
     }
     // Without sections, which ELF can do without, only the loader finds the symbols.
     if file.sections().next().is_none() {
-        return Ok(Vec::new());
+        return Ok(Names::default());
     }
-    let entry = format!("{}{ENTRY}", if APPLE { "_" } else { "" });
-    let mut exports = file.exports().map_err(damaged)?.map_while(Result::ok);
-    if !exports.any(|export| export.name() == NameOrOrdinal::Name(entry.as_bytes())) {
-        return Err(no_plugin());
-    }
+    let text = |name: &[u8]| String::from_utf8_lossy(name).into_owned();
+    let exports = file.exports().map_err(damaged)?.map_while(Result::ok).filter_map(|export| match export.name() {
+        NameOrOrdinal::Name(name) => name.strip_prefix(if APPLE { &b"_"[..] } else { b"" }).map(text),
+        _ => None,
+    });
     let needed = file.import_libraries().map_err(damaged)?.map_while(Result::ok);
-    Ok(needed.map(|library| String::from_utf8_lossy(library.name()).into_owned()).collect())
+    Ok(Names { exports: Some(exports.collect()), needed: needed.map(|library| text(library.name())).collect() })
 }
 
 pub(crate) fn no_plugin() -> Error {

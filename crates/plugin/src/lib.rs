@@ -26,10 +26,11 @@ mod tests;
 
 pub use host::Plugin;
 
-/// What [`export!`] expands to. It is no part of the API.
+/// What [`export!`] expands to, and what the bridge to ggml opens libraries with. It is no part of the API.
 #[doc(hidden)]
 pub mod __private {
     pub use crate::export::{Export, table};
+    pub use crate::library::Inspected;
     pub use tensorite_base::Backend;
 }
 

@@ -114,7 +114,7 @@ pub(super) fn innermost(view: View, rank: usize) -> Result<View> {
 }
 
 /// A part of one axis.
-pub(super) fn slice(mut view: View, axis: usize, range: Range<usize>) -> Result<View> {
+pub(crate) fn slice(mut view: View, axis: usize, range: Range<usize>) -> Result<View> {
     let block = if axis + 1 == view.rank() { view.dtype.block_len() } else { 1 };
     let fits = range.start <= range.end && range.end <= view.shape[axis] && range.start.is_multiple_of(block);
     ensure!(fits, "{view} has no part {range:?} on axis {axis}");
@@ -125,7 +125,7 @@ pub(super) fn slice(mut view: View, axis: usize, range: Range<usize>) -> Result<
     Ok(view)
 }
 
-pub(super) fn swap_axes(mut view: View, a: usize, b: usize) -> View {
+pub(crate) fn swap_axes(mut view: View, a: usize, b: usize) -> View {
     view.shape.swap(a, b);
     view.strides.swap(a, b);
     view

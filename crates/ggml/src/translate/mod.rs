@@ -7,6 +7,9 @@ mod ops;
 mod rope;
 mod routing;
 
+pub(crate) use builder::{slice, swap_axes};
+pub(crate) use ops::PRECISION_F32;
+
 use crate::abi::BufferType;
 use crate::graph::{Graph, Tensor, flag};
 use crate::storages::Storages;

@@ -9,7 +9,7 @@ use tensorite_base::{Attention, BinaryOp, DType, Error, Mask, Op, ReduceOp, Resu
 
 const SUM_ROWS: Op = Op::Reduce { op: ReduceOp::Sum, axis: ROW };
 /// Values of `ggml_prec`. Lower numbers ask for more bits.
-const PRECISION_F32: i32 = 10;
+pub(crate) const PRECISION_F32: i32 = 10;
 const PRECISION_Q8: i32 = 30;
 
 pub(super) fn translate(b: &mut Builder, node: &Node) -> Result<()> {

@@ -8,6 +8,7 @@ use std::env::{self, consts};
 use std::path::{self, Path, PathBuf};
 use std::{collections::HashSet, fs, io};
 use tensorite_base::{Error, Result};
+use tensorite_ggml::Imported;
 use tensorite_plugin::Plugin;
 
 const PATH_VARIABLE: &str = "TENSORITE_BACKEND_PATH";
@@ -42,12 +43,13 @@ impl Registry {
         search.finish();
     }
 
-    /// Loads one plug-in, whatever its name. It fails, and adds to [`skipped`](Self::skipped), if the file is no
-    /// plug-in or cannot run here. Giving way to a better build of the same back end is no failure.
+    /// Loads one plug-in, or one back-end library of ggml 1.0, whatever its name. It fails, and adds to
+    /// [`skipped`](Self::skipped), if the file is neither or cannot run here. Giving way to a better build of the same
+    /// back end is no failure.
     ///
     /// # Safety
     ///
-    /// This runs the file's code, which must be sound and keep to the plug-in ABI.
+    /// This runs the file's code, which must be sound and keep to the plug-in ABI, or to ggml's.
     pub unsafe fn load(&mut self, file: impl AsRef<Path>) -> Result<()> {
         let file = real(file.as_ref());
         let origin = Origin::File(file.clone());
@@ -124,9 +126,14 @@ impl<'a> Search<'a> {
 ///
 /// As for [`Registry::load`].
 unsafe fn open(file: &Path, precedence: Precedence) -> Result<Candidate> {
+    let origin = Origin::File(file.to_owned());
     // SAFETY: the caller's promise.
-    let plugin = unsafe { Plugin::load(file) }?;
-    Ok(Candidate::new(plugin, Origin::File(file.to_owned()), precedence))
+    unsafe {
+        Ok(match Imported::load(file)? {
+            Some(imported) => Candidate::new(imported, origin, precedence),
+            None => Candidate::new(Plugin::load(file)?, origin, precedence),
+        })
+    }
 }
 
 /// The one name that all paths to a file share. A path that leads nowhere stays as it is, to be reported.
