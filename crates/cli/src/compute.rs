@@ -1,12 +1,13 @@
 //! The options of every command that computes.
 
-use crate::{Usage, profile::Profile, progress::note};
+use crate::{Usage, profile::Profile, progress::note, ranks, tuning::checkpoint};
 use anyhow::{Context as _, Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use std::{collections::BTreeSet, num::NonZeroUsize, path::PathBuf};
-use tensorite::{DType, Device, DeviceKind, Fallback, Registry, gguf::Gguf};
+use tensorite::{DType, Device, DeviceKind, Fallback, Registry, StreamOptions, gguf::Gguf};
 use tensorite_models::{
-    Adapter, Config, Context, EncoderOptions, Logits, Model, Placement, PlacementOptions, Trainer, TrainerOptions,
+    Adapter, Config, Context, EncoderOptions, Logits, Model, Placement, PlacementOptions, Ranks, Trainer,
+    TrainerOptions,
 };
 
 #[derive(clap::Args)]
@@ -84,6 +85,16 @@ pub(crate) struct ComputeArgs {
     #[arg(long, value_name = "TYPE", default_value = "f16", ignore_case = true)]
     #[arg(value_parser = PossibleValuesParser::new(["f16", "q8_0", "q4_0"]).try_map(|name| name.parse::<DType>()))]
     cache_type: DType,
+
+    #[arg(skip)]
+    job: Option<(Ranks, Sharing)>,
+}
+
+/// What the ranks of a job share.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Sharing {
+    Layers,
+    Gradients,
 }
 
 fn share(text: &str) -> Result<f64, &'static str> {
@@ -91,6 +102,12 @@ fn share(text: &str) -> Result<f64, &'static str> {
 }
 
 impl ComputeArgs {
+    /// Makes this process one of several ranks. A profile is of rank 0 alone.
+    pub(crate) fn join(&mut self, ranks: &Ranks, sharing: Sharing) {
+        self.common.profile.take_if(|_| ranks.own() > 0);
+        self.job = Some((ranks.clone(), sharing));
+    }
+
     /// Finds the devices, so that a wrong name is known before a download or a load.
     pub(crate) fn prepare(&self) -> Result<(Compute, Profile)> {
         let (registry, mut options) = (Registry::new(), PlacementOptions::default());
@@ -107,10 +124,15 @@ impl ComputeArgs {
         if let Some(path) = &self.lora {
             options.adapter = Some(Adapter::from_gguf(&Gguf::open(path)?).with_context(|| path.display().to_string())?);
         }
+        if let Some((ranks, Sharing::Layers)) = &self.job {
+            ensure!(!self.common.verify, Usage("--verify would see only the layers of rank 0: run it alone".into()));
+            options.ranks = Some(ranks.clone());
+        }
         options.context.cache = self.cache_type;
         options.context.stream.threads = self.common.threads;
         options.context.stream.profile = self.common.profile.is_some();
-        Ok((Compute { registry, options, verify: self.common.verify, used: Vec::new() }, Profile::new(&self.common)?))
+        let (verify, ranks) = (self.common.verify, self.job.clone().map(|(ranks, _)| ranks));
+        Ok((Compute { registry, options, verify, ranks, used: Vec::new() }, Profile::new(&self.common)?))
     }
 }
 
@@ -119,6 +141,7 @@ pub(crate) struct Compute {
     registry: Registry,
     options: PlacementOptions,
     verify: bool,
+    ranks: Option<Ranks>,
     /// The devices that the model uses, once it is loaded.
     pub(crate) used: Vec<Device>,
 }
@@ -153,12 +176,16 @@ impl Compute {
     /// Places a model so that a context of `length` fits beside it, and tells the user what is worth knowing.
     pub(crate) fn place<'a>(&mut self, gguf: &'a Gguf, length: usize, logits: Logits) -> Result<Placement<'a>> {
         (self.options.context.length, self.options.logits) = (length, logits);
+        if let Some(ranks) = self.options.ranks.as_ref().filter(|ranks| ranks.own() == 0) {
+            ranks::order_loading(ranks, &self.identity(gguf)?, &self.options.context)?;
+        }
         let placement = Placement::new(gguf, &self.registry, &self.options)?;
         self.used = placement.devices();
 
         let verbose = tracing::enabled!(tracing::Level::DEBUG);
-        if verbose || self.used.len() > 1 || self.used != self.options.devices {
-            placement.parts()?.iter().for_each(note);
+        if verbose || self.used.len() > 1 || self.used != self.options.devices || self.options.ranks.is_some() {
+            let rank = self.ranks().map(|ranks| format!("rank {}, ", ranks.own())).unwrap_or_default();
+            placement.parts()?.iter().for_each(|part| note(format!("{rank}{part}")));
         }
         self.tell_fallbacks(placement.fallbacks().iter());
         Ok(placement)
@@ -183,6 +210,21 @@ impl Compute {
         &self.options.devices
     }
 
+    /// The ranks that this process is one of, unless it is alone.
+    pub(crate) fn ranks(&self) -> Option<&Ranks> {
+        self.ranks.as_ref()
+    }
+
+    /// What must be the same on all the ranks that share a model's layers.
+    pub(crate) fn identity(&self, gguf: &Gguf) -> Result<checkpoint::Identity> {
+        let adapter = self.options.adapter.as_ref().map(checkpoint::of_adapter).unwrap_or_default();
+        Ok(vec![("model", ranks::fingerprint(gguf)?), ("adapter", adapter)])
+    }
+
+    pub(crate) fn stream(&self) -> &StreamOptions {
+        &self.options.context.stream
+    }
+
     /// Loads a model to train on batches of so many tokens. With it comes the adapter that was named, or else a new
     /// one, made only when the tensors have vouched for the model's sizes.
     pub(crate) fn load_to_train(
@@ -203,7 +245,7 @@ impl Compute {
 
     /// A trainer that computes as the user asked.
     pub(crate) fn trainer(&self, model: Model, start: Adapter, mut options: TrainerOptions) -> Result<Trainer> {
-        options.stream = self.options.context.stream.clone();
+        (options.stream, options.ranks) = (self.stream().clone(), self.ranks.clone());
         let mut trainer = Trainer::new(&model, &start, &options)?;
         trainer.session().set_verify(self.verify);
         Ok(trainer)

@@ -10,9 +10,12 @@ mod files;
 mod generate;
 mod hub;
 mod locate;
+#[cfg(feature = "mpi")]
+mod mpi;
 mod npy;
 mod profile;
 mod progress;
+mod ranks;
 mod tuning;
 
 use anyhow::Context;
@@ -46,7 +49,24 @@ impl std::error::Error for Usage {}
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    ExitCode::from(exit_status(start_logging(cli.verbose).and_then(|()| cli.command.run())))
+    ExitCode::from(exit_status(start_logging(cli.verbose).and_then(|()| run(cli.command))))
+}
+
+#[cfg(not(feature = "mpi"))]
+fn run(command: commands::Command) -> anyhow::Result<()> {
+    command.run_among(None)
+}
+
+#[cfg(feature = "mpi")]
+fn run(command: commands::Command) -> anyhow::Result<()> {
+    let (job, ranks) = mpi::Job::start()?;
+    let (own, is_alone) = (ranks.own(), ranks.count() == 1);
+    let result = command.run_among(Some(ranks).filter(|_| !is_alone));
+    if result.is_err() && !is_alone {
+        job.abort(exit_status(result.map_err(|it| if own > 0 { it.context(format!("rank {own}")) } else { it })));
+    }
+    job.finish();
+    result
 }
 
 /// Prints the failure, if there is one.

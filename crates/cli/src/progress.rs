@@ -8,7 +8,8 @@ use std::{
 
 /// Prints a line for the user. Unlike `eprintln!`, it does not panic when nobody listens.
 pub(crate) fn note(line: impl Display) {
-    let _ = writeln!(io::stderr(), "{line}");
+    // In one write, so that the lines of several ranks do not mix.
+    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
 }
 
 /// A bar that disappears when dropped. Without a terminal, it is one line that says what is being done.

@@ -1,8 +1,9 @@
 //! One sequence of tokens: its cache, and the plans that extend it.
 
-use crate::decoder::{self, LOGITS, POSITIONS, TOKENS};
+use crate::decoder::{self, HIDDEN, LOGITS, POSITIONS, TOKENS};
+use crate::ranks::pipeline::{Upstream, pieces};
 use crate::{Model, keys::MAX_SIZE, mixing};
-use std::{collections::HashMap, fmt};
+use std::{collections::HashMap, fmt, ops::Range, sync::Arc};
 use tensorite::{DType, Error, ErrorKind, Executable, Result, Session, StreamOptions, Tensor, ensure};
 
 /// How many compiled graphs a context keeps. A chat needs three at a time: full batches, the rest, and one token.
@@ -62,11 +63,19 @@ impl ContextOptions {
     }
 }
 
+/// A batch, as this process's first layer takes it.
+#[derive(Clone, Copy)]
+pub(crate) enum Input<'a> {
+    Tokens(&'a [u32]),
+    /// The activations that another rank computed, `[tokens, width]`.
+    Hidden(&'a [f32]),
+}
+
 /// A graph for batches of one size, with its own inputs.
 struct Plan {
     key: (usize, Logits),
     executable: Executable,
-    tokens: Tensor,
+    input: Tensor,
     positions: Tensor,
 }
 
@@ -82,15 +91,24 @@ pub struct Context {
     /// A batch's logits on the device. They are large, so all plans share this tensor.
     batch_logits: Tensor,
     logits: Vec<f32>,
+    /// The other ranks, if they hold the layers before these.
+    upstream: Option<Arc<Upstream>>,
 }
 
 impl Context {
     /// An empty sequence. The cache is reserved whole; on the CPU its pages become resident only as it fills.
     pub fn new(model: &Model, options: &ContextOptions) -> Result<Self> {
+        let mut context = Self::of_own_layers(model, options)?;
+        let upstream = model.layout.ranks.as_ref().map(|ranks| Upstream::open(ranks, &context.options));
+        context.upstream = upstream.transpose()?.map(Arc::new);
+        Ok(context)
+    }
+
+    pub(crate) fn of_own_layers(model: &Model, options: &ContextOptions) -> Result<Self> {
         options.check()?;
         let (&ContextOptions { length, batch, .. }, config, layout) = (options, model.config(), &model.layout);
         let mut cache = HashMap::new();
-        for layer in 0..config.layers {
+        for layer in layout.own.clone() {
             for (name, ty) in decoder::cache(config, layer, options)? {
                 let device = layout.holder(&name).expect("a cache belongs to a layer");
                 let tensor = Tensor::zeros(device, ty.dtype, &ty.shape);
@@ -108,8 +126,9 @@ impl Context {
             tokens: Vec::new(),
             cache,
             plans: Vec::new(),
-            batch_logits: Tensor::zeros(&layout.head().device, DType::F32, &[1, config.vocabulary])?,
+            batch_logits: Tensor::zeros(layout.result().0, DType::F32, &[1, layout.result().1])?,
             logits: Vec::new(),
+            upstream: None,
         })
     }
 
@@ -131,26 +150,46 @@ impl Context {
         })?;
         self.logits.resize(values, 0.0);
 
-        for start in (0..count).step_by(self.options.batch) {
-            let end = count.min(start.saturating_add(self.options.batch));
+        let (upstream, batch) = (self.upstream.clone(), self.options.batch);
+        let mut run = |Range { start, end }, input: Input| {
             let wanted = if logits == Logits::Last && end < count { Logits::None } else { logits };
             let first_row = if logits == Logits::All { start } else { 0 };
-            self.run(&tokens[start..end], held + start, wanted, first_row)?;
-        }
+            self.run(input, held + start, wanted, first_row)
+        };
+        match upstream {
+            Some(upstream) => upstream.feed(tokens, held, |range, hidden| run(range, Input::Hidden(hidden))),
+            None => pieces(count, batch).try_for_each(|range| run(range.clone(), Input::Tokens(&tokens[range]))),
+        }?;
         self.session.synchronize()?;
         self.tokens.extend_from_slice(tokens);
         Ok(&self.logits)
     }
 
+    /// On a rank without the last layer, computes one batch and gives the activations for the next.
+    pub(crate) fn pass_on(&mut self, input: Input, position: usize) -> Result<&[f32]> {
+        self.logits.resize(self.count(input) * self.model.config().width, 0.0);
+        self.run(input, position, Logits::All, 0).map(|()| &self.logits[..])
+    }
+
+    fn count(&self, input: Input) -> usize {
+        match input {
+            Input::Tokens(tokens) => tokens.len(),
+            Input::Hidden(values) => values.len() / self.model.config().width,
+        }
+    }
+
     /// Computes one batch, and puts its logits into `self.logits` from `first_row` on.
-    fn run(&mut self, tokens: &[u32], position: usize, logits: Logits, first_row: usize) -> Result<()> {
-        let (rows, vocabulary) = (logits.rows(tokens.len()), self.model.config().vocabulary);
-        let index = self.plan(tokens.len(), logits)?;
+    fn run(&mut self, input: Input, position: usize, logits: Logits, first_row: usize) -> Result<()> {
+        let count = self.count(input);
+        let (rows, len) = (logits.rows(count), self.batch_logits.shape()[1]);
+        let index = self.plan(count, logits)?;
         let plan = &mut self.plans[index];
         // Both fit: the vocabulary and the length are at most `MAX_SIZE`.
-        let ids: Vec<_> = tokens.iter().map(|&id| id as i32).collect();
-        let positions: Vec<_> = (position..position + tokens.len()).map(|position| position as i32).collect();
-        self.session.write(&plan.tokens, &ids)?;
+        let positions: Vec<_> = (position..position + count).map(|position| position as i32).collect();
+        match input {
+            Input::Tokens(ids) => self.session.write(&plan.input, &Vec::from_iter(ids.iter().map(|&id| id as i32))),
+            Input::Hidden(values) => self.session.write(&plan.input, values),
+        }?;
         self.session.write(&plan.positions, &positions)?;
         if rows == 0 {
             return self.session.run(&mut plan.executable);
@@ -158,12 +197,12 @@ impl Context {
         if rows > self.batch_logits.shape()[0] {
             // Doubling bounds what plans that are still bound to smaller tensors keep alive.
             let capacity = rows.next_power_of_two().min(self.options.batch);
-            self.batch_logits = Tensor::zeros(self.batch_logits.device(), DType::F32, &[capacity, vocabulary])?;
+            self.batch_logits = Tensor::zeros(self.batch_logits.device(), DType::F32, &[capacity, len])?;
         }
         let output = self.batch_logits.first(rows)?;
         plan.executable.bind(LOGITS, &output)?;
         self.session.run(&mut plan.executable)?;
-        self.session.read_into(&output, &mut self.logits[first_row * vocabulary..][..rows * vocabulary])
+        self.session.read_into(&output, &mut self.logits[first_row * len..][..rows * len])
     }
 
     /// The index of the plan for such a batch, compiled now if it is not among the recent ones.
@@ -189,11 +228,15 @@ impl Context {
         for (name, tensor) in self.model.weights.iter().chain(&self.cache) {
             executable.bind(name, tensor)?;
         }
-        let mut input = |name| -> Result<_> {
-            let tensor = Tensor::zeros(self.session.device(), DType::I32, &[count])?;
+        let mut bound = |name, dtype, shape: &[usize]| -> Result<_> {
+            let tensor = Tensor::zeros(self.session.device(), dtype, shape)?;
             executable.bind(name, &tensor).map(|()| tensor)
         };
-        Ok(Plan { key: (count, logits), tokens: input(TOKENS)?, positions: input(POSITIONS)?, executable })
+        let input = match layout.own.start {
+            0 => bound(TOKENS, DType::I32, &[count])?,
+            _ => bound(HIDDEN, DType::F32, &[count, layout.config.width])?,
+        };
+        Ok(Plan { key: (count, logits), input, positions: bound(POSITIONS, DType::I32, &[count])?, executable })
     }
 
     /// The tokens read so far.

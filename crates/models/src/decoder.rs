@@ -10,6 +10,8 @@ use crate::{Config, ContextOptions, Experts, Logits, mixing};
 use tensorite::{Attention, DType, Graph, Mask, Result, State, TensorType, Value, ensure};
 
 pub(crate) const TOKENS: &str = "tokens";
+/// What a rank without the first layer is given in place of the tokens.
+pub(crate) const HIDDEN: &str = "hidden";
 pub(crate) const POSITIONS: &str = "positions";
 pub(crate) const LOGITS: &str = "logits";
 
@@ -28,11 +30,14 @@ pub(crate) fn build(layout: &Layout, options: &ContextOptions, tokens: usize, lo
     let graph = Graph::new();
     let positions = graph.input(POSITIONS, DType::I32, &[tokens])?;
     let decoder = Decoder::new(layout, positions, Sight::Cache(options))?;
-    let mut x = decoder.embed(graph.input(TOKENS, DType::I32, &[tokens])?)?;
-    for layer in 0..layout.config.layers {
+    let mut x = match layout.own.start {
+        0 => decoder.embed(graph.input(TOKENS, DType::I32, &[tokens])?)?,
+        _ => graph.input(HIDDEN, DType::F32, &[tokens, layout.config.width])?,
+    };
+    for layer in layout.own.clone() {
         x = decoder.layer(x, layer, layer + 1 == layout.config.layers && logits == Logits::Last)?;
     }
-    let result = decoder.logits(x)?;
+    let result = if layout.has_head() { decoder.logits(x)? } else { x };
     // With no output, all that follows the last write to the cache is dead, and lowering drops it.
     if logits != Logits::None {
         graph.output(LOGITS, result)?;

@@ -3,9 +3,9 @@
 use crate::adapter::{self, Adapter};
 use crate::config::{Config, Family};
 use crate::decoder::LOGITS;
-use crate::rope;
 use crate::weights::{EMBEDDING, Inventory, OUTPUT};
-use std::collections::HashMap;
+use crate::{Ranks, ranks, rope};
+use std::{collections::HashMap, ops::Range};
 use tensorite::{DType, Device, Port, Result, Rope, TensorType, ensure, gguf::Gguf};
 
 /// What a file says of its model, checked.
@@ -15,6 +15,10 @@ pub(crate) struct Header<'a> {
     rope: Rope,
     pub(crate) factors: Option<Vec<f32>>,
     pub(crate) inventory: Inventory<'a>,
+    /// The layers that this process holds.
+    pub(crate) own: Range<usize>,
+    /// Those that hold the others, if any do.
+    ranks: Option<Ranks>,
 }
 
 impl<'a> Header<'a> {
@@ -24,7 +28,13 @@ impl<'a> Header<'a> {
         // The tensors vouch for the sizes, so nothing is allocated by a size before this.
         let inventory = Inventory::take(gguf, family, &config)?;
         let (rope, factors) = rope::read(gguf, family, &config)?;
-        Ok(Self { config, family, rope, factors, inventory })
+        Ok(Self { own: 0..config.layers, config, family, rope, factors, inventory, ranks: None })
+    }
+
+    /// Leaves the other ranks' layers to them.
+    pub(crate) fn shared_with(self, ranks: Option<&Ranks>) -> Result<Self> {
+        let Some(ranks) = ranks.filter(|ranks| ranks.count() > 1) else { return Ok(self) };
+        Ok(Self { own: ranks::layers_of(ranks, &self)?, ranks: Some(ranks.clone()), ..self })
     }
 }
 
@@ -45,8 +55,11 @@ pub(crate) struct Layout {
     pub(crate) rope: Rope,
     /// Those of a session: the devices with layers in the layers' order, then those to fall back on.
     pub(crate) devices: Vec<Device>,
-    /// The device of each layer.
+    /// The device of each layer. Another rank's count as on the nearest.
     pub(crate) layers: Vec<Device>,
+    /// As in the header.
+    pub(crate) own: Range<usize>,
+    pub(crate) ranks: Option<Ranks>,
     /// By their names in a graph, which are mostly those in the file.
     pub(crate) weights: HashMap<String, Weight>,
     /// That of the adapter whose tensors are among the weights.
@@ -59,23 +72,25 @@ impl Layout {
     /// Gives each device that many consecutive layers. The embedding goes with the first layer and the head with the
     /// last, but a tensor in `moved` goes where that says.
     pub(crate) fn new(header: &Header, counts: &[(Device, usize)], moved: &HashMap<String, Device>) -> Result<Self> {
-        let layers: Vec<_> = counts.iter().flat_map(|(device, count)| vec![device.clone(); *count]).collect();
-        let (first, last) = (&layers[0], &layers[layers.len() - 1]);
+        let held: Vec<_> = counts.iter().flat_map(|(device, count)| vec![device; *count]).collect();
+        let nearest = |layer: usize| held[layer.min(header.own.end - 1).saturating_sub(header.own.start)].clone();
+        let layers: Vec<_> = (0..header.config.layers).map(nearest).collect();
+        let last = &layers[layers.len() - 1];
         let weight = |name: String, ty, device: &Device, source| {
             let device = moved.get(&name).unwrap_or(device).clone();
             (name, Weight { ty, device, source })
         };
         let mut weights = HashMap::new();
         for (index, (tensor, ty)) in header.inventory.tensors().iter().enumerate() {
-            let outside = if tensor.name().starts_with(EMBEDDING) { first } else { last };
-            let device = layer_of(tensor.name()).map_or(outside, |layer| &layers[layer]);
+            let device = &layers[home_of(tensor.name(), layers.len())];
             weights.extend([weight(tensor.name().to_owned(), *ty, device, Some(index))]);
         }
         let embedding = &weights[&format!("{EMBEDDING}.weight")];
         let (name, head) = weight(format!("{OUTPUT}.weight"), embedding.ty, last, embedding.source);
-        if head.device != embedding.device {
+        if head.device != embedding.device || header.own.start > 0 {
             weights.entry(name).or_insert(head);
         }
+        weights.retain(|name, _| header.own.contains(&home_of(name, layers.len())));
         if let Some(factors) = &header.factors {
             let ty = TensorType::new(DType::F32, &[factors.len()])?;
             weights.extend(layers.iter().map(|device| weight(factors_on(device), ty, device, None)));
@@ -85,7 +100,8 @@ impl Layout {
         devices.sort_by_key(|&(_, count)| count == 0);
         let devices = devices.into_iter().map(|(device, _)| device).collect();
         let (config, moved) = (header.config.clone(), moved.clone());
-        Ok(Self { config, family: header.family, rope: header.rope, devices, layers, weights, alpha: 0.0, moved })
+        let (family, rope, own, ranks) = (header.family, header.rope, header.own.clone(), header.ranks.clone());
+        Ok(Self { config, family, rope, devices, layers, own, ranks, weights, alpha: 0.0, moved })
     }
 
     /// Puts an adapter's tensors beside the weights that they change, in place of any earlier adapter's.
@@ -93,7 +109,8 @@ impl Layout {
         let (own, given) = (self.config.architecture, &adapter.architecture);
         ensure!(own == given, "the adapter is for another model: its architecture is {given:?}, not {own:?}");
         self.weights.retain(|name, _| adapter::changed_by(name).is_none());
-        for (name, array) in adapter.tensors() {
+        for (name, array) in adapter.tensors().filter(|(name, _)| self.own.contains(&home_of(name, self.layers.len())))
+        {
             let changed = adapter::changed_by(name).expect("an adapter holds only pairs");
             let weight =
                 if changed == format!("{OUTPUT}.weight") { Some(self.head()) } else { self.weights.get(changed) };
@@ -106,13 +123,26 @@ impl Layout {
 
     /// Where a graph's port lies. Tokens and positions have no place: they are copied to where they are needed.
     pub(crate) fn place(&self, port: &Port) -> Option<Device> {
-        if port.name == LOGITS { Some(&self.head().device) } else { self.holder(&port.name) }.cloned()
+        if port.name == LOGITS { Some(self.result().0) } else { self.holder(&port.name) }.cloned()
     }
 
     /// The device of the weight or cache of this name, if it is one.
     pub(crate) fn holder(&self, name: &str) -> Option<&Device> {
         let weight = self.weights.get(name).map(|weight| &weight.device);
         weight.or_else(|| self.moved.get(name)).or_else(|| Some(&self.layers[layer_of(name)?]))
+    }
+
+    /// Whether this process holds the last layer, and so makes the logits.
+    pub(crate) fn has_head(&self) -> bool {
+        self.own.end == self.config.layers
+    }
+
+    /// Where a graph's result lies, and its length for a token: the logits, or else what the next rank is given.
+    pub(crate) fn result(&self) -> (&Device, usize) {
+        match self.has_head() {
+            true => (&self.head().device, self.config.vocabulary),
+            false => (&self.layers[self.own.end - 1], self.config.width),
+        }
     }
 
     /// The output matrix. The logits lie on its device.
@@ -136,6 +166,11 @@ impl Layout {
 /// The name of the rope factors that the layers on a device use.
 pub(crate) fn factors_on(device: &Device) -> String {
     format!("{}@{}", rope::FACTORS, device.name())
+}
+
+/// The layer that a weight goes with, among so many.
+pub(crate) fn home_of(name: &str, layers: usize) -> usize {
+    layer_of(name).unwrap_or(if name.starts_with(EMBEDDING) { 0 } else { layers - 1 }).min(layers - 1)
 }
 
 fn layer_of(name: &str) -> Option<usize> {

@@ -42,7 +42,7 @@ impl Model {
     pub(crate) fn adapted(&self, adapter: &Adapter, upload: fn(&Array, &Device) -> Result<Tensor>) -> Result<Self> {
         let (layout, mut weights) = (Layout::clone(&self.layout).adapted(adapter)?, HashMap::clone(&self.weights));
         weights.retain(|name, _| adapter::changed_by(name).is_none());
-        for (name, array) in adapter.tensors() {
+        for (name, array) in adapter.tensors().filter(|(name, _)| layout.weights.contains_key(*name)) {
             weights.insert(name.to_owned(), upload(array, &layout.weights[name].device)?);
         }
         Ok(Self { layout: Arc::new(layout), weights: Arc::new(weights) })

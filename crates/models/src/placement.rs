@@ -1,7 +1,7 @@
 //! Which layers go to which device, and the memory that this takes, before anything is allocated.
 
 use crate::layout::{Header, Layout};
-use crate::{Adapter, ContextOptions, Logits, Model, decoder, split};
+use crate::{Adapter, ContextOptions, Logits, Model, Ranks, decoder, split};
 use std::collections::{HashMap, HashSet};
 use std::{fmt, ops::Range};
 use tensorite::{Device, DeviceKind, Error, ErrorKind, Fallback, Registry, Result, RunInfo, Session, gguf::Gguf};
@@ -27,12 +27,14 @@ pub struct PlacementOptions {
     pub logits: Logits,
     /// An adapter to load with the model. It is checked against the file's header, and counts among the weights.
     pub adapter: Option<Adapter>,
+    /// The processes that share the layers, each with the same file. The options above are then about this one's part.
+    pub ranks: Option<Ranks>,
 }
 
 impl Default for PlacementOptions {
     fn default() -> Self {
-        let context = ContextOptions::default();
-        Self { devices: Vec::new(), shares: None, gpu_layers: None, context, logits: Logits::Last, adapter: None }
+        let (context, logits) = (ContextOptions::default(), Logits::Last);
+        Self { devices: Vec::new(), shares: None, gpu_layers: None, context, logits, adapter: None, ranks: None }
     }
 }
 
@@ -123,11 +125,13 @@ impl<'a> Placement<'a> {
     /// Splits the layers among the devices. What one cannot hold goes to the others, and then to the registry's CPU,
     /// which also runs the ops that they lack. If that is not enough, the error gives the sizes.
     pub fn new(gguf: &'a Gguf, registry: &Registry, options: &PlacementOptions) -> Result<Self> {
-        let header = Header::read(gguf)?;
+        let header = Header::read(gguf)?.shared_with(options.ranks.as_ref())?;
         options.context.check()?;
         let named = if options.devices.is_empty() { vec![registry.best()?] } else { options.devices.clone() };
-        let cpu = named.iter().chain(registry.devices()).find(|device| device.info().kind == DeviceKind::Cpu);
-        let mut counts = split::initial(&named, cpu, options, header.config.layers)?;
+        // Our own CPU back end has every op, which one of ggml's may not.
+        let cpus = named.iter().chain(registry.devices()).filter(|device| device.info().kind == DeviceKind::Cpu);
+        let cpu = cpus.min_by_key(|device| device.guid() != tensorite::guids::CPU);
+        let mut counts = split::initial(&named, cpu, options, header.own.len())?;
 
         // A lone CPU leaves nothing to decide. Planning would serve only the warning below, if memory is short.
         if let [(cpu, _)] = &counts[..]
@@ -237,7 +241,7 @@ impl Trial {
         let mut seen = HashSet::new();
         fallbacks.retain(|fallback| seen.insert(fallback.to_string()));
 
-        let mut start = 0;
+        let mut start = header.own.start;
         let parts = counts.iter().map(|(device, count)| {
             start += count;
             part(device, start - count..start, &layout, &[&single, &batch])
@@ -247,10 +251,9 @@ impl Trial {
 
     /// Everything on one device, with the sizes that the header alone gives: all but the working memory.
     fn unplanned(header: &Header, device: &Device, options: &PlacementOptions) -> Result<Self> {
-        let layers = header.config.layers;
-        let layout = options.layout(header, &[(device.clone(), layers)], &HashMap::new())?;
-        let mut part = part(device, 0..layers, &layout, &[])?;
-        for layer in 0..layers {
+        let layout = options.layout(header, &[(device.clone(), header.own.len())], &HashMap::new())?;
+        let mut part = part(device, header.own.clone(), &layout, &[])?;
+        for layer in header.own.clone() {
             for (_, ty) in decoder::cache(&header.config, layer, &options.context)? {
                 part.cache = part.cache.saturating_add(ty.bytes()? as u64);
             }

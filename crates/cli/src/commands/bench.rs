@@ -10,7 +10,7 @@ use std::{
     time::Instant,
 };
 use tensorite::Device;
-use tensorite_models::{Context, Logits};
+use tensorite_models::{Context, Logits, Ranks};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -48,7 +48,7 @@ pub(crate) struct Args {
 
     /// Time steps of finetune instead, on -p tokens (then 1024 by default), and give their memory
     #[arg(long, conflicts_with_all = ["n_gen", "depth", "batch"])]
-    train: bool,
+    pub(super) train: bool,
 
     /// The rank of the adapter that is trained [default: 16]
     #[arg(long, value_name = "R", requires = "train", conflicts_with = "lora")]
@@ -121,6 +121,9 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let devices = &compute.used;
     let bytes: f64 = devices.iter().map(|device| model.bytes_per_token(device) as f64).sum();
 
+    // Rank 0 knows only its own devices and weights, which say nothing of the bandwidth of all.
+    let ranks = compute.ranks().map_or(1, Ranks::count);
+
     let (mut out, mut limits, mut bandwidth) = (io::stdout(), AllLimits::default(), None);
     if !args.json || profile.is_on() {
         let mut context = compute.context(&model, 1)?;
@@ -132,8 +135,17 @@ pub(crate) fn run(args: Args) -> Result<()> {
             let described = devices.iter().map(|device| format!("{} ({})", device.name(), device.info().description));
             writeln!(out, "{}, threads: {}", Vec::from_iter(described).join(", "), context.session().threads())?;
             let gives = bandwidth.map(|bandwidth| format!("; memory gives {:.1} GB/s", bandwidth / 1e9));
-            writeln!(out, "A generated token reads {:.1} MB of weights{}.\n", bytes / 1e6, gives.unwrap_or_default())?;
-            writeln!(out, "test       depth    tokens/s     slowest     fastest     GB/s  of bandwidth")?;
+            match ranks {
+                1 => writeln!(
+                    out,
+                    "A generated token reads {:.1} MB of weights{}.\n",
+                    bytes / 1e6,
+                    gives.unwrap_or_default()
+                ),
+                _ => writeln!(out, "That is rank 0, which shares the layers with {} more.\n", ranks - 1),
+            }?;
+            let last = if ranks == 1 { "     GB/s  of bandwidth" } else { "" };
+            writeln!(out, "test       depth    tokens/s     slowest     fastest{last}")?;
         }
     }
 
@@ -146,7 +158,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
         let [slowest, median, fastest] = spread(&samples);
         if args.json {
             let row = json!({
-                "test": test.to_string(), "depth": depth, "device": names,
+                "test": test.to_string(), "depth": depth, "device": names, "ranks": ranks,
                 "threads": context.session().threads(), "tokens_per_second": median, "samples": samples,
             });
             writeln!(out, "{row}")?;
@@ -154,7 +166,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
         }
         write!(out, "{test:<9} {depth:>6} {median:>11.2} {slowest:>11.2} {fastest:>11.2}")?;
         // A prompt shares each read of a weight among its tokens, so bandwidth says little about it.
-        if let Test::Generation(_) = test {
+        if let (Test::Generation(_), 1) = (test, ranks) {
             let read = median * bytes;
             let share = bandwidth.map(|bandwidth| format!(" {:>12.0}%", 100.0 * read / bandwidth));
             write!(out, " {:>8.1}{}", read / 1e9, share.unwrap_or_default())?;

@@ -5,13 +5,13 @@ use crate::tuning::checkpoint::{self, Checkpoint, Identity};
 use crate::tuning::documents::{self, Document, Format};
 use crate::tuning::report::{Report, Step};
 use crate::tuning::{USUAL_RANK, batches::Batches};
-use crate::{Usage, compute::ComputeArgs, locate::ModelArg, progress::note};
+use crate::{Usage, compute::ComputeArgs, locate::ModelArg, progress::note, ranks};
 use anyhow::{Context, Result, ensure};
 use clap::builder::RangedU64ValueParser;
-use std::{path::PathBuf, time::Instant};
+use std::{fmt::Arguments, path::PathBuf, time::Instant};
 use tensorite::train::{Decay, Schedule};
 use tensorite::{Array, gguf::Gguf};
-use tensorite_models::{Adapter, Config, Example, Loss, Trainer, TrainerOptions};
+use tensorite_models::{Adapter, Config, Example, Loss, Ranks, Trainer, TrainerOptions};
 use tensorite_text::Tokenizer;
 
 /// The tokens in a window of text, unless the user sets them or the model was trained for fewer.
@@ -59,7 +59,7 @@ pub(crate) struct Args {
     json: bool,
 
     #[command(flatten)]
-    compute: ComputeArgs,
+    pub(super) compute: ComputeArgs,
 
     #[command(flatten)]
     training: TrainingArgs,
@@ -147,9 +147,7 @@ fn fraction(text: &str) -> Result<f32, &'static str> {
     text.parse().ok().filter(|number| (0.0..1.0).contains(number)).ok_or("it is a number from 0 to below 1")
 }
 
-pub(crate) fn run(args: Args) -> Result<()> {
-    let ((mut compute, mut profile), training) = (args.compute.prepare()?, &args.training);
-    let text = read_text(&args.file)?;
+fn check_output(args: &Args) -> Result<()> {
     Output::new(&args.output)?;
     ensure!(args.output.is_file() || !args.output.exists(), "{} is not a regular file", args.output.display());
     ensure!(!is_same_file(&args.output, &args.file), Usage("-o names the file to learn from".into()));
@@ -158,8 +156,21 @@ pub(crate) fn run(args: Args) -> Result<()> {
         !Gguf::open(&args.output).is_ok_and(is_model),
         Usage(format!("{} is a model, which the adapter would replace: give -o another name", args.output.display()))
     );
+    Ok(())
+}
 
-    let gguf = args.model.open()?;
+pub(crate) fn run(mut args: Args) -> Result<()> {
+    let (mut compute, mut profile) = args.compute.prepare()?;
+    // Ranks take a step's batches in turn. Only the first tells the user, and touches the adapter and the checkpoint.
+    let ranks = compute.ranks().cloned();
+    let (ranks, is_first) = (ranks.as_ref(), ranks.as_ref().is_none_or(|ranks| ranks.own() == 0));
+    args.training.accumulate *= ranks.map_or(1, Ranks::count);
+    let training = &args.training;
+    let (text, gguf) = ranks::first_then_others(ranks, || {
+        let text = read_text(&args.file)?;
+        is_first.then(|| check_output(&args)).transpose()?;
+        Ok((text, args.model.open()?))
+    })?;
     let config = Config::from_gguf(&gguf)?;
     let mut batches = read(&args, text, &gguf, &config)?;
     let held = training.hold_out(&mut batches)?;
@@ -172,9 +183,10 @@ pub(crate) fn run(args: Args) -> Result<()> {
     identity.extend(training.identity());
     identity.push(("data", checkpoint::of_batches(&batches.pass(0))));
     identity.push(("starting weights", checkpoint::of_adapter(&start)));
+    ranks.map(|ranks| ranks::agree(ranks, &identity)).transpose()?;
     let checkpoint = Checkpoint::beside(&args.output, identity);
-    Output::new(&checkpoint.path)?;
-    let earlier = if args.restart { None } else { checkpoint.find()? };
+    is_first.then(|| Output::new(&checkpoint.path)).transpose()?;
+    let earlier = if args.restart || !is_first { None } else { checkpoint.find()? };
 
     let mut options = TrainerOptions::default();
     (options.clip, options.recompute) = (training.clip, !training.no_recompute);
@@ -183,7 +195,8 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let mut trainer = compute.trainer(model, start, options)?;
     drop(gguf);
     let chats = batches.documents.iter().filter(|document| matches!(document, Document::Chat { .. })).count();
-    note(format_args!(
+    let tell = |line: Arguments| is_first.then(|| note(line));
+    tell(format_args!(
         "Training {values} weights for {} steps on {} tokens (chats: {chats}, texts: {}), with {} tokens held out.",
         schedule.steps,
         batches.inputs(),
@@ -195,19 +208,21 @@ pub(crate) fn run(args: Args) -> Result<()> {
             checkpoint.restore(&file, &mut trainer)?;
             note(format_args!("Resuming after step {} from {}.", trainer.steps(), checkpoint.path.display()));
         }
-        None => {
-            checkpoint.remove()?;
-            if let Some(loss) = validate(&mut trainer, &validation)? {
-                note(format_args!("Before training, the validation loss is {loss:.4}."));
-            }
-        }
+        None if is_first => checkpoint.remove()?,
+        None => {}
+    }
+    trainer.follow_first_rank()?;
+    if trainer.steps() == 0
+        && let Some(loss) = validate(&mut trainer, ranks, &validation)?
+    {
+        tell(format_args!("Before training, the validation loss is {loss:.4}."));
     }
 
     let resumed = trainer.steps();
     let (mut report, mut saved) = (Report::new(resumed, schedule.steps, args.json), Instant::now());
     let mut queue = batches.all().skip(resumed.saturating_mul(training.accumulate));
     for number in resumed + 1..=schedule.steps {
-        let mut step = learn(&mut trainer, queue.by_ref().take(training.accumulate), schedule.rate(number - 1))?;
+        let mut step = learn(&mut trainer, ranks, queue.by_ref().take(training.accumulate), schedule.rate(number - 1))?;
         if number == resumed + 1 {
             compute.tell_fallbacks(trainer.runs().flat_map(|run| &run.fallbacks));
             profile.record("the first step", trainer.session());
@@ -215,13 +230,19 @@ pub(crate) fn run(args: Args) -> Result<()> {
         // A whole run's profile would grow without bound.
         trainer.session().take_profile();
         if number.is_multiple_of(args.validate_every) || number == schedule.steps {
-            step.validation = validate(&mut trainer, &validation)?;
+            step.validation = validate(&mut trainer, ranks, &validation)?;
+        }
+        if !is_first {
+            continue;
         }
         if number < schedule.steps && saved.elapsed().as_secs() >= args.checkpoint_every {
             checkpoint.save(&mut trainer)?;
             saved = Instant::now();
         }
         report.add(&step)?;
+    }
+    if !is_first {
+        return Ok(());
     }
 
     let adapter = trainer.adapter()?;
@@ -326,27 +347,51 @@ impl TrainingArgs {
 }
 
 /// One step of the optimizer on these batches.
-fn learn(trainer: &mut Trainer, batches: impl Iterator<Item = Vec<Example>>, rate: f32) -> Result<Step> {
+fn learn(
+    trainer: &mut Trainer,
+    ranks: Option<&Ranks>,
+    batches: impl Iterator<Item = Vec<Example>>,
+    rate: f32,
+) -> Result<Step> {
     let (started, number) = (Instant::now(), trainer.steps() + 1);
     let (mut loss, mut inputs) = (Loss::default(), 0);
-    for batch in batches {
-        loss += trainer.accumulate(&batch)?;
+    for (index, batch) in batches.enumerate() {
+        if is_own(ranks, index) {
+            loss += trainer.accumulate(&batch)?;
+        }
         inputs += batch.iter().map(|example| example.inputs().len()).sum::<usize>();
-        ensure!(loss.sum.is_finite(), diverged("the loss", number));
     }
+    let loss = total(ranks, loss)?;
+    ensure!(loss.sum.is_finite(), diverged("the loss", number));
     let norm = trainer.step(rate)?;
     ensure!(norm.is_finite(), diverged("the gradient", number));
     Ok(Step { number, loss, inputs, time: started.elapsed(), rate, norm, validation: None })
 }
 
 /// The mean loss of what is held out, if anything is.
-fn validate(trainer: &mut Trainer, batches: &[Vec<Example>]) -> Result<Option<f64>> {
+fn validate(trainer: &mut Trainer, ranks: Option<&Ranks>, batches: &[Vec<Example>]) -> Result<Option<f64>> {
     let mut loss = Loss::default();
-    for batch in batches {
+    for (_, batch) in batches.iter().enumerate().filter(|&(index, _)| is_own(ranks, index)) {
         loss += trainer.evaluate(batch)?;
     }
+    let loss = total(ranks, loss)?;
     ensure!(loss.sum.is_finite(), diverged("the validation loss", trainer.steps()));
     Ok((loss.tokens > 0).then(|| loss.mean()))
+}
+
+/// Whether this rank computes the batch of this index.
+fn is_own(ranks: Option<&Ranks>, index: usize) -> bool {
+    ranks.is_none_or(|ranks| index % ranks.count() == ranks.own())
+}
+
+/// The loss of all ranks' batches.
+fn total(ranks: Option<&Ranks>, mut loss: Loss) -> Result<Loss> {
+    if let Some(ranks) = ranks {
+        let mut both = [loss.sum as f32, loss.tokens as f32];
+        ranks.sum(&mut both)?;
+        (loss.sum, loss.tokens) = (both[0].into(), both[1] as usize);
+    }
+    Ok(loss)
 }
 
 fn diverged(what: &str, step: usize) -> String {

@@ -14,6 +14,9 @@ mod perplexity;
 mod run;
 mod tokenize;
 
+use crate::{compute::Sharing, progress::note};
+use tensorite_models::Ranks;
+
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
     /// Answer a prompt, or chat
@@ -43,7 +46,32 @@ pub(crate) enum Command {
 }
 
 impl Command {
-    pub(crate) fn run(self) -> anyhow::Result<()> {
+    /// Runs the command as one of several ranks, or alone. Only rank 0 gives results.
+    pub(crate) fn run_among(mut self, ranks: Option<Ranks>) -> anyhow::Result<()> {
+        let Some(ranks) = ranks else { return self.run() };
+        match &mut self {
+            Self::Run(run::Args { model, compute, .. })
+            | Self::Bench(bench::Args { model, compute, train: false, .. }) => {
+                compute.join(&ranks, Sharing::Layers);
+                if ranks.own() > 0 {
+                    return crate::ranks::serve(&ranks, model, compute);
+                }
+                self.run()?;
+                Ok(ranks.dismiss()?)
+            }
+            Self::Finetune(finetune::Args { compute, .. }) => {
+                compute.join(&ranks, Sharing::Gradients);
+                self.run()
+            }
+            _ if ranks.own() > 0 => Ok(()),
+            _ => {
+                note(format_args!("This runs on rank 0 alone, and not on all {}.", ranks.count()));
+                self.run()
+            }
+        }
+    }
+
+    fn run(self) -> anyhow::Result<()> {
         match self {
             Self::Run(args) => run::run(args),
             Self::Embed(args) => embed::run(args),

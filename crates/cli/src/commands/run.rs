@@ -21,7 +21,7 @@ const TERMINAL_LINE: usize = 4095;
 #[derive(clap::Args)]
 pub(crate) struct Args {
     #[command(flatten)]
-    model: ModelArg,
+    pub(super) model: ModelArg,
 
     /// The prompt [default: chat, a line of input for each turn]
     #[arg(short, long, value_name = "TEXT", group = "input", allow_hyphen_values = true)]
@@ -49,7 +49,7 @@ pub(crate) struct Args {
     ctx_size: Option<usize>,
 
     #[command(flatten)]
-    compute: ComputeArgs,
+    pub(super) compute: ComputeArgs,
 
     #[command(flatten)]
     sampling: SamplingArgs,

@@ -7,7 +7,7 @@ pub use batch::Example;
 
 use crate::decoder::{POSITIONS, TOKENS};
 use crate::weights::OUTPUT;
-use crate::{Adapter, Model};
+use crate::{Adapter, Model, Ranks};
 use batch::{Batch, Shape};
 use graphs::{COUNT, GRADIENT, LOSS, MOMENTS, NORM, RATE, ROWS, STEP, TARGETS, WEIGHTS};
 use std::{collections::BTreeMap, fmt, ops::AddAssign};
@@ -30,11 +30,13 @@ pub struct TrainerOptions {
     pub recompute: bool,
     /// Threads, fusion and profiling.
     pub stream: StreamOptions,
+    /// The processes that train together, each with the whole model and batches of its own. All must take each step.
+    pub ranks: Option<Ranks>,
 }
 
 impl Default for TrainerOptions {
     fn default() -> Self {
-        Self { optimizer: AdamW::default(), clip: 1.0, recompute: true, stream: StreamOptions::default() }
+        Self { optimizer: AdamW::default(), clip: 1.0, recompute: true, stream: StreamOptions::default(), ranks: None }
     }
 }
 
@@ -83,6 +85,7 @@ pub struct Trainer {
     model: Model,
     session: Session,
     recompute: bool,
+    ranks: Option<Ranks>,
     parameters: Vec<String>,
     /// The parameters and their moments.
     state: BTreeMap<String, Tensor>,
@@ -99,6 +102,7 @@ impl Trainer {
     /// A trainer that starts from this adapter, in place of any that the model has.
     pub fn new(model: &Model, start: &Adapter, options: &TrainerOptions) -> Result<Self> {
         ensure!(options.clip > 0.0, "gradients are clipped to a positive norm, not to {}", options.clip);
+        ensure!(model.layout.ranks.is_none(), "training needs the whole model, and this one shares its layers");
         let floats = start.tensors().map(|(name, array)| Ok((name.to_owned(), array.cast(DType::F32)?)));
         let start = Adapter { tensors: floats.collect::<Result<BTreeMap<_, _>>>()?.into(), ..start.clone() };
         let model = model.adapted(&start, Array::upload)?;
@@ -122,8 +126,8 @@ impl Trainer {
         let mut session = Session::with_devices(&model.layout.devices, &options.stream)?;
         let graph = graphs::update(&model.layout, &parameters, options)?;
         let update = Plan::new(&mut session, &graph, |name| state.get(name).or(gradients.get(name)))?;
-        let (recompute, plans) = (options.recompute, Vec::new());
-        Ok(Self { model, session, recompute, parameters, state, gradients, pending: 0, steps: 0, update, plans })
+        let (recompute, ranks, plans) = (options.recompute, options.ranks.clone(), Vec::new());
+        Ok(Self { model, session, recompute, ranks, parameters, state, gradients, pending: 0, steps: 0, update, plans })
     }
 
     /// Computes the examples at once, and adds their gradients to those for the next [`step`](Self::step). Working
@@ -142,8 +146,11 @@ impl Trainer {
     /// Moves the adapter along the mean gradient of all tokens since the last step, and gives that gradient's norm
     /// before clipping. If the norm is not finite, neither is the adapter now.
     pub fn step(&mut self, rate: f32) -> Result<f32> {
-        ensure!(self.pending > 0, "a step needs gradients: accumulate some first");
         ensure!(rate.is_finite() && rate >= 0.0, "the learning rate is {rate}, and must be finite and not negative");
+        if let Some(ranks) = &self.ranks {
+            self.pending = sum_over(ranks, &mut self.session, &self.gradients, self.pending, true)?;
+        }
+        ensure!(self.pending > 0, "a step needs gradients: accumulate some first");
         for (name, value) in [(RATE, rate), (STEP, self.steps as f32 + 1.0), (COUNT, self.pending as f32)] {
             self.update.write(&mut self.session, name, &[value])?;
         }
@@ -211,6 +218,14 @@ impl Trainer {
         Ok(())
     }
 
+    /// Gives every rank the state and the steps of rank 0, as after it was [restored](Self::restore). All call this.
+    pub fn follow_first_rank(&mut self) -> Result<()> {
+        if let Some(ranks) = &self.ranks {
+            self.steps = sum_over(ranks, &mut self.session, &self.state, self.steps, ranks.own() == 0)?;
+        }
+        Ok(())
+    }
+
     /// The graphs that have been compiled, with their steps and fallbacks: the optimizer's, then those of batches.
     pub fn runs(&self) -> impl Iterator<Item = &RunInfo> {
         [&self.update].into_iter().chain(self.plans.iter().map(|(_, plan)| plan)).map(|plan| plan.executable.info())
@@ -238,6 +253,28 @@ impl fmt::Debug for Trainer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Trainer({} tensors after {} steps)", self.parameters.len(), self.steps)
     }
+}
+
+/// Replaces some tensors by their sums over the ranks that `take_part`, and gives the sum of a count. It is all one
+/// message, so that the network's latency is met once.
+fn sum_over(
+    ranks: &Ranks,
+    session: &mut Session,
+    tensors: &BTreeMap<String, Tensor>,
+    count: usize,
+    take_part: bool,
+) -> Result<usize> {
+    let mut values = vec![count as f32];
+    tensors.values().try_for_each(|tensor| session.read::<f32>(tensor).map(|own| values.extend(own)))?;
+    if !take_part {
+        values.fill(0.0);
+    }
+    ranks.sum(&mut values)?;
+    let mut rest = &values[1..];
+    for tensor in tensors.values() {
+        session.write(tensor, rest.split_off(..tensor.shape().elements()).expect("it was read"))?;
+    }
+    Ok(values[0] as usize)
 }
 
 /// A compiled graph with one scalar result.
