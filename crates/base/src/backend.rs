@@ -68,6 +68,11 @@ impl DeviceInfo {
     /// The capability of a device that may round a product's input to `bf16` if the weights are that too.
     pub const BF16_PRODUCTS: &str = "bf16_products";
 
+    /// The capability of a device that rounds a product's input as ggml's CPU code does. [`Op::MatMul`] says how.
+    ///
+    /// [`Op::MatMul`]: crate::Op::MatMul
+    pub const HALF_SCALES: &str = "half_scales";
+
     /// The capability of a device whose buffers may be smaller than its memory: the most bytes that one can have.
     pub const LARGEST_BUFFER: &str = "largest_buffer";
 

@@ -47,6 +47,9 @@ pub enum Op {
     ///
     /// If `w` is `bf16`, a device with [`bf16` products](crate::DeviceInfo::BF16_PRODUCTS) may round `x` to the nearest
     /// `bf16`, and count subnormal numbers in both as zero.
+    ///
+    /// So may a device with [half scales](crate::DeviceInfo::HALF_SCALES). If `w` has blocks of under 256 values, it may
+    /// also round each scale of `x`, and the sum of each of its blocks, to the 11 bits of an `f16`.
     MatMul,
     /// `[x: [t, u, k], w: [experts, n, k], ids: [t, u]]` to `[t, u, n]`: each row of `x` times the expert that its id
     /// names, as in [`MatMul`](Self::MatMul). An id of -1 gives a row of zeros.

@@ -51,7 +51,7 @@ impl Products {
     pub(crate) fn of(device: &dyn Device) -> Self {
         match device.info() {
             info if info.capability(DeviceInfo::HALF_PRODUCTS).is_some() => Self::Half,
-            info if info.capability("half_scales").is_some() => Self::HalfScales,
+            info if info.capability(DeviceInfo::HALF_SCALES).is_some() => Self::HalfScales,
             info if info.capability(DeviceInfo::BF16_PRODUCTS).is_some() => Self::Bf16,
             _ => Self::Single,
         }

@@ -40,7 +40,7 @@ impl Hardware {
             };
             let name = super::prefixed(&text((api.backend_dev_name)(device)));
             let mut info = DeviceInfo::new(name, text((api.backend_dev_description)(device)), kind);
-            info.capabilities.push(("half_scales".into(), "yes".into()));
+            info.capabilities.push((DeviceInfo::HALF_SCALES.into(), "yes".into()));
             let buffer_type = (api.backend_dev_buffer_type)(device);
             let largest_buffer =
                 (api.backend_buft_get_max_size)(buffer_type).saturating_sub(PADDING).min(LARGEST_BUFFER);
