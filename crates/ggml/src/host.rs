@@ -90,7 +90,9 @@ pub(crate) fn loaded_libraries() -> impl Iterator<Item = Library> {
 pub(crate) unsafe fn symbol<F: Copy>(library: &Library, name: &str) -> Result<F> {
     // SAFETY: the caller's promise.
     let found = unsafe { library.get::<F>(name) };
-    found.map(|function| *function).map_err(|_| Error::unsupported(format!("its ggml has no function {name}")))
+    found
+        .map(|function| *function)
+        .map_err(|_| Error::unsupported(format!("the one that was found has no function {name}")))
 }
 
 /// Compares all that can be asked of a ggml with what this crate assumes. The error calls its owner `who`.

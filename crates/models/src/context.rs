@@ -2,7 +2,7 @@
 
 use crate::decoder::{self, HIDDEN, LOGITS, POSITIONS, TOKENS};
 use crate::ranks::pipeline::{Upstream, pieces};
-use crate::{Model, keys::MAX_SIZE, mixing};
+use crate::{Model, Ranks, keys::MAX_SIZE, mixing};
 use std::{collections::HashMap, fmt, ops::Range, sync::Arc};
 use tensorite::{DType, Error, ErrorKind, Executable, Result, Session, StreamOptions, Tensor, ensure};
 
@@ -98,6 +98,8 @@ pub struct Context {
 impl Context {
     /// An empty sequence. The cache is reserved whole; on the CPU its pages become resident only as it fills.
     pub fn new(model: &Model, options: &ContextOptions) -> Result<Self> {
+        let rank = model.layout.ranks.as_ref().map_or(0, Ranks::own);
+        ensure!(rank == 0, "only rank 0 makes contexts, and rank {rank} serves them");
         let mut context = Self::of_own_layers(model, options)?;
         let upstream = model.layout.ranks.as_ref().map(|ranks| Upstream::open(ranks, &context.options));
         context.upstream = upstream.transpose()?.map(Arc::new);

@@ -71,6 +71,8 @@ fn shared<T: Send>(
         let mut options = options(ranks.own());
         options.ranks = Some(ranks.clone());
         let model = file.open(|gguf| Placement::new(gguf, &Registry::built_in(), &options)?.load()).unwrap();
+        // All have loaded before `user` can make a device fail.
+        ranks.sum(&mut []).unwrap();
         if ranks.own() > 0 {
             says(Context::new(&model, &options.context), "only rank 0 makes contexts");
             return model.serve(&StreamOptions::default()).map(|()| None).unwrap();

@@ -15,7 +15,7 @@ use crate::abi::API_VERSION;
 use crate::host::symbol;
 use api::{Api, Handle, text};
 use device::{Hardware, ImportedDevice};
-use std::{ffi::c_int, path::Path, sync::Arc};
+use std::{ffi::c_int, fmt, path::Path, sync::Arc};
 use tensorite_base::{Backend, Device, Error, Guid, Result};
 use tensorite_plugin::__private::Inspected;
 
@@ -86,6 +86,12 @@ impl Backend for Imported {
 
     fn devices(&self) -> Result<Vec<Arc<dyn Device>>> {
         Ok(self.devices.clone())
+    }
+}
+
+impl fmt::Debug for Imported {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Imported").field(&self.name).finish()
     }
 }
 

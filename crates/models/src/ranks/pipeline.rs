@@ -8,7 +8,7 @@ use super::{Ranks, Transport};
 use crate::context::Input;
 use crate::{Context, ContextOptions, Model};
 use std::{collections::HashMap, ops::Range};
-use tensorite::{DType, Error, ErrorKind, Result, StreamOptions, ensure};
+use tensorite::{DType, Error, ErrorKind, Result, StreamOptions};
 
 /// With this many pieces for each rank, all work for four fifths of the time or more.
 const PIECES_PER_RANK: usize = 4;
@@ -99,7 +99,6 @@ pub(crate) struct Upstream {
 
 impl Upstream {
     pub(crate) fn open(ranks: &Ranks, options: &ContextOptions) -> Result<Self> {
-        ensure!(ranks.own() == 0, "only rank 0 makes contexts, and rank {} serves them", ranks.own());
         let upstream = Self { ranks: ranks.clone(), context: ranks.next_context(), batch: options.batch };
         let (request, mut answers) =
             (Request::Open { context: upstream.context, options: options.clone() }, Vec::new());
