@@ -82,13 +82,13 @@ impl Run<'_> {
 
 type Fault = fn(&Run) -> Result<()>;
 
-struct Faulty(Arc<dyn Device>, Fault);
+struct Faulty(DeviceInfo, Fault);
 struct FaultyStream(StreamOptions, Fault, usize);
 struct FaultyPlan(Program, PlanInfo);
 
 impl Device for Faulty {
     fn info(&self) -> &DeviceInfo {
-        self.0.info()
+        &self.0
     }
 
     fn supports(&self, instruction: &Instruction) -> Result<()> {
@@ -96,7 +96,7 @@ impl Device for Faulty {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Arc<dyn Buffer>> {
-        self.0.allocate(bytes)
+        reference().allocate(bytes)
     }
 
     fn open_stream(&self, options: &StreamOptions) -> Result<Box<dyn Stream>> {
@@ -127,7 +127,7 @@ impl Stream for FaultyStream {
 }
 
 fn failures(op: &str, fault: Fault) -> Vec<String> {
-    check(&Faulty(reference(), fault), Some(op)).unwrap().1
+    check(&Faulty(reference().info().clone(), fault), Some(op)).unwrap().1
 }
 
 #[test]
@@ -159,7 +159,7 @@ fn each_kind_of_fault_is_named() {
 
 #[test]
 fn a_declined_case_is_no_failure() {
-    let (summary, _) = check(&Faulty(reference(), |_| panic!()), Some("log")).unwrap();
+    let (summary, _) = check(&Faulty(reference().info().clone(), |_| panic!()), Some("log")).unwrap();
     assert!(summary.unsupported > 0 && summary.passed + summary.failed == 0, "{summary:?}");
 }
 
@@ -206,8 +206,22 @@ fn a_gradient_that_is_two_percent_off_fails() {
     options.op = Some("gradient".into());
     for fault in [inflate::<0> as Fault, inflate::<1>, inflate::<2>] {
         let is_caught = |outcome: &Outcome| matches!(outcome, Outcome::Failed(message) if message.contains("bound"));
-        let summary =
-            run(&Faulty(reference(), fault), &options, |case| assert!(is_caught(&case.outcome), "{}", case.name));
+        let summary = run(&Faulty(reference().info().clone(), fault), &options, |case| {
+            assert!(is_caught(&case.outcome), "{}", case.name)
+        });
         assert!(summary.unwrap().failed > 40);
     }
+}
+
+#[test]
+fn the_threads_that_share_a_gpu_report_each_case_once() {
+    let on = |kind| {
+        let faulty = Faulty(DeviceInfo::new("faulty", "", kind), |run| run.then_flip(true, 3, 0x40));
+        let (summary, mut failures) = check(&faulty, Some("add")).unwrap();
+        failures.sort();
+        (summary, failures)
+    };
+    let alone = on(DeviceKind::Software);
+    assert!(alone.0.failed > 5, "{alone:?}");
+    assert_eq!(on(DeviceKind::Gpu), alone);
 }
