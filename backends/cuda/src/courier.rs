@@ -181,6 +181,8 @@ impl Courier {
     /// # Safety
     /// As for [`send`](Self::send).
     pub(crate) unsafe fn unpack(&mut self, at: u64, bytes: usize, packing: Packing) -> Result<()> {
+        // Running out of memory later would leave a weight in two layouts.
+        self.0.iter_mut().try_for_each(|lane| lane.device().map(drop))?;
         pieces(bytes, Some(packing)).try_for_each(|(index, piece)| {
             let (lane, at) = (&mut self.0[index % 2], at + piece.start as u64);
             let unpacked = lane.queue.wait().and_then(|()| lane.device())?;
@@ -191,4 +193,28 @@ impl Courier {
             }
         })
     }
+}
+
+#[test]
+fn a_weight_stays_whole_if_there_is_no_room_to_unpack_it() {
+    use crate::{CudaDevice, driver::Driver};
+    use std::io::Write;
+    use tensorite_base::{DType, Device, TensorType};
+    let device = Driver::load().and_then(|driver| CudaDevice::new(&Arc::new(driver), 0, None));
+    let Some(device) = device.ok().filter(|_| crate::kernels::are_embedded()) else {
+        return drop(writeln!(std::io::stderr(), "skipped a GPU test: there is no GPU, or no kernels"));
+    };
+    let ty = TensorType::new(DType::Q8_0, &[2048, 1024]).unwrap();
+    let sent: Vec<_> = (0..ty.bytes().unwrap()).map(|index| (index % 251) as u8).collect();
+    let (buffer, mut back) = (device.allocate(sent.len()).unwrap(), vec![0; sent.len()]);
+    buffer.load_weight(0, ty, &&sent[..]).unwrap();
+    lock(&device.couriers.idle)[0].0[1].device = None;
+    let mut rest = Vec::new();
+    for bytes in [1 << 28, 1 << 20] {
+        rest.extend(std::iter::from_fn(|| Allocation::new(&device.gpu, bytes).ok()));
+    }
+    assert!(buffer.write(0, &sent[..1]).is_err());
+    drop(rest);
+    buffer.read(0, &mut back).unwrap();
+    assert!(back == sent);
 }

@@ -98,7 +98,10 @@ impl Gpu {
             // SAFETY: the semaphore is alive.
             match unsafe { self.raw.wait_semaphores(&info, 1_000_000_000) } {
                 // Another thread may have seen the loss that this wait does not.
-                Err(vk::Result::TIMEOUT) => self.check()?,
+                Err(vk::Result::TIMEOUT) => {
+                    tracing::debug!(ticket = ticket.0, seconds = started.elapsed().as_secs(), "still {WAITING}");
+                    self.check()?;
+                }
                 outcome => return self.watch(outcome.doing(WAITING)),
             }
         }
