@@ -57,7 +57,9 @@ def finetune(args: argparse.Namespace, data: Path, adapter: Path, *flags: str) -
 
 def recalled(args: argparse.Namespace, adapter: Path | None, raw: bool) -> tuple[int, int]:
     """How many facts Tensorite gives, and how many llama.cpp does."""
-    peer = llama_cpp.Llama(args.model, lora_path=str(adapter) if adapter else None, n_threads=1, verbose=False)
+    peer = llama_cpp.Llama(
+        args.model, lora_path=str(adapter) if adapter else None, n_threads=1, n_threads_batch=1, verbose=False
+    )
     flags = [*(["--lora", str(adapter)] if adapter else []), *(["--raw"] if raw else []), "--device", args.device]
     ours = theirs = 0
     for subject, answer in FACTS:
