@@ -24,6 +24,22 @@ pub(crate) fn is_same_file(a: &Path, b: &Path) -> bool {
     a.is_file() && a.canonicalize().is_ok_and(|a| b.canonicalize().is_ok_and(|b| a == b))
 }
 
+/// Fails if a command would write over a file that it reads.
+pub(crate) fn refuse_overwriting(matches: &clap::ArgMatches) -> Result<()> {
+    const INPUTS: [(&str, &str); 4] =
+        [("model", "model"), ("file", "text"), ("imatrix", "importance matrix"), ("lora", "adapter")];
+    let Some((command, matches)) = matches.subcommand() else { return Ok(()) };
+    let path = |id| matches.try_get_one::<PathBuf>(id).ok().flatten();
+    for (written, (read, what)) in ["output", "profile"].into_iter().flat_map(|own| INPUTS.map(|input| (own, input))) {
+        // Training may go on from the adapter that it replaces.
+        let is_meant = (command, written, read) == ("finetune", "output", "lora");
+        if let Some((output, input)) = path(written).zip(path(read)).filter(|_| !is_meant) {
+            ensure!(!is_same_file(input, output), "{} is the {what} itself; name another file", output.display());
+        }
+    }
+    Ok(())
+}
+
 /// A file that will appear whole or not at all.
 pub(crate) struct Output {
     path: PathBuf,

@@ -19,7 +19,7 @@ mod ranks;
 mod tuning;
 
 use anyhow::Context;
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
 use std::{env, fmt, io, process::ExitCode};
 use tracing_subscriber::EnvFilter;
 
@@ -48,8 +48,10 @@ impl fmt::Display for Usage {
 impl std::error::Error for Usage {}
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
-    ExitCode::from(exit_status(start_logging(cli.verbose).and_then(|()| run(cli.command))))
+    let matches = Cli::command().get_matches();
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let ready = start_logging(cli.verbose).and_then(|()| files::refuse_overwriting(&matches));
+    ExitCode::from(exit_status(ready.and_then(|()| run(cli.command))))
 }
 
 #[cfg(not(feature = "mpi"))]

@@ -37,10 +37,8 @@ fn type_help() -> String {
 
 pub(crate) fn run(args: Args) -> Result<()> {
     let (input, output) = (args.model.original()?, &args.output);
-    for (input, what) in [(Some(&input), "model"), (args.imatrix.as_ref(), "importance matrix")] {
-        let same = input.is_some_and(|input| is_same_file(input, output));
-        ensure!(!same, "{} is the {what} itself, which converting would destroy; name another file", output.display());
-    }
+    // A model of the hub has its path only now.
+    ensure!(!is_same_file(&input, output), "{} is the model itself; name another file", output.display());
 
     let mut options = Options::default();
     options.mix = if args.pure { args.mix.pure() } else { args.mix };

@@ -3,7 +3,7 @@
 use crate::{
     Usage,
     compute::{DeviceArgs, encoder_options},
-    files::{Output, is_same_file, read_text},
+    files::{Output, read_text},
     locate::ModelArg,
     npy,
     profile::Profile,
@@ -56,7 +56,6 @@ enum PoolingArg {
 pub(crate) fn run(args: Args) -> Result<()> {
     // What can be wrong with the arguments is found before a download or a load.
     let (text, output) = (read_text(&args.file)?, Output::new(&args.output)?);
-    ensure!(!is_same_file(&args.file, &args.output), "{} is the text itself; name another file", args.output.display());
     let registry = Registry::new();
     let devices = args.compute.devices(&registry)?;
     let (mut options, mut profile) = (encoder_options(&registry, &devices), Profile::new(&args.compute)?);

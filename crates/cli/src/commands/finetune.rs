@@ -1,6 +1,6 @@
 //! `tensorite finetune`: trains a LoRA adapter.
 
-use crate::files::{Output, is_same_file, read_text};
+use crate::files::{Output, read_text};
 use crate::tuning::checkpoint::{self, Checkpoint, Identity};
 use crate::tuning::documents::{self, Document, Format};
 use crate::tuning::report::{Report, Step};
@@ -150,7 +150,6 @@ fn fraction(text: &str) -> Result<f32, &'static str> {
 fn check_output(args: &Args) -> Result<()> {
     Output::new(&args.output)?;
     ensure!(args.output.is_file() || !args.output.exists(), "{} is not a regular file", args.output.display());
-    ensure!(!is_same_file(&args.output, &args.file), Usage("-o names the file to learn from".into()));
     let is_model = |file: Gguf| !file.metadata().optional("general.type").is_ok_and(|kind| kind == Some("adapter"));
     ensure!(
         !Gguf::open(&args.output).is_ok_and(is_model),

@@ -128,6 +128,8 @@ fn failures_name_their_cause_and_leave_no_file() {
     sandbox.fails(line, 1, "line 2 is not valid UTF-8");
     sandbox.write("lines", "a\n");
     sandbox.fails("embed bert -f lines -o lines", 1, "the text itself");
+    sandbox.fails("embed bert -f lines -o out.npy --profile ./lines", 1, "the text itself");
+    sandbox.fails("logits lines --tokens 1 -o lines", 1, "the model itself");
     sandbox.fails(&format!("{line} -c 17"), 2, "at most 16 tokens");
     sandbox.fails("run bert -p a", 1, "`tensorite embed`");
 

@@ -113,8 +113,9 @@ fn wrong_usage_is_refused_before_any_training() {
     sandbox.write("empty.txt", "\u{FEFF}\n");
     sandbox.write("one.jsonl", chat("x", "no"));
     for (line, code, cause) in [
-        ("chat.gguf -f text.txt -o chat.gguf", 2, "is a model"),
-        ("chat.gguf -f text.txt -o text.txt", 2, "the file to learn from"),
+        ("chat.gguf -f text.txt -o base.gguf", 2, "is a model"),
+        ("chat.gguf -f text.txt -o chat.gguf", 1, "the model itself"),
+        ("chat.gguf -f text.txt -o text.txt", 1, "the text itself"),
         ("chat.gguf -f text.txt -o no/a.gguf", 1, "cannot write"),
         ("chat.gguf -f empty.txt -o a.gguf", 1, "it is empty"),
         ("vast.gguf -f text.txt -o a.gguf", 1, "blk.1.attn_norm.weight is missing"),
