@@ -84,7 +84,7 @@ fn plain(hardware: &Hardware, rows: usize, [key_width, value_width]: [usize; 2],
     };
     let unit = if quads { 4 } else { 1 };
     let lanes = (value_width / unit).min(threads).next_power_of_two();
-    let sharers = 1 << (key_width / unit | lanes | sharers).trailing_zeros();
+    let sharers = 1 << ((key_width / unit) | lanes | sharers).trailing_zeros();
     let tile = threads / sharers;
     // Each row's query, weights and peaks; then the keys' flags, and the sums on their way out.
     let row_bytes = (key_width / unit).saturating_mul(16).saturating_add(4 * (tile + threads / hardware.subgroup));
