@@ -23,7 +23,16 @@ impl ChatTemplate {
         for turn in (0..messages.len()).filter(|&turn| messages[turn].role == "assistant") {
             let prompt = self.encode(tokenizer, &messages[..turn])?;
             let mut tokens = self.encode_with(tokenizer, &messages[..=turn], false)?;
-            let start = prompt.iter().zip(&tokens).take_while(|(a, b)| a == b).count();
+            let mut start = shared(&prompt, &tokens);
+            if start < prompt.len() {
+                // Some templates lay out the earlier turns anew. The reply is where another reply would differ.
+                let mut other = messages[..=turn].to_vec();
+                other[turn].content = if other[turn].content.trim_start().starts_with('x') { "y" } else { "x" }.into();
+                let reply = shared(&tokens, &self.encode_with(tokenizer, &other, false)?);
+                if start < reply {
+                    (start, tokens) = (prompt.len(), [&prompt, &tokens[reply..]].concat());
+                }
+            }
             // What follows the end of a turn is the template's, and a model never has to write it.
             if let Some(last) = tokens[start..].iter().position(|&token| tokenizer.ends_turn(token)) {
                 tokens.truncate(start + last + 1);
@@ -36,4 +45,9 @@ impl ChatTemplate {
         }
         Ok(transcripts)
     }
+}
+
+/// How many tokens both start with.
+fn shared(a: &[u32], b: &[u32]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }

@@ -112,6 +112,9 @@ fn transcripts_mark_the_replies_with_their_ends() {
     };
     let [first, second] = ["1<|im_end|>", "2"].map(|text| [tokenizer.encode(text).unwrap(), vec![IM_END]].concat());
     assert_eq!(replies("m.content", &chat), [[first.clone(), second.clone()]]);
+    // The system message moves to the last turn if that is the user's, so only a prompt has it.
+    let moved = "(messages[0].content if loop.last and m.role == 'user' else '') ~ m.content";
+    assert_eq!(replies(moved, &chat), [[first.clone()], [second.clone()]]);
     assert_eq!(replies("m.content if loop.last or m.role != 'assistant' else '-'", &chat), [[first], [second]]);
     assert!(replies("m.content", &chat[..2]).is_empty());
 
