@@ -46,10 +46,9 @@ pub(crate) enum Kind {
     /// [`Op::SetRows`] on a copy of the table, which is the last input.
     Scatter,
     Layout(Layout),
-    /// What `part` of a state holds at this point in the list.
+    /// What a state holds at this point in the list.
     Read {
         port: usize,
-        part: View,
     },
     /// An op whose result goes into `part` of a state, which is also its last operand unless it is a copy. Nothing
     /// consumes it: its place in the list orders it.
@@ -86,8 +85,8 @@ pub(crate) struct Body {
     pub(crate) customs: Vec<Arc<dyn CustomOp>>,
     /// The runs of nodes that gradients compute again, each after those that it contains.
     pub(crate) recomputed: Vec<Range<usize>>,
-    /// For each state, the nodes that have read its parts since it was last written.
-    pub(crate) reads: HashMap<usize, HashMap<View, usize>>,
+    /// For each state, the nodes that have read it, in each order of axes, since it was last written.
+    pub(crate) reads: HashMap<usize, HashMap<Dims, usize>>,
     names: HashSet<String>,
 }
 

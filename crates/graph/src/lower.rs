@@ -119,9 +119,9 @@ impl Emitter<'_> {
                     layout.apply(copy, ty.shape).expect("a contiguous tensor takes any layout")
                 }
             },
-            Kind::Read { port, part } => {
-                let part = within(self.target.port(port)?, part);
-                if need.overwritten { self.compute(Op::Copy, &[part], ty, outputs.next())? } else { part }
+            Kind::Read { port } => {
+                let state = self.target.port(port)?;
+                if need.overwritten { self.compute(Op::Copy, &[state], ty, outputs.next())? } else { state }
             }
             Kind::Write { port, part, op } => {
                 let part = within(self.target.port(port)?, part);

@@ -4,7 +4,7 @@ use crate::graph::{Graph, Kind, Role, Value};
 use crate::layout::{permutation, permuted, unplaced};
 use crate::ops::check_conversion;
 use std::fmt;
-use tensorite_base::{BinaryOp, DType, Op, Result, TensorType, View, ensure};
+use tensorite_base::{BinaryOp, DType, Dims, Op, Result, TensorType, View, ensure};
 
 /// A tensor that keeps its contents between runs, such as an attention cache.
 ///
@@ -14,7 +14,9 @@ use tensorite_base::{BinaryOp, DType, Op, Result, TensorType, View, ensure};
 pub struct State<'g> {
     graph: &'g Graph,
     port: usize,
-    part: View,
+    whole: TensorType,
+    /// The order in which this handle sees the axes.
+    axes: Dims,
 }
 
 impl Graph {
@@ -22,32 +24,43 @@ impl Graph {
     #[track_caller]
     pub fn state(&self, name: &str, dtype: DType, shape: &[usize]) -> Result<State<'_>> {
         let (port, ty) = self.op("state", || self.declare(name, Role::State, dtype, shape))?;
-        Ok(State { graph: self, port, part: unplaced(ty) })
+        State::declared(self, port, ty)
     }
 }
 
 impl<'g> State<'g> {
+    fn declared(graph: &'g Graph, port: usize, whole: TensorType) -> Result<Self> {
+        Ok(Self { graph, port, whole, axes: Dims::new(&Vec::from_iter(0..whole.shape.len()))? })
+    }
+
     /// The type and shape.
     pub fn ty(self) -> TensorType {
-        self.part.ty()
+        self.part().ty()
+    }
+
+    fn part(self) -> View {
+        permuted(unplaced(self.whole), self.axes)
     }
 
     /// A handle to the same memory with its axes in another order, as in [`Value::permute`].
     #[track_caller]
     pub fn permute(self, axes: &[usize]) -> Result<Self> {
         let axes = self.graph.op("permute", || permutation(self.ty(), axes))?;
-        Ok(Self { part: permuted(self.part, axes), ..self })
+        Ok(Self { axes: Dims::new(&Vec::from_iter(axes.iter().map(|&axis| self.axes[axis])))?, ..self })
     }
 
     /// The contents after the writes so far.
     pub fn read(self) -> Result<Value<'g>> {
         // One value for all reads between two writes, so that its gradient counts every use.
-        let Self { graph, port, part } = self;
-        if let Some(&node) = graph.body.borrow().reads.get(&port).and_then(|reads| reads.get(&part)) {
+        let Self { graph, port, whole, axes } = self;
+        if let Some(&node) = graph.body.borrow().reads.get(&port).and_then(|reads| reads.get(&axes)) {
             return Ok(Value { graph, node });
         }
-        let value = graph.add(Kind::Read { port, part }, &[], self.ty())?;
-        graph.body.borrow_mut().reads.entry(port).or_default().insert(part, value.node);
+        let value = match axes.is_sorted() {
+            true => graph.add(Kind::Read { port }, &[], whole)?,
+            false => Self::declared(graph, port, whole)?.read()?.permute(&axes)?,
+        };
+        graph.body.borrow_mut().reads.entry(port).or_default().insert(axes, value.node);
         Ok(value)
     }
 
@@ -97,7 +110,7 @@ impl<'g> State<'g> {
 
     fn write(self, op: Op, inputs: &[Value<'g>]) -> Result<()> {
         self.graph.body.borrow_mut().reads.remove(&self.port);
-        self.graph.add(Kind::Write { port: self.port, part: self.part, op }, inputs, self.ty()).map(drop)
+        self.graph.add(Kind::Write { port: self.port, part: self.part(), op }, inputs, self.ty()).map(drop)
     }
 }
 

@@ -81,6 +81,20 @@ fn clipped_gradients_accumulate() -> Result<()> {
 }
 
 #[test]
+fn a_state_that_is_also_read_transposed_has_both_gradients() -> Result<()> {
+    let (graph, device) = (Graph::new(), Registry::built_in().best()?);
+    let w = graph.state("w", F32, &[1, 3])?;
+    let loss = (w.read()?.sum(1)? + (w.permute(&[1, 0])?.read()?.sum(0)? * 2.0))?;
+    w.assign(loss.gradients(&[w.read()?])?[0].unwrap())?;
+    let (mut session, tensor) = (Session::new(&device)?, Tensor::from_slice(&device, &[1, 3], &START)?);
+    let mut executable = session.compile(&graph)?;
+    executable.bind("w", &tensor)?;
+    session.run(&mut executable)?;
+    assert_eq!(session.read::<f32>(&tensor)?, [3.0; 3]);
+    Ok(())
+}
+
+#[test]
 fn a_step_that_does_not_fit_is_refused() -> Result<()> {
     let graph = Graph::new();
     let [w, short] = [("w", 3), ("short", 1)].map(|(name, len)| graph.state(name, F32, &[len]).unwrap());
