@@ -24,7 +24,7 @@ pub(crate) fn is_same_file(a: &Path, b: &Path) -> bool {
     a.is_file() && a.canonicalize().is_ok_and(|a| b.canonicalize().is_ok_and(|b| a == b))
 }
 
-/// Fails if a command would write over a file that it reads.
+/// Fails if a command would write over a file that it reads, or write one twice.
 pub(crate) fn refuse_overwriting(matches: &clap::ArgMatches) -> Result<()> {
     const INPUTS: [(&str, &str); 4] =
         [("model", "model"), ("file", "text"), ("imatrix", "importance matrix"), ("lora", "adapter")];
@@ -36,6 +36,10 @@ pub(crate) fn refuse_overwriting(matches: &clap::ArgMatches) -> Result<()> {
         if let Some((output, input)) = path(written).zip(path(read)).filter(|_| !is_meant) {
             ensure!(!is_same_file(input, output), "{} is the {what} itself; name another file", output.display());
         }
+    }
+    if let Some((output, trace)) = path("output").zip(path("profile")) {
+        let is_same = std::path::absolute(output)? == std::path::absolute(trace)? || is_same_file(output, trace);
+        ensure!(!is_same, "{} is the output itself; name another file for the trace", trace.display());
     }
     Ok(())
 }

@@ -45,7 +45,8 @@ impl Checkpoint {
             ensure!(then == now || name.starts_with('-'), "it was made with other {name}");
             ensure!(then == now, "it was made with {name} {then}, not {now}");
         }
-        ensure!(metadata.require::<&str>(CONTENTS)? == of_tensors(&file)?, "it is damaged");
+        let contents = of_contents(metadata.require(STEPS)?, &of_tensors(&file)?);
+        ensure!(metadata.require::<&str>(CONTENTS)? == contents, "it is damaged");
         Ok(file)
     }
 
@@ -61,7 +62,7 @@ impl Checkpoint {
         metadata.insert(KIND, "checkpoint");
         metadata.insert(VERSION_KEY, VERSION);
         metadata.insert(STEPS, trainer.steps() as u64);
-        metadata.insert(CONTENTS, of_arrays(arrays()));
+        metadata.insert(CONTENTS, of_contents(trainer.steps() as u64, &of_arrays(arrays())));
         for (name, value) in &self.identity {
             metadata.insert(key(name), value.as_str());
         }
@@ -83,6 +84,10 @@ fn sha256(fill: impl FnOnce(&mut digest::Context)) -> String {
     let mut hash = digest::Context::new(&digest::SHA256);
     fill(&mut hash);
     hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn of_contents(steps: u64, tensors: &str) -> String {
+    sha256(|hash| hash.update(format!("{steps} {tensors}").as_bytes()))
 }
 
 fn of_arrays<'a>(arrays: impl Iterator<Item = (&'a str, &'a Array)>) -> String {

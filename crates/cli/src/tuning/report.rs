@@ -51,7 +51,11 @@ impl Report {
                 "learning_rate": step.rate, "gradient_norm": step.norm, "tokens": step.inputs,
                 "tokens_per_second": step.inputs as f64 / step.time.as_secs_f64(), "seconds_left": left,
             });
-            return Ok(writeln!(io::stdout(), "{row}")?);
+            // The adapter is the result, so training goes on when nobody reads.
+            return match writeln!(io::stdout(), "{row}") {
+                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+                written => Ok(written?),
+            };
         }
         self.unshown.0 += step.loss;
         self.unshown.1 += step.inputs;

@@ -116,6 +116,7 @@ fn wrong_usage_is_refused_before_any_training() {
         ("chat.gguf -f text.txt -o base.gguf", 2, "is a model"),
         ("chat.gguf -f text.txt -o chat.gguf", 1, "the model itself"),
         ("chat.gguf -f text.txt -o text.txt", 1, "the text itself"),
+        ("chat.gguf -f text.txt -o a.gguf --profile ./a.gguf", 1, "the output itself"),
         ("chat.gguf -f text.txt -o no/a.gguf", 1, "cannot write"),
         ("chat.gguf -f empty.txt -o a.gguf", 1, "it is empty"),
         ("vast.gguf -f text.txt -o a.gguf", 1, "blk.1.attn_norm.weight is missing"),
@@ -151,17 +152,18 @@ fn a_run_that_is_killed_resumes_to_the_same_bytes() {
     let expected = sandbox.read("a.gguf");
     sandbox.write("a.gguf", "old");
 
-    // A closed pipe stops a run after exactly one step.
-    let command = || sandbox.command(&format!("{line} --checkpoint-every 0"));
+    // A step's line follows its checkpoint.
+    let mut reached = 0;
     for _ in 0..2 {
-        let (_, closed) = io::pipe().unwrap();
-        assert!(command().stdout(closed).output().unwrap().status.success());
+        let mut command = sandbox.command(&format!("{line} --checkpoint-every 0"));
+        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+        let mut out = BufReader::with_capacity(1, child.stdout.take().unwrap()).lines();
+        let first = json(&out.next().unwrap().unwrap());
+        child.kill().and_then(|()| child.wait()).unwrap();
+        let step = first["step"].as_u64().unwrap() as usize;
+        assert!(step > reached && first["loss"] == rows[step - 1]["loss"], "{first}");
+        reached = step;
     }
-    let mut child = command().stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
-    let mut out = BufReader::with_capacity(1, child.stdout.take().unwrap()).lines();
-    let first = json(&out.next().unwrap().unwrap());
-    child.kill().and_then(|()| child.wait()).unwrap();
-    assert!(first["step"] == 3 && first["loss"] == rows[2]["loss"], "{first}");
     assert_eq!(sandbox.read("a.gguf"), b"old");
 
     let saved = sandbox.read("a.gguf.checkpoint");
@@ -174,7 +176,12 @@ fn a_run_that_is_killed_resumes_to_the_same_bytes() {
 
     let mut damaged = saved.clone();
     damaged[saved.len() - 40] ^= 1;
-    for (bytes, cause) in [(&damaged[..], "it is damaged"), (&saved[..saved.len() / 2], "cannot resume")] {
+    // The count follows its key and its type.
+    let (mut miscounted, key) = (saved.clone(), b"checkpoint.steps");
+    miscounted[saved.windows(key.len()).position(|own| own == key).unwrap() + key.len() + 4] ^= 64;
+    for (bytes, cause) in
+        [(&damaged[..], "it is damaged"), (&miscounted, "it is damaged"), (&saved[..saved.len() / 2], "cannot resume")]
+    {
         sandbox.write("a.gguf.checkpoint", bytes);
         sandbox.fails(&line, 1, cause);
     }
@@ -186,7 +193,7 @@ fn a_run_that_is_killed_resumes_to_the_same_bytes() {
     sandbox.succeeds("finetune chat.gguf -f text.txt -o b.gguf --steps 1 --restart");
 
     let done = sandbox.succeeds(&line.replace("-t 1", "-t 2"));
-    assert!(done.stderr.contains("Resuming after step") && done.stdout.lines().count() <= 397);
+    assert!(done.stderr.contains("Resuming after step") && done.stdout.lines().count() <= 400 - reached);
     assert!(sandbox.read("a.gguf") == expected && !sandbox.path("a.gguf.checkpoint").exists());
 }
 
@@ -206,4 +213,11 @@ fn bench_gives_the_speed_and_the_memory_of_training() {
     assert!(memory(&high[0]) >= memory(&low[0]) + 14 * 7 * 64 * 4 * 4 && memory(&low[1]) > memory(&low[0]));
     assert!(sandbox.succeeds("bench chat.gguf --train -r 1 --no-warmup").stdout.contains("train1024"));
     sandbox.fails("bench chat.gguf --rank 4", 2, "--train");
+}
+
+#[test]
+fn training_goes_on_when_nobody_reads_its_lines() {
+    let (sandbox, (_, closed)) = (sandbox(), io::pipe().unwrap());
+    let done = sandbox.command(&format!("{TUNE} -f text.txt --steps 3 --json")).stdout(closed).output().unwrap();
+    assert!(done.status.success() && sandbox.path("a.gguf").exists());
 }
