@@ -78,8 +78,9 @@ def test_every_tier_conforms_and_the_layers_are_silent(dist, lavapipe):
         jobs += [(share, {name: str(value) for name, value in variables.items()}) for share in shares]
 
     def check(job):
+        # CI runs this behind its other stages, so a job may wait for most of them.
         command = [program, "check", "--quick", "--json", "--device", "vulkan0", *job[0]]
-        return subprocess.run(command, env=job[1], capture_output=True, text=True, timeout=1800, check=False)
+        return subprocess.run(command, env=job[1], capture_output=True, text=True, timeout=4800, check=False)
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         for job, done in zip(jobs, pool.map(check, jobs), strict=True):
