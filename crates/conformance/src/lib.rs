@@ -100,8 +100,9 @@ impl Summary {
 ///
 /// A failing case is counted, not returned. The error is for an unknown op, or a device that opens no stream.
 pub fn run(device: &dyn Device, options: &Options, mut on_case: impl FnMut(&CaseResult)) -> Result<Summary> {
-    let (mut summary, total) = (Summary::default(), Catalog::chosen(options)?.len());
-    workers::run(device, options, |op, name, outcome| {
+    let entries = Catalog::chosen(options)?;
+    let (mut summary, total) = (Summary::default(), entries.len());
+    workers::run(device, options, entries, |op, name, outcome| {
         summary.count(&outcome);
         on_case(&CaseResult { op, name, outcome, total });
     })?;

@@ -2,11 +2,11 @@
 
 use crate::bench::Bench;
 use crate::case::Case;
-use crate::cases::{Catalog, Entry, Work};
+use crate::cases::{Entry, Work};
 use crate::{Options, Outcome, failure};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::{sync::mpsc, thread};
+use std::sync::{Mutex, mpsc};
+use std::thread;
 use tensorite_base::{Device, DeviceKind, ErrorKind, Result};
 
 /// Each has streams of its own, and more would only queue for the device.
@@ -17,30 +17,25 @@ const STACK_BYTES: usize = 8 << 20;
 pub(crate) fn run(
     device: &dyn Device,
     options: &Options,
+    entries: Vec<Entry>,
     mut report: impl FnMut(&'static str, String, Outcome),
 ) -> Result<()> {
     let is_gpu = matches!(device.info().kind, DeviceKind::Gpu | DeviceKind::IntegratedGpu);
     let workers = thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST_WORKERS));
-    let ((sender, results), taken) = (mpsc::channel(), &AtomicUsize::new(0));
-    let is_program = |entry: &Entry| matches!(entry.work, Work::Program(_));
+    let (programs, scenarios): (Vec<_>, Vec<_>) =
+        entries.into_iter().partition(|own| matches!(own.work, Work::Program(_)));
+    let (programs, (sender, results)) = (Mutex::new(programs.into_iter()), mpsc::channel());
+    let share = || std::iter::from_fn(|| programs.lock().ok()?.next());
     let mut bench = Bench::open(device, options)?;
-    let mut take = |entry: Entry, results: &mpsc::Receiver<_>| -> Result<()> {
+    let mut take = |entry: Entry| -> Result<()> {
         let outcome = attempt(&mut bench, device, options, &entry)?;
         results.try_iter().chain([(entry.op, entry.name, outcome)]).for_each(|(op, name, own)| report(op, name, own));
         Ok(())
     };
-    // A worker's turn at the programs: all list the same ones, and each takes the next that is free.
-    let share = || -> Result<_> {
-        let (mut programs, mut passed) = (Catalog::chosen(options)?.into_iter().filter(is_program), 0);
-        Ok(std::iter::from_fn(move || {
-            let next = taken.fetch_add(1, Relaxed);
-            programs.nth(next - std::mem::replace(&mut passed, next + 1))
-        }))
-    };
     thread::scope(|scope| {
         let help = || {
             let mut bench = Bench::open(device, options)?;
-            share()?.try_for_each(|entry| {
+            share().try_for_each(|entry| {
                 let outcome = attempt(&mut bench, device, options, &entry)?;
                 sender.send((entry.op, entry.name, outcome)).map_err(failure)
             })
@@ -48,14 +43,14 @@ pub(crate) fn run(
         // A thread that cannot start leaves its share to the others.
         let start = |_| thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, help);
         let helpers: Vec<_> = (1..if is_gpu { workers } else { 1 }).flat_map(start).collect();
-        let own = share()?.try_for_each(|entry| take(entry, &results));
+        let own = share().try_for_each(&mut take);
         helpers
             .into_iter()
             .map(|helper| helper.join().unwrap_or_else(|panic| resume_unwind(panic)))
             .fold(own, Result::and)
     })?;
     // Some of these fill the device's memory, so they run alone.
-    Catalog::chosen(options)?.into_iter().filter(|entry| !is_program(entry)).try_for_each(|own| take(own, &results))?;
+    scenarios.into_iter().try_for_each(take)?;
     results.try_iter().for_each(|(op, name, outcome)| report(op, name, outcome));
     Ok(())
 }

@@ -32,7 +32,7 @@ fn scenario(
     op: &'static str,
     quick: Quick,
     name: &str,
-    run: impl Fn(&dyn Device, &Options) -> Result<()> + 'static,
+    run: impl Fn(&dyn Device, &Options) -> Result<()> + Send + 'static,
 ) {
     cases.add_work(op, quick, name, Work::Scenario(Box::new(run)));
 }

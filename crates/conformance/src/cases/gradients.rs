@@ -16,7 +16,7 @@ fn add_one<const N: usize>(
     cases: &mut Catalog,
     (quick, name): (Quick, &str),
     shapes: [&[usize]; N],
-    function: impl for<'g> Fn(&'g Graph, [Value<'g>; N]) -> Result<Value<'g>> + 'static,
+    function: impl for<'g> Fn(&'g Graph, [Value<'g>; N]) -> Result<Value<'g>> + Send + 'static,
 ) {
     let shapes = shapes.map(<[usize]>::to_vec);
     cases.add("gradient", quick, name, move |case| {

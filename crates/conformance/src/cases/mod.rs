@@ -19,8 +19,8 @@ fn weight_types() -> impl Iterator<Item = DType> {
     DType::ALL.iter().copied().filter(|dtype| !dtype.is_integer())
 }
 
-type Build = dyn Fn(&mut Case) -> Result<()>;
-type Scenario = dyn Fn(&dyn Device, &Options) -> Result<()>;
+type Build = dyn Fn(&mut Case) -> Result<()> + Send;
+type Scenario = dyn Fn(&dyn Device, &Options) -> Result<()> + Send;
 
 pub(crate) enum Work {
     /// Builds a program, which the bench checks against the reference.
@@ -82,7 +82,7 @@ impl Catalog {
         op: &'static str,
         quick: Quick,
         name: impl AsRef<str>,
-        build: impl Fn(&mut Case) -> Result<()> + 'static,
+        build: impl Fn(&mut Case) -> Result<()> + Send + 'static,
     ) {
         self.add_work(op, quick, name.as_ref(), Work::Program(Box::new(build)));
     }
