@@ -136,6 +136,11 @@ impl Builder<'_> {
         let (from, to) = (x.dtype, output.dtype);
         let is_direct = match (from, to) {
             _ if x == output => return Ok(()),
+            // SYCL's library accepts such a copy and then aborts, but it can copy each half of the values.
+            (DType::I64, DType::I64) if !x.is_contiguous() || !output.is_contiguous() => {
+                let half = |view: View, at| View { dtype: DType::I32, offset: view.offset + at, ..view };
+                return [0, 4].into_iter().try_for_each(|at| self.copy(half(x, at), half(output, at)));
+            }
             _ if from == to || from.is_float() && to.is_float() => true,
             (DType::I64, _) | (_, DType::I32 | DType::I64) => return Err(lacking(format_args!("{from} to {to}"))),
             (_, DType::F32) => from == DType::I32 || output.has_dense_rows(),
@@ -212,7 +217,7 @@ fn pieces<const N: usize>(views: [View; N]) -> Result<impl Iterator<Item = [View
 #[cfg(test)]
 mod tests {
     use super::*;
-    use tensorite_base::{Op, UnaryOp};
+    use tensorite_base::{Attention, Mask, Op, UnaryOp};
 
     struct Wants(usize);
 
@@ -237,5 +242,34 @@ mod tests {
         };
         assert_eq!(written(32), (vec![(op::UNARY, output.storage)], 0));
         assert_eq!(written(1000), (vec![(op::UNARY, SCRATCH), (op::CPY, output.storage)], 1024));
+    }
+
+    #[test]
+    fn i64_with_gaps_is_copied_as_halves() {
+        let ty = TensorType::new(DType::I64, &[3, 3]).unwrap();
+        let [x, output] = [0, 1].map(|id| View::contiguous(StorageId(id), ty));
+        let copies = |x| {
+            let lowered = instruction(&Instruction { op: Op::Copy, inputs: vec![x], output }, None, &Wants(0)).unwrap();
+            Vec::from_iter(lowered.nodes.iter().map(|node| (node.output.dtype, node.output.offset)))
+        };
+        assert_eq!(copies(x), [(DType::I64, 0)]);
+        assert_eq!(copies(crate::translate::swap_axes(x, 0, 1)), [(DType::I32, 0), (DType::I32, 4)]);
+    }
+
+    /// ggml's CPU code takes any address, and SYCL's crashes.
+    #[test]
+    fn attention_gets_only_aligned_rows() {
+        let ty = TensorType::new(DType::F32, &[3, 2, 64]).unwrap();
+        let nodes = |[q, k, v, output]: [View; 4]| {
+            let op = Op::Attention(Attention::new(1.0, Mask::None));
+            instruction(&Instruction { op, inputs: vec![q, k, v], output }, None, &Wants(0)).unwrap().nodes
+        };
+        let plain = [0, 1, 2, 3].map(|id| View::contiguous(StorageId(id), ty));
+        assert_eq!(nodes(plain).len(), 1);
+        for (offset, step) in [(12, 512), (0, 516)] {
+            let nodes = nodes(plain.map(|view| View { offset, strides: [step, 256, 4].into(), ..view }));
+            let node = nodes.iter().find(|node| node.op == op::FLASH_ATTN_EXT).unwrap();
+            assert!(node.sources.iter().flatten().chain([&node.output]).all(|view| view.storage == SCRATCH));
+        }
     }
 }

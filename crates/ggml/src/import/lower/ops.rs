@@ -43,7 +43,9 @@ pub(super) fn lower(b: &mut Builder, instruction: &Instruction, lengths: Option<
             (Op::GetRows, &[table, ids]) => get_rows(b, table, ids, y),
             (Op::Rope(rope), &[x, positions, ref factors @ ..]) => rotate(b, rope, [x, positions], factors.first(), y),
             (Op::Attention(attention), &[q, k, v, ref mask @ ..]) => {
-                attend(b, attention, [q, k, v], mask.first(), lengths, y)
+                let result = aligned_stand_in(b, y)?;
+                attend(b, attention, [q, k, v], mask.first(), lengths, result)?;
+                b.copy(result, y)
             }
             _ => Err(lacking(op.name())),
         }),
@@ -215,6 +217,23 @@ fn rotate(b: &mut Builder, rope: Rope, [x, positions]: [View; 2], factors: Optio
     b.node(op::ROPE, &params, &sources, reshape(y, &shape)?)
 }
 
+/// Whether attention can take the view where it lies. Kernels for GPUs move its rows 16 bytes at a time.
+fn is_aligned(b: &Builder, view: &View) -> bool {
+    let steps = (0..view.rank() - 1).filter(|&axis| view.shape[axis] > 1).map(|axis| view.strides[axis]);
+    b.target.is_cpu() || steps.chain([view.offset]).all(|bytes| bytes.is_multiple_of(16))
+}
+
+/// The view if it is aligned and contiguous `f32`, and otherwise room for one that is.
+fn aligned_stand_in(b: &mut Builder, view: View) -> Result<View> {
+    if is_aligned(b, &view) { b.stand_in(view, F32) } else { b.scratch(F32, &view.shape) }
+}
+
+/// The values, as aligned and contiguous `f32`.
+fn aligned(b: &mut Builder, x: View) -> Result<View> {
+    let copy = aligned_stand_in(b, x)?;
+    b.copy(x, copy).map(|()| copy)
+}
+
 /// A node for each sequence. Keys past its length are left out, which saves their time and lets them hold NaN.
 fn attend(
     b: &mut Builder,
@@ -229,7 +248,7 @@ fn attend(
         Mask::None | Mask::Causal => mask,
         _ => return Err(lacking("a mask that is added in f32")),
     };
-    let sequences = parts(b.dense(q, F32)?, 3)?.zip(parts(k, 3)?.zip(parts(v, 3)?)).zip(parts(y, 3)?);
+    let sequences = parts(aligned(b, q)?, 3)?.zip(parts(k, 3)?.zip(parts(v, 3)?)).zip(parts(y, 3)?);
     for (index, ((q, (k, v)), y)) in sequences.enumerate() {
         let len = lengths.map_or(keys, |lengths| lengths[index]);
         if len == 0 {
@@ -252,8 +271,8 @@ fn attend(
         let mut sources = vec![Some(heads_outside(q)?)];
         for cache in [slice(k, 0, 0..len)?, slice(v, 0, 0..len)?] {
             // With keys of any other type, ggml would round the queries to 8 bits.
-            let is_read = matches!(cache.dtype, DType::F16 | F32) && has_plain_rows(&cache);
-            sources.push(Some(heads_outside(if is_read { cache } else { b.dense(cache, F32)? })?));
+            let is_read = matches!(cache.dtype, DType::F16 | F32) && has_plain_rows(&cache) && is_aligned(b, &cache);
+            sources.push(Some(heads_outside(if is_read { cache } else { aligned(b, cache)? })?));
         }
         let mask = last.map(|&last| b.indices(last, Form::Mask { keys }, &[tokens, len])).transpose()?;
         sources.push(mask.map(|mask| View { offset: index * tokens * keys * 2, ..mask }));
