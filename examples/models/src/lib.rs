@@ -25,7 +25,9 @@ impl Compute {
         let device = self.device.as_ref().map_or_else(|| registry.best(), |name| registry.device(name))?;
         let mut options = StreamOptions::default();
         (options.threads, options.profile) = (self.threads, profile);
-        Ok(Session::with_options(&device, &options)?)
+        // The CPU runs any op that another device lacks.
+        let cpu = registry.device("cpu").ok().filter(|cpu| *cpu != device);
+        Ok(Session::with_devices(&Vec::from_iter([device].into_iter().chain(cpu)), &options)?)
     }
 }
 
