@@ -16,10 +16,8 @@ impl Pool {
     /// # Safety
     /// It is this device's, and no buffer is in flight.
     pub(crate) unsafe fn destroy(self, gpu: &Gpu) {
-        if !gpu.is_stalled() {
-            // SAFETY: the caller's promise.
-            unsafe { gpu.raw.destroy_command_pool(self.handle, None) }
-        }
+        // SAFETY: the caller's promise.
+        gpu.release(|raw| unsafe { raw.destroy_command_pool(self.handle, None) });
     }
 }
 

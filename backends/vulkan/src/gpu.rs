@@ -65,9 +65,11 @@ impl Gpu {
         self.loss.get().map_or(Ok(()), |loss| Err(loss.clone()))
     }
 
-    /// Whether it was given up with work in flight. Nothing that the work may use can then be freed.
-    pub(crate) fn is_stalled(&self) -> bool {
-        self.is_stalled.load(Relaxed)
+    /// Frees objects, unless the device was given up with work in flight, which may still use them.
+    pub(crate) fn release(&self, free: impl FnOnce(&ash::Device)) {
+        if !self.is_stalled.load(Relaxed) {
+            free(&self.raw);
+        }
     }
 
     fn watch<T>(&self, outcome: Result<T>) -> Result<T> {
@@ -136,16 +138,13 @@ impl Gpu {
 
 impl Drop for Gpu {
     fn drop(&mut self) {
-        if self.is_stalled() {
-            return;
-        }
         // SAFETY: all else that was made from the device held this, and waited for its work.
-        unsafe {
+        self.release(|raw| unsafe {
             std::iter::from_fn(|| self.spare_blocks.take(|_| true)).for_each(|block| block.destroy(self));
             std::iter::from_fn(|| self.spare_pools.take(|_| true)).for_each(|pool| pool.destroy(self));
-            self.raw.destroy_semaphore(self.progress, None);
-            self.raw.destroy_device(None);
-        }
+            raw.destroy_semaphore(self.progress, None);
+            raw.destroy_device(None);
+        });
     }
 }
 

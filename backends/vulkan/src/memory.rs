@@ -59,15 +59,12 @@ impl Block {
     /// # Safety
     /// It is this device's, and no work in flight uses it.
     pub(crate) unsafe fn destroy(self, gpu: &Gpu) {
-        if gpu.is_stalled() {
-            return;
-        }
         gpu.allocations.fetch_sub(1, Relaxed);
         // SAFETY: the caller's promise. Null handles are ignored.
-        unsafe {
-            gpu.raw.destroy_buffer(self.buffer, None);
-            gpu.raw.free_memory(self.memory, None);
-        }
+        gpu.release(|raw| unsafe {
+            raw.destroy_buffer(self.buffer, None);
+            raw.free_memory(self.memory, None);
+        });
     }
 }
 

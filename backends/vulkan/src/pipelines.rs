@@ -145,15 +145,11 @@ impl Pipelines {
 
 impl Drop for Pipelines {
     fn drop(&mut self) {
-        let raw = &self.gpu.raw;
-        if self.gpu.is_stalled() {
-            return;
-        }
         // SAFETY: every stream holds this, and waits for its work. Null handles are ignored.
-        unsafe {
+        self.gpu.release(|raw| unsafe {
             lock(&self.built).values().for_each(|&pipeline| raw.destroy_pipeline(pipeline, None));
             raw.destroy_pipeline_cache(*self.cache.get_mut().unwrap_or_else(PoisonError::into_inner), None);
             raw.destroy_pipeline_layout(self.layout, None);
-        }
+        });
     }
 }

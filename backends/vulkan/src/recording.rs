@@ -186,10 +186,8 @@ impl Clocks {
 
 impl Drop for Clocks {
     fn drop(&mut self) {
-        if !self.gpu.is_stalled() {
-            // SAFETY: the recording's commands have been waited for.
-            unsafe { self.gpu.raw.destroy_query_pool(self.pool, None) }
-        }
+        // SAFETY: the recording's commands have been waited for.
+        self.gpu.release(|raw| unsafe { raw.destroy_query_pool(self.pool, None) });
     }
 }
 
