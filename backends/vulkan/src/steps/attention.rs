@@ -10,8 +10,6 @@ use tensorite_base::{Attention, DType, Mask, Result, View};
 
 /// The most queries whose sums a thread of the plain shader keeps.
 const PLAIN_ROWS: usize = 8;
-/// Wider heads would not fit in a subgroup's registers.
-const WIDEST_IN_MATRICES: usize = 256;
 /// Threads for each compute unit, below which the keys are divided too.
 const WANTED_THREADS: usize = 512;
 /// With fewer keys, a part saves less than the dispatch that joins them costs.
@@ -99,7 +97,8 @@ fn plain(hardware: &Hardware, rows: usize, [key_width, value_width]: [usize; 2],
 }
 
 fn in_matrices(hardware: &Hardware, Shape { m, n, k }: Shape, queries: usize, widths: [usize; 2]) -> Option<Choice> {
-    if !widths.iter().all(|&width| (1..=WIDEST_IN_MATRICES).contains(&width) && width.is_multiple_of(n.max(k))) {
+    let suits = |(width, most): (usize, usize)| (1..=most).contains(&width) && width.is_multiple_of(n.max(k));
+    if !widths.into_iter().zip(hardware.widest_in_matrices).all(suits) {
         return None;
     }
     let subgroups = (hardware.most_threads / hardware.subgroup).min(4);

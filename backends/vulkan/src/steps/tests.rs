@@ -154,6 +154,15 @@ fn only_the_queue_that_stalls_waits_for_builds() {
 }
 
 #[test]
+fn heads_that_a_driver_gets_wrong_use_no_matrices() {
+    let nvk = h100().with(|card| card.report.driver = DriverId::MESA_NVK);
+    for (card, width, wanted) in [(h100(), 128, "coopmat"), (h100(), 192, "plain"), (nvk, 256, "coopmat")] {
+        let dispatches = attention(512, width).dispatches(&card.without(&[Coopmat2, Feature::Tuning]));
+        assert_eq!(shaders(&dispatches), [format!("attention/{wanted}")]);
+    }
+}
+
+#[test]
 fn attention_counts_toward_the_size_of_a_submission() {
     for tokens in [1, 512] {
         let operations = attention(tokens, 128).dispatches(&h100().without(&[]))[0].operations;

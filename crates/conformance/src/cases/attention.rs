@@ -133,6 +133,10 @@ pub(super) fn add(cases: &mut Catalog) {
             {
                 Setup { sizes, ..usual }.add(cases, OneIn(6), "head sizes");
             }
+            // Near the end of a GPU's registers, where compilers go wrong.
+            for sizes in [[192, 128], [192, 192], [256, 256]] {
+                Setup { sizes, keys: 300, ..usual }.add(cases, Never, "wide heads");
+            }
             for heads in [[1, 1], [9, 3], [8, 1], [14, 2], [32, 8], [20, 1], [0, 1]] {
                 Setup { heads, ..usual }.add(cases, if tokens < 9 { OneIn(6) } else { Never }, "groups");
             }
