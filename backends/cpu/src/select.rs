@@ -8,7 +8,8 @@ use tensorite_plan::Kernel;
 /// The kernel for a step whose output is not empty, or why there is none.
 pub(crate) fn select(kernel: &Kernel, token: Token) -> Result<Box<dyn CpuKernel>> {
     let Instruction { op, inputs, output } = match kernel {
-        Kernel::Chain { input, chain } => return Ok(Box::new(map::Map::chain(input, chain)?)),
+        Kernel::Chain(pass) => return Ok(Box::new(map::Map::chain(pass)?)),
+        Kernel::Sweep(passes) => return Ok(Box::new(map::Sweep::new(passes)?)),
         Kernel::Products(products) => return Ok(Box::new(matmul::MatMul::new(products, token)?)),
         Kernel::Reduce { .. } => return Err(Error::unsupported("the CPU back end fuses nothing with a reduction")),
         Kernel::Single(instruction) => instruction,

@@ -5,6 +5,21 @@
 KERNEL(map, 256) { map_quads(Job<MapArgs>(launch)); }
 KERNEL(map_rows, 1024) { map_whole_rows(Job<MapArgs>(launch)); }
 
+// Passes take turns on a warp's values, so all but the first find them in the cache.
+KERNEL(sweep, 256) {
+    const Job<SweepArgs> job(launch);
+    const SweepArgs &args = job.args;
+    job.wait();
+    for (u64 first = 4 * (grid_index() - lane()); first < args.passes[0].length; first += 4 * grid_size()) {
+#pragma unroll 1
+        for (u32 pass = 0; pass < args.count; pass++) {
+            map_warp(args.passes[pass], first);
+            // A scattered value is read by another lane than the one that stored it.
+            __syncwarp();
+        }
+    }
+}
+
 // Rope alone, for heads whose pairs do not fall within a warp's quads. Each thread takes a pair, or one other value.
 KERNEL(rotate_pairs, 256) {
     const Job<MapArgs> job(launch);

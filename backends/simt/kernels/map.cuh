@@ -21,16 +21,20 @@ DEVICE Quad load_quads(const Table &source, u64 first, u64 end) {
     return quad;
 }
 
-// Each thread takes a quad.
+// A warp's values from `first` on, of which each thread takes a quad.
+DEVICE void map_warp(const MapArgs &args, u64 first) {
+    const u64 index = first + 4 * lane();
+    const u32 count = quad_count(index, args.length);
+    Values<1> values{{load_quads(args.source, first, args.length)}, {index}, {count}};
+    Quad no_gate[1]{};
+    finish(args.chain, values, no_gate);
+}
+
 template <class AnyJob> DEVICE void map_quads(const AnyJob &job) {
     const MapArgs &args = job.args;
     job.wait();
     for (u64 first = 4 * (job.thread() - lane()); first < args.length; first += 4 * threads_of(job)) {
-        const u64 index = first + 4 * lane();
-        const u32 count = quad_count(index, args.length);
-        Values<1> values{{load_quads(args.source, first, args.length)}, {index}, {count}};
-        Quad no_gate[1]{};
-        finish(args.chain, values, no_gate);
+        map_warp(args, first);
     }
 }
 

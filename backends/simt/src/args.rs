@@ -205,6 +205,11 @@ shared! {
         chain: Chain,
     }
 
+    struct SweepArgs {
+        count: u64,
+        passes: MapArgs[8],
+    }
+
     struct CopyArgs {
         source: Table,
         sink: Table,

@@ -229,7 +229,7 @@ fn quantized_weights_train_with_activations_that_are_all_but_exact() -> Result<(
 #[test]
 fn the_optimizer_takes_few_steps_for_any_number_of_layers() -> Result<()> {
     // A large gradient's norm is summed by rows first.
-    for (layers, wanted) in [(1, 18), (4, 19), (16, 19)] {
+    for (layers, wanted) in [(1, 13), (4, 14), (16, 14)] {
         let model = File::with_layers("llama", DType::F32, layers).load("cpu")?;
         let trainer =
             Trainer::new(&model, &Adapter::untrained(model.config(), 32, 8.0, 0)?, &TrainerOptions::default())?;

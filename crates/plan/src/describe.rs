@@ -1,6 +1,7 @@
 //! A step's label and cost, for profiles.
 
 use crate::{Kernel, Step};
+use std::collections::HashSet;
 use tensorite_base::{Op, Program, StepInfo, View};
 
 impl Step {
@@ -23,6 +24,7 @@ impl Step {
         }
         info.label = names.join(" + ");
         info.instructions.clone_from(&self.instructions);
+        info.instructions.sort_unstable();
 
         // Of a table or a stack of experts, only the share that the ids can name is touched.
         let touched = |view: &View| {
@@ -37,7 +39,13 @@ impl Step {
             share.map_or(bytes, |(named, all)| bytes / all.max(1) * named.min(all)) as u64
         };
         if !matches!(&self.kernel, Kernel::Single(instruction) if matches!(instruction.op, Op::Attention(_))) {
-            info.bytes = self.kernel.views().iter().map(touched).fold(0, u64::saturating_add);
+            // What a step touches again is in the cache, so a view is read once and written once at most.
+            let (mut read, written) = (self.kernel.views(), self.kernel.sinks());
+            for sink in &written {
+                _ = read.iter().position(|view| view == sink).map(|place| read.swap_remove(place));
+            }
+            let once = [read, written].into_iter().flat_map(HashSet::<View>::from_iter);
+            info.bytes = once.map(|view| touched(&view)).fold(0, u64::saturating_add);
         }
         info
     }

@@ -6,6 +6,7 @@
 
 use crate::dependencies::Dependencies;
 use crate::pattern::{Flow, Path};
+use crate::sweep::works_by_value;
 use crate::{Kernel, Step};
 use tensorite_base::Program;
 
@@ -96,7 +97,7 @@ impl Fuser<'_> {
 
     fn is_acceptable(&self, step: &Step) -> bool {
         step.instructions.len() > 1
-            && self.is_self_contained(step)
+            && (self.is_self_contained(step) || self.reads_only_its_sink(step))
             && self.position(&step.instructions).is_some()
             && (self.accepts)(&step.kernel)
     }
@@ -111,6 +112,15 @@ impl Fuser<'_> {
             !in_memory.iter().any(|view| view.storage == output.storage)
                 || others.all(|&other| self.flow.instruction(other).views().all(|view| !view.overlaps(output)))
         })
+    }
+
+    /// A chain may read the sink that it is about to overwrite, but no other member's result.
+    fn reads_only_its_sink(&self, step: &Step) -> bool {
+        let in_memory = step.kernel.views();
+        let is_stored = |&&member: &&usize| {
+            in_memory.iter().any(|view| view.storage == self.flow.instruction(member).output.storage)
+        };
+        works_by_value(&step.kernel) && step.instructions.iter().filter(is_stored).count() == 1
     }
 
     /// The latest position at which these instructions can run together.

@@ -5,13 +5,13 @@ use tensorite_base::{BinaryOp, Instruction, Op, ReduceOp, Rope, UnaryOp, View};
 /// What one step computes.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Kernel {
-    /// Float values, read in order and passed along a chain.
-    Chain {
-        /// The values.
-        input: View,
-        /// What becomes of them.
-        chain: Chain,
-    },
+    /// One pass.
+    Chain(Pass),
+    /// Passes over as many values each, in order, with unary and binary stages and sinks of floats.
+    ///
+    /// Each touches another's sink only through the very same view. So they may take turns on any piece of the values,
+    /// while that is in the cache.
+    Sweep(Vec<Pass>),
     /// Products of one input.
     Products(Products),
     /// [`Op::Reduce`], with its result passed along a chain. Alone, it is [`Single`](Self::Single).
@@ -27,6 +27,17 @@ pub enum Kernel {
     },
     /// An instruction that takes part in no fusion.
     Single(Instruction),
+}
+
+/// Float values, read in order and passed along a chain.
+///
+/// If its stages are unary and binary, it may read its sink through the very same view.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Pass {
+    /// The values.
+    pub input: View,
+    /// What becomes of them.
+    pub chain: Chain,
 }
 
 /// Stages that each map a tensor's values to as many others, and where the last of them go.
@@ -138,7 +149,7 @@ impl Kernel {
             ));
         }
         match Chain::of(&[(instruction, 0)]) {
-            Some(chain) => Self::Chain { input: inputs[0], chain },
+            Some(chain) => Self::Chain(Pass { input: inputs[0], chain }),
             None => Self::Single(instruction.clone()),
         }
     }
@@ -146,7 +157,8 @@ impl Kernel {
     /// Those of its [`views`](Self::views) that the kernel writes.
     pub fn sinks(&self) -> Vec<View> {
         match self {
-            Self::Chain { chain, .. } | Self::Reduce { chain, .. } => vec![chain.sink.view],
+            Self::Chain(Pass { chain, .. }) | Self::Reduce { chain, .. } => vec![chain.sink.view],
+            Self::Sweep(passes) => passes.iter().map(|pass| pass.chain.sink.view).collect(),
             Self::Products(all) => all.products.iter().map(|product| product.epilogue.sink.view).collect(),
             Self::Single(instruction) => vec![instruction.output],
         }
@@ -155,7 +167,10 @@ impl Kernel {
     /// The views that the kernel reads and writes in memory.
     pub fn views(&self) -> Vec<View> {
         match self {
-            Self::Chain { input, chain } | Self::Reduce { input, chain, .. } => chain.views().chain([*input]).collect(),
+            Self::Chain(Pass { input, chain }) | Self::Reduce { input, chain, .. } => {
+                chain.views().chain([*input]).collect()
+            }
+            Self::Sweep(passes) => passes.iter().flat_map(|pass| pass.chain.views().chain([pass.input])).collect(),
             Self::Products(all) => all.weights().chain(all.operands()).collect(),
             Self::Single(instruction) => instruction.views().copied().collect(),
         }

@@ -14,9 +14,11 @@ mod fuse;
 mod kernel;
 mod pattern;
 mod place;
+mod sweep;
 mod verify;
 
-pub use kernel::{Chain, Gate, Kernel, Product, Products, Sink, Stage};
+pub use kernel::{Chain, Gate, Kernel, Pass, Product, Products, Sink, Stage};
+pub use sweep::MOST_PASSES;
 pub use verify::verify;
 
 use std::collections::HashSet;
@@ -26,7 +28,7 @@ use tensorite_base::{Error, ErrorKind, Program, Result, StorageKind, View, ensur
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Step {
-    /// Indices into the program, ascending.
+    /// Indices into the program, in an order in which they may run.
     pub instructions: Vec<usize>,
     /// What the back end runs.
     pub kernel: Kernel,
@@ -65,7 +67,7 @@ pub struct Schedule {
 /// Plans a program for a back end that `accepts` some fused kernels. With one that accepts none, each instruction
 /// is a step. A kernel of one instruction is never offered: it cannot be narrowed.
 pub fn schedule(program: &Program, accepts: impl Fn(&Kernel) -> bool) -> Result<Schedule> {
-    let steps = fuse::fuse(program, &accepts);
+    let steps = sweep::join(program, fuse::fuse(program, &accepts), &accepts);
     let (offsets, arena) = place::place(program, &steps)?;
     let order: Vec<_> = steps.iter().map(|step| step.instructions.clone()).collect();
     verify(program, &order, &offsets, arena)

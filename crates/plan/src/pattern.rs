@@ -1,6 +1,6 @@
 //! Turns groups of instructions into kernels, by following values that never need to reach memory.
 
-use crate::{Chain, Gate, Kernel, Product, Products, Sink, Stage, Step};
+use crate::{Chain, Gate, Kernel, Pass, Product, Products, Sink, Stage, Step};
 use tensorite_base::{DType, Instruction, Op, Program, StorageKind};
 
 /// Longer chains gain nothing more, and the limit keeps planning linear.
@@ -126,7 +126,7 @@ impl<'a> Flow<'a> {
         let input = head.inputs[0];
         let kernel = match head.op {
             Op::Reduce { op, axis } => Kernel::Reduce { op, axis, input, chain: self.chain(&path.links)? },
-            _ => Kernel::Chain { input, chain: self.chain(&[&[(path.head, 0)], &path.links[..]].concat())? },
+            _ => Kernel::Chain(Pass { input, chain: self.chain(&[&[(path.head, 0)], &path.links[..]].concat())? }),
         };
         Some(Step { instructions: path.instructions().collect(), kernel })
     }

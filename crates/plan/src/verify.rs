@@ -3,12 +3,12 @@
 //! It shares no code with the planner, nor even `View::span`, so that one mistake cannot hide in both.
 
 use std::{collections::BTreeMap, ops::Range};
-use tensorite_base::{Error, ErrorKind, Program, Result, StorageKind, View, ensure};
+use tensorite_base::{Error, ErrorKind, Instruction, Op, Program, Result, StorageKind, View, ensure};
 
 /// Placed temporaries start on a cache line.
 const ALIGNMENT: usize = 64;
 
-/// Checks a plan against its program, in `O(n log n)` time.
+/// Checks a plan against its program, in `O(n log n)` time for steps of a bounded length.
 ///
 /// `steps` lists the instructions of each step, in the order of running. `offsets` gives each storage's place in an
 /// arena of `arena` bytes: `None` for an external, and for a temporary that is fused away or unused. The plan holds if:
@@ -17,7 +17,8 @@ const ALIGNMENT: usize = 64;
 /// - two instructions keep their order if one writes bytes that the other touches, where a view counts as touching
 ///   everything from its first byte to its last;
 /// - a temporary with no place is touched by one step only, which writes its bytes before it reads them;
-/// - since a step's instructions run interleaved, none touches real bytes that another of that step writes;
+/// - since a step's instructions run interleaved, none touches real bytes that another of that step writes,
+///   unless all are elementwise over as many values and touch those bytes through one and the same view;
 /// - placed temporaries are aligned and inside the arena, and no two that are live in one step share a byte.
 ///
 /// The error is [`ErrorKind::Internal`]: a plan that fails is the planner's fault.
@@ -27,7 +28,9 @@ pub fn verify(program: &Program, steps: &[Vec<usize>], offsets: &[Option<usize>]
         ensure!(wanted == found, "there are {found} offsets for {wanted} storages");
         let accesses = accesses(program, steps)?;
         let is_real = |id: usize| program.storages()[id].kind == StorageKind::External || offsets[id].is_some();
-        check_order(&accesses, is_real)?;
+        let mut answers = vec![None; steps.len()];
+        let by_value = |step: usize| *answers[step].get_or_insert_with(|| is_by_value(program, &steps[step]));
+        check_order(&accesses, is_real, by_value)?;
         check_fused(accesses.iter().filter(|access| !is_real(access.storage)))?;
         check_placement(program, &accesses, offsets, arena)
     };
@@ -82,9 +85,32 @@ fn accesses(program: &Program, steps: &[Vec<usize>]) -> Result<Vec<Access>> {
     Ok(accesses)
 }
 
+/// Whether each index of a step's values has bytes of its own in all that the step writes.
+fn is_by_value(program: &Program, step: &[usize]) -> bool {
+    let members = Vec::from_iter(step.iter().map(|&index| &program.instructions()[index]));
+    let is_elementwise = |member: &&Instruction| {
+        let converts = member.op == Op::Copy && member.inputs[0].dtype != member.output.dtype;
+        (converts || matches!(member.op, Op::Unary(_) | Op::Binary(_)))
+            && member.views().all(|view| view.dtype.block_len() == 1)
+            && member.output.shape.elements() == members[0].output.shape.elements()
+    };
+    // Dense views give each index the same bytes in any shape.
+    let places = |view: &View| (reach(view), view.dtype, (!view.is_contiguous()).then_some((view.shape, view.strides)));
+    let agrees = |output: &View, view: &View| {
+        let is_apart = reach(output).end <= reach(view).start || reach(view).end <= reach(output).start;
+        output.storage != view.storage || is_apart || places(output) == places(view)
+    };
+    let views = || members.iter().flat_map(|member| member.views());
+    members.iter().all(is_elementwise) && members.iter().all(|member| views().all(|view| agrees(&member.output, view)))
+}
+
 /// Walks the program in its own order. Of the earlier instructions that conflict with one, the last to run must run
-/// before it, and in an earlier step if the bytes are real.
-fn check_order(accesses: &[Access], is_real: impl Fn(usize) -> bool) -> Result<()> {
+/// before it, and in an earlier step if the bytes are real, unless that step works `by_value`.
+fn check_order(
+    accesses: &[Access],
+    is_real: impl Fn(usize) -> bool,
+    mut by_value: impl FnMut(usize) -> bool,
+) -> Result<()> {
     let ends = |access: &Access| [access.bytes.start, access.bytes.end].map(|byte| (access.storage, byte));
     let mut cuts: Vec<_> = accesses.iter().flat_map(ends).collect();
     cuts.sort_unstable();
@@ -101,7 +127,7 @@ fn check_order(accesses: &[Access], is_real: impl Fn(usize) -> bool) -> Result<(
             };
             let (a, b, step) = (earlier.instruction, turn.instruction, turn.step);
             ensure!(earlier < *turn, "instruction {b} runs before {a}, and they conflict in %{storage}");
-            let apart = earlier.step < step || !is_real(*storage);
+            let apart = earlier.step < step || !is_real(*storage) || by_value(step);
             ensure!(apart, "instructions {a} and {b} share step {step}, and conflict in the real bytes of %{storage}");
         }
         for access in of_one {
@@ -209,7 +235,7 @@ fn check_placement(program: &Program, accesses: &[Access], offsets: &[Option<usi
 mod tests {
     use super::*;
     use StorageKind::{External, Temporary};
-    use tensorite_base::{DType, Op, StorageId, TensorType};
+    use tensorite_base::{DType, StorageId, TensorType, UnaryOp};
 
     /// Storages of 32 floats, and copies between them. An operand is `(storage, first value, length)`.
     fn copies(kinds: &[StorageKind], copies: &[[(usize, usize, usize); 2]]) -> Program {
@@ -272,6 +298,25 @@ mod tests {
             let list = [[(0, 0, 8), (1, 0, 8)], [(0, 0, 8), second_write], [(1, 0, 16), (2, 0, 16)]];
             let found = outcome(&copies(&[External, Temporary, External], &list), &[&[0, 1, 2]], &[None; 3]);
             assert!(found.contains(wanted), "{second_write:?}: {found}");
+        }
+    }
+
+    #[test]
+    fn one_step_may_update_real_bytes_only_value_by_value() {
+        let (neg, state) = (Op::Unary(UnaryOp::Neg), floats(0, 0, 16));
+        let every_other = View { strides: [8].into(), ..state };
+        for (op, read, wanted) in [
+            (neg, state, "sound"),
+            (neg, floats(0, 1, 16), "share step 0"),
+            (neg, floats(0, 0, 8), "share step 0"),
+            (neg, every_other, "share step 0"),
+            (Op::Softmax, state, "share step 0"),
+        ] {
+            let mut program = copies(&[External, External], &[]);
+            program.push(neg, &[state], state).unwrap();
+            program.push(op, &[read], floats(1, 0, read.shape[0])).unwrap();
+            let found = outcome(&program, &[&[0, 1]], &[None; 2]);
+            assert!(found.contains(wanted), "{op:?} of {read}: {found}");
         }
     }
 

@@ -100,6 +100,21 @@ fn a_sum_passes_its_result_along_a_chain_if_the_back_end_wants() {
 }
 
 #[test]
+fn updates_in_place_are_one_sweep_until_one_reads_other_places() {
+    let mut builder = Builder::default();
+    let [a, b] = [(); 2].map(|()| builder.external(DType::F32, &[WIDTH, WIDTH]));
+    let transposed = View { strides: [4, 4 * WIDTH].into(), ..a };
+    for (from, to) in [(a, a), (a, b), (b, a), (transposed, b)] {
+        let change = builder.op(Op::Unary(UnaryOp::Tanh), &[from]);
+        builder.0.push(Op::Binary(BinaryOp::Add), &[change, to], to).unwrap();
+    }
+    let swept = schedule(&builder.0, |_| true).unwrap();
+    assert_eq!((sizes(&swept), swept.arena), (vec![6, 2], 0));
+    assert_eq!(swept.steps[0].describe(&builder.0).bytes as usize, 4 * a.span().len());
+    assert_eq!(sizes(&schedule(&builder.0, |kernel| !matches!(kernel, Kernel::Sweep(_))).unwrap()), [2; 4]);
+}
+
+#[test]
 fn memory_does_not_grow_with_depth() {
     let arena = |layers| schedule(&decoder(layers), |_| true).unwrap().arena;
     assert_eq!((arena(3), arena(200)), (3 * TOKENS * WIDTH * 4, 3 * TOKENS * WIDTH * 4));

@@ -64,6 +64,23 @@ fn a_small_error_that_only_a_fused_step_makes_is_named() -> Result<()> {
 }
 
 #[test]
+fn a_step_that_updates_a_state_twice_is_judged_by_what_each_op_saw() -> Result<()> {
+    let graph = Graph::new();
+    let state = graph.state("s@b", F32, &[4])?;
+    state.mul(graph.input("x@b", F32, &[4])?)?;
+    state.add(state.read()?.sqrt()?)?;
+    graph.output("y@b", state.read()?)?;
+    let session = &mut erring(|_, step| (step.instructions.len() == 3).then_some(9.0))?;
+    says(&run(session, true, &graph, |_, _| 1.0).unwrap_err(), ErrorKind::Internal, &["add differs"]);
+
+    let negative = |name: &str, _| if name == "x@b" { -1.0 } else { 1.0 };
+    let error = run(&mut erring(|_, _| None)?, true, &graph, negative).unwrap_err();
+    says(&error, ErrorKind::Invalid, &["mul + sqrt + add", "sqrt yields NaN"]);
+    assert!(!error.to_string().contains("already holds"), "{error}");
+    Ok(())
+}
+
+#[test]
 fn an_error_in_a_quantized_product_stands_out_from_its_rounding() -> Result<()> {
     let graph = Graph::new();
     let w = graph.input("w@b", F32, &[8, 256])?.cast(DType::Q8_0)?;

@@ -69,14 +69,15 @@ fn sgd_follows_its_formula() -> Result<()> {
 }
 
 #[test]
-fn updates_take_few_steps_and_no_temporaries() -> Result<()> {
+fn an_update_takes_one_step_and_no_temporaries() -> Result<()> {
     const LEN: usize = 1 << 16;
     let mut heavy = Sgd::default();
     (heavy.momentum, heavy.weight_decay) = (0.9, 0.1);
-    for (kind, wanted) in [("sgd", 1), ("momentum", 3), ("adamw", 6)] {
+    for kind in ["sgd", "momentum", "adamw"] {
         let [one, two] = [1, 2].map(|count| -> Result<_> {
             let graph = Graph::new();
-            let state = |name: &str, index| graph.state(&format!("{name}{index}"), F32, &[LEN]).unwrap();
+            // Parameters of one length might share a step.
+            let state = |name: &str, index| graph.state(&format!("{name}{index}"), F32, &[LEN + index]).unwrap();
             let all = (0..count).map(|index| ["w", "g", "a", "b"].map(|name| state(name, index)));
             let all = Vec::from_iter(all.map(|[w, g, a, b]| (w, g.read().unwrap(), [a, b])));
             let with = |has: bool| Vec::from_iter(all.iter().map(|&(w, g, [a, _])| (w, g, has.then_some(a))));
@@ -91,7 +92,7 @@ fn updates_take_few_steps_and_no_temporaries() -> Result<()> {
             Session::with_options(&Registry::built_in().device("cpu")?, &options)?.estimate(&graph, |_| None)
         });
         let (one, two) = (one?, two?);
-        assert_eq!(two.steps.len() - one.steps.len(), wanted, "{two}");
+        assert_eq!(two.steps.len() - one.steps.len(), 1, "{kind}: {two}");
         assert!(two.memory[0].working < 4 * LEN as u64, "{two}");
     }
     Ok(())

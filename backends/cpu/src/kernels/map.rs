@@ -8,7 +8,7 @@ use crate::pool::Pool;
 use crate::region::Scratch;
 use std::ops::Range;
 use tensorite_base::{Result, View};
-use tensorite_plan::Chain;
+use tensorite_plan::Pass;
 
 pub(crate) struct Map {
     source: Layout,
@@ -27,7 +27,7 @@ impl Map {
         Self { source, stages, sink, tables, packed_table: None, piece_len }
     }
 
-    pub(crate) fn chain(input: &View, chain: &Chain) -> Result<Self> {
+    pub(crate) fn chain(Pass { input, chain }: &Pass) -> Result<Self> {
         let mut tables = rope::Tables::default();
         Ok(Self::new(Layout::of(input), Stages::new(&chain.stages, &mut tables)?, sink_layout(&chain.sink), tables))
     }
@@ -54,6 +54,15 @@ impl Map {
             decode(context.token, table.dtype, bytes, row);
         }
     }
+
+    /// # Safety
+    /// No other thread may touch these values of the sink.
+    unsafe fn run_piece(&self, context: Context, start: usize, values: &mut [f32], spare: &mut [f32]) {
+        self.load(context, start, values, spare);
+        self.stages.apply(context, Piece { start, values, gate: &[], spare });
+        // SAFETY: the caller's promise.
+        unsafe { self.sink.store(context, start, values) };
+    }
 }
 
 impl CpuKernel for Map {
@@ -76,14 +85,39 @@ impl CpuKernel for Map {
         let task = |range: Range<usize>, mut scratch: Scratch| {
             let (values, spare) = (scratch.take(self.piece_len), scratch.take(self.piece_len));
             for piece in pieces(range, self.piece_len) {
-                let values = &mut values[..piece.len()];
-                self.load(context, piece.start, values, spare);
-                self.stages.apply(context, Piece { start: piece.start, values, gate: &[], spare });
                 // SAFETY: each task has values of its own, and there is one task if two ids name the same row.
-                unsafe { self.sink.store(context, piece.start, values) };
+                unsafe { self.run_piece(context, piece.start, &mut values[..piece.len()], spare) };
             }
         };
         for_each_piece(pool, self.source.len, if distinct { self.piece_len } else { self.source.len }, task);
+        Ok(())
+    }
+}
+
+/// Maps that take turns on each piece, while it is in the cache.
+pub(crate) struct Sweep(Vec<Map>);
+
+impl Sweep {
+    pub(crate) fn new(passes: &[Pass]) -> Result<Self> {
+        passes.iter().map(Map::chain).collect::<Result<_>>().map(Self)
+    }
+}
+
+impl CpuKernel for Sweep {
+    fn needs(&self) -> Needs {
+        Needs { shared: 0, per_thread: 2 * Scratch::size::<f32>(VALUES_PER_TASK) }
+    }
+
+    fn run(&self, context: Context, pool: &mut Pool, _: Scratch) -> Result<()> {
+        for_each_piece(pool, self.0[0].source.len, VALUES_PER_TASK, |range, mut scratch| {
+            let (values, spare) = (scratch.take(VALUES_PER_TASK), scratch.take(VALUES_PER_TASK));
+            for piece in pieces(range, VALUES_PER_TASK) {
+                for map in &self.0 {
+                    // SAFETY: each task has indices of its own, and in a sweep those have bytes of their own.
+                    unsafe { map.run_piece(context, piece.start, &mut values[..piece.len()], spare) };
+                }
+            }
+        });
         Ok(())
     }
 }

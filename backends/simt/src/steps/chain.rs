@@ -3,16 +3,18 @@
 use super::encoder::{Block, Encoder};
 use super::rope::RopeTable;
 use super::{no_kernel, sequence, threads_for};
-use crate::args::{self, MapArgs};
+use crate::args::{self, MapArgs, SweepArgs};
 use crate::kernels::Function;
 use bytemuck::Zeroable;
 use tensorite_base::{BinaryOp, Result, Rope, RopeLayout, UnaryOp};
-use tensorite_plan::{Chain, Stage};
+use tensorite_plan::{Chain, Pass, Stage};
 
 /// The values that a warp holds.
 pub(super) const WARP_VALUES: usize = 128;
 /// Far above any model's, and it bounds the table of frequencies.
 const MOST_ROPE_DIMS: usize = 1 << 16;
+/// Passes over fewer values stay in the cache anyway, and are quicker as tasks of a sequence.
+const LEAST_SWEPT: usize = 1 << 14;
 
 /// How many neighbouring values a warp must hold, from a multiple of that, to apply a stage. It is a power of two.
 pub(super) fn granule(stage: &Stage) -> Option<usize> {
@@ -129,4 +131,20 @@ pub(super) fn map(encoder: &mut Encoder, source: args::Table, length: usize, cha
         }
         Some(_) => Err(no_kernel("a chain that needs whole rows more than once")),
     }
+}
+
+pub(super) fn sweep(encoder: &mut Encoder, passes: &[Pass]) -> Result<()> {
+    let length = passes[0].input.shape.elements();
+    let mut args = SweepArgs { count: passes.len() as u64, ..SweepArgs::zeroed() };
+    if length < LEAST_SWEPT || passes.len() > args.passes.len() {
+        return Err(no_kernel(format_args!("{} passes over {length} values", passes.len())));
+    }
+    for (own, Pass { input, chain }) in args.passes.iter_mut().zip(passes) {
+        (own.source, own.length) = (encoder.table((input, None), length), length as u64);
+        own.chain = encoder.chain(&[], chain, length)?;
+    }
+    // Each block copies the large arguments, so there are no more than the device holds at once.
+    let resident = (encoder.hardware.shared_per_multiprocessor / size_of::<SweepArgs>()).clamp(1, 4);
+    let blocks = length.div_ceil(4 * 256).min(resident * encoder.hardware.multiprocessors);
+    encoder.launch(Block(Function("map", c"sweep"), 256, 0), blocks, args)
 }

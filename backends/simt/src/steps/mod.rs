@@ -20,7 +20,7 @@ pub(crate) use encoder::{ALIGNMENT, COUNTERS, Encoded, Places, Use};
 use crate::hardware::Hardware;
 use encoder::Encoder;
 use tensorite_base::{Error, Instruction, Op, Result};
-use tensorite_plan::{Chain, Kernel, Sink};
+use tensorite_plan::{Chain, Kernel, Pass, Sink};
 
 /// Says why there is no kernel for a step whose output is not empty.
 pub(crate) fn check(kernel: &Kernel, hardware: &Hardware) -> Result<()> {
@@ -46,14 +46,15 @@ pub(crate) fn encode<'a>(
 
 fn select(encoder: &mut Encoder, kernel: &Kernel) -> Result<()> {
     let Instruction { op, inputs, output } = match kernel {
-        Kernel::Chain { input, chain } if chain.stages.is_empty() => {
+        Kernel::Chain(Pass { input, chain }) if chain.stages.is_empty() => {
             return copy::convert(encoder, (input, None), (&chain.sink.view, chain.sink.rows.as_ref()));
         }
-        Kernel::Chain { input, chain } => {
+        Kernel::Chain(Pass { input, chain }) => {
             let length = input.shape.elements();
             let source = encoder.table((input, None), chain::run_of(chain, length));
             return chain::map(encoder, source, length, chain);
         }
+        Kernel::Sweep(passes) => return chain::sweep(encoder, passes),
         Kernel::Products(products) => return product::encode(encoder, products),
         Kernel::Reduce { op, axis, input, chain } => return reduce::fold(encoder, *op, *axis, input, chain),
         Kernel::Single(instruction) => instruction,

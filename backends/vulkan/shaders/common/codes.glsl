@@ -53,6 +53,8 @@ const uint FLAG_SWAPPED = 1;
 // Of a rope: it pairs the halves of a head, and it has factors.
 const uint FLAG_HALVES = 1;
 const uint FLAG_FACTORS = 2;
+// Of a sweep's link that is no stage: it stores the values. Otherwise it loads them.
+const uint FLAG_STORES = 1;
 
 // Weights are packed in panels of this many rows, and read in chunks of this many columns.
 const uint PANEL = 16;

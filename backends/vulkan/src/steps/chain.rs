@@ -1,16 +1,20 @@
-//! Chains of stages, for `shaders/common/chain.glsl`, and the two shaders that run one alone.
+//! Chains of stages, for `shaders/common/chain.glsl`, and the shaders that run them with no product.
 
 use super::call::{Call, Use};
 use super::encoder::Encoder;
 use super::layout::{Rows, has_quads};
-use super::no_shader;
+use super::{narrow, no_shader};
 use crate::codes::*;
 use std::f64::consts::TAU;
 use tensorite_base::{BinaryOp, Result, Rope, RopeLayout, UnaryOp, View};
-use tensorite_plan::Stage;
+use tensorite_plan::{Pass, Stage};
 
 const NAMES: [&str; MOST_STAGES] =
     ["STAGE_0", "STAGE_1", "STAGE_2", "STAGE_3", "STAGE_4", "STAGE_5", "STAGE_6", "STAGE_7"];
+macro_rules! links {
+    ($($position:literal)*) => { [$(concat!("LINK_", $position)),*] };
+}
+const LINKS: [&str; 32] = links!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31);
 /// A pair's number times the first 8 bits of the frequencies' decay must be exact.
 const MOST_ROPE_DIMS: usize = 1 << 16;
 
@@ -53,6 +57,28 @@ pub(super) fn encode(encoder: &mut Encoder, source: Rows, stages: &[Stage], sink
     let Some(width) = width else { return encoder.dispatch_over("map", call, length / unit) };
     call.set("FOLD", fold).set("ROPE", rope);
     encoder.dispatch("rows", call, encoder.hardware.threads_for(width / unit), length / width)
+}
+
+pub(super) fn sweep(encoder: &mut Encoder, passes: &[Pass]) -> Result<()> {
+    let suits =
+        |pass: &Pass| has_quads(&pass.input) && takes_quads(&pass.chain.stages, &Rows::of_sink(&pass.chain.sink));
+    let quads = passes.iter().all(suits);
+    let width = if quads { 4 } else { 1 };
+    let units = narrow(passes[0].input.shape.elements())? as usize / width;
+    let (mut call, mut links) = (encoder.call(), Vec::new());
+    call.set("WIDTH", width).mark("ARGS").number(units)?;
+    for Pass { input, chain } in passes {
+        links.push(call.layout(input, Use::Read, quads)?);
+        for stage in &chain.stages {
+            links.push(call.stage(stage, quads)?);
+        }
+        links.push(call.layout(&chain.sink.view, Use::Write, quads)? | FLAG_STORES << FIELD_FLAGS);
+    }
+    if links.len() > LINKS.len() {
+        return Err(no_shader(format_args!("a sweep of {} links", links.len())));
+    }
+    LINKS.into_iter().zip(links).for_each(|(name, link)| _ = call.set(name, link));
+    encoder.dispatch_over("sweep", call, units)
 }
 
 impl Call<'_> {

@@ -19,7 +19,7 @@ use crate::packing::pieces;
 use encoder::Encoder;
 use layout::Rows;
 use tensorite_base::{DType, Error, Instruction, Op, Result};
-use tensorite_plan::Kernel;
+use tensorite_plan::{Kernel, Pass};
 
 /// Says why there is no shader for a step whose output is not empty.
 pub(crate) fn check(kernel: &Kernel, hardware: &Hardware) -> Result<()> {
@@ -47,12 +47,13 @@ fn select(encoder: &mut Encoder, kernel: &Kernel) -> Result<()> {
         return Err(no_shader(format_args!("the type {}", view.dtype)));
     }
     let Instruction { op, inputs, output } = match kernel {
-        Kernel::Chain { input, chain } if chain.stages.is_empty() => {
+        Kernel::Chain(Pass { input, chain }) if chain.stages.is_empty() => {
             return copy::convert(encoder, Rows::all(input), Rows::of_sink(&chain.sink));
         }
-        Kernel::Chain { input, chain } => {
+        Kernel::Chain(Pass { input, chain }) => {
             return chain::encode(encoder, Rows::all(input), &chain.stages, Rows::of_sink(&chain.sink));
         }
+        Kernel::Sweep(passes) => return chain::sweep(encoder, passes),
         Kernel::Products(products) => return product::encode(encoder, products),
         Kernel::Single(instruction) => instruction,
         Kernel::Reduce { op, axis, input, chain } => {

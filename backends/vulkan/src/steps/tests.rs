@@ -266,7 +266,7 @@ fn a_token_passes_a_gated_product_in_one_dispatch_with_no_arguments_in_memory() 
 /// The validation layers do not follow addresses, and lavapipe runs dispatches one by one, so only this sees barriers.
 #[test]
 fn a_dispatch_waits_exactly_when_bytes_conflict() {
-    let (mut program, hardware, neg) = (Builder::default(), h100().without(&[]), Op::Unary(UnaryOp::Neg));
+    let (mut program, hardware) = (Builder::default(), h100().without(&[]));
     let [x, y] = [(); 2].map(|()| program.input(F32, &[64]));
     let half = |view: View, offset| View { offset, shape: [32].into(), ..view };
     let moves = [
@@ -278,7 +278,8 @@ fn a_dispatch_waits_exactly_when_bytes_conflict() {
         (half(x, 0), half(y, 0), true),
         (half(x, 128), half(y, 124), true),
     ];
-    moves.iter().for_each(|&(from, to, _)| program.0.push(neg, &[from], to).unwrap());
+    // No sweep joins these.
+    moves.iter().for_each(|&(from, to, _)| program.0.push(Op::Softmax, &[from], to).unwrap());
     let waits = |program: &Builder| program.dispatches(&hardware).iter().map(|own| own.waits).collect::<Vec<_>>();
     assert_eq!(waits(&program), moves.map(|own| own.2));
     // Scratch carries the input to the product, and its parts to the end.

@@ -53,9 +53,13 @@ pub(super) fn judge(
         let stored = Stored { view: *output, shape, places: expected.step(&*reference, instruction)? };
         widen(&mut expected, instruction, &stored)?;
         if first_nan.is_none() && stored.values(expected.bytes(output.storage))?.iter().any(|value| value.is_nan()) {
-            first_nan = Some(index);
+            // Now, since the rest of the step may overwrite the inputs.
+            let is_tainted = |view| expected.values(view).is_ok_and(|all| all.iter().any(|value| !value.is_finite()));
+            first_nan = Some((index, inputs.iter().position(|input| !input.overlaps(output) && is_tainted(input))));
         }
         if step.storages()[output.storage.0].kind == StorageKind::External {
+            // Only the last of several writes to the same places can be seen.
+            results.retain(|(_, old): &(_, Stored)| old.view != stored.view || old.places != stored.places);
             results.push((index, stored));
         }
     }
@@ -64,10 +68,8 @@ pub(super) fn judge(
         let (storage, op) = (stored.view.storage, step.instructions()[*index].op.name());
         let (found, wanted) = (stored.values(&after[&storage])?, stored.values(expected.bytes(storage))?);
         // Then the data are at fault, whatever the device has made of them.
-        if let (Some(at), Some(index)) = (wanted.iter().position(|value| value.is_nan()), first_nan) {
-            let Instruction { op, inputs, output } = &step.instructions()[index];
-            let is_tainted = |view| expected.values(view).is_ok_and(|all| all.iter().any(|value| !value.is_finite()));
-            let tainted = inputs.iter().position(|input| !input.overlaps(output) && is_tainted(input));
+        if let (Some(at), Some((index, tainted))) = (wanted.iter().position(|value| value.is_nan()), first_nan) {
+            let op = step.instructions()[index].op;
             let whose = if found[at].is_nan() { "as on the reference" } else { "though only on the reference" };
             let error = Error::invalid(format!("{} yields NaN, {whose}, first {}", op.name(), stored.position(at)));
             return Err(Fault { instruction: Some(index), tainted: tainted.map(|input| (index, input)), error });

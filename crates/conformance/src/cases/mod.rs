@@ -8,6 +8,7 @@ mod gradients;
 mod indexing;
 mod products;
 mod rows;
+mod updates;
 
 use crate::{Options, case::Case, random::Random};
 use tensorite_base::{DType, Device, Result, ensure};
@@ -70,6 +71,7 @@ impl Catalog {
             products::add,
             attention::add,
             fusion::add,
+            updates::add,
             gradients::add,
             device::add,
         ];

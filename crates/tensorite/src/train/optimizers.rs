@@ -1,5 +1,4 @@
-//! A state is scaled in one step, and a fused chain adds to it in another: the planner fuses no chain that reads the
-//! state which it ends in. So no update needs a temporary.
+//! Every result is written to a state, so the planner makes a parameter's update one sweep, with no temporary.
 
 use crate::{DType, Result, State, Value, ensure};
 
