@@ -12,12 +12,17 @@ layout(constant_id = 101) const uint ARGS = 0;
 // The positions of the two stages, or `STAGES` for one that is absent.
 layout(constant_id = 102) const uint FOLD = 0;
 layout(constant_id = 103) const uint ROPE = 0;
+layout(constant_id = 104) const uint SOURCE_IDS = 0;
 
 #define IS_SOFTMAX (code_of(stage_at(FOLD)) == STAGE_SOFTMAX)
 
 float peak = 0, factor = 1;
 
-vec4 before_fold(uint index) { return apply(0, min(FOLD, ROPE), index, load(SOURCE, index), vec4(0)); }
+vec4 before_fold(uint index) {
+    Address address;
+    if (!locate_chosen(SOURCE, SOURCE_IDS, index, address)) return vec4(0);
+    return apply(0, min(FOLD, ROPE), index, load_at(SOURCE, address), vec4(0));
+}
 
 vec4 before_rope(uint index) {
     vec4 values = before_fold(index);

@@ -7,7 +7,7 @@ use tensorite_base::{BinaryOp, Instruction, Op, ReduceOp, Rope, UnaryOp, View};
 pub enum Kernel {
     /// One pass.
     Chain(Pass),
-    /// Passes over as many values each, in order, with unary and binary stages and sinks of floats.
+    /// Passes over as many values each, in order, with no ids, unary and binary stages, and sinks of floats.
     ///
     /// Each touches another's sink only through the very same view. So they may take turns on any piece of the values,
     /// while that is in the cache.
@@ -31,13 +31,30 @@ pub enum Kernel {
 
 /// Float values, read in order and passed along a chain.
 ///
-/// If its stages are unary and binary, it may read its sink through the very same view.
+/// If it could be part of a [`Kernel::Sweep`], it may read its sink through the very same view.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pass {
-    /// The values.
+    /// The values, or the table of [`Op::GetRows`].
     pub input: View,
-    /// What becomes of them.
+    /// The ids of [`Op::GetRows`].
+    pub rows: Option<View>,
+    /// What becomes of the values.
     pub chain: Chain,
+}
+
+impl Pass {
+    /// How many values there are.
+    pub fn length(&self) -> usize {
+        let mut shape = self.input.shape;
+        if let Some(ids) = self.rows {
+            shape[ids.rank() - 1] = ids.shape.row_len();
+        }
+        shape.elements()
+    }
+
+    fn views(&self) -> impl Iterator<Item = View> + '_ {
+        self.chain.views().chain([self.input]).chain(self.rows)
+    }
 }
 
 /// Stages that each map a tensor's values to as many others, and where the last of them go.
@@ -149,7 +166,7 @@ impl Kernel {
             ));
         }
         match Chain::of(&[(instruction, 0)]) {
-            Some(chain) => Self::Chain(Pass { input: inputs[0], chain }),
+            Some(chain) => Self::Chain(Pass { input: inputs[0], rows: None, chain }),
             None => Self::Single(instruction.clone()),
         }
     }
@@ -167,10 +184,9 @@ impl Kernel {
     /// The views that the kernel reads and writes in memory.
     pub fn views(&self) -> Vec<View> {
         match self {
-            Self::Chain(Pass { input, chain }) | Self::Reduce { input, chain, .. } => {
-                chain.views().chain([*input]).collect()
-            }
-            Self::Sweep(passes) => passes.iter().flat_map(|pass| pass.chain.views().chain([pass.input])).collect(),
+            Self::Chain(pass) => pass.views().collect(),
+            Self::Sweep(passes) => passes.iter().flat_map(Pass::views).collect(),
+            Self::Reduce { input, chain, .. } => chain.views().chain([*input]).collect(),
             Self::Products(all) => all.weights().chain(all.operands()).collect(),
             Self::Single(instruction) => instruction.views().copied().collect(),
         }

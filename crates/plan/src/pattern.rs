@@ -1,7 +1,7 @@
 //! Turns groups of instructions into kernels, by following values that never need to reach memory.
 
 use crate::{Chain, Gate, Kernel, Pass, Product, Products, Sink, Stage, Step};
-use tensorite_base::{DType, Instruction, Op, Program, StorageKind};
+use tensorite_base::{DType, Instruction, Op, Program, StorageKind, View};
 
 /// Longer chains gain nothing more, and the limit keeps planning linear.
 const MAX_LINKS: usize = 8;
@@ -59,6 +59,10 @@ impl<'a> Flow<'a> {
         matches!(self.instruction(index).op, Op::MatMul | Op::ExpertMatMul)
     }
 
+    fn is_temporary(&self, view: &View) -> bool {
+        self.program.storages()[view.storage.0].kind == StorageKind::Temporary
+    }
+
     /// The users of an instruction's result, if they all take it whole and in order, and nobody else can see it.
     pub(crate) fn users(&self, index: usize) -> Option<&[Link]> {
         let result = &self.instruction(index).output;
@@ -67,8 +71,7 @@ impl<'a> Flow<'a> {
             let view = &self.instruction(user).inputs[slot];
             user > index && view.dtype == result.dtype && view.is_contiguous() && view.span() == result.span()
         };
-        let private = self.program.storages()[result.storage.0].kind == StorageKind::Temporary
-            && self.writers[result.storage.0].len() == 1;
+        let private = self.is_temporary(result) && self.writers[result.storage.0].len() == 1;
         (private && result.dtype == DType::F32 && result.is_contiguous() && users.iter().all(takes_whole))
             .then_some(users)
     }
@@ -120,13 +123,21 @@ impl<'a> Flow<'a> {
         links.iter().map(|&(index, slot)| Stage::of(self.instruction(index), slot)).collect()
     }
 
-    /// The step of a path that starts with a stage or a reduction.
+    /// The step of a path that starts with a stage, a reduction or a choice of rows.
     pub(crate) fn chain_step(&self, path: &Path) -> Option<Step> {
         let head = self.instruction(path.head);
         let input = head.inputs[0];
         let kernel = match head.op {
             Op::Reduce { op, axis } => Kernel::Reduce { op, axis, input, chain: self.chain(&path.links)? },
-            _ => Kernel::Chain(Pass { input, chain: self.chain(&[&[(path.head, 0)], &path.links[..]].concat())? }),
+            // Other tables may be packed weights, which only a kernel of their own can read.
+            Op::GetRows if input.dtype == DType::F32 && self.is_temporary(&input) => {
+                Kernel::Chain(Pass { input, rows: Some(head.inputs[1]), chain: self.chain(&path.links)? })
+            }
+            _ => Kernel::Chain(Pass {
+                input,
+                rows: None,
+                chain: self.chain(&[&[(path.head, 0)], &path.links[..]].concat())?,
+            }),
         };
         Some(Step { instructions: path.instructions().collect(), kernel })
     }

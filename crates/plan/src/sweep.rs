@@ -40,8 +40,9 @@ fn passes_of(kernel: &Kernel) -> Option<Vec<Pass>> {
 /// Whether what a kernel does at one index touches nothing that it stores at another. It may then read its sinks.
 pub(crate) fn works_by_value(kernel: &Kernel) -> bool {
     let Some(passes) = passes_of(kernel) else { return false };
-    let is_elementwise = |Pass { input, chain }: &Pass| {
-        input.shape.elements() == passes[0].input.shape.elements()
+    let is_elementwise = |pass @ Pass { rows, chain, .. }: &Pass| {
+        pass.length() == passes[0].length()
+            && rows.is_none()
             && chain.stages.iter().all(|stage| matches!(stage, Stage::Unary(_) | Stage::Binary { .. }))
             && chain.sink.rows.is_none()
             && chain.sink.view.dtype.is_float()

@@ -100,6 +100,18 @@ fn a_sum_passes_its_result_along_a_chain_if_the_back_end_wants() {
 }
 
 #[test]
+fn chosen_rows_start_a_chain_unless_they_may_be_a_weights() {
+    let mut builder = Builder::default();
+    let (weight, ids) = (builder.external(DType::F32, &[9, WIDTH]), builder.external(DType::I32, &[TOKENS]));
+    let scores = builder.op(Op::Unary(UnaryOp::Neg), &[weight]);
+    for table in [scores, weight] {
+        let rows = builder.op(Op::GetRows, &[table, ids]);
+        builder.op(Op::Softmax, &[rows]);
+    }
+    assert_eq!(sizes(&schedule(&builder.0, |_| true).unwrap()), [1, 2, 1, 1]);
+}
+
+#[test]
 fn updates_in_place_are_one_sweep_until_one_reads_other_places() {
     let mut builder = Builder::default();
     let [a, b] = [(); 2].map(|()| builder.external(DType::F32, &[WIDTH, WIDTH]));

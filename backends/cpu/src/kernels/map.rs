@@ -27,9 +27,10 @@ impl Map {
         Self { source, stages, sink, tables, packed_table: None, piece_len }
     }
 
-    pub(crate) fn chain(Pass { input, chain }: &Pass) -> Result<Self> {
+    pub(crate) fn chain(Pass { input, rows, chain }: &Pass) -> Result<Self> {
         let mut tables = rope::Tables::default();
-        Ok(Self::new(Layout::of(input), Stages::new(&chain.stages, &mut tables)?, sink_layout(&chain.sink), tables))
+        let source = rows.map_or_else(|| Layout::of(input), |ids| Layout::of_rows(input, &ids));
+        Ok(Self::new(source, Stages::new(&chain.stages, &mut tables)?, sink_layout(&chain.sink), tables))
     }
 
     pub(crate) fn convert(input: &View, output: &View) -> Self {

@@ -134,12 +134,12 @@ pub(super) fn map(encoder: &mut Encoder, source: args::Table, length: usize, cha
 }
 
 pub(super) fn sweep(encoder: &mut Encoder, passes: &[Pass]) -> Result<()> {
-    let length = passes[0].input.shape.elements();
+    let length = passes[0].length();
     let mut args = SweepArgs { count: passes.len() as u64, ..SweepArgs::zeroed() };
     if length < LEAST_SWEPT || passes.len() > args.passes.len() {
         return Err(no_kernel(format_args!("{} passes over {length} values", passes.len())));
     }
-    for (own, Pass { input, chain }) in args.passes.iter_mut().zip(passes) {
+    for (own, Pass { input, chain, .. }) in args.passes.iter_mut().zip(passes) {
         (own.source, own.length) = (encoder.table((input, None), length), length as u64);
         own.chain = encoder.chain(&[], chain, length)?;
     }

@@ -46,12 +46,12 @@ pub(crate) fn encode<'a>(
 
 fn select(encoder: &mut Encoder, kernel: &Kernel) -> Result<()> {
     let Instruction { op, inputs, output } = match kernel {
-        Kernel::Chain(Pass { input, chain }) if chain.stages.is_empty() => {
-            return copy::convert(encoder, (input, None), (&chain.sink.view, chain.sink.rows.as_ref()));
+        Kernel::Chain(Pass { input, rows, chain }) if chain.stages.is_empty() => {
+            return copy::convert(encoder, (input, rows.as_ref()), (&chain.sink.view, chain.sink.rows.as_ref()));
         }
-        Kernel::Chain(Pass { input, chain }) => {
-            let length = input.shape.elements();
-            let source = encoder.table((input, None), chain::run_of(chain, length));
+        Kernel::Chain(pass @ Pass { input, rows, chain }) => {
+            let length = pass.length();
+            let source = encoder.table((input, rows.as_ref()), chain::run_of(chain, length));
             return chain::map(encoder, source, length, chain);
         }
         Kernel::Sweep(passes) => return chain::sweep(encoder, passes),

@@ -64,10 +64,10 @@ pub(super) fn sweep(encoder: &mut Encoder, passes: &[Pass]) -> Result<()> {
         |pass: &Pass| has_quads(&pass.input) && takes_quads(&pass.chain.stages, &Rows::of_sink(&pass.chain.sink));
     let quads = passes.iter().all(suits);
     let width = if quads { 4 } else { 1 };
-    let units = narrow(passes[0].input.shape.elements())? as usize / width;
+    let units = narrow(passes[0].length())? as usize / width;
     let (mut call, mut links) = (encoder.call(), Vec::new());
     call.set("WIDTH", width).mark("ARGS").number(units)?;
-    for Pass { input, chain } in passes {
+    for Pass { input, chain, .. } in passes {
         links.push(call.layout(input, Use::Read, quads)?);
         for stage in &chain.stages {
             links.push(call.stage(stage, quads)?);

@@ -47,11 +47,12 @@ fn select(encoder: &mut Encoder, kernel: &Kernel) -> Result<()> {
         return Err(no_shader(format_args!("the type {}", view.dtype)));
     }
     let Instruction { op, inputs, output } = match kernel {
-        Kernel::Chain(Pass { input, chain }) if chain.stages.is_empty() => {
-            return copy::convert(encoder, Rows::all(input), Rows::of_sink(&chain.sink));
-        }
-        Kernel::Chain(Pass { input, chain }) => {
-            return chain::encode(encoder, Rows::all(input), &chain.stages, Rows::of_sink(&chain.sink));
+        Kernel::Chain(Pass { input, rows, chain }) => {
+            let (source, sink) = (Rows { table: *input, ids: *rows }, Rows::of_sink(&chain.sink));
+            return match &chain.stages[..] {
+                [] => copy::convert(encoder, source, sink),
+                stages => chain::encode(encoder, source, stages, sink),
+            };
         }
         Kernel::Sweep(passes) => return chain::sweep(encoder, passes),
         Kernel::Products(products) => return product::encode(encoder, products),

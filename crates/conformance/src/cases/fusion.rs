@@ -60,6 +60,27 @@ pub(super) fn add(cases: &mut Catalog) {
             case.emit(Op::Copy, &[reshape(first, &[4, 12])?]).map(drop)
         },
     );
+    add_chosen_rows(cases);
+}
+
+/// Rows of an intermediate go on along a chain, as a router's chosen scores do.
+fn add_chosen_rows(cases: &mut Catalog) {
+    for (width, chosen, last_id) in [(1, 8, 3), (1, 3, 3), (6, 5, 3), (32, 4, 3), (132, 2, 3), (1, 8, 11), (132, 2, -1)]
+    {
+        for op in [Op::Softmax, Op::RmsNorm { eps: 0.1 }, CHANGE, Op::Copy] {
+            let name = format!("{} of {chosen} chosen rows of {width}, the last with id {last_id}", op.name());
+            let quick = if (width, chosen, op) == (1, 8, Op::Softmax) { Always } else { Never };
+            cases.add("fusion", quick, name, move |case| {
+                let x = case.floats(&[3, 11, width], Normal(1.0))?;
+                let table = case.apply(CHANGE, &[x])?;
+                let ids: Vec<_> = (1..3 * chosen).map(|_| case.random.below(11) as i64).chain([last_id]).collect();
+                let ids = case.ids(&[3, chosen], &ids)?;
+                let rows = reshape(case.apply(Op::GetRows, &[table, ids])?, &[3, chosen * width])?;
+                case.must_fail = !(0..11).contains(&last_id);
+                case.emit_as(op, &[rows], if op == Op::Copy { F16 } else { F32 }, Layout::Dense).map(drop)
+            });
+        }
+    }
 }
 
 /// Writes instructions, and now and then twists one.
