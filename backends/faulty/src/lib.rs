@@ -79,6 +79,14 @@ impl FaultyDevice {
         Self(Arc::new(Shared { info, capacity, reference, state: Mutex::default() }))
     }
 
+    /// A GPU whose buffers have at most `largest` bytes each.
+    pub fn with_small_buffers(name: &str, capacity: u64, largest: usize) -> Self {
+        let mut device = Self::new(name, DeviceKind::Gpu, capacity);
+        let info = &mut Arc::get_mut(&mut device.0).expect("it is new").info;
+        info.capabilities.push((DeviceInfo::LARGEST_BUFFER.into(), largest.to_string()));
+        device
+    }
+
     /// From now on it lacks the instructions that `refuses` picks.
     pub fn refuse(&self, refuses: impl Fn(&Instruction) -> bool + Send + 'static) {
         self.state().refuses = Some(Box::new(refuses));
@@ -144,6 +152,9 @@ impl Device for FaultyDevice {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Arc<dyn Buffer>> {
+        if self.info().largest_buffer().is_some_and(|largest| bytes > largest) {
+            return Err(Error::new(ErrorKind::OutOfMemory, format!("no buffer may have {bytes} bytes")));
+        }
         Ok(Arc::new(FaultyBuffer::new(Reservation::new(self, bytes)?, self.0.reference.allocate(bytes)?)))
     }
 

@@ -209,6 +209,20 @@ fn the_weights_of_a_lacking_op_are_loaded_where_it_runs() -> Result<()> {
 }
 
 #[test]
+fn weights_that_are_too_large_for_a_gpus_buffers_stay_on_the_cpu() -> Result<()> {
+    // Attention's largest matrices just fit, and the feed-forward block's do not.
+    let gpu = FaultyDevice::with_small_buffers("gpu", AMPLE, 4 * 64 * 64);
+    let mut registry = Registry::empty();
+    registry.register(FaultyBackend(vec![gpu.clone(), FaultyDevice::new("cpu", DeviceKind::Cpu, AMPLE)]));
+    let (file, options) = (file("llama"), options(&registry, &[]));
+    let reason = file.open(|gguf| Ok(Placement::new(gguf, &registry, &options)?.fallbacks()[0].to_string()))?;
+    assert!(reason.contains("its buffers may have 16384"), "{reason}");
+    run(&file, &registry, &options)?;
+    assert!(gpu.counts().runs >= LAYERS);
+    Ok(())
+}
+
+#[test]
 fn a_lacking_op_goes_to_the_cpu_before_a_software_device() -> Result<()> {
     let mut machine = machine(&[("gpu", AMPLE), ("cpu", AMPLE)]);
     machine.registry = Registry::empty();

@@ -25,7 +25,14 @@ impl Target for Device {
     }
 
     fn supports(&self, instruction: &Instruction) -> Result<()> {
-        self.raw().supports(instruction)
+        self.raw().supports(instruction)?;
+        let bytes = instruction.views().map(|view| view.span().len()).max().unwrap_or(0);
+        match self.info().largest_buffer() {
+            Some(largest) if bytes > largest => {
+                Err(Error::unsupported(format!("a tensor has {bytes} bytes, and its buffers may have {largest}")))
+            }
+            _ => Ok(()),
+        }
     }
 }
 
