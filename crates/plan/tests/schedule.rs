@@ -100,7 +100,7 @@ fn a_sum_passes_its_result_along_a_chain_if_the_back_end_wants() {
 }
 
 #[test]
-fn chosen_rows_start_a_chain_unless_they_may_be_a_weights() {
+fn chosen_rows_start_a_chain_unless_their_table_may_be_a_weight() {
     let mut builder = Builder::default();
     let (weight, ids) = (builder.external(DType::F32, &[9, WIDTH]), builder.external(DType::I32, &[TOKENS]));
     let scores = builder.op(Op::Unary(UnaryOp::Neg), &[weight]);
