@@ -66,8 +66,10 @@ pub(crate) struct Decoder<'g> {
 impl<'g> Decoder<'g> {
     /// Declares the weights in the graph of `positions`.
     pub(crate) fn new(layout: &'g Layout, positions: Value<'g>, sight: Sight<'g>) -> Result<Self> {
-        let (graph, weights) = (positions.graph(), layout.weights.iter().map(|(name, weight)| (name, weight.ty)));
-        Ok(Self { graph, layout, config: &layout.config, modules: Modules::declare(graph, weights)?, positions, sight })
+        let graph = positions.graph();
+        let pieces = layout.weights.iter().map(|(name, weight)| weight.pieces(name)).collect::<Result<Vec<_>>>()?;
+        let modules = Modules::declare(graph, pieces.into_iter().flatten().map(|piece| (piece.name, piece.ty)))?;
+        Ok(Self { graph, layout, config: &layout.config, modules, positions, sight })
     }
 
     pub(crate) fn embed(&self, tokens: Value<'g>) -> Result<Value<'g>> {
@@ -92,15 +94,14 @@ impl<'g> Decoder<'g> {
         update.add(x)
     }
 
-    /// The two factors of the logits: the last layer's result, normalised, and the output matrix.
-    pub(crate) fn head(&self, x: Value<'g>) -> Result<(Value<'g>, Value<'g>)> {
-        let matrix = self.modules.find(OUTPUT, "weight").map_or_else(|| self.modules.weight(EMBEDDING), Ok)?;
-        Ok((self.norm(x, "output_norm")?, matrix))
+    /// The last layer's result, as the output matrix takes it.
+    pub(crate) fn output_norm(&self, x: Value<'g>) -> Result<Value<'g>> {
+        self.norm(x, "output_norm")
     }
 
     fn logits(&self, x: Value<'g>) -> Result<Value<'g>> {
-        let (x, matrix) = self.head(x)?;
-        self.modules.biased(self.product(x, matrix, OUTPUT, Value::linear)?, OUTPUT)
+        let product = self.product(self.output_norm(x)?, self.layout.head_module(), OUTPUT, Value::linear)?;
+        self.modules.biased(product, OUTPUT)
     }
 
     /// `[t, width]` to `[t, heads · value_size]`, adding the tokens to the layer's cache, if any, on the way.
@@ -179,7 +180,7 @@ impl<'g> Decoder<'g> {
         let x = for_experts.reshape(&[tokens, 1, width])?.broadcast(&[tokens, experts.used, width])?;
         let answers = gated(x, |x, part| {
             let module = format!("blk.{layer}.ffn_{part}_exps");
-            self.product(x, self.modules.weight(&module)?, &module, |x, experts| x.expert_matmul(experts, chosen))
+            self.product(x, &module, &module, |x, experts| x.expert_matmul(experts, chosen))
         })?;
         answers.mul(shares)?.sum(1)?.reshape(&[tokens, width])
     }
@@ -189,18 +190,22 @@ impl<'g> Decoder<'g> {
     }
 
     fn linear(&self, x: Value<'g>, module: &str) -> Result<Value<'g>> {
-        self.modules.biased(self.product(x, self.modules.weight(module)?, module, Value::linear)?, module)
+        self.modules.biased(self.product(x, module, module, Value::linear)?, module)
     }
 
-    /// `x` times a module's matrix, as the adapter changes it.
+    /// `x` times the matrix of `owner`, as the adapter changes it for `module`.
     fn product(
         &self,
         x: Value<'g>,
-        matrix: Value<'g>,
+        owner: &str,
         module: &str,
         times: impl Fn(Value<'g>, Value<'g>) -> Result<Value<'g>>,
     ) -> Result<Value<'g>> {
-        self.adapted(times(x, matrix)?, module, |down| times(x, down), &times)
+        let name = format!("{owner}.weight");
+        let pieces = self.layout.weights[&name].pieces(&name)?;
+        let results = pieces.iter().map(|piece| times(x, self.modules.named(&piece.name).expect("it was declared")));
+        let results = results.collect::<Result<Vec<_>>>()?;
+        self.adapted(results[0].concat(x.shape().len() - 1, &results[1..])?, module, |down| times(x, down), &times)
     }
 
     /// A module's result plus the adapter's change to it, if it has one. `narrow` applies the first half of the pair.

@@ -3,6 +3,7 @@
 use crate::adapter::{self, Adapter};
 use crate::config::{Config, Family};
 use crate::decoder::LOGITS;
+use crate::pieces::{self, Piece};
 use crate::weights::{EMBEDDING, Inventory, OUTPUT};
 use crate::{Ranks, ranks, rope};
 use std::{collections::HashMap, ops::Range};
@@ -45,6 +46,19 @@ pub(crate) struct Weight {
     pub(crate) device: Device,
     /// Its index in the inventory, or `None` for the rope factors and an adapter's tensors.
     pub(crate) source: Option<usize>,
+    /// The rows of each piece, if the device cannot hold it in one buffer.
+    pub(crate) piece_rows: Option<usize>,
+}
+
+impl Weight {
+    pub(crate) fn whole(ty: TensorType, device: &Device, source: Option<usize>) -> Self {
+        Self { ty, device: device.clone(), source, piece_rows: None }
+    }
+
+    /// The inputs that a graph has for it.
+    pub(crate) fn pieces(&self, name: &str) -> Result<Vec<Piece>> {
+        pieces::cut(name, self.ty, self.piece_rows)
+    }
 }
 
 /// All that building a model's graphs takes.
@@ -70,15 +84,23 @@ pub(crate) struct Layout {
 
 impl Layout {
     /// Gives each device that many consecutive layers. The embedding goes with the first layer and the head with the
-    /// last, but a tensor in `moved` goes where that says.
-    pub(crate) fn new(header: &Header, counts: &[(Device, usize)], moved: &HashMap<String, Device>) -> Result<Self> {
+    /// last, but a tensor in `moved` goes where that says. A layout that `trains` keeps the output matrix whole.
+    pub(crate) fn new(
+        header: &Header,
+        counts: &[(Device, usize)],
+        moved: &HashMap<String, Device>,
+        trains: bool,
+    ) -> Result<Self> {
         let held: Vec<_> = counts.iter().flat_map(|(device, count)| vec![device; *count]).collect();
         let nearest = |layer: usize| held[layer.min(header.own.end - 1).saturating_sub(header.own.start)].clone();
         let layers: Vec<_> = (0..header.config.layers).map(nearest).collect();
         let last = &layers[layers.len() - 1];
         let weight = |name: String, ty, device: &Device, source| {
-            let device = moved.get(&name).unwrap_or(device).clone();
-            (name, Weight { ty, device, source })
+            let device = moved.get(&name).unwrap_or(device);
+            // Only a product can take a matrix in pieces. Looking up rows costs the CPU next to nothing.
+            let stays_whole = name.starts_with(EMBEDDING) || trains && name.starts_with(OUTPUT);
+            let piece_rows = pieces::most_rows(ty, device).filter(|_| !stays_whole);
+            (name, Weight { piece_rows, ..Weight::whole(ty, device, source) })
         };
         let mut weights = HashMap::new();
         for (index, (tensor, ty)) in header.inventory.tensors().iter().enumerate() {
@@ -87,7 +109,7 @@ impl Layout {
         }
         let embedding = &weights[&format!("{EMBEDDING}.weight")];
         let (name, head) = weight(format!("{OUTPUT}.weight"), embedding.ty, last, embedding.source);
-        if head.device != embedding.device || header.own.start > 0 {
+        if head.device != embedding.device || head.piece_rows.is_some() || header.own.start > 0 {
             weights.entry(name).or_insert(head);
         }
         weights.retain(|name, _| header.own.contains(&home_of(name, layers.len())));
@@ -115,8 +137,9 @@ impl Layout {
             let weight =
                 if changed == format!("{OUTPUT}.weight") { Some(self.head()) } else { self.weights.get(changed) };
             adapter.check_pair(changed, weight.map(|weight| weight.ty))?;
-            let device = self.moved.get(name).unwrap_or(&weight.expect("it was checked").device).clone();
-            self.weights.insert(name.to_owned(), Weight { ty: array.ty(), device, source: None });
+            let device = self.moved.get(name).unwrap_or(&weight.expect("it was checked").device);
+            let half = Weight::whole(array.ty(), device, None);
+            self.weights.insert(name.to_owned(), half);
         }
         Ok(Self { alpha: adapter.alpha, ..self })
     }
@@ -126,8 +149,9 @@ impl Layout {
         if port.name == LOGITS { Some(self.result().0) } else { self.holder(&port.name) }.cloned()
     }
 
-    /// The device of the weight or cache of this name, if it is one.
+    /// The device of the weight, piece or cache of this name, if it is one.
     pub(crate) fn holder(&self, name: &str) -> Option<&Device> {
+        let name = pieces::weight_of(name);
         let weight = self.weights.get(name).map(|weight| &weight.device);
         weight.or_else(|| self.moved.get(name)).or_else(|| Some(&self.layers[layer_of(name)?]))
     }
@@ -147,8 +171,12 @@ impl Layout {
 
     /// The output matrix. The logits lie on its device.
     pub(crate) fn head(&self) -> &Weight {
-        let weight = |module| self.weights.get(&format!("{module}.weight"));
-        weight(OUTPUT).or_else(|| weight(EMBEDDING)).expect("every model has an embedding")
+        &self.weights[&format!("{}.weight", self.head_module())]
+    }
+
+    /// The module that has the output matrix. The embedding may serve as both.
+    pub(crate) fn head_module(&self) -> &'static str {
+        if self.weights.contains_key(&format!("{OUTPUT}.weight")) { OUTPUT } else { EMBEDDING }
     }
 
     /// The bytes of each layer's weights.

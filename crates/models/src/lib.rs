@@ -28,6 +28,7 @@ mod loading;
 mod mixing;
 mod model;
 mod modules;
+mod pieces;
 mod placement;
 mod ranks;
 mod rope;

@@ -1,6 +1,6 @@
 //! From a file to the devices, on several threads.
 
-use crate::{layout::Weight, weights::Inventory};
+use crate::{layout::Weight, pieces::Within, weights::Inventory};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::{cmp::Reverse, collections::HashMap, panic::resume_unwind, thread};
 use tensorite::{Result, Tensor};
@@ -11,21 +11,23 @@ const LOADING_THREADS: usize = 8;
 impl Inventory<'_> {
     /// Moves those weights that are in the file to their devices, several at a time.
     pub(crate) fn load(&self, weights: &HashMap<String, Weight>) -> Result<HashMap<String, Tensor>> {
-        let mut queue: Vec<_> = weights
-            .iter()
-            .filter_map(|(name, weight)| Some((name, &weight.device, &self.tensors()[weight.source?])))
-            .collect();
+        let mut queue = Vec::new();
+        for (name, weight) in weights {
+            if let Some((source, _)) = weight.source.map(|index| &self.tensors()[index]) {
+                queue.extend(weight.pieces(name)?.into_iter().map(|piece| (piece, &weight.device, source)));
+            }
+        }
         // The largest go first, so that the threads end together.
-        queue.sort_by_key(|&(name, _, (_, ty))| (Reverse(ty.shape.elements()), name));
+        queue.sort_by_cached_key(|(piece, ..)| (Reverse(piece.ty.shape.elements()), piece.name.clone()));
         let next = AtomicUsize::new(0);
         let work = || -> Result<Vec<_>> {
             let mut loaded = Vec::new();
-            while let Some(&(name, device, (source, ty))) = queue.get(next.fetch_add(1, Relaxed)) {
-                let tensor = Tensor::weight(device, *ty, source).map_err(|error| {
+            while let Some((piece, device, source)) = queue.get(next.fetch_add(1, Relaxed)) {
+                let tensor = Tensor::weight(device, piece.ty, &Within(piece, *source)).map_err(|error| {
                     next.store(queue.len(), Relaxed);
                     error.context(format_args!("loading {}", source.name()))
                 })?;
-                loaded.push((name.clone(), tensor));
+                loaded.push((piece.name.clone(), tensor));
             }
             Ok(loaded)
         };

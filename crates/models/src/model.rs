@@ -1,7 +1,7 @@
 //! A model's weights on its devices.
 
 use crate::layout::{Header, Layout};
-use crate::weights::{EMBEDDING, OUTPUT};
+use crate::weights::EMBEDDING;
 use crate::{Adapter, Config, adapter, rope};
 use std::{collections::HashMap, fmt, sync::Arc};
 use tensorite::{Device, Result, Tensor, gguf::Gguf};
@@ -10,7 +10,7 @@ use tensorite::{Device, Result, Tensor, gguf::Gguf};
 #[derive(Clone)]
 pub struct Model {
     pub(crate) layout: Arc<Layout>,
-    /// By their names in the layout.
+    /// By their names in a graph.
     pub(crate) weights: Arc<HashMap<String, Tensor>>,
 }
 
@@ -20,7 +20,7 @@ impl Model {
     /// This device does all the work. A [`Placement`](crate::Placement) uses others where it lacks memory or an op.
     pub fn load(gguf: &Gguf, device: &Device) -> Result<Self> {
         let header = Header::read(gguf)?;
-        Self::new(&header, Layout::new(&header, &[(device.clone(), header.config.layers)], &HashMap::new())?)
+        Self::new(&header, Layout::new(&header, &[(device.clone(), header.config.layers)], &HashMap::new(), false)?)
     }
 
     pub(crate) fn new(header: &Header, layout: Layout) -> Result<Self> {
@@ -58,7 +58,7 @@ impl Model {
 
     /// The bytes of weights that generating one token reads on a device. Its memory bandwidth bounds that time.
     pub fn bytes_per_token(&self, device: &Device) -> u64 {
-        let (config, tied) = (self.config(), !self.weights.contains_key(&format!("{OUTPUT}.weight")));
+        let (config, tied) = (self.config(), self.layout.head_module() == EMBEDDING);
         let read = self.weights.iter().filter(|(_, tensor)| tensor.device() == device).map(|(name, tensor)| {
             let bytes = tensor.ty().bytes().expect("it was allocated");
             match config.experts {

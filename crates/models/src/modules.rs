@@ -4,12 +4,14 @@ use std::collections::HashMap;
 use tensorite::{Error, Graph, Result, TensorType, Value};
 
 /// Finds parameters as files name them: `MODULE.weight` and `MODULE.bias`.
-pub(crate) struct Modules<'g>(HashMap<&'g str, Value<'g>>);
+pub(crate) struct Modules<'g>(HashMap<String, Value<'g>>);
 
 impl<'g> Modules<'g> {
-    pub(crate) fn declare(graph: &'g Graph, weights: impl Iterator<Item = (&'g String, TensorType)>) -> Result<Self> {
-        let input = |(name, ty): (&'g String, TensorType)| Ok((name.as_str(), graph.input(name, ty.dtype, &ty.shape)?));
-        weights.map(input).collect::<Result<_>>().map(Self)
+    pub(crate) fn declare(graph: &'g Graph, weights: impl Iterator<Item = (String, TensorType)>) -> Result<Self> {
+        weights
+            .map(|(name, ty)| graph.input(&name, ty.dtype, &ty.shape).map(|input| (name, input)))
+            .collect::<Result<_>>()
+            .map(Self)
     }
 
     pub(crate) fn named(&self, name: &str) -> Option<Value<'g>> {

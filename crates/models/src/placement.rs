@@ -1,7 +1,7 @@
 //! Which layers go to which device, and the memory that this takes, before anything is allocated.
 
 use crate::layout::{Header, Layout};
-use crate::{Adapter, ContextOptions, Logits, Model, Ranks, TrainerOptions, decoder, split, training};
+use crate::{Adapter, ContextOptions, Logits, Model, Ranks, TrainerOptions, decoder, pieces, split, training};
 use std::collections::{HashMap, HashSet};
 use std::{fmt, ops::Range};
 use tensorite::{
@@ -46,7 +46,7 @@ impl Default for PlacementOptions {
 
 impl PlacementOptions {
     fn layout(&self, header: &Header, counts: &[(Device, usize)], moved: &HashMap<String, Device>) -> Result<Layout> {
-        self.adapter.iter().try_fold(Layout::new(header, counts, moved)?, Layout::adapted)
+        self.adapter.iter().try_fold(Layout::new(header, counts, moved, self.training.is_some())?, Layout::adapted)
     }
 }
 
@@ -247,7 +247,7 @@ impl Trial {
             let before = moved.len();
             for fallback in &single.fallbacks {
                 for name in fallback.ports.iter().filter(|&name| layout.holder(name).is_some()) {
-                    moved.entry(name.clone()).or_insert(fallback.to.clone());
+                    moved.entry(pieces::weight_of(name).to_owned()).or_insert(fallback.to.clone());
                 }
             }
             fallbacks.extend_from_slice(&single.fallbacks);

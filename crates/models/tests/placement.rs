@@ -208,17 +208,72 @@ fn the_weights_of_a_lacking_op_are_loaded_where_it_runs() -> Result<()> {
     Ok(())
 }
 
-#[test]
-fn weights_that_are_too_large_for_a_gpus_buffers_stay_on_the_cpu() -> Result<()> {
-    // Attention's largest matrices just fit, and the feed-forward block's do not.
-    let gpu = FaultyDevice::with_small_buffers("gpu", AMPLE, 4 * 64 * 64);
+/// A GPU whose buffers hold so many bytes, and a CPU.
+fn with_small_buffers(largest: usize) -> Machine {
+    let faulty =
+        vec![FaultyDevice::with_small_buffers("gpu", AMPLE, largest), FaultyDevice::new("cpu", DeviceKind::Cpu, AMPLE)];
     let mut registry = Registry::empty();
-    registry.register(FaultyBackend(vec![gpu.clone(), FaultyDevice::new("cpu", DeviceKind::Cpu, AMPLE)]));
-    let (file, options) = (file("llama"), options(&registry, &[]));
-    let reason = file.open(|gguf| Ok(Placement::new(gguf, &registry, &options)?.fallbacks()[0].to_string()))?;
-    assert!(reason.contains("its buffers may have 16384"), "{reason}");
-    run(&file, &registry, &options)?;
-    assert!(gpu.counts().runs >= LAYERS);
+    registry.register(FaultyBackend(faulty.clone()));
+    Machine { faulty, registry }
+}
+
+#[test]
+fn matrices_that_are_too_large_for_a_gpus_buffers_lie_there_in_pieces() -> Result<()> {
+    // In f32, only the feed-forward block's are too large at first, and then the embedding too.
+    let cases = [(DType::F32, 4 * 64 * 64, 0), (DType::F32, 12_000, 1), (DType::Q8_0, 3_300, 1)];
+    for (family, (dtype, largest, lookups)) in ["llama", "qwen2", "qwen3moe"].iter().flat_map(|f| cases.map(|c| (f, c)))
+    {
+        let (file, machine) = (File::new(family, dtype), with_small_buffers(largest));
+        let mut options = options(&machine.registry, &[]);
+        (options.context.length, options.context.batch) = (8, 1);
+        file.open(|gguf| {
+            let placement = Placement::new(gguf, &machine.registry, &options)?;
+            let fallbacks = placement.fallbacks();
+            assert_eq!(fallbacks.len(), lookups, "{family} {dtype}: {fallbacks:?}");
+            let reason = format!("its buffers may have {largest}");
+            assert!(fallbacks.iter().all(|it| it.op == Op::GetRows && it.to_string().contains(&reason)));
+            Ok(())
+        })?;
+        let mut context = run(&file, &machine.registry, &options)?;
+        assert_eq!(received_for_a_token(&machine, &mut context)?[1], 4 * lookups, "{family} {dtype}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_matrix_in_pieces_moves_whole_to_a_device_that_has_its_op() -> Result<()> {
+    let (file, machine) = (file("qwen3moe"), with_small_buffers(4 * 64 * 128));
+    machine.faulty[0].refuse(|instruction| instruction.op == Op::ExpertMatMul);
+    let options = options(&machine.registry, &[]);
+    assert_eq!(parts(&file, &machine.registry, &options)?[0].weights, (LAYERS * 3 * 5 * 96 * 64 * 4) as u64);
+    run(&file, &machine.registry, &options).map(drop)
+}
+
+#[test]
+fn training_passes_through_pieces_but_needs_the_output_matrix_whole() -> Result<()> {
+    // Matrices with a side of 2,048 are too large, and a batch's activations are not.
+    let (mut file, machine) = (File::with_layers("qwen2", DType::F32, 1), with_small_buffers(400_000));
+    file.metadata.insert("qwen2.feed_forward_length", 2048u32);
+    for (part, shape) in [("gate", [2048, 64]), ("up", [2048, 64]), ("down", [64, 2048])] {
+        file.add(&format!("blk.0.ffn_{part}.weight"), &shape);
+    }
+    let (mut options, whole) = (options(&machine.registry, &[]), file.load("reference")?);
+    let start = Adapter::untrained(whole.config(), 2, 4.0, 0)?;
+    let train = |model: &Model| {
+        let mut trainer = Trainer::new(model, &start, &TrainerOptions::default())?;
+        trainer.accumulate(&[Example::new(TOKENS.to_vec(), Some(1..TOKENS.len()))?])?;
+        trainer.step(0.01)
+    };
+    let placed = |file: &File| file.open(|gguf| Placement::new(gguf, &machine.registry, &options)?.load());
+    let (norm, expected) = (train(&placed(&file)?)?, train(&whole)?);
+    assert!((norm / expected - 1.0).abs() < 1e-4, "{norm} {expected}");
+
+    for name in ["token_embd.weight", "output.weight"] {
+        file.add(name, &[2048, 64]);
+    }
+    says(train(&placed(&file)?), "the output matrix lies on gpu in pieces");
+    (options.adapter, options.training) = (Some(start), Some(TrainerOptions::default()));
+    assert_eq!(parts(&file, &machine.registry, &options)?[0].weights, 2 * 2048 * 64 * 4);
     Ok(())
 }
 

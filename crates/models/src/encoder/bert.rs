@@ -24,12 +24,11 @@ const DELICATE: [&str; 4] = ["attn_v", "attn_qkv", "ffn_up", "ffn_down"];
 /// Weights are inputs, named as in the file.
 pub(super) fn build(
     config: &EncoderConfig,
-    weights: &[(String, TensorType)],
+    weights: impl Iterator<Item = (String, TensorType)>,
     pooling: Pooling,
     shape: Shape,
 ) -> Result<Graph> {
     let (graph, Shape { count, length }) = (Graph::new(), shape);
-    let weights = weights.iter().map(|(name, ty)| (name, *ty));
     let last = graph.input(LAST, DType::I32, &[count, length])?;
     let bert = Bert { graph: &graph, config, modules: Modules::declare(&graph, weights)?, shape, last };
     let shares = graph.input(SHARES, DType::F32, &[count, length, 1])?;

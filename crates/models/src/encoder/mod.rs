@@ -85,9 +85,11 @@ impl Encoder {
         let config = EncoderConfig::from_gguf(gguf)?;
         let inventory = config.inventory(gguf)?;
         let session = options.session_on(device)?;
-        let places = inventory.tensors().iter().enumerate().map(|(index, (tensor, ty))| {
-            (tensor.name().to_owned(), Weight { ty: *ty, device: device.clone(), source: Some(index) })
-        });
+        let places = inventory
+            .tensors()
+            .iter()
+            .enumerate()
+            .map(|(index, (tensor, ty))| (tensor.name().to_owned(), Weight::whole(*ty, device, Some(index))));
         let weights = inventory.load(&places.collect())?;
         tracing::debug!(?config, "loaded an encoder");
         let (pooling, batch) = (options.pooling.unwrap_or(config.pooling), options.batch_on(device));
@@ -99,9 +101,9 @@ impl Encoder {
         let config = EncoderConfig::from_gguf(gguf)?;
         let (inventory, positions) = (config.inventory(gguf)?, config.positions);
         ensure!((1..=positions).contains(&length), "a sequence has from 1 to {positions} tokens, not {length}");
-        let weights = Vec::from_iter(inventory.tensors().iter().map(|(tensor, ty)| (tensor.name().to_owned(), *ty)));
+        let weights = inventory.tensors().iter().map(|(tensor, ty)| (tensor.name().to_owned(), *ty));
         let shape = Shape::full(length, options.batch_on(device), positions);
-        let graph = bert::build(&config, &weights, options.pooling.unwrap_or(config.pooling), shape)?;
+        let graph = bert::build(&config, weights, options.pooling.unwrap_or(config.pooling), shape)?;
         options.session_on(device)?.estimate(&graph, |_| None)
     }
 
@@ -171,8 +173,8 @@ impl Encoder {
     }
 
     fn compile(&mut self, shape: Shape) -> Result<Plan> {
-        let weights = Vec::from_iter(self.weights.iter().map(|(name, tensor)| (name.clone(), tensor.ty())));
-        let mut executable = self.session.compile(&bert::build(&self.config, &weights, self.pooling, shape)?)?;
+        let weights = self.weights.iter().map(|(name, tensor)| (name.clone(), tensor.ty()));
+        let mut executable = self.session.compile(&bert::build(&self.config, weights, self.pooling, shape)?)?;
         for (name, tensor) in &self.weights {
             executable.bind(name, tensor)?;
         }

@@ -2,7 +2,7 @@
 
 use crate::layout::Layout;
 use crate::{adapter, weights::OUTPUT};
-use tensorite::{Device, Error, Result};
+use tensorite::{Device, Error, Result, ensure};
 
 /// Each parameter starts at a multiple of this many values, where kernels are fastest. A bank has rows of this length.
 const ROW: usize = 64;
@@ -34,6 +34,11 @@ pub(super) fn parameters(layout: &Layout) -> Result<Vec<String>> {
     if let Some(name) = layout.weights.keys().filter(is_extra).min() {
         return Err(Error::unsupported(format!("cannot train with {name}: the output must be a plain matrix")));
     }
+    let device = layout.head().device.name();
+    ensure!(
+        layout.head().piece_rows.is_none(),
+        "the output matrix lies on {device} in pieces, and training needs it whole: place the model for training"
+    );
     let mut names = Vec::from_iter(layout.weights.keys().filter(|name| adapter::changed_by(name).is_some()).cloned());
     names.sort_unstable();
     Ok(names)

@@ -37,7 +37,8 @@ pub(super) fn loss(layout: &Layout, shape: Shape, parameters: &[String], recompu
         let build = || on(&layout.layers[layer], &graph, || decoder.layer(x, layer, false));
         x = if recompute { graph.recomputed(build) } else { build() }?;
     }
-    let (x, matrix) = decoder.head(if shape.rows < shape.tokens { x.get_rows(rows)? } else { x })?;
+    let x = decoder.output_norm(if shape.rows < shape.tokens { x.get_rows(rows)? } else { x })?;
+    let matrix = decoder.modules.weight(layout.head_module())?;
     let weights = graph.input(WEIGHTS, DType::F32, &[shape.rows])?;
     let losses = on(&layout.head().device, &graph, || x.linear_cross_entropy(matrix, targets))?;
     let loss = losses.mul(weights)?.sum(0)?.reshape(&[])?;
