@@ -44,6 +44,7 @@ pub(super) fn convert(encoder: &mut Encoder, source: Rows, sink: Rows) -> Result
     match (from.is_float(), to.is_float()) {
         (true, true) if !is_packed => chain::encode(encoder, source, &[], sink),
         (_, true) => decode(encoder, source, is_packed, &sink.table),
+        (_, false) if source.ids.is_some() => Err(no_shader("quantizing chosen rows")),
         (true, false) => encode(encoder, &source.table, sink),
         (false, false) => {
             let floats = encoder.scratch(DType::F32, &source.table.shape)?;

@@ -81,6 +81,20 @@ fn add_chosen_rows(cases: &mut Catalog) {
             });
         }
     }
+    for (dtype, op, last_id) in
+        [(Q8_0, Op::Copy, 3), (Q8_0, Op::SetRows, 3), (Q4_0, Op::SetRows, 3), (Q8_0, Op::Copy, 11)]
+    {
+        let name = format!("{} to {dtype} of chosen rows, the last with id {last_id}", op.name());
+        cases.add("fusion", if (dtype, last_id) == (Q8_0, 3) { Always } else { Never }, name, move |case| {
+            let (x, ids) = (case.floats(&[11, 64], Normal(1.0))?, case.ids(&[2], &[5, last_id])?);
+            let table = case.apply(Op::Unary(UnaryOp::Neg), &[x])?;
+            let rows = case.apply(Op::GetRows, &[table, ids])?;
+            let sink = case.output(dtype, &[2, 64], Layout::Dense)?;
+            let inputs = if op == Op::Copy { vec![rows] } else { vec![rows, case.ids(&[2], &[1, 0])?, sink] };
+            case.must_fail = last_id == 11;
+            case.push(op, &inputs, sink).map(drop)
+        });
+    }
 }
 
 /// Writes instructions, and now and then twists one.
