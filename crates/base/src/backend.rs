@@ -73,6 +73,9 @@ impl DeviceInfo {
     /// [`Op::MatMul`]: crate::Op::MatMul
     pub const HALF_SCALES: &str = "half_scales";
 
+    /// The capability of a device whose results may differ in their last bits with the number of threads.
+    pub const THREADS_CHANGE_BITS: &str = "threads_change_bits";
+
     /// The capability of a device whose buffers may be smaller than its memory: the most bytes that one can have.
     pub const LARGEST_BUFFER: &str = "largest_buffer";
 

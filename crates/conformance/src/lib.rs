@@ -35,7 +35,7 @@ pub use audit::{Fault, audit};
 
 use cases::Catalog;
 use std::num::NonZeroUsize;
-use tensorite_base::{Device, Error, ErrorKind, Result};
+use tensorite_base::{Device, DeviceInfo, Error, ErrorKind, Result};
 
 /// Which cases to run, and how.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -117,7 +117,7 @@ pub fn run(device: &dyn Device, options: &Options, mut on_case: impl FnMut(&Case
 /// of threads are each held to the bounds instead.
 #[doc(hidden)]
 pub fn promises_same_bits(device: &dyn Device) -> bool {
-    device.info().capability("threads_change_bits").is_none()
+    device.info().capability(DeviceInfo::THREADS_CHANGE_BITS).is_none()
 }
 
 /// An error that fails the case, whatever kind its cause had.

@@ -160,7 +160,7 @@ fn each_kind_of_fault_is_named() {
 #[test]
 fn a_device_whose_threads_change_bits_is_still_held_to_the_bounds_and_to_its_own_runs() {
     let mut info = reference().info().clone();
-    info.capabilities.push(("threads_change_bits".into(), "maybe".into()));
+    info.capabilities.push((DeviceInfo::THREADS_CHANGE_BITS.into(), "maybe".into()));
     // The last bit of an `f32` is within the bound, unlike that of a narrower type.
     fn is_hit(run: &Run) -> bool {
         let output = run.last().output;

@@ -18,7 +18,6 @@ mod sweep;
 mod verify;
 
 pub use kernel::{Chain, Gate, Kernel, Pass, Product, Products, Sink, Stage};
-pub use sweep::MOST_PASSES;
 pub use verify::verify;
 
 use std::collections::HashSet;

@@ -4,7 +4,7 @@ use crate::{Kernel, Pass, Stage, Step};
 use tensorite_base::{Program, StorageKind};
 
 /// The most passes in a [`Kernel::Sweep`]. AdamW has six.
-pub const MOST_PASSES: usize = 8;
+const MOST_PASSES: usize = 8;
 
 pub(crate) fn join(program: &Program, steps: Vec<Step>, accepts: &dyn Fn(&Kernel) -> bool) -> Vec<Step> {
     let mut joined: Vec<Step> = Vec::with_capacity(steps.len());

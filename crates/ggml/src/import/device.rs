@@ -42,7 +42,7 @@ impl Hardware {
             let mut info = DeviceInfo::new(name, text((api.backend_dev_description)(device)), kind);
             info.capabilities.push((DeviceInfo::HALF_SCALES.into(), "yes".into()));
             // ggml does not promise otherwise, and the order of a BLAS library's sums does follow its threads.
-            info.capabilities.push(("threads_change_bits".into(), "maybe".into()));
+            info.capabilities.push((DeviceInfo::THREADS_CHANGE_BITS.into(), "maybe".into()));
             let buffer_type = (api.backend_dev_buffer_type)(device);
             let largest_buffer =
                 (api.backend_buft_get_max_size)(buffer_type).saturating_sub(PADDING).min(LARGEST_BUFFER);
