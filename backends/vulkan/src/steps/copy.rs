@@ -43,6 +43,7 @@ pub(super) fn convert(encoder: &mut Encoder, source: Rows, sink: Rows) -> Result
     let is_packed = source.ids.is_some() && source.table.rank() == 2 && encoder.call().is_packed(&source.table);
     match (from.is_float(), to.is_float()) {
         (true, true) if !is_packed => chain::encode(encoder, source, &[], sink),
+        (_, true) if sink.ids.is_some() => Err(no_shader("decoding into chosen rows")),
         (_, true) => decode(encoder, source, is_packed, &sink.table),
         (_, false) if source.ids.is_some() => Err(no_shader("quantizing chosen rows")),
         (true, false) => encode(encoder, &source.table, sink),
