@@ -19,9 +19,9 @@ mod json;
 mod mix;
 mod vocabulary;
 
-// For the command, which asks before it downloads the weights.
+// For the hub, which asks before it downloads the weights.
 #[doc(hidden)]
-pub use folder::check_family;
+pub use folder::{SIDE_FILES, check_family};
 pub use mix::Mix;
 
 use importance::Importance;

@@ -15,6 +15,35 @@ use std::path::Path;
 use tensorite_base::{Result, ensure};
 use tensorite_gguf::Metadata;
 
+/// What conversion reads or refuses beside the weights. Only the first must exist. A name that ends in `/` is a folder,
+/// and stands for the files in it.
+pub const SIDE_FILES: &[&str] = &[
+    "config.json",
+    "generation_config.json",
+    "model.safetensors.index.json",
+    // The tokenizer, and the chat templates.
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.txt",
+    "vocab.json",
+    "tekken.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/",
+    // Sentence Transformers' pipeline.
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "1_Pooling/config.json",
+    // Signs that the weights are not the plain model's.
+    "adapter_config.json",
+    "hadamard_packing.json",
+    "hf_quant_config.json",
+];
+
 /// Fails if a folder's `config.json` is not of a family that can be converted. The weights need not be there yet.
 pub fn check_family(folder: &Path) -> Result<()> {
     configuration(folder).map(drop)
