@@ -1,65 +1,99 @@
 //! The user's own files: texts in, results out.
 
-use anyhow::{Context, Result, anyhow, ensure};
-use atomic_write_file::AtomicWriteFile;
+use crate::tuning::checkpoint;
+use anyhow::{Context, Result, ensure};
 use std::{
-    fs::{self, File},
-    io::{self, BufWriter, Write},
+    fs::File,
+    io::{self, Read, Write},
     path::{Path, PathBuf},
+    sync::OnceLock,
 };
+use tensorite_files::{decode_text, is_same_file};
 
-/// A file's exact text.
+/// What stands for standard input in place of a text's file.
+pub(crate) const STANDARD_INPUT: &str = "-";
+
+/// The most bytes in a text that is not a prompt. Texts are held in memory.
+const LONGEST_TEXT: u64 = 4 << 30;
+
+/// What this run of the program will write. Some inputs, such as those in the cache, are known only when they are opened.
+static OUTPUTS: OnceLock<Vec<PathBuf>> = OnceLock::new();
+
+/// A file's text, with its own line ends.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
+    read_at_most(path, LONGEST_TEXT)
+}
+
+/// A file's text, with LF for each line end and none after the last line, so that it is the same from any editor.
+pub(crate) fn read_prose(path: &Path, limit: Option<u64>) -> Result<String> {
+    let mut text = read_at_most(path, limit.unwrap_or(LONGEST_TEXT))?.replace("\r\n", "\n").replace('\r', "\n");
+    text.truncate(text.strip_suffix('\n').map_or(text.len(), str::len));
+    Ok(text)
+}
+
+fn read_at_most(path: &Path, limit: u64) -> Result<String> {
+    let is_piped = path == Path::new(STANDARD_INPUT);
     let read = || {
-        String::from_utf8(fs::read(path)?).map_err(|error| {
-            let before = &error.as_bytes()[..error.utf8_error().valid_up_to()];
-            anyhow!("line {} is not valid UTF-8", 1 + before.iter().filter(|&&byte| byte == b'\n').count())
-        })
+        let too_long = || format!("it is longer than the limit of {} MiB", limit >> 20);
+        let source: Box<dyn Read> = if is_piped {
+            protect("/dev/stdin".as_ref(), "text")?;
+            Box::new(io::stdin())
+        } else {
+            ensure!(path.metadata()?.len() <= limit, too_long());
+            Box::new(File::open(path)?)
+        };
+        let mut bytes = Vec::new();
+        ensure!(source.take(limit + 1).read_to_end(&mut bytes)? as u64 <= limit, too_long());
+        Ok(decode_text(&bytes)?)
     };
-    read().with_context(|| format!("cannot read {}", path.display()))
+    read()
+        .with_context(|| format!("cannot read {}", if is_piped { Path::new("standard input") } else { path }.display()))
 }
 
-/// Whether two paths lead to one regular file.
-pub(crate) fn is_same_file(a: &Path, b: &Path) -> bool {
-    a.is_file() && a.canonicalize().is_ok_and(|a| b.canonicalize().is_ok_and(|b| a == b))
-}
-
-/// Fails if a command would write over a file that it reads, or write one twice.
+/// Fails if a command would write over a file that its arguments name, or write one twice.
 pub(crate) fn refuse_overwriting(matches: &clap::ArgMatches) -> Result<()> {
-    const INPUTS: [(&str, &str); 4] =
-        [("model", "model"), ("file", "text"), ("imatrix", "importance matrix"), ("lora", "adapter")];
     let Some((command, matches)) = matches.subcommand() else { return Ok(()) };
-    let path = |id| matches.try_get_one::<PathBuf>(id).ok().flatten();
-    for (written, (read, what)) in ["output", "profile"].into_iter().flat_map(|own| INPUTS.map(|input| (own, input))) {
-        // Training may go on from the adapter that it replaces.
-        let is_meant = (command, written, read) == ("finetune", "output", "lora");
-        if let Some((output, input)) = path(written).zip(path(read)).filter(|_| !is_meant) {
-            ensure!(!is_same_file(input, output), "{} is the {what} itself; name another file", output.display());
-        }
+    let path = |id: &str| matches.try_get_one::<PathBuf>(id).ok().flatten().cloned();
+    let (output, trace, trains) = (path("output"), path("profile"), command == "finetune");
+    let checkpoint = output.as_deref().filter(|_| trains).map(checkpoint::path_for);
+    let outputs = OUTPUTS.get_or_init(|| [output, checkpoint, trace].into_iter().flatten().collect());
+    for (index, later) in outputs.iter().enumerate() {
+        let is_taken = outputs[..index].iter().any(|earlier| is_same_file(earlier, later));
+        ensure!(!is_taken, "{} is the output itself; name another file for the trace", later.display());
     }
-    if let Some((output, trace)) = path("output").zip(path("profile")) {
-        let is_same = std::path::absolute(output)? == std::path::absolute(trace)? || is_same_file(output, trace);
-        ensure!(!is_same, "{} is the output itself; name another file for the trace", trace.display());
+
+    // Every other path is an input.
+    for id in matches.ids().map(clap::Id::as_str).filter(|id| !["output", "profile"].contains(id)) {
+        let what = match id {
+            "model" => "model",
+            "file" => "text",
+            "imatrix" => "importance matrix",
+            "lora" => "adapter",
+            _ => "input",
+        };
+        // Training may go on from the adapter that it replaces.
+        let outputs = &outputs[usize::from(trains && id == "lora")..];
+        path(id).map_or(Ok(()), |input| protect_from(outputs, &input, what))?;
     }
     Ok(())
 }
 
-/// A file that will appear whole or not at all.
-pub(crate) struct Output {
-    path: PathBuf,
-    /// Whether it is a device or a pipe, which must be written to and not replaced.
-    in_place: bool,
+/// Fails if this run would write over any part of an input.
+pub(crate) fn protect(input: &Path, what: &str) -> Result<()> {
+    protect_from(OUTPUTS.get().map_or(&[], Vec::as_slice), input, what)
 }
 
+fn protect_from(outputs: &[PathBuf], input: &Path, what: &str) -> Result<()> {
+    Ok(outputs.iter().try_for_each(|output| tensorite_convert::refuse_overwriting(input, what, output))?)
+}
+
+/// A file that is known to be writable, before the work that fills it.
+pub(crate) struct Output(PathBuf);
+
 impl Output {
-    /// Checks that the file can be made, before the work that fills it.
     pub(crate) fn new(path: &Path) -> Result<Self> {
-        ensure!(!path.is_dir(), "cannot write {}: it is a folder", path.display());
-        let in_place = path.exists() && !path.is_file();
-        let output = Self { path: if path.is_file() { path.canonicalize()? } else { path.to_owned() }, in_place };
-        if !in_place {
-            AtomicWriteFile::open(&output.path).with_context(|| output.failure())?;
-        }
+        let output = Self(path.to_owned());
+        tensorite_files::Output::check(path).with_context(|| output.failure())?;
         Ok(output)
     }
 
@@ -69,23 +103,15 @@ impl Output {
 
     /// Like [`write`](Self::write), for contents that are computed on the way, which can fail for other reasons.
     pub(crate) fn stream(&self, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
-        let fill = |file: &File| -> Result<()> {
-            let mut writer = BufWriter::new(file);
-            fill(&mut writer)?;
-            Ok(writer.flush()?)
-        };
-        let write = || {
-            if self.in_place {
-                return fill(&File::create(&self.path)?);
-            }
-            let draft = AtomicWriteFile::open(&self.path)?;
-            fill(draft.as_file())?;
-            Ok(draft.commit()?)
+        let write = || -> Result<()> {
+            let mut out = tensorite_files::Output::create(&self.0)?;
+            fill(&mut out)?;
+            Ok(out.finish()?)
         };
         write().map_err(|error| if error.is::<io::Error>() { error.context(self.failure()) } else { error })
     }
 
     fn failure(&self) -> String {
-        format!("cannot write {}", self.path.display())
+        format!("cannot write {}", self.0.display())
     }
 }

@@ -1,6 +1,7 @@
 //! The `MODEL` argument: from a file, a folder or the hub to a GGUF file on this machine.
 
 use crate::{
+    files::protect,
     hub::{Repository, SIDE_FILES, Wanted},
     progress::Bar,
 };
@@ -29,8 +30,10 @@ impl ModelArg {
     pub(crate) fn open(&self) -> Result<Gguf> {
         let mut path = self.fetch(Wanted::Usual)?;
         if path.is_dir() {
+            protect(&path, "model")?;
             path = converted(&path, self.on_hub().and_then(|(_, ty)| ty).unwrap_or(DEFAULT_TYPE))?;
         }
+        protect(&path, "model")?;
         tracing::debug!("opening {}", path.display());
         Ok(Gguf::open(path)?)
     }

@@ -15,6 +15,7 @@
 mod encode;
 mod folder;
 mod importance;
+mod inputs;
 mod json;
 mod mix;
 mod vocabulary;
@@ -22,6 +23,8 @@ mod vocabulary;
 // For the hub, which asks before it downloads the weights.
 #[doc(hidden)]
 pub use folder::{SIDE_FILES, check_family};
+#[doc(hidden)]
+pub use inputs::refuse_overwriting;
 pub use mix::Mix;
 
 use importance::Importance;
@@ -43,10 +46,13 @@ pub struct Options {
     pub threads: Option<NonZeroUsize>,
 }
 
-/// Converts a GGUF file, or a folder with `config.json` and safetensors, to a GGUF file, whole or not at all.
+/// Converts a GGUF file, or a folder with `config.json` and safetensors, to a GGUF file, whole or not at all. An output
+/// that is any part of the input is refused.
 ///
 /// `progress` is called on this thread with the bytes of weights written so far, and their total.
 pub fn convert(input: &Path, output: &Path, options: &Options, progress: &dyn Fn(u64, u64)) -> Result<()> {
+    refuse_overwriting(input, "model", output)?;
+    options.imatrix.iter().try_for_each(|path| refuse_overwriting(path, "importance matrix", output))?;
     let gguf;
     let model = if input.is_dir() {
         folder::read(input)

@@ -6,7 +6,8 @@ use memmap2::Mmap;
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, BufReader};
-use std::{fmt, path::Path, sync::OnceLock};
+use std::path::{Path, PathBuf};
+use std::{fmt, sync::OnceLock};
 use tensorite_base::{Error, Result};
 
 /// An open GGUF file, or all parts of a split one.
@@ -67,6 +68,11 @@ impl Gguf {
         self.version
     }
 
+    /// The file, or all parts of a split model, by the paths that they were opened with.
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.parts.iter().map(|part| part.path.as_path())
+    }
+
     /// The keys and values; of a split model, its first part's.
     pub fn metadata(&self) -> &Metadata {
         &self.metadata
@@ -96,6 +102,7 @@ impl fmt::Debug for Gguf {
 
 /// One file.
 pub(crate) struct Part {
+    path: PathBuf,
     file: File,
     map: OnceLock<Result<Mmap>>,
 }
@@ -111,7 +118,7 @@ impl Part {
         let file = File::open(path)?;
         // Read rather than mapped: the header's pages would stay resident beside what was parsed from them.
         let header = header::read(BufReader::with_capacity(1 << 16, &file), about.len())?;
-        Ok((Self { file, map: OnceLock::new() }, header))
+        Ok((Self { path: path.to_owned(), file, map: OnceLock::new() }, header))
     }
 
     /// The whole file, mapped when first asked for.

@@ -2,22 +2,23 @@
 
 use crate::value::{Scalar, write_text};
 use crate::{MAGIC, Metadata, Value, limits, metadata::ALIGNMENT_KEY};
-use atomic_write_file::AtomicWriteFile;
 use std::collections::{HashSet, VecDeque};
-use std::io::{self, BufWriter, Read, Write};
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use tensorite_base::{Error, Result, TensorType, ensure};
+use tensorite_files::Output;
 
 const VERSION: u32 = 3;
 
 /// Writes a GGUF file: first the header, then the tensors' bytes in pieces of any size.
 ///
 /// The file appears at its path, whole, only when [`finish`](Self::finish) succeeds. Until then, what was there stays.
-/// On Linux the draft has no name, so even a process that is killed leaves nothing behind.
+/// A process that is killed leaves at most a hidden draft, which the next writer of that path removes. Links are
+/// followed, and a pipe or a device gets the bytes as they come.
 #[derive(Debug)]
 pub struct Writer {
     path: PathBuf,
-    out: BufWriter<AtomicWriteFile>,
+    out: Output,
     position: u64,
     alignment: u64,
     /// The bytes still due for each tensor that lacks some.
@@ -48,13 +49,8 @@ impl Writer {
         let mut due = tensors.iter().map(|(_, ty)| ty.bytes()).collect::<Result<VecDeque<_>>>()?;
         due.retain(|&bytes| bytes > 0);
 
-        // Renaming would replace a link or a device, where the user meant to write through it.
-        let path = if path.exists() { path.canonicalize()? } else { std::path::absolute(path)? };
-        ensure!(path.is_file() || !path.exists(), "this is not a regular file, so it cannot be replaced");
-        ensure!(path.parent().is_some_and(Path::is_dir), "its folder does not exist");
-        let file = AtomicWriteFile::open(&path)?;
-
-        let mut writer = Self { path, out: BufWriter::new(file), position: 0, alignment, due, failed: false };
+        let out = Output::create(path)?;
+        let mut writer = Self { path: path.to_owned(), out, position: 0, alignment, due, failed: false };
         writer.append(&header, true)?;
         Ok(writer)
     }
@@ -82,8 +78,7 @@ impl Writer {
         let Self { path, out, due, failed, .. } = self;
         ensure!(!failed, "{}: an earlier write failed", path.display());
         ensure!(due.is_empty(), "{}: {} tensors have not been written in full", path.display(), due.len());
-        let committed = out.into_inner().map_err(io::Error::from).and_then(AtomicWriteFile::commit);
-        committed.map_err(|error| Error::from(error).context(path.display()))
+        out.finish().map_err(|error| Error::from(error).context(path.display()))
     }
 
     fn append(&mut self, bytes: &[u8], pad: bool) -> io::Result<()> {

@@ -154,7 +154,7 @@ mod safetensors {
         Array::save_safetensors(&path, &[("format", "pt")], arrays)?;
         refused(Array::save_safetensors(&path, &[], [("a", &odd), ("a", &odd)]), "two tensors");
         refused(Array::save_safetensors(&path, &[], [("q", &counting(Q8_0, &[32]))]), "q8_0 [32]");
-        refused(Array::save_safetensors(folder.path(), &[], arrays), "not a regular file");
+        refused(Array::save_safetensors(folder.path(), &[], arrays), "names a folder");
 
         let file = Safetensors::open(&path)?;
         assert_eq!(file.metadata().collect::<Vec<_>>(), [("format", "pt")]);

@@ -1,14 +1,15 @@
 //! `tensorite convert`: converts and quantizes a model.
 
 use crate::{
-    files::is_same_file,
+    files::Output,
     locate::ModelArg,
     progress::{Bar, note},
 };
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use indicatif::HumanBytes;
 use std::{fs, num::NonZeroUsize, path::PathBuf};
 use tensorite_convert::{Mix, Options, convert};
+use tensorite_files::is_stream;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -36,9 +37,8 @@ fn type_help() -> String {
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
+    Output::new(&args.output)?;
     let (input, output) = (args.model.original()?, &args.output);
-    // A model of the hub has its path only now.
-    ensure!(!is_same_file(&input, output), "{} is the model itself; name another file", output.display());
 
     let mut options = Options::default();
     options.mix = if args.pure { args.mix.pure() } else { args.mix };
@@ -47,7 +47,9 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let bar = std::cell::LazyCell::new(|| Bar::bytes(format_args!("Converting to {}", args.mix)));
     convert(&input, output, &options, &|done, total| bar.set(done, total))?;
     drop(bar);
-    note(format_args!("Wrote {} ({})", output.display(), HumanBytes(fs::metadata(output)?.len())));
+    let size =
+        if is_stream(output) { String::new() } else { format!(" ({})", HumanBytes(fs::metadata(output)?.len())) };
+    note(format_args!("Wrote {}{size}", output.display()));
     if options.imatrix.is_none() && args.mix.needs_importance() {
         note(format_args!("An importance matrix makes {} models far better: see --imatrix", args.mix));
     }

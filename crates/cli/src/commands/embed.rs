@@ -23,7 +23,7 @@ pub(crate) struct Args {
     #[command(flatten)]
     model: ModelArg,
 
-    /// The texts in UTF-8, one on each line
+    /// The texts, one on each line; - is standard input
     #[arg(short, long)]
     file: PathBuf,
 
@@ -125,6 +125,6 @@ pub(super) fn limit(config: &EncoderConfig, asked: Option<usize>) -> Result<usiz
 
 /// A line ends at LF, CR LF or CR, as when Python reads the file to pair its lines with the rows.
 fn lines(text: &str) -> impl Iterator<Item = &str> + Clone {
-    let lines = text.strip_prefix('\u{FEFF}').unwrap_or(text).split_inclusive('\n');
+    let lines = text.split_inclusive('\n');
     lines.flat_map(|line| line.strip_suffix("\r\n").or(line.strip_suffix(['\n', '\r'])).unwrap_or(line).split('\r'))
 }

@@ -9,6 +9,7 @@ use crate::{Usage, compute::ComputeArgs, locate::ModelArg, progress::note, ranks
 use anyhow::{Context, Result, ensure};
 use std::{path::PathBuf, time::Duration};
 use tensorite::gguf::Gguf;
+use tensorite_files::is_stream;
 use tensorite_models::{Adapter, Config, Ranks};
 use tensorite_text::Tokenizer;
 
@@ -17,7 +18,7 @@ pub(crate) struct Args {
     #[command(flatten)]
     model: ModelArg,
 
-    /// What to learn: a plain text, or JSON lines with chats, in UTF-8
+    /// What to learn: a plain text, or JSON lines with chats; - is standard input
     #[arg(short, long)]
     file: PathBuf,
 
@@ -121,7 +122,11 @@ pub(crate) fn run(mut args: Args) -> Result<()> {
 
 fn check_output(args: &Args) -> Result<()> {
     Output::new(&args.output)?;
-    ensure!(args.output.is_file() || !args.output.exists(), "{} is not a regular file", args.output.display());
+    ensure!(
+        !is_stream(&args.output),
+        "{} is not a regular file, so no checkpoint can lie beside it",
+        args.output.display()
+    );
     let is_model = |file: Gguf| !file.metadata().optional("general.type").is_ok_and(|kind| kind == Some("adapter"));
     ensure!(
         !Gguf::open(&args.output).is_ok_and(is_model),

@@ -3,7 +3,7 @@
 //! The text is cut into chunks of one context, and what is left over is dropped. Each chunk starts with an empty cache,
 //! and only its second half is scored, so that every prediction has some text to go on.
 
-use crate::{compute::ComputeArgs, files::read_text, locate::ModelArg, progress::Bar};
+use crate::{compute::ComputeArgs, files::read_prose, locate::ModelArg, progress::Bar};
 use anyhow::{Result, ensure};
 use serde_json::json;
 use std::{
@@ -22,7 +22,7 @@ pub(crate) struct Args {
     #[command(flatten)]
     model: ModelArg,
 
-    /// The text, in UTF-8
+    /// The text; - is standard input
     #[arg(short, long)]
     file: PathBuf,
 
@@ -43,11 +43,11 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
-    let (text, (mut compute, mut profile)) = (read_text(&args.file)?, args.compute.prepare()?);
+    let (text, (mut compute, mut profile)) = (read_prose(&args.file, None)?, args.compute.prepare()?);
     let gguf = args.model.open()?;
     let tokenizer = Tokenizer::from_gguf(gguf.metadata())?;
     let mut tokens = Vec::from_iter(tokenizer.start_token());
-    tokens.extend(tokenizer.encode(text.strip_suffix('\n').unwrap_or(&text))?);
+    tokens.extend(tokenizer.encode(&text)?);
 
     let (count, length) = (tokens.len(), args.ctx_size as usize);
     ensure!(count >= length, "the text has {count} tokens, but one chunk needs {length}: use more text, or lower -c");

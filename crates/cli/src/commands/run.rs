@@ -2,7 +2,7 @@
 
 use crate::{
     compute::ComputeArgs,
-    files::read_text,
+    files::read_prose,
     generate::{Generator, USUAL_LENGTH, USUAL_REPLY},
     locate::ModelArg,
     progress::note,
@@ -100,8 +100,8 @@ impl SamplingArgs {
 pub(crate) fn run(args: Args) -> Result<()> {
     // What can be wrong with the arguments is found before a download or a load.
     let (sampler, (mut compute, profile)) = (args.sampling.sampler()?, args.compute.prepare()?);
-    let file = args.file.as_deref().map(read_text).transpose()?;
-    let prompt = args.prompt.as_deref().or(file.as_deref().map(without_editor_marks));
+    let file = args.file.as_deref().map(|path| read_prose(path, None)).transpose()?;
+    let prompt = args.prompt.as_deref().or(file.as_deref());
 
     let gguf = args.model.open()?;
     let trained = Config::from_gguf(&gguf)?.trained_context;
@@ -144,12 +144,6 @@ pub(crate) fn run(args: Args) -> Result<()> {
     }
     let limits = generator.profile.limits(generator.context.session(), &compute.used);
     generator.profile.finish(&limits)
-}
-
-/// Editors add a byte order mark and a last line end that the author did not mean as part of the prompt.
-fn without_editor_marks(text: &str) -> &str {
-    let text = text.strip_prefix('\u{FEFF}').unwrap_or(text);
-    text.strip_suffix("\r\n").or(text.strip_suffix('\n')).unwrap_or(text)
 }
 
 fn chat(generator: &mut Generator, template: &ChatTemplate, mut messages: Vec<Message>) -> Result<()> {

@@ -30,7 +30,7 @@ pub(crate) struct Checkpoint {
 impl Checkpoint {
     /// That of a run which will write this adapter.
     pub(crate) fn beside(adapter: &Path, identity: Identity) -> Self {
-        Self { path: adapter.with_added_extension("checkpoint"), identity }
+        Self { path: path_for(adapter), identity }
     }
 
     /// The file that an earlier run left, if there is one. It is an error if this run cannot go on from it.
@@ -85,6 +85,11 @@ impl Checkpoint {
             .or_else(|it| if it.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(it) });
         removed.with_context(|| format!("cannot remove {}", self.path.display()))
     }
+}
+
+/// Where the run that writes this adapter keeps its checkpoint.
+pub(crate) fn path_for(adapter: &Path) -> PathBuf {
+    adapter.with_added_extension("checkpoint")
 }
 
 fn key(name: &str) -> String {

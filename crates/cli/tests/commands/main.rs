@@ -6,6 +6,7 @@ mod finetune;
 mod fixture;
 mod hub;
 mod measure;
+mod outputs;
 mod run;
 
 use std::{

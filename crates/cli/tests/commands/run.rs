@@ -45,7 +45,11 @@ fn a_prompt_file_loses_what_editors_add() {
         sandbox.write("prompt", text);
         assert!(sandbox.succeeds("run chat -f prompt -n 0").stderr.contains("prompt: 10 tokens"), "{text:?}");
     }
-    sandbox.write("prompt", b"\xFF\xFEh\0i\0");
+    sandbox.write("prompt", b"\xFF\xFEh\0i\0\r\0\n\0");
+    assert!(sandbox.succeeds("run chat -f prompt -n 0").stderr.contains("prompt: 10 tokens"));
+    sandbox.write("prompt", "a\r\nb\rc");
+    assert!(sandbox.succeeds("run chat -f prompt -n 0").stderr.contains("prompt: 13 tokens"));
+    sandbox.write("prompt", b"caf\xE9");
     sandbox.fails("run chat -f prompt", 1, "UTF-8");
 }
 

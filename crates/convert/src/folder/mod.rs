@@ -8,6 +8,8 @@ mod sentence;
 mod shards;
 mod weights;
 
+pub(crate) use shards::file_names as weight_files;
+
 use crate::{Model, json::Object, vocabulary};
 use bert::Bert;
 use config::Config;

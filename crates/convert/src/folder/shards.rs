@@ -66,7 +66,7 @@ pub(super) fn read(folder: &Path) -> Result<BTreeMap<String, Stored>> {
 }
 
 /// Repositories often hold a second copy of the weights under other names, so the usual names come first.
-fn file_names(folder: &Path) -> Result<BTreeSet<String>> {
+pub(crate) fn file_names(folder: &Path) -> Result<BTreeSet<String>> {
     if folder.join(SINGLE).exists() {
         return Ok([SINGLE.to_owned()].into());
     }

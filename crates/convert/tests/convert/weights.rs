@@ -149,3 +149,15 @@ fn damaged_weights_are_named_and_leave_no_file() {
     }
     assert_eq!(fs::read_dir(folder.path("")).unwrap().count(), 2);
 }
+
+#[test]
+fn no_file_of_the_input_is_written_over() {
+    let folder = Folder::new(json!({}));
+    folder.convert("f32").unwrap();
+    for name in ["model.safetensors", "config.json"] {
+        let (path, options) = (folder.path(name), tensorite_convert::Options::default());
+        let before = fs::read(&path).unwrap();
+        assert_fails(tensorite_convert::convert(&folder.path(""), &path, &options, &|_, _| ()), "part of the model");
+        assert!(fs::read(&path).unwrap() == before);
+    }
+}

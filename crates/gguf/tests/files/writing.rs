@@ -65,7 +65,7 @@ fn what_could_not_be_read_back_is_refused() {
     assert_fails(Writer::create(&path, &none, [floats(&"n".repeat(1 << 16), 1)]), "bytes in a name");
     let deep = (0..8).fold(Array::U8(Vec::new()), |inner, _| Array::Array(vec![inner]));
     assert_fails(Writer::create(&path, &Metadata::from_iter([("k", Value::Array(deep))]), [floats("a", 1)]), "levels");
-    assert_fails(Writer::create(&folder, &none, [floats("a", 1)]), "not a regular file");
+    assert_fails(Writer::create(&folder, &none, [floats("a", 1)]), "names a folder");
     assert_fails(Writer::create(path.join("below"), &none, [floats("a", 1)]), "its folder does not exist");
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
 }

@@ -3,10 +3,10 @@
 
 use super::TYPES;
 use crate::{Array, Error, Result, ensure};
-use atomic_write_file::AtomicWriteFile;
 use safetensors::tensor::{Metadata, TensorInfo};
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 use std::{cmp::Reverse, collections::HashSet, path::Path};
+use tensorite_files::Output;
 
 /// Readers refuse more.
 const MAX_HEADER_BYTES: usize = 100_000_000;
@@ -28,13 +28,11 @@ fn save(path: &Path, metadata: &[(&str, &str)], mut arrays: Vec<(String, &Array)
     // The format allows no padding, so only this order aligns every tensor.
     arrays.sort_by_key(|(_, array)| Reverse(array.dtype().block_bytes()));
     let header = encode_header(metadata, &arrays)?;
-    let target = path.canonicalize().or_else(|_| std::path::absolute(path))?;
-    ensure!(target.is_file() || !target.exists(), "this is not a regular file, so it cannot be replaced");
-    let mut out = BufWriter::new(AtomicWriteFile::open(target)?);
+    let mut out = Output::create(path)?;
     out.write_all(&(header.len() as u64).to_le_bytes())?;
     out.write_all(&header)?;
     arrays.iter().try_for_each(|(_, array)| out.write_all(array.as_bytes()))?;
-    Ok(out.into_inner().map_err(io::Error::from)?.commit()?)
+    Ok(out.finish()?)
 }
 
 fn encode_header(metadata: &[(&str, &str)], arrays: &[(String, &Array)]) -> Result<Vec<u8>> {
