@@ -241,7 +241,8 @@ TSB_EXPORT const tsb_table *tensorite_backend_entry(uint32_t host_abi_version);
  *
  * A program means running its instructions in order. The host has checked each one: shapes and types fit the op,
  * views lie in their storages and are aligned to their elements (blocks to 2 bytes), and an output overlaps an input
- * only as the very same view, in copy, unary, binary, rms_norm, softmax, rope and set_rows. Lengths may be zero.
+ * only as the very same view, in copy, unary, binary, rms_norm, softmax, rope, set_rows and a recurrence's states.
+ * Lengths may be zero.
  *
  * Tags and types are added without a new version, and never reused. The rustdoc of tensorite_base::Op defines each op.
  */
@@ -265,8 +266,12 @@ enum {
     TSB_OP_GET_ROWS = 9,      /* ; table, ids */
     TSB_OP_SET_ROWS = 10,     /* ; values, ids, table */
     TSB_OP_ROPE = 11,         /* TSB_ROPE_, dims, float base, scale and magnitude; x, positions, maybe factors */
-    TSB_OP_ATTENTION = 12,    /* float scale, TSB_MASK_; q, k, v, and the mask if there is one */
-    TSB_OP_CUSTOM = 13        /* a number; any inputs. It is the host's function, so a back end refuses it */
+    TSB_OP_CUSTOM = 13,       /* a number; any inputs. It is the host's function, so a back end refuses it */
+    /* float scale, TSB_MASK_, float soft cap, 1 if there are sinks, page length; q, k, v, and those of the mask, the
+     * sinks and the pages that there are */
+    TSB_OP_PAGED_ATTENTION = 14,
+    /* TSB_RECURRENCE_ and its parameters, TSB_GIVES_; its own inputs, states, starts, from, to */
+    TSB_OP_RECURRENCE = 15
 };
 
 enum {
@@ -288,7 +293,8 @@ enum {
     TSB_UNARY_FLOOR = 15,
     TSB_UNARY_SIGN = 16,
     TSB_UNARY_EXPM1 = 17,
-    TSB_UNARY_LOG1P = 18
+    TSB_UNARY_LOG1P = 18,
+    TSB_UNARY_SOFTPLUS = 19
 };
 
 enum {
@@ -304,8 +310,16 @@ enum {
 };
 
 enum { TSB_REDUCE_SUM = 0, TSB_REDUCE_MAX = 1 };
-enum { TSB_ROPE_INTERLEAVED = 0, TSB_ROPE_HALVES = 1 };
-enum { TSB_MASK_NONE = 0, TSB_MASK_ADDITIVE = 1, TSB_MASK_CAUSAL = 2 };
+enum { TSB_ROPE_INTERLEAVED = 0, TSB_ROPE_HALVES = 1, TSB_ROPE_SECTIONED = 2 };
+enum { TSB_MASK_NONE = 0, TSB_MASK_ADDITIVE = 1, TSB_MASK_CAUSAL = 2, TSB_MASK_RANGES = 3 };
+
+enum {
+    TSB_RECURRENCE_LINEAR = 0,     /* float scale; queries, keys, log decays, values, rates */
+    TSB_RECURRENCE_DELTA = 1,      /* the same */
+    TSB_RECURRENCE_CONVOLUTION = 2 /* ; x, weights */
+};
+
+enum { TSB_GIVES_RESULTS = 0, TSB_GIVES_STATES = 1 };
 
 /* The numbers and the block layouts are GGUF's. */
 enum {

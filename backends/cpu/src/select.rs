@@ -12,6 +12,7 @@ pub(crate) fn select(kernel: &Kernel, token: Token) -> Result<Box<dyn CpuKernel>
         Kernel::Sweep(passes) => return Ok(Box::new(map::Sweep::new(passes)?)),
         Kernel::Products(products) => return Ok(Box::new(matmul::MatMul::new(products, token)?)),
         Kernel::Reduce { .. } => return Err(Error::unsupported("the CPU back end fuses nothing with a reduction")),
+        Kernel::Recurrent(_) => return Err(Error::unsupported("the CPU back end has no kernel for a recurrence")),
         Kernel::Single(instruction) => instruction,
     };
     let x = &inputs[0];
@@ -25,7 +26,9 @@ pub(crate) fn select(kernel: &Kernel, token: Token) -> Result<Box<dyn CpuKernel>
             Box::new(reduce::Reduce::new(op, axis, x, output))
         }
         Op::TopK { .. } => Box::new(reduce::TopK::new(x, output)),
-        Op::Attention(params) => attention::select(params, inputs, output)?,
+        Op::Attention(params) if params == tensorite_base::Attention::new(params.scale, params.mask) => {
+            attention::select(params, inputs, output)?
+        }
         _ => return Err(Error::unsupported(format!("the CPU back end has no kernel for {}", op.name()))),
     })
 }

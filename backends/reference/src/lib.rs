@@ -28,8 +28,10 @@
 
 #![forbid(unsafe_code)]
 
+mod attention;
 mod memory;
 mod ops;
+mod recurrence;
 mod stream;
 mod tensor;
 

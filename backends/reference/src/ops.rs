@@ -2,10 +2,12 @@
 //!
 //! Each reads a whole row before it writes one, which is all that running in place needs.
 
+use crate::attention::attention;
 use crate::memory::zeros;
+use crate::recurrence::recurrence;
 use crate::tensor::{Tensor, collect, indices};
 use std::f64::consts::{PI, SQRT_2};
-use tensorite_base::{Attention, BinaryOp, Error, Mask, Op, ReduceOp, Result, Rope, RopeLayout, UnaryOp};
+use tensorite_base::{BinaryOp, Error, Op, ReduceOp, Result, Rope, RopeLayout, UnaryOp};
 
 /// Computes a checked instruction whose output is not empty.
 pub(crate) fn execute(op: Op, inputs: &[Tensor], out: Tensor) -> Result<()> {
@@ -29,7 +31,10 @@ pub(crate) fn execute(op: Op, inputs: &[Tensor], out: Tensor) -> Result<()> {
         (Op::GetRows, &[table, ids]) => for_each_id(table, ids, out, copy),
         (Op::SetRows, &[values, ids, table]) => for_each_id(table, ids, values, |row, values| copy(values, row)),
         (Op::Rope(op), &[x, positions, ref factors @ ..]) => rope(op, x, positions, factors.first(), out),
-        (Op::Attention(op), &[q, k, v, ref mask @ ..]) => attention(op, [q, k, v], mask, out),
+        (Op::Attention(op), _) => attention(op, op.inputs(inputs)?, out),
+        (Op::Recurrence(op, gives), &[ref own @ .., states, starts, from, to]) => {
+            recurrence(op, gives, own, states, [starts, from, to], out)
+        }
         _ => Err(unknown(op)),
     }
 }
@@ -77,6 +82,7 @@ fn unary(op: UnaryOp, x: f64) -> Result<f64> {
         UnaryOp::Sign => f64::from(x > 0.0) - f64::from(x < 0.0),
         UnaryOp::Expm1 => x.exp_m1(),
         UnaryOp::Log1p => x.ln_1p(),
+        UnaryOp::Softplus => x.max(0.0) + (-x.abs()).exp().ln_1p(),
         _ => return Err(unknown(op)),
     })
 }
@@ -110,7 +116,7 @@ fn reduce(op: ReduceOp, axis: usize, x: Tensor, out: Tensor) -> Result<()> {
     rows.try_for_each(|(x, out)| out.set_floats([x.floats()?.into_iter().fold(start, combine)].into_iter()))
 }
 
-fn softmax(row: &mut [f64]) {
+pub(crate) fn softmax(row: &mut [f64]) {
     if row.iter().all(|&x| x == f64::NEG_INFINITY) {
         return row.fill(0.0);
     }
@@ -129,7 +135,7 @@ fn top_k(k: usize, x: Tensor, out: Tensor) -> Result<()> {
     })
 }
 
-fn dot(a: &[f32], b: &[f32]) -> f64 {
+pub(crate) fn dot(a: &[f32], b: &[f32]) -> f64 {
     a.iter().zip(b).fold(0.0, |sum, (&a, &b)| sum + f64::from(a) * f64::from(b))
 }
 
@@ -156,7 +162,7 @@ fn matmul(x: Tensor, w: Tensor, out: Tensor) -> Result<()> {
     })
 }
 
-fn in_range(id: i64, len: usize, what: &str) -> Result<usize> {
+pub(crate) fn in_range(id: i64, len: usize, what: &str) -> Result<usize> {
     let refusal = || Error::invalid(format!("id {id} is out of range for {len} {what}"));
     usize::try_from(id).ok().filter(|&id| id < len).ok_or_else(refusal)
 }
@@ -193,59 +199,24 @@ fn for_each_id(
 }
 
 fn rope(op: Rope, x: Tensor, positions: Tensor, factors: Option<&Tensor>, out: Tensor) -> Result<()> {
-    let (positions, factors) = (positions.integers()?, factors.map(Tensor::floats).transpose()?);
+    let factors = factors.map(Tensor::floats).transpose()?;
     indices(x.outer(2)).try_for_each(|token| {
-        let position = positions[token[token.len() - 1]] as f64;
+        let positions = positions.at(&token[token.len() - 1..]).integers()?;
         map_rows(x.at(&token), out.at(&token), |head| {
             for pair in 0..op.dims / 2 {
-                let (i, j) = match op.layout {
-                    RopeLayout::Interleaved => (2 * pair, 2 * pair + 1),
-                    RopeLayout::Halves => (pair, pair + op.dims / 2),
+                let (i, j, position) = match op.layout {
+                    RopeLayout::Interleaved => (2 * pair, 2 * pair + 1, positions[0]),
+                    RopeLayout::Halves => (pair, pair + op.dims / 2, positions[0]),
+                    RopeLayout::Sectioned => (pair, pair + op.dims / 2, positions[pair]),
                     layout => return Err(unknown(layout)),
                 };
                 let frequency = f64::from(op.base).powf(-2.0 * pair as f64 / op.dims as f64);
                 let factor = factors.as_ref().map_or(1.0, |factors| factors[pair]);
-                let (sin, cos) = (position * f64::from(op.scale) * frequency / factor).sin_cos();
+                let (sin, cos) = (position as f64 * f64::from(op.scale) * frequency / factor).sin_cos();
                 let (a, b) = (head[i] * f64::from(op.magnitude), head[j] * f64::from(op.magnitude));
                 (head[i], head[j]) = (a * cos - b * sin, a * sin + b * cos);
             }
             Ok(())
         })
     })
-}
-
-fn attention(op: Attention, [q, k, v]: [Tensor; 3], mask: &[Tensor], out: Tensor) -> Result<()> {
-    for batch in indices(q.outer(3)) {
-        let [q, k, v, out] = [q, k, v, out].map(|tensor| tensor.at(&batch));
-        let ([tokens, heads, d], [keys, kv_heads, e]) =
-            ([0, 1, 2].map(|i| q.shape()[i]), [0, 1, 2].map(|i| v.shape()[i]));
-        let group = heads / kv_heads;
-        for kv_head in 0..kv_heads {
-            let (k, v) = (k.swap_axes(0, 1).at(&[kv_head]).values()?, v.swap_axes(0, 1).at(&[kv_head]).values()?);
-            for index in indices(&[tokens, group]) {
-                let query = [index[0], kv_head * group + index[1]];
-                let mut scores = match op.mask {
-                    Mask::None => zeros(keys)?,
-                    Mask::Additive => mask[0].at(&batch).at(&query).floats()?,
-                    Mask::Causal => {
-                        let last = mask[0].at(&batch).at(&query[..1]).integers()?[0];
-                        collect((0..keys).map(|key| if key as i64 <= last { 0.0 } else { f64::NEG_INFINITY }))?
-                    }
-                    mask => return Err(unknown(mask)),
-                };
-                // A masked key is never read, since it may hold NaN.
-                let seen = collect(scores.iter().map(|&score| score != f64::NEG_INFINITY))?;
-                let (q, mut sums) = (q.at(&query).values()?, zeros::<f64>(e)?);
-                for key in (0..keys).filter(|&key| seen[key]) {
-                    scores[key] += f64::from(op.scale) * dot(&q, &k[key * d..][..d]);
-                }
-                softmax(&mut scores);
-                for key in (0..keys).filter(|&key| seen[key]) {
-                    sums.iter_mut().zip(&v[key * e..]).for_each(|(sum, &v)| *sum += scores[key] * f64::from(v));
-                }
-                out.at(&query).set_floats(sums.into_iter())?;
-            }
-        }
-    }
-    Ok(())
 }

@@ -108,7 +108,7 @@ impl<'a> Tensor<'a> {
         Ok(())
     }
 
-    /// A row of a float or quantized type.
+    /// The same as `f64`.
     pub(crate) fn floats(&self) -> Result<Vec<f64>> {
         collect(self.values()?.into_iter().map(f64::from))
     }

@@ -12,15 +12,15 @@
 //! bytes mean equal programs, bit for bit, and the reverse. Tags are never reused.
 
 use crate::{
-    Attention, BinaryOp, DType, Dims, Error, ErrorKind, MAX_RANK, Mask, Op, Program, ReduceOp, Result, Rope,
-    RopeLayout, StorageId, StorageKind, UnaryOp, View, ensure,
+    Attention, BinaryOp, DType, Dims, Error, ErrorKind, Gives, MAX_RANK, Mask, Op, Program, Recurrence, ReduceOp,
+    Result, Rope, RopeLayout, StorageId, StorageKind, UnaryOp, View, ensure,
 };
 
 const MAGIC: &[u8; 4] = b"TPRG";
 const VERSION: usize = 1;
 
 /// No op takes more.
-const MAX_INPUTS: usize = 4;
+const MAX_INPUTS: usize = 9;
 
 impl Program {
     /// The program in a compact form that [`from_bytes`](Self::from_bytes) reads on any machine.
@@ -179,8 +179,9 @@ tagged!(Op {
     9 => (Self::GetRows),
     10 => (Self::SetRows),
     11 layout dims base scale magnitude => (Self::Rope(Rope { layout, dims, base, scale, magnitude })),
-    12 scale mask => (Self::Attention(Attention { scale, mask })),
     13 id => (Self::Custom(id)),
+    14 scale mask soft_cap has_sinks page_len => (Self::Attention(Attention { scale, mask, soft_cap, has_sinks, page_len })),
+    15 recurrence gives => (Self::Recurrence(recurrence, gives)),
 });
 
 tagged!(UnaryOp {
@@ -203,6 +204,7 @@ tagged!(UnaryOp {
     16 => (Self::Sign),
     17 => (Self::Expm1),
     18 => (Self::Log1p),
+    19 => (Self::Softplus),
 });
 
 tagged!(BinaryOp {
@@ -218,6 +220,9 @@ tagged!(BinaryOp {
 });
 
 tagged!(ReduceOp { 0 => (Self::Sum), 1 => (Self::Max), });
-tagged!(RopeLayout { 0 => (Self::Interleaved), 1 => (Self::Halves), });
-tagged!(Mask { 0 => (Self::None), 1 => (Self::Additive), 2 => (Self::Causal), });
+tagged!(RopeLayout { 0 => (Self::Interleaved), 1 => (Self::Halves), 2 => (Self::Sectioned), });
+tagged!(Mask { 0 => (Self::None), 1 => (Self::Additive), 2 => (Self::Causal), 3 => (Self::Ranges), });
+tagged!(Recurrence { 0 scale => (Self::Linear { scale }), 1 scale => (Self::Delta { scale }), 2 => (Self::Convolution), });
+tagged!(Gives { 0 => (Self::Results), 1 => (Self::States), });
+tagged!(bool { 0 => (false), 1 => (true), });
 tagged!(StorageKind { 0 => (Self::External), 1 => (Self::Temporary), });

@@ -23,7 +23,7 @@ pub use backend::{
 pub use dtype::DType;
 pub use error::{Error, ErrorKind, Result, catch_panic};
 pub use guid::Guid;
-pub use op::{Attention, BinaryOp, Mask, Op, ReduceOp, Rope, RopeLayout, UnaryOp};
+pub use op::{Attention, AttentionInputs, BinaryOp, Gives, Mask, Op, Recurrence, ReduceOp, Rope, RopeLayout, UnaryOp};
 pub use program::{Instruction, Program, Storage, StorageKind};
 pub use shape::{Dims, MAX_RANK, TensorType};
 pub use view::{StorageId, View};

@@ -1,5 +1,7 @@
 //! What each op means. `signature.rs` checks their operands, and the reference back end computes them.
 
+use crate::{Error, Result};
+
 /// An operation. In the shapes below, `..` stands for any number of outer axes.
 ///
 /// Unless an op says otherwise, its operands and its output may be of any float type, and it computes in `f32`
@@ -63,8 +65,9 @@ pub enum Op {
     SetRows,
     /// `[x: [.., t, heads, d], positions: [t]]`, and optionally `factors: f32 [dims / 2]`: rotary position embedding.
     Rope(Rope),
-    /// `[q: [.., t, heads, d], k: [.., s, kv_heads, d], v: [.., s, kv_heads, e]]`, then the mask if there is one, to
-    /// `[.., t, heads, e]`: `softmax(scale · q · kᵀ + mask) · v`. Head `h` reads key head `h / (heads / kv_heads)`.
+    /// `[q: [.., t, heads, d], k: [.., s, kv_heads, d], v: [.., s, kv_heads, e]]`, then those of the mask, the sinks and
+    /// the pages that there are, to `[.., t, heads, e]`: `softmax(cap(scale · q · kᵀ) + mask) · v`. Head `h` reads key
+    /// head `h / (heads / kv_heads)`. The values may be a view of the keys, as in latent attention.
     ///
     /// A query with every key masked gives zeros. A key that is masked for every query may hold anything, NaN too.
     ///
@@ -72,6 +75,19 @@ pub enum Op {
     /// [half products](crate::DeviceInfo::HALF_PRODUCTS) may round to `f16` them, the queries, and the softmax's
     /// weights relative to the greatest.
     Attention(Attention),
+    /// A layer that carries a state from token to token, for several sequences whose tokens lie end to end.
+    ///
+    /// The [`Recurrence`]'s own inputs are followed by `states: f32 [slots, ..]` and three vectors of integers with
+    /// an item for each sequence:
+    ///
+    /// - `starts`: its first token. They begin with 0 and never fall, and the last sequence has the remaining tokens.
+    /// - `from`: the slot whose state it starts with, or -1 for zeros.
+    /// - `to`: the slot that gets its last state, or -1 for none. If another sequence names that slot too, in `from`
+    ///   or in `to`, the values of both are unspecified.
+    ///
+    /// An instruction gives either the results or the states. Where one of each has the same inputs, back ends
+    /// compute them together.
+    Recurrence(Recurrence, Gives),
     /// A function of the host, with any operands, that the runtime knows by this number. No back end computes it.
     Custom(usize),
 }
@@ -128,6 +144,8 @@ pub enum UnaryOp {
     Expm1,
     /// `ln(1 + x)`, accurate near zero.
     Log1p,
+    /// `ln(1 + eˣ)`, which does not overflow.
+    Softplus,
 }
 
 /// A function of two values.
@@ -172,6 +190,9 @@ pub enum RopeLayout {
     Interleaved,
     /// Pair `i` is `(i, i + dims / 2)`, as in GPT-NeoX and Qwen.
     Halves,
+    /// The pairs of [`Halves`](Self::Halves), each with a position of its own: the positions are `[t, dims / 2]`.
+    /// Models that place tokens in time and space give each axis a section of the pairs.
+    Sectioned,
 }
 
 /// Rotary position embedding.
@@ -204,13 +225,16 @@ impl Rope {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Mask {
-    /// All of them; there is no fourth input.
+    /// All of them; the mask has no input.
     None,
     /// The fourth input, floats `[.., t, heads, s]`, is added to the scores; `-inf` masks a key.
     Additive,
     /// The fourth input, integers `[.., t]`, is the last key that each query sees: its position, in a causal model.
     /// A negative one masks every key, and one past the end masks none. So one plan serves a cache at any fill.
     Causal,
+    /// The fourth input, integers `[.., t, 2]`, is the first and the last key that each query sees, of those that
+    /// exist. That gives sliding windows, and several sequences in one cache.
+    Ranges,
 }
 
 /// Scaled dot-product attention.
@@ -221,13 +245,92 @@ pub struct Attention {
     pub scale: f32,
     /// Which keys each query sees.
     pub mask: Mask,
+    /// Unless it is 0, a scaled score `x` becomes `soft_cap · tanh(x / soft_cap)` before the mask is added.
+    pub soft_cap: f32,
+    /// Whether an input of floats `[heads]` follows the mask: for each head, one more score, whose value is zeros.
+    pub has_sinks: bool,
+    /// Unless it is 0, the cache is made of pages of this many keys, and the last input, integers `[.., n]`, lists
+    /// some. Their keys, in that order, are the `n · page_len` keys that masks count. A page that no query sees must
+    /// exist too, though a back end need not notice if it does not.
+    pub page_len: usize,
+}
+
+/// The inputs of [`Op::Attention`], by name.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs, reason = "the op describes them")]
+pub struct AttentionInputs<T> {
+    pub queries: T,
+    pub keys: T,
+    pub values: T,
+    pub mask: Option<T>,
+    pub sinks: Option<T>,
+    pub pages: Option<T>,
 }
 
 impl Attention {
-    /// Attention with this scale, usually `1 / √d`.
+    /// Attention with this scale, usually `1 / √d`, and with no cap, sinks or pages.
     pub fn new(scale: f32, mask: Mask) -> Self {
-        Self { scale, mask }
+        Self { scale, mask, soft_cap: 0.0, has_sinks: false, page_len: 0 }
     }
+
+    /// Names the inputs, or says which ones there should be.
+    pub fn inputs<'a, T>(&self, inputs: &'a [T]) -> Result<AttentionInputs<&'a T>> {
+        let mask = match self.mask {
+            Mask::None => None,
+            Mask::Additive => Some("a mask"),
+            Mask::Causal => Some("each query's position"),
+            Mask::Ranges => Some("each query's range of keys"),
+        };
+        let wanted = [mask, self.has_sinks.then_some("sinks"), (self.page_len > 0).then_some("a list of pages")];
+        match inputs {
+            [queries, keys, values, rest @ ..] if rest.len() == wanted.iter().flatten().count() => {
+                let mut rest = rest.iter();
+                let [mask, sinks, pages] = wanted.map(|name| name.and_then(|_| rest.next()));
+                Ok(AttentionInputs { queries, keys, values, mask, sinks, pages })
+            }
+            _ => {
+                let names =
+                    Vec::from_iter(["queries", "keys", "values"].into_iter().chain(wanted.into_iter().flatten()));
+                Err(Error::invalid(format!("needs {}, and got {} inputs", names.join(", "), inputs.len())))
+            }
+        }
+    }
+}
+
+/// What a token does to the state of an [`Op::Recurrence`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Recurrence {
+    /// Linear attention with a decaying state, as in Mamba.
+    ///
+    /// The inputs are `queries`, `keys` and `log_decays`, each `[t, heads.., d]`, then `values: [t, heads.., e]` and
+    /// `rates: [t, heads..]`, and a state is `[heads.., e, d]`. Heads share keys, and a head's columns a decay, by
+    /// broadcasting. For each token, a head's matrix `S` has its columns multiplied by `exp(log_decay)`, and gains
+    /// `rate · value ⊗ key`. The token's result `[heads.., e]` is then `scale · S · query`.
+    Linear {
+        /// Multiplies the results.
+        scale: f32,
+    },
+    /// The gated delta rule. It is [`Linear`](Self::Linear), but the decayed `S` gains
+    /// `rate · (value - S · key) ⊗ key`.
+    Delta {
+        /// Multiplies the results.
+        scale: f32,
+    },
+    /// A short causal convolution of each channel.
+    ///
+    /// The inputs are `x: [t, channels]` and `weights: [channels, width]`, and a state `[channels, width - 1]` holds
+    /// the latest values of `x`, oldest first. A token's result is the sum of those and its own, times the weights.
+    Convolution,
+}
+
+/// The output of an [`Op::Recurrence`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Gives {
+    /// Each token's results. The states do not change.
+    Results,
+    /// The states' own view, in which the slots that `to` names change.
+    States,
 }
 
 impl Op {
@@ -254,6 +357,7 @@ impl Op {
             Self::Unary(UnaryOp::Sign) => "sign",
             Self::Unary(UnaryOp::Expm1) => "expm1",
             Self::Unary(UnaryOp::Log1p) => "log1p",
+            Self::Unary(UnaryOp::Softplus) => "softplus",
             Self::Binary(BinaryOp::Add) => "add",
             Self::Binary(BinaryOp::Sub) => "sub",
             Self::Binary(BinaryOp::Mul) => "mul",
@@ -274,6 +378,9 @@ impl Op {
             Self::SetRows => "set_rows",
             Self::Rope(_) => "rope",
             Self::Attention(_) => "attention",
+            Self::Recurrence(Recurrence::Linear { .. }, _) => "linear_recurrence",
+            Self::Recurrence(Recurrence::Delta { .. }, _) => "delta_rule",
+            Self::Recurrence(Recurrence::Convolution, _) => "short_convolution",
             Self::Custom(_) => "custom",
         }
     }
@@ -283,8 +390,16 @@ impl Op {
         match self {
             Self::Copy | Self::Unary(_) | Self::Binary(_) => true,
             Self::RmsNorm { .. } | Self::Softmax | Self::Rope(_) => input == 0,
-            Self::SetRows => input == 2,
-            _ => false,
+            _ => self.updates() == Some(input),
+        }
+    }
+
+    /// The input whose own view the output must be, if the op changes only some of it.
+    pub fn updates(&self) -> Option<usize> {
+        match self {
+            Self::SetRows | Self::Recurrence(Recurrence::Convolution, Gives::States) => Some(2),
+            Self::Recurrence(_, Gives::States) => Some(5),
+            _ => None,
         }
     }
 }

@@ -45,7 +45,8 @@ impl Instruction {
         let fits = usual.shape == output.shape && op.can_produce(usual.dtype, output.dtype);
         ensure!(fits, "{name}: gives {usual}, which does not fit an output {}", output.ty());
         ensure!(output.is_injective(), "{name}: the output {output} overlaps itself");
-        ensure!(*op != Op::SetRows || inputs[2] == *output, "{name}: the output must be the table's own view");
+        let is_own_view = op.updates().is_none_or(|table| inputs[table] == *output);
+        ensure!(is_own_view, "{name}: the output must be the table's own view");
         for (index, input) in inputs.iter().enumerate() {
             let in_place = input == output && op.may_overwrite(index);
             ensure!(in_place || !input.overlaps(output), "{name}: the output {output} overlaps the input {input}");

@@ -1,6 +1,9 @@
 //! The operands that each op accepts, and the result that it gives.
 
-use crate::{Attention, DType, Dims, Error, Mask, Op, Result, Rope, TensorType, ensure};
+use crate::{
+    Attention, AttentionInputs, DType, Dims, Error, Gives, Mask, Op, Recurrence, Result, Rope, RopeLayout, TensorType,
+    ensure,
+};
 
 impl Op {
     /// Checks the inputs, and gives the output's shape and its usual type.
@@ -53,8 +56,16 @@ impl Op {
             (Self::Rope(rope), [x, positions, factors @ ..]) if factors.len() < 2 => {
                 rope.infer(floats(x)?, integers(positions)?, factors.first())?
             }
-            (Self::Attention(attention), [q, k, v, mask @ ..]) => {
-                attention.infer(floats(q)?, weights(k)?, weights(v)?, mask)?
+            (Self::Attention(attention), _) => attention.infer(attention.inputs(inputs)?)?,
+            (Self::Recurrence(recurrence, gives), [own @ .., states, starts, from, to]) => {
+                let (results, state) = recurrence.infer(own)?;
+                let fits = states.dtype == DType::F32 && states.shape.get(1..) == Some(&state[..]);
+                ensure!(fits, "the states must be f32 slots of {state}, and are {states}");
+                let (starts, from, to) = (integers(starts)?, integers(from)?, integers(to)?);
+                let fits = starts.len() == 1 && starts == from && starts == to;
+                ensure!(fits, "needs a start and two slots for each sequence, and got {starts}, {from} and {to}");
+                ensure!(starts[0] > 0 || results[0] == 0, "{} tokens are in no sequence", results[0]);
+                if *gives == Gives::States { states.shape } else { results }
             }
             (Self::Custom(_), _) => return Err(Error::invalid("only its function knows its result")),
             _ => return Err(Error::invalid(format!("{} is the wrong number of inputs", inputs.len()))),
@@ -107,7 +118,12 @@ impl Rope {
         let dims = self.dims;
         ensure!(dims.is_multiple_of(2) && dims <= head, "cannot rotate {dims} values of a head of {head}");
         ensure!(self.base > 0.0, "the base must be positive, and is {}", self.base);
-        ensure!(positions[..] == [tokens], "{x} needs {tokens} positions, and got {positions}");
+        if self.layout == RopeLayout::Sectioned {
+            let wanted = Dims::from([tokens, dims / 2]);
+            ensure!(positions == wanted, "{x} needs a position for each pair, {wanted}, and got {positions}");
+        } else {
+            ensure!(positions[..] == [tokens], "{x} needs {tokens} positions, and got {positions}");
+        }
         if let Some(factors) = factors {
             let wanted = TensorType::new(DType::F32, &[dims / 2])?;
             ensure!(*factors == wanted, "the factors must be {wanted}, and are {factors}");
@@ -117,21 +133,56 @@ impl Rope {
 }
 
 impl Attention {
-    fn infer(&self, q: Dims, k: Dims, v: Dims, mask: &[TensorType]) -> Result<Dims> {
+    fn infer(&self, inputs: AttentionInputs<&TensorType>) -> Result<Dims> {
+        let (q, k, v) = (floats(inputs.queries)?, weights(inputs.keys)?, weights(inputs.values)?);
         let (outer, [tokens, heads, head]) = split(&q)?;
-        let (k_outer, [keys, kv_heads, k_head]) = split(&k)?;
+        let (k_outer, [mut keys, kv_heads, k_head]) = split(&k)?;
         let (v_outer, [values, v_heads, v_head]) = split(&v)?;
         let fits = outer == k_outer && outer == v_outer && head == k_head && (keys, kv_heads) == (values, v_heads);
         ensure!(fits, "queries {q}, keys {k} and values {v} do not fit");
         ensure!(heads.is_multiple_of(kv_heads), "{heads} heads cannot share {kv_heads} key heads");
         let with = |inner: &[usize]| Dims::new(&[&outer[..], inner].concat());
-        let (found, wanted) = match (self.mask, mask) {
-            (Mask::None, []) => (outer, outer),
-            (Mask::Additive, [mask]) => (floats(mask)?, with(&[tokens, heads, keys])?),
-            (Mask::Causal, [last]) => (integers(last)?, with(&[tokens])?),
-            _ => return Err(Error::invalid(format!("{} is the wrong number of inputs", 3 + mask.len()))),
-        };
-        ensure!(found == wanted, "the mask must be {wanted}, and is {found}");
+        let cap = self.soft_cap;
+        ensure!(cap >= 0.0 && cap.is_finite(), "the soft cap must be positive, or 0 for none, and is {cap}");
+        if let Some(sinks) = inputs.sinks {
+            ensure!(floats(sinks)?[..] == [heads], "{heads} heads need a sink each, and got {}", sinks.shape);
+        }
+        if let Some(pages) = inputs.pages {
+            let ((pages_outer, [count]), len) = (split(&integers(pages)?)?, self.page_len);
+            ensure!(keys.is_multiple_of(len), "a cache of {keys} keys is not whole pages of {len}");
+            ensure!(pages_outer == outer, "the pages {} do not fit queries {q}", pages.shape);
+            keys = count.checked_mul(len).ok_or_else(|| Error::invalid(format!("{count} pages are too many")))?;
+        }
+        if let Some(mask) = inputs.mask {
+            let (found, wanted) = match self.mask {
+                Mask::Additive => (floats(mask)?, with(&[tokens, heads, keys])?),
+                Mask::Ranges => (integers(mask)?, with(&[tokens, 2])?),
+                Mask::Causal | Mask::None => (integers(mask)?, with(&[tokens])?),
+            };
+            ensure!(found == wanted, "the mask must be {wanted}, and is {found}");
+        }
         with(&[tokens, heads, v_head])
+    }
+}
+
+impl Recurrence {
+    /// The shapes of the results, and of one state.
+    fn infer(&self, inputs: &[TensorType]) -> Result<(Dims, Dims)> {
+        let shapes = inputs.iter().map(floats).collect::<Result<Vec<_>>>()?;
+        match (self, &shapes[..]) {
+            (Self::Linear { .. } | Self::Delta { .. }, &[q, k, decays, v, rates]) => {
+                let ((heads, [d]), (v_heads, [e])) = (split(&q)?, split(&v)?);
+                let fits = !heads.is_empty() && q == k && q == decays && heads == v_heads && heads == rates;
+                ensure!(fits, "queries {q}, keys {k}, decays {decays}, values {v} and rates {rates} do not fit");
+                Ok((v, Dims::new(&[&heads[1..], &[e, d]].concat())?))
+            }
+            (Self::Convolution, &[x, w]) => match (&x[..], &w[..]) {
+                (&[_, channels], &[own, width]) if own == channels && width > 0 => {
+                    Ok((x, [channels, width - 1].into()))
+                }
+                _ => Err(Error::invalid(format!("needs [t, channels] and [channels, width], and got {x} and {w}"))),
+            },
+            _ => Err(Error::invalid(format!("{} is the wrong number of inputs", inputs.len() + 4))),
+        }
     }
 }

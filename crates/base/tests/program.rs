@@ -53,7 +53,11 @@ fn each_op_gives_its_type_or_says_what_is_wrong() {
         (attention(Mask::Causal), "f32 2 3 4 8, f16 2 9 2 8, f16 2 9 2 6, i32 2 3", "f32 [2, 3, 4, 6]"),
         (attention(Mask::Additive), "f32 3 4 8, f16 9 2 8, f16 9 2 6, f16 3 4 9", "f32 [3, 4, 6]"),
         (attention(Mask::Additive), "f32 3 4 8, f16 9 2 8, f16 9 2 6, f16 3 9", "attention: the mask must be"),
-        (attention(Mask::Causal), "f32 3 4 8, f16 9 2 8, f16 9 2 6", "attention: 3 is the wrong number"),
+        (
+            attention(Mask::Causal),
+            "f32 3 4 8, f16 9 2 8, f16 9 2 6",
+            "attention: needs queries, keys, values, each query's position",
+        ),
         (attention(Mask::None), "f32 3 4 8, f16 9 3 8, f16 9 3 6", "attention: 4 heads cannot share 3"),
         (attention(Mask::None), "f32 3 4 8, f16 9 0 8, f16 9 0 6", "attention: 4 heads cannot share 0"),
         (attention(Mask::None), "f32 3 4 8, f16 9 2 8, f16 7 2 6", "attention: queries"),

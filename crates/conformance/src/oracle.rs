@@ -69,16 +69,7 @@ impl<'a> Expected<'a> {
     }
 
     pub(crate) fn values(&self, view: &View) -> Result<Vec<f32>> {
-        decode(view.dtype, &self.gather(view))
-    }
-
-    /// A view's values, with no gaps.
-    fn gather(&self, view: &View) -> Vec<u8> {
-        let (bytes, size) = (&self.bytes[view.storage.0], view.dtype.block_bytes());
-        if view.is_contiguous() {
-            return bytes[view.span()].to_vec();
-        }
-        places(view).into_iter().flat_map(|place| &bytes[place..][..size]).copied().collect()
+        decode(view.dtype, &gather(&self.bytes[view.storage.0], view))
     }
 
     pub(crate) fn operand(&self, view: &View) -> Result<Operand> {
@@ -118,13 +109,14 @@ impl<'a> Expected<'a> {
         let rebound = |view: &View| Ok(View { storage: bind(&self.bytes[view.storage.0])?, ..*view });
         let inputs = inputs.iter().map(rebound).collect::<Result<Vec<_>>>()?;
         let mut bytes = vec![0; result.bytes()?];
-        let output = View::contiguous(bind(&bytes)?, result);
+        let output = op.updates().map_or(View::contiguous(bind(&bytes)?, result), |table| inputs[table]);
         program.push(op, &inputs, output)?;
         let mut stream = reference.open_stream(&StreamOptions::default())?;
         let plan = stream.compile(&program)?;
         stream.run(&*plan, &buffers.iter().cloned().map(Binding::from).collect::<Vec<_>>())?;
+        bytes.resize(buffers[output.storage.0].size(), 0);
         buffers[output.storage.0].read(0, &mut bytes)?;
-        Ok(bytes)
+        Ok(gather(&bytes, &output))
     }
 
     /// Computes an instruction, and gives the place of each value or block that it has stored.
@@ -211,6 +203,14 @@ impl<'a> Expected<'a> {
         };
         Err(crate::failure(format!("at {at}: found {found:?}, expected {wanted:?}, bound {bound}")))
     }
+}
+
+/// A view's values, with no gaps.
+fn gather(bytes: &[u8], view: &View) -> Vec<u8> {
+    if view.is_contiguous() {
+        return bytes[view.span()].to_vec();
+    }
+    places(view).into_iter().flat_map(|place| &bytes[place..][..view.dtype.block_bytes()]).copied().collect()
 }
 
 pub(crate) fn first_difference(a: &[u8], b: &[u8]) -> Option<usize> {

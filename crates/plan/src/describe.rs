@@ -32,7 +32,9 @@ impl Step {
                 (Op::GetRows, [table, ids]) | (Op::SetRows, [_, ids, table]) if table == view => {
                     Some((ids.shape.row_len(), table.shape[ids.rank() - 1]))
                 }
-                (Op::ExpertMatMul, [_, w, ids]) if w == view => Some((ids.shape.elements(), w.shape[0])),
+                (Op::ExpertMatMul, [_, table, ids]) | (Op::Recurrence(..), [.., table, ids, _, _]) if table == view => {
+                    Some((ids.shape.elements(), table.shape[0]))
+                }
                 _ => None,
             });
             let bytes = view.ty().bytes().unwrap_or(0).min(view.span().len());

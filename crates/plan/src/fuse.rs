@@ -8,7 +8,7 @@ use crate::dependencies::Dependencies;
 use crate::pattern::{Flow, Path};
 use crate::sweep::works_by_value;
 use crate::{Kernel, Step};
-use tensorite_base::Program;
+use tensorite_base::{Op, Program};
 
 /// The most products in one step: room for queries, keys, values and a gate.
 const MAX_PRODUCTS: usize = 4;
@@ -51,6 +51,9 @@ impl Fuser<'_> {
     fn widest(&self, index: usize) -> Step {
         let fused = if self.flow.is_product(index) {
             self.products(None, self.siblings(index)).or_else(|| self.products(None, vec![index]))
+        } else if let Op::Recurrence(..) = self.flow.instruction(index).op {
+            let states = self.flow.states_of(index).filter(|&states| self.free[states]);
+            self.recurrent(index, states).or_else(|| self.recurrent(index, None))
         } else {
             let path = self.flow.follow(index, |user| self.free[user]);
             self.products_after(&path).or_else(|| self.narrow(path, |path| self.flow.chain_step(path)).1)
@@ -59,6 +62,13 @@ impl Fuser<'_> {
             instructions: vec![index],
             kernel: Kernel::unfused(self.flow.instruction(index)),
         })
+    }
+
+    /// A recurrence's results with the longest epilogue that is acceptable, and its states.
+    fn recurrent(&self, results: usize, states: Option<usize>) -> Option<Step> {
+        let step_of = |path: &Path| self.flow.recurrent_step(path, states);
+        let (path, step) = self.narrow(self.flow.follow(results, |user| self.free[user]), step_of);
+        step.or_else(|| step_of(&path).filter(|step| self.is_acceptable(step)))
     }
 
     fn siblings(&self, product: usize) -> Vec<usize> {
@@ -103,12 +113,15 @@ impl Fuser<'_> {
     }
 
     /// A step's members run interleaved, so what one of them stores in memory, no other may touch; and what they
-    /// pass on in registers, the kernel must not look for in memory.
+    /// pass on in registers, the kernel must not look for in memory. But a recurrence reads the states that it stores.
     fn is_self_contained(&self, step: &Step) -> bool {
         let in_memory = step.kernel.views();
         step.instructions.iter().all(|&member| {
             let output = &self.flow.instruction(member).output;
-            let mut others = step.instructions.iter().filter(|&&other| other != member);
+            let mut others = step
+                .instructions
+                .iter()
+                .filter(|&&other| other != member && self.flow.states_of(other) != Some(member));
             !in_memory.iter().any(|view| view.storage == output.storage)
                 || others.all(|&other| self.flow.instruction(other).views().all(|view| !view.overlaps(output)))
         })

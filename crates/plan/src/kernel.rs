@@ -1,6 +1,6 @@
 //! The work of one step, as data. What a fusion adds to a product is a list of stages, never another kernel.
 
-use tensorite_base::{BinaryOp, Instruction, Op, ReduceOp, Rope, UnaryOp, View};
+use tensorite_base::{BinaryOp, Gives, Instruction, Op, Recurrence, ReduceOp, Rope, UnaryOp, View};
 
 /// What one step computes.
 #[derive(Clone, Debug, PartialEq)]
@@ -25,8 +25,45 @@ pub enum Kernel {
         /// What becomes of the result.
         chain: Chain,
     },
+    /// [`Op::Recurrence`]: its results, its states, or both in one pass.
+    Recurrent(Recurrent),
     /// An instruction that takes part in no fusion.
     Single(Instruction),
+}
+
+/// One pass over the tokens of an [`Op::Recurrence`]. A kernel must read each value of a state before it stores there.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Recurrent {
+    /// What a token does to a state.
+    pub recurrence: Recurrence,
+    /// Its own inputs, without the four that follow.
+    pub inputs: Vec<View>,
+    /// The slots of states.
+    pub states: View,
+    /// Each sequence's first token.
+    pub starts: View,
+    /// The slot that each sequence starts from.
+    pub from: View,
+    /// The slot for each sequence's last state.
+    pub to: View,
+    /// What becomes of the results, if they are wanted.
+    pub results: Option<Chain>,
+    /// Whether the last states are stored.
+    pub stores_states: bool,
+}
+
+impl Recurrent {
+    /// The kernel of one instruction, if it is a recurrence.
+    pub(crate) fn of(Instruction { op, inputs, output }: &Instruction) -> Option<Self> {
+        let (&Op::Recurrence(recurrence, gives), Some((own, &[states, starts, from, to]))) =
+            (op, inputs.split_last_chunk())
+        else {
+            return None;
+        };
+        let results = (gives == Gives::Results).then(|| Chain::storing(*output));
+        let stores_states = results.is_none();
+        Some(Self { recurrence, inputs: own.to_vec(), states, starts, from, to, results, stores_states })
+    }
 }
 
 /// Float values, read in order and passed along a chain.
@@ -103,7 +140,7 @@ pub enum Stage {
         heads: usize,
         /// The length of a head.
         width: usize,
-        /// One for each token.
+        /// One for each token, or in sections for each of its pairs.
         positions: View,
         /// Divisors of the frequencies.
         factors: Option<View>,
@@ -159,7 +196,7 @@ impl Kernel {
     pub fn unfused(instruction: &Instruction) -> Self {
         let Instruction { op, inputs, output } = instruction;
         if matches!(op, Op::MatMul | Op::ExpertMatMul) {
-            let epilogue = Chain { stages: Vec::new(), sink: Sink { view: *output, rows: None } };
+            let epilogue = Chain::storing(*output);
             return Self::Products(Products::of(
                 instruction,
                 vec![Product { weight: inputs[1], gate: None, epilogue }],
@@ -167,7 +204,7 @@ impl Kernel {
         }
         match Chain::of(&[(instruction, 0)]) {
             Some(chain) => Self::Chain(Pass { input: inputs[0], rows: None, chain }),
-            None => Self::Single(instruction.clone()),
+            None => Recurrent::of(instruction).map_or_else(|| Self::Single(instruction.clone()), Self::Recurrent),
         }
     }
 
@@ -177,6 +214,9 @@ impl Kernel {
             Self::Chain(Pass { chain, .. }) | Self::Reduce { chain, .. } => vec![chain.sink.view],
             Self::Sweep(passes) => passes.iter().map(|pass| pass.chain.sink.view).collect(),
             Self::Products(all) => all.products.iter().map(|product| product.epilogue.sink.view).collect(),
+            Self::Recurrent(own) => {
+                own.results.iter().map(|chain| chain.sink.view).chain(own.stores_states.then_some(own.states)).collect()
+            }
             Self::Single(instruction) => vec![instruction.output],
         }
     }
@@ -188,6 +228,10 @@ impl Kernel {
             Self::Sweep(passes) => passes.iter().flat_map(Pass::views).collect(),
             Self::Reduce { input, chain, .. } => chain.views().chain([*input]).collect(),
             Self::Products(all) => all.weights().chain(all.operands()).collect(),
+            Self::Recurrent(own) => {
+                let inputs = own.inputs.iter().copied().chain([own.states, own.starts, own.from, own.to]);
+                inputs.chain(own.results.iter().flat_map(Chain::views)).collect()
+            }
             Self::Single(instruction) => instruction.views().copied().collect(),
         }
     }
@@ -215,6 +259,11 @@ impl Products {
 }
 
 impl Chain {
+    /// The chain with no stage that ends in this view.
+    pub fn storing(view: View) -> Self {
+        Self { stages: Vec::new(), sink: Sink { view, rows: None } }
+    }
+
     /// The chain of these instructions, each with the input through which the values arrive, if they form one.
     pub(crate) fn of(links: &[(&Instruction, usize)]) -> Option<Self> {
         let (&(last, slot), earlier) = links.split_last()?;

@@ -17,7 +17,7 @@ mod place;
 mod sweep;
 mod verify;
 
-pub use kernel::{Chain, Gate, Kernel, Pass, Product, Products, Sink, Stage};
+pub use kernel::{Chain, Gate, Kernel, Pass, Product, Products, Recurrent, Sink, Stage};
 pub use verify::verify;
 
 use std::collections::HashSet;

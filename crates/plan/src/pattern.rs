@@ -1,7 +1,7 @@
 //! Turns groups of instructions into kernels, by following values that never need to reach memory.
 
-use crate::{Chain, Gate, Kernel, Pass, Product, Products, Sink, Stage, Step};
-use tensorite_base::{DType, Instruction, Op, Program, StorageKind, View};
+use crate::{Chain, Gate, Kernel, Pass, Product, Products, Recurrent, Stage, Step};
+use tensorite_base::{DType, Gives, Instruction, Op, Program, StorageKind, View};
 
 /// Longer chains gain nothing more, and the limit keeps planning linear.
 const MAX_LINKS: usize = 8;
@@ -179,12 +179,34 @@ impl<'a> Flow<'a> {
     }
 
     fn product(&self, path: &Path) -> Option<Product> {
-        let head = self.instruction(path.head);
-        let epilogue = match path.links[..] {
-            [] => Chain { stages: Vec::new(), sink: Sink { view: head.output, rows: None } },
-            _ => self.chain(&path.links)?,
-        };
-        Some(Product { weight: head.inputs[1], gate: None, epilogue })
+        Some(Product { weight: self.instruction(path.head).inputs[1], gate: None, epilogue: self.epilogue(path)? })
+    }
+
+    fn epilogue(&self, path: &Path) -> Option<Chain> {
+        match path.links[..] {
+            [] => Some(Chain::storing(self.instruction(path.head).output)),
+            _ => self.chain(&path.links),
+        }
+    }
+
+    /// The instruction that stores the states of the recurrence whose results this one gives, if it is the next to
+    /// touch them.
+    pub(crate) fn states_of(&self, results: usize) -> Option<usize> {
+        let own = self.instruction(results);
+        let Op::Recurrence(recurrence, Gives::Results) = own.op else { return None };
+        let op = Op::Recurrence(recurrence, Gives::States);
+        let writers = &self.writers[own.inputs[op.updates()?].storage.0];
+        let next = writers.get(writers.partition_point(|&writer| writer < results)).copied();
+        next.filter(|&next| self.instruction(next).op == op && self.instruction(next).inputs == own.inputs)
+    }
+
+    /// The step of a path that starts with a recurrence's results, and of the instruction that stores its states.
+    pub(crate) fn recurrent_step(&self, path: &Path, states: Option<usize>) -> Option<Step> {
+        let own = Recurrent::of(self.instruction(path.head)).filter(|own| !own.stores_states)?;
+        let kernel = Recurrent { results: Some(self.epilogue(path)?), stores_states: states.is_some(), ..own };
+        let mut instructions: Vec<_> = path.instructions().chain(states).collect();
+        instructions.sort_unstable();
+        Some(Step { instructions, kernel: Kernel::Recurrent(kernel) })
     }
 
     /// Makes `path`'s result the operand of one stage of `product`.

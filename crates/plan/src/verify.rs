@@ -3,7 +3,7 @@
 //! It shares no code with the planner, nor even `View::span`, so that one mistake cannot hide in both.
 
 use std::{collections::BTreeMap, ops::Range};
-use tensorite_base::{Error, ErrorKind, Instruction, Op, Program, Result, StorageKind, View, ensure};
+use tensorite_base::{Error, ErrorKind, Gives, Instruction, Op, Program, Result, StorageKind, View, ensure};
 
 /// Placed temporaries start on a cache line.
 const ALIGNMENT: usize = 64;
@@ -18,7 +18,8 @@ const ALIGNMENT: usize = 64;
 ///   everything from its first byte to its last;
 /// - a temporary with no place is touched by one step only, which writes its bytes before it reads them;
 /// - since a step's instructions run interleaved, none touches real bytes that another of that step writes,
-///   unless all are elementwise over as many values and touch those bytes through one and the same view;
+///   unless all are elementwise over as many values and touch those bytes through one and the same view, or the two
+///   are the results and the states of one recurrence;
 /// - placed temporaries are aligned and inside the arena, and no two that are live in one step share a byte.
 ///
 /// The error is [`ErrorKind::Internal`]: a plan that fails is the planner's fault.
@@ -29,8 +30,11 @@ pub fn verify(program: &Program, steps: &[Vec<usize>], offsets: &[Option<usize>]
         let accesses = accesses(program, steps)?;
         let is_real = |id: usize| program.storages()[id].kind == StorageKind::External || offsets[id].is_some();
         let mut answers = vec![None; steps.len()];
-        let by_value = |step: usize| *answers[step].get_or_insert_with(|| is_by_value(program, &steps[step]));
-        check_order(&accesses, is_real, by_value)?;
+        let may_share = |first: Turn, second: Turn| {
+            is_one_recurrence(program, first, second)
+                || *answers[first.step].get_or_insert_with(|| is_by_value(program, &steps[first.step]))
+        };
+        check_order(&accesses, is_real, may_share)?;
         check_fused(accesses.iter().filter(|access| !is_real(access.storage)))?;
         check_placement(program, &accesses, offsets, arena)
     };
@@ -104,12 +108,20 @@ fn is_by_value(program: &Program, step: &[usize]) -> bool {
     members.iter().all(is_elementwise) && members.iter().all(|member| views().all(|view| agrees(&member.output, view)))
 }
 
+/// Whether a step starts with a recurrence's results, so that nothing else in it came before, and stores its states.
+fn is_one_recurrence(program: &Program, first: Turn, second: Turn) -> bool {
+    let [results, states] = [first, second].map(|turn| &program.instructions()[turn.instruction]);
+    matches!((results.op, states.op), (Op::Recurrence(a, Gives::Results), Op::Recurrence(b, Gives::States)) if a == b)
+        && results.inputs == states.inputs
+        && first.place == 0
+}
+
 /// Walks the program in its own order. Of the earlier instructions that conflict with one, the last to run must run
-/// before it, and in an earlier step if the bytes are real, unless that step works `by_value`.
+/// before it, and in an earlier step if the bytes are real, unless the two `may_share` one.
 fn check_order(
     accesses: &[Access],
     is_real: impl Fn(usize) -> bool,
-    mut by_value: impl FnMut(usize) -> bool,
+    mut may_share: impl FnMut(Turn, Turn) -> bool,
 ) -> Result<()> {
     let ends = |access: &Access| [access.bytes.start, access.bytes.end].map(|byte| (access.storage, byte));
     let mut cuts: Vec<_> = accesses.iter().flat_map(ends).collect();
@@ -127,7 +139,7 @@ fn check_order(
             };
             let (a, b, step) = (earlier.instruction, turn.instruction, turn.step);
             ensure!(earlier < *turn, "instruction {b} runs before {a}, and they conflict in %{storage}");
-            let apart = earlier.step < step || !is_real(*storage) || by_value(step);
+            let apart = earlier.step < step || !is_real(*storage) || may_share(earlier, *turn);
             ensure!(apart, "instructions {a} and {b} share step {step}, and conflict in the real bytes of %{storage}");
         }
         for access in of_one {

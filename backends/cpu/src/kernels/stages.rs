@@ -43,7 +43,7 @@ impl Stages {
         use {BinaryOp::*, UnaryOp::*};
         let compile = |stage: &Stage| match *stage {
             Stage::Unary(op @ (Neg | Abs | Sqrt | Exp | Log | Tanh | Sigmoid | Relu | Silu | Gelu))
-            | Stage::Unary(op @ (GeluErf | Sin | Cos | Floor | Sign | Expm1 | Log1p))
+            | Stage::Unary(op @ (GeluErf | Sin | Cos | Floor | Sign | Expm1 | Log1p | Softplus))
             | Stage::Unary(op @ (Affine { .. } | Clamp { .. })) => Ok(Compiled::Unary(op)),
             Stage::Binary {
                 op: op @ (Add | Sub | Mul | Div | Maximum | Minimum | Less | Equal | Keep),
@@ -152,6 +152,7 @@ fn unary<S: Simd>(s: S, op: UnaryOp, values: &mut [f32]) {
         UnaryOp::Sign => scalars!(|x| f32::from(x > 0.0) - f32::from(x < 0.0)),
         UnaryOp::Expm1 => scalars!(|x| x.exp_m1()),
         UnaryOp::Log1p => scalars!(|x| x.ln_1p()),
+        UnaryOp::Softplus => scalars!(|x| x.max(0.0) + (-x.abs()).exp().ln_1p()),
         UnaryOp::GeluErf => vectors!(|x| s.mul(x, math::normal_below(s, x))),
         UnaryOp::Exp => vectors!(|x| math::exp(s, x)),
         UnaryOp::Sigmoid => vectors!(|x| math::times_sigmoid(s, s.splat(1.0), x)),

@@ -57,6 +57,7 @@ fn select(encoder: &mut Encoder, kernel: &Kernel) -> Result<()> {
         Kernel::Sweep(passes) => return chain::sweep(encoder, passes),
         Kernel::Products(products) => return product::encode(encoder, products),
         Kernel::Reduce { op, axis, input, chain } => return reduce::fold(encoder, *op, *axis, input, chain),
+        Kernel::Recurrent(_) => return Err(no_kernel("a recurrence")),
         Kernel::Single(instruction) => instruction,
     };
     let x = &inputs[0];
@@ -70,7 +71,9 @@ fn select(encoder: &mut Encoder, kernel: &Kernel) -> Result<()> {
             reduce::fold(encoder, op, axis, x, &Chain { stages: Vec::new(), sink: Sink { view: *output, rows: None } })
         }
         Op::TopK { .. } => reduce::top_k(encoder, x, output),
-        Op::Attention(params) => attention::encode(encoder, params, inputs, output),
+        Op::Attention(params) if params == tensorite_base::Attention::new(params.scale, params.mask) => {
+            attention::encode(encoder, params, inputs, output)
+        }
         _ => Err(no_kernel(op.name())),
     }
 }

@@ -3,9 +3,13 @@
 use super::{Catalog, FLOATS, Quick, Quick::*};
 use crate::case::{Case, Layout, Layout::*};
 use crate::data::{Fill, Fill::*, slice, swap_axes};
+use std::ops::Range;
 use tensorite_base::{Attention, DType, DType::*, Dims, Mask, Op, Result, View};
 
-const MASKS: [Mask; 3] = [Mask::None, Mask::Causal, Mask::Additive];
+const MASKS: [Mask; 4] = [Mask::None, Mask::Causal, Mask::Additive, Mask::Ranges];
+
+/// The pages of a cache that its list leaves out.
+const SPARE_PAGES: usize = 2;
 
 #[derive(Clone, Copy)]
 struct Setup {
@@ -26,6 +30,12 @@ struct Setup {
     /// The type and layout of the queries and the output.
     rows: (DType, Layout),
     queries: Fill<'static>,
+    soft_cap: f32,
+    sinks: Option<Fill<'static>>,
+    /// Unless it is 0, the keys lie in shuffled pages, among others that hold poison.
+    page_len: usize,
+    /// Whether the values are the first columns of the keys.
+    is_latent: bool,
 }
 
 const USUAL: Setup = Setup {
@@ -40,6 +50,10 @@ const USUAL: Setup = Setup {
     layout: Some(Dense),
     rows: (F32, Dense),
     queries: Normal(1.0),
+    soft_cap: 0.0,
+    sinks: None,
+    page_len: 0,
+    is_latent: false,
 };
 
 impl Setup {
@@ -57,7 +71,7 @@ impl Setup {
     }
 
     fn slots(&self) -> usize {
-        self.keys + if self.mask == Mask::None { 0 } else { self.spare }
+        (self.keys + if self.mask == Mask::None { 0 } else { self.spare }).next_multiple_of(self.page_len.max(1))
     }
 
     /// The tokens are the last ones of the keys. Where there are more tokens than keys, the first see nothing.
@@ -66,6 +80,11 @@ impl Setup {
         let last: Vec<_> = (0..tokens).map(|token| (keys + token) as i64 - tokens as i64).collect();
         match self.mask {
             Mask::Causal => case.ids(&self.shape(&[tokens]), &last).map(Some),
+            Mask::Ranges => {
+                let window = case.random.pick(&[1, 4, 40, 100, 1000]);
+                let ranges = Vec::from_iter(last.iter().flat_map(|&last| [last + 1 - window, last]));
+                case.ids(&self.shape(&[tokens, 2]), &ranges).map(Some)
+            }
             Mask::Additive => {
                 let own = self.shape(&[tokens, case.random.pick(&[1, heads]), self.slots()]);
                 let mut values = Vec::new();
@@ -90,27 +109,138 @@ impl Setup {
         }
     }
 
-    fn cache(&self, case: &mut Case, which: usize) -> Result<View> {
-        let (dtype, size) = (self.cache[which], self.sizes[which]);
-        let (axis, slots, heads) = (self.batch.len(), self.slots(), self.heads[1]);
+    /// The keys or the values, in these pages if there are any.
+    fn cache(&self, case: &mut Case, which: usize, pages: &[i64]) -> Result<View> {
+        let (dtype, size, len) = (self.cache[which], self.sizes[which], self.page_len);
+        let (axis, slots, heads) = (self.batch.len(), self.slots() + SPARE_PAGES * len, self.heads[1]);
         let cache = match self.layout {
             Some(layout) => case.output(dtype, &self.shape(&[slots, heads, size]), layout)?,
             None => swap_axes(case.output(dtype, &self.shape(&[heads, slots, size]), Dense)?, axis, axis + 1),
         };
-        case.fill(slice(cache, axis, 0..self.keys), Normal(1.0))?;
+        if len == 0 {
+            case.fill(slice(cache, axis, 0..self.keys), Normal(1.0))?;
+        }
+        for (index, &page) in pages.iter().enumerate() {
+            let (start, used) = (page as usize * len, self.keys.saturating_sub(index * len).min(len));
+            case.fill(slice(cache, axis, start..start + used), Normal(1.0))?;
+        }
         Ok(cache)
     }
 
     fn attend(&self, case: &mut Case, mask: Option<View>) -> Result<()> {
-        let ([d, _], (dtype, layout)) = (self.sizes, self.rows);
+        let ([d, e], (dtype, layout)) = (self.sizes, self.rows);
         let q = case.input(dtype, &self.shape(&[self.tokens, self.heads[0], d]), layout, self.queries)?;
-        let inputs: Vec<_> = [q, self.cache(case, 0)?, self.cache(case, 1)?].into_iter().chain(mask).collect();
-        let op = Op::Attention(Attention::new((d.max(1) as f32).sqrt().recip(), self.mask));
-        case.emit_as(op, &inputs, dtype, layout).map(drop)
+        let count = self.slots().checked_div(self.page_len).unwrap_or(0);
+        let pages = case.random.distinct(count, count + SPARE_PAGES);
+        let k = self.cache(case, 0, &pages)?;
+        let v = if self.is_latent { slice(k, k.rank() - 1, 0..e) } else { self.cache(case, 1, &pages)? };
+        let sinks = self.sinks.map(|fill| case.input(dtype, &self.heads[..1], layout, fill)).transpose()?;
+        let pages = (self.page_len > 0).then(|| case.ids(&self.shape(&[count]), &pages)).transpose()?;
+        let inputs = Vec::from_iter([q, k, v].into_iter().chain(mask).chain(sinks).chain(pages));
+        let mut op = Attention::new((d.max(1) as f32).sqrt().recip(), self.mask);
+        (op.soft_cap, op.has_sinks, op.page_len) = (self.soft_cap, sinks.is_some(), self.page_len);
+        case.emit_as(Op::Attention(op), &inputs, dtype, layout).map(drop)
+    }
+
+    /// Each token sees the keys of some runs, with a mask of zeros and `-inf` as llama.cpp's are.
+    fn add_with_runs(self, cases: &mut Catalog, quick: Quick, what: &str, runs: fn(usize) -> [Range<usize>; 2]) {
+        let (setup, Self { tokens, sizes, .. }) = (Self { mask: Mask::Additive, ..self }, self);
+        cases.add("attention", quick, format!("{what}: {tokens} tokens, heads of {sizes:?}"), move |case| {
+            let mut values = vec![f32::NEG_INFINITY; tokens * setup.slots()];
+            for (token, row) in values.chunks_mut(setup.slots()).enumerate() {
+                runs(token).into_iter().for_each(|run| row[run].fill(0.0));
+            }
+            let mask = case.input(F16, &[tokens, 1, setup.slots()], Dense, Floats(&values))?;
+            setup.attend(case, Some(mask.broadcast([tokens, setup.heads[0], setup.slots()].into())?))
+        });
+    }
+}
+
+/// Caps, sinks, pages and wide heads.
+fn add_variants(cases: &mut Catalog, usual: Setup) {
+    for keys in [70, 600] {
+        let (usual, quick) = (Setup { keys, ..usual }, if keys < 100 { OneIn(4) } else { Never });
+        Setup { soft_cap: 2.0, ..usual }.add(cases, quick, "a low cap");
+        Setup { soft_cap: 50.0, queries: Normal(60.0), ..usual }.add(cases, quick, "a cap on large scores");
+        Setup { sinks: Some(Normal(3.0)), ..usual }.add(cases, quick, "sinks");
+        let sinks = Some(Floats(&[f32::NEG_INFINITY, 200.0, -200.0, 4.0]));
+        Setup { sinks, ..usual }.add(cases, quick, "sinks far from the scores");
+        for page_len in [1, 5, 16, 64, 256] {
+            // With no mask, every key of every page is seen.
+            let keys = if usual.mask == Mask::None { usize::next_multiple_of(keys, page_len) } else { keys };
+            let paged = Setup { keys, page_len, ..usual };
+            paged.add(cases, if keys < 100 { OneIn(6) } else { Never }, &format!("pages of {page_len}"));
+            if page_len == 16 {
+                let all = Setup { soft_cap: 3.0, sinks: Some(Normal(3.0)), ..paged };
+                Setup { batch: &[2], cache: [Q8_0, Q4_0], ..all }.add(cases, quick, "pages of blocks, sinks and a cap");
+                Setup { cache: [F32; 2], rows: (F16, Gapped), ..all }.add(cases, quick, "f32 pages, sinks and a cap");
+            }
+        }
+        let quick = if keys < 100 && usual.tokens < 9 { OneIn(8) } else { Never };
+        for cache in [F16, Q8_0] {
+            let (wide, name) = (Setup { cache: [cache; 2], heads: [5, 1], ..usual }, format!("a wide {cache} cache"));
+            Setup { sizes: [512, 512], ..wide }.add(cases, quick, &name);
+            Setup { sizes: [576, 512], ..wide }.add(cases, Never, &name);
+            for sizes in [[576, 512], [320, 256], [96, 64]] {
+                Setup { sizes, is_latent: true, ..wide }.add(cases, quick, &format!("a latent {cache} cache"));
+            }
+        }
+    }
+}
+
+/// Windows, and sequences that share a cache.
+fn add_ranges(cases: &mut Catalog) {
+    cases.add("attention", Always, "a window of 4 at position 10, with NaN before it", |case| {
+        let mut cache = || {
+            let cache = case.output(F16, &[16, 2, 64], Dense)?;
+            case.fill(slice(cache, 0, 7..11), Normal(1.0)).map(|_| cache)
+        };
+        let inputs = [cache()?, cache()?, case.floats(&[1, 4, 64], Normal(1.0))?, case.ids(&[1, 2], &[7, 10])?];
+        let op = Op::Attention(Attention::new(0.125, Mask::Ranges));
+        case.emit(op, &[inputs[2], inputs[0], inputs[1], inputs[3]]).map(drop)
+    });
+    for (each, size) in [1, 3, 20].into_iter().flat_map(|each| [64, 256].map(|size| (each, size))) {
+        let name = format!("sequences of {each} tokens with NaN between their keys, heads of {size}");
+        cases.add("attention", if size == 64 { Always } else { Never }, name, move |case| {
+            let runs = [200..290, 3..30, 48..70, 430..450];
+            let mut cache = || {
+                let cache = case.output(F16, &[512, 2, size], Dense)?;
+                runs.iter().try_for_each(|run| case.fill(slice(cache, 0, run.clone()), Normal(1.0)).map(drop))?;
+                Result::<View>::Ok(cache)
+            };
+            let (k, v, q) = (cache()?, cache()?, case.floats(&[4 * each, 4, size], Normal(1.0))?);
+            let of_run = |Range { start, end }| (end - each..end).flat_map(move |last: usize| [start, last]);
+            let ranges = Vec::from_iter(runs.into_iter().flat_map(of_run).map(|key| key as i64));
+            let ranges = case.ids(&[4 * each, 2], &ranges)?;
+            case.emit(Op::Attention(Attention::new(0.125, Mask::Ranges)), &[q, k, v, ranges]).map(drop)
+        });
+    }
+    for tokens in [1, 6, 40] {
+        cases.add("attention", Always, format!("{tokens} ranges that are empty or pass the cache"), move |case| {
+            let setup = Setup { tokens, keys: 270, spare: 0, sizes: [16, 16], mask: Mask::Ranges, ..USUAL };
+            let ends = [i64::MIN, i64::MAX, 5, 4, 269, 1 << 32, 270, 300, -9, -1, -3, 64, 1 << 32, 7, 63, 64];
+            let ranges = case.input(I64, &[tokens, 2], Dense, Integers(&ends))?;
+            setup.attend(case, Some(ranges))
+        });
+        for size in [64, 256] {
+            let (setup, quick) = (Setup { tokens, keys: 400, sizes: [size; 2], ..USUAL }, OneIn(size / 64));
+            setup.add_with_runs(cases, quick, "a window that wraps", |token| [0..30 + token, 250 + token..400]);
+        }
+        for page in [-1, 3, 1 << 32] {
+            cases.add("attention", OneIn(3), format!("{tokens} tokens refuse page {page} among 3"), move |case| {
+                let cache = case.input(F16, &[48, 2, 64], Dense, Normal(1.0))?;
+                let q = case.floats(&[tokens, 4, 64], Normal(1.0))?;
+                let (pages, mut op) =
+                    (case.input(I64, &[2], Dense, Integers(&[2, page]))?, Attention::new(0.1, Mask::None));
+                (op.page_len, case.must_fail) = (16, true);
+                case.emit(Op::Attention(op), &[q, cache, cache, pages]).map(drop)
+            });
+        }
     }
 }
 
 pub(super) fn add(cases: &mut Catalog) {
+    add_ranges(cases);
     for mask in MASKS {
         // Kernels for few and for many query rows, with tiles of 64 keys and splits of 256.
         for tokens in [1, 2, 3, 4, 7, 8, 9, 16, 17, 33, 70] {
@@ -125,6 +255,7 @@ pub(super) fn add(cases: &mut Catalog) {
         for tokens in [1, 3, 21] {
             let usual = Setup { tokens, mask, ..USUAL };
             usual.add(cases, Always, "usual");
+            add_variants(cases, usual);
             Setup { spare: 700, ..usual }.add(cases, OneIn(3), "a mostly empty cache");
             Setup { spare: 0, ..usual }.add(cases, OneIn(3), "a full cache");
             Setup { queries: Normal(60.0), keys: 300, ..usual }.add(cases, OneIn(4), "large scores");

@@ -16,9 +16,9 @@ const UNARY: [UnaryOp; 12] = {
 };
 
 /// All functions reach memory through the same code, so these get only a few of the layouts.
-const MORE_UNARY: [UnaryOp; 7] = {
+const MORE_UNARY: [UnaryOp; 8] = {
     use UnaryOp::*;
-    [GeluErf, Sin, Cos, Floor, Sign, Expm1, Log1p]
+    [GeluErf, Sin, Cos, Floor, Sign, Expm1, Log1p, Softplus]
 };
 const BINARY: [BinaryOp; 4] = [BinaryOp::Add, BinaryOp::Sub, BinaryOp::Mul, BinaryOp::Div];
 const MORE_BINARY: [BinaryOp; 5] =

@@ -7,6 +7,7 @@ mod fusion;
 mod gradients;
 mod indexing;
 mod products;
+mod recurrences;
 mod rows;
 mod updates;
 
@@ -70,6 +71,7 @@ impl Catalog {
             indexing::add,
             products::add,
             attention::add,
+            recurrences::add,
             fusion::add,
             updates::add,
             gradients::add,

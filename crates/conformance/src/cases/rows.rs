@@ -91,7 +91,7 @@ fn top_k(cases: &mut Catalog) {
 }
 
 fn rope(cases: &mut Catalog) {
-    let shapes: [(&[usize], usize); 10] = [
+    let shapes: [(&[usize], usize); 13] = [
         (&[1, 1, 2], 2),
         (&[1, 9, 64], 64),
         (&[7, 3, 40], 40),
@@ -102,10 +102,13 @@ fn rope(cases: &mut Catalog) {
         (&[2, 2, 3, 2, 16], 16),
         (&[0, 2, 16], 16),
         (&[70, 4, 64], 64),
+        (&[3, 2, 256], 64),
+        (&[1, 3, 256], 256),
+        (&[2, 2, 512], 512),
     ];
-    for ((shape, dims), pairs) in
-        shapes.into_iter().flat_map(|shape| [RopeLayout::Interleaved, RopeLayout::Halves].map(|pairs| (shape, pairs)))
-    {
+    for ((shape, dims), pairs) in shapes.into_iter().flat_map(|shape| {
+        [RopeLayout::Interleaved, RopeLayout::Halves, RopeLayout::Sectioned].map(|pairs| (shape, pairs))
+    }) {
         for variant in ["plain", "in place", "scaled", "factors", "far", "strided", "narrow"] {
             cases.add("rope", OneIn(3), format!("{dims} of {shape:?} {pairs:?}, {variant}"), move |case| {
                 let mut rope = Rope::new(pairs, dims, case.random.pick(&[1e4, 5e5, 1e6]));
@@ -117,9 +120,10 @@ fn rope(cases: &mut Catalog) {
                 let [from, to] =
                     [(); 2].map(|()| if variant == "narrow" { case.random.pick(&FLOATS[1..]) } else { F32 });
                 let (tokens, limit) = (shape[shape.len() - 3], if variant == "far" { 131_072 } else { 100 });
-                let positions: Vec<_> = (0..tokens).map(|_| case.random.below(limit) as i64 - 10).collect();
-                let mut inputs =
-                    vec![case.input(from, shape, layouts[0], Normal(1.0))?, case.ids(&[tokens], &positions)?];
+                let own = if pairs == RopeLayout::Sectioned { &[tokens, dims / 2][..] } else { &[tokens] };
+                let positions: Vec<_> =
+                    (0..own.iter().product()).map(|_| case.random.below(limit) as i64 - 10).collect();
+                let mut inputs = vec![case.input(from, shape, layouts[0], Normal(1.0))?, case.ids(own, &positions)?];
                 if matches!(variant, "factors" | "strided") {
                     inputs.push(case.input(F32, &[dims / 2], layouts[1], Between(1.0, 32.0))?);
                 }

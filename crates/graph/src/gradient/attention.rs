@@ -15,6 +15,10 @@ const CHUNK_KEYS: usize = 64;
 
 /// Those of the queries, keys and values, and of an additive mask.
 pub(super) fn gradients<'g>(params: Attention, call: Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
+    let is_known = matches!(params.mask, Mask::None | Mask::Causal | Mask::Additive);
+    if !is_known || params != Attention::new(params.scale, params.mask) {
+        return Err(super::no_gradient(format_args!("{params:?}")));
+    }
     let Call { inputs, output, gradient, .. } = call;
     let (graph, axis) = (output.graph, output.rank() - 3);
     let [batch, tokens, heads] = [output.shape()[..axis].iter().product(), output.len(axis)?, output.len(axis + 1)?];

@@ -17,6 +17,7 @@ pub(super) fn unary<'g>(op: UnaryOp, x: Value<'g>, y: Value<'g>, gradient: Value
         UnaryOp::Expm1 => x.exp()? * gradient,
         UnaryOp::Log => over(gradient, x),
         UnaryOp::Log1p => over(gradient, (x + 1.0)?),
+        UnaryOp::Softplus => x.sigmoid()? * gradient,
         UnaryOp::Sin => x.cos()? * gradient,
         UnaryOp::Cos => x.sin()?.neg()? * gradient,
         UnaryOp::Tanh => (1.0 - y.sqr()?)? * gradient,

@@ -79,8 +79,7 @@ functions! {
     /// GELU as `x · sigmoid(1.702 x)`.
     gelu_quick(x) = x * (x * 1.702)?.sigmoid();
     /// `ln(1 + eˣ)`, with no overflow.
-    // Unlike `relu`, a maximum has the slope ½ at zero.
-    softplus(x) = x.maximum(x.graph.full(&[], 0.0)?)? + x.abs()?.neg()?.exp()?.log1p();
+    softplus(x) = x.unary(UnaryOp::Softplus);
     /// `clamp(x / 6 + 1 / 2, 0, 1)`
     hard_sigmoid(x) = x.affine(1.0 / 6.0, 0.5)?.clamp(0.0, 1.0);
     /// `x · hard_sigmoid(x)`

@@ -21,7 +21,7 @@ impl Value<'_> {
             let fits = pairs <= x.row_len() / 2 && angles.broadcast(&[&x[..axis], &[pairs]].concat()).is_ok();
             ensure!(fits, "angles {} do not fit the pairs of {x}", angles.shape());
             let (lengths, within) =
-                if layout == RopeLayout::Halves { ([2, pairs], axis) } else { ([pairs, 2], axis + 1) };
+                if layout == RopeLayout::Interleaved { ([pairs, 2], axis + 1) } else { ([2, pairs], axis) };
             let paired = self.slice(axis, ..2 * pairs)?.regroup(axis..axis + 1, &lengths)?;
             let (a, b, cos, sin) = (paired.at(within, 0)?, paired.at(within, 1)?, angles.cos()?, angles.sin()?);
             let (a, b) = (((a * cos)? - b * sin)?, ((a * sin)? + b * cos)?);

@@ -43,7 +43,8 @@ fn tags() -> Vec<(String, usize)> {
     let mut tags = Vec::new();
     let mut add = |op: Op, inputs: &[(DType, &[usize])], variant: Option<(String, usize)>| {
         let bytes = encoded(op, inputs);
-        tags.push((constant("OP_", op), bytes[0].into()));
+        let prefix = if matches!(op, Op::Attention(_)) { "OP_PAGED_" } else { "OP_" };
+        tags.push((constant(prefix, op), bytes[0].into()));
         tags.extend(variant.map(|(name, at)| (name, bytes[at].into())));
     };
     for op in [Op::Copy, Op::RmsNorm { eps: 0.0 }, Op::Softmax, Op::TopK { k: 1 }] {

@@ -79,7 +79,7 @@ impl RunInfo {
                 vec![(vec![on(from)], on(to))]
             }
             Part::Kernel { device } | Part::Host { device } => Vec::from_iter(self.instructions(step).map(|own| {
-                let is_whole = own.output.is_contiguous() && own.op != Op::SetRows;
+                let is_whole = own.output.is_contiguous() && own.op.updates().is_none();
                 let access = |view: &View| Access {
                     place: (device, view.storage),
                     bytes: view.span(),

@@ -42,7 +42,9 @@ pub(super) fn lower(b: &mut Builder, instruction: &Instruction, lengths: Option<
             }
             (Op::GetRows, &[table, ids]) => get_rows(b, table, ids, y),
             (Op::Rope(rope), &[x, positions, ref factors @ ..]) => rotate(b, rope, [x, positions], factors.first(), y),
-            (Op::Attention(attention), &[q, k, v, ref mask @ ..]) => {
+            (Op::Attention(attention), &[q, k, v, ref mask @ ..])
+                if attention == Attention::new(attention.scale, attention.mask) =>
+            {
                 let result = aligned_stand_in(b, y)?;
                 attend(b, attention, [q, k, v], mask.first(), lengths, result)?;
                 b.copy(result, y)

@@ -1,10 +1,11 @@
 //! The slack of each op's results: what it inherits from its inputs, plus the rounding that its definition allows.
 
+mod attention;
+mod recurrence;
+
 use crate::slack::{Slack, TINY};
 use half::{bf16, f16};
-use tensorite_base::{
-    Attention, BinaryOp, DType, Device, DeviceInfo, Dims, Mask, Op, ReduceOp, Result, Rope, RopeLayout, UnaryOp,
-};
+use tensorite_base::{BinaryOp, DType, Device, DeviceInfo, Dims, Op, ReduceOp, Result, Rope, RopeLayout, UnaryOp};
 
 /// An input, as the reference saw it, with its values in order.
 pub(crate) struct Operand {
@@ -66,6 +67,7 @@ pub(crate) fn of_op(op: Op, inputs: &[Operand], y: &[f32], kind: Products) -> Re
     let by_rows = |x: &Operand, slack: &dyn Fn(Row, &[f32]) -> Vec<Slack>| {
         y.chunks(x.shape.row_len()).enumerate().flat_map(|(index, y)| slack(x.row(index), y)).collect()
     };
+    let unknown = || crate::failure(format!("the suite has no tolerance for {op:?}"));
     let slack = match (op, inputs) {
         // These move values and compute nothing.
         (Op::Copy, [x]) => return Ok(x.slack.clone()),
@@ -88,10 +90,12 @@ pub(crate) fn of_op(op: Op, inputs: &[Operand], y: &[f32], kind: Products) -> Re
             Some(products(x, w, kind, |row| usize::try_from(ids.values[row] as i64).ok()))
         }
         (Op::Rope(op), [x, positions, factors @ ..]) => each(&|index, _| rope(op, x, positions, factors, index)),
-        (Op::Attention(op), [q, k, v, mask @ ..]) => attention(op, [q, k, v], mask, y, kind),
+        (Op::Attention(op), _) => attention::slack(op, op.inputs(inputs)?, y, kind),
+        // The slots that it leaves alone are not rounded again.
+        (Op::Recurrence(op, gives), _) => return recurrence::slack(op, gives, inputs).ok_or_else(unknown),
         _ => None,
     };
-    let slack = slack.ok_or_else(|| crate::failure(format!("the suite has no tolerance for {op:?}")))?;
+    let slack = slack.ok_or_else(unknown)?;
     // The device and the reference each round once more, to `f32`.
     let stored = |(slack, &y): (Slack, &f32)| slack + Slack::roundings(2.0, y.into()) + Slack::up_to(TINY);
     Ok(slack.into_iter().zip(y).map(stored).collect())
@@ -153,6 +157,7 @@ fn unary(op: UnaryOp, (x, slack): (f64, Slack), y: f64) -> Option<Slack> {
         UnaryOp::Floor | UnaryOp::Sign => (1.0, jump(slack, 2.0)),
         UnaryOp::Expm1 => ((y + 1.0) * slack.bound().exp(), Slack::roundings(4.0 * exp_roundings(x), y)),
         UnaryOp::Log1p => (1.0 / (1.0 + x - slack.bound()).max(0.0), Slack::roundings(16.0, y)),
+        UnaryOp::Softplus => (1.0, Slack::roundings(16.0 + exp_roundings(x.min(0.0)), y) + Slack::up_to(2.0 * TINY)),
         UnaryOp::Sigmoid => (0.25, sigmoid),
         UnaryOp::Silu => (1.1, sigmoid + Slack::up_to(2.0 * TINY) * x),
         UnaryOp::Affine { scale, .. } => (scale.into(), Slack::roundings(1.0, x * f64::from(scale))),
@@ -338,73 +343,16 @@ fn rope(op: Rope, x: &Operand, positions: &Operand, factors: &[Operand], index: 
     let (pair, partner) = match op.layout {
         _ if place >= op.dims => return Some(x.slack[index]),
         RopeLayout::Interleaved => (place / 2, place ^ 1),
-        RopeLayout::Halves => (place % half, (place + half) % op.dims),
+        RopeLayout::Halves | RopeLayout::Sectioned => (place % half, (place + half) % op.dims),
         _ => return None,
     };
     let ((a, a_slack), (b, b_slack)) = (x.at(index), x.at(index - place + partner));
     let exponent = f64::from(op.base).ln() * pair as f64 / half as f64;
     let factor = factors.first().map_or(1.0, |factors| factors.at(pair).0);
-    let angle = positions.at(index / len / heads % tokens).0 * f64::from(op.scale) * (-exponent).exp() / factor;
+    let token = index / len / heads % tokens;
+    let position = positions.at(if op.layout == RopeLayout::Sectioned { token * half + pair } else { token }).0;
+    let angle = position * f64::from(op.scale) * (-exponent).exp() / factor;
     // An angle in `f32` is off in proportion to its size, which grows with the position.
     let roundings = 6.0 + angle.abs() * (6.0 + 2.0 * exponent.abs());
     Some((a_slack + b_slack + Slack::roundings(roundings, a.hypot(b))) * op.magnitude.into())
-}
-
-fn attention(
-    op: Attention,
-    [q, k, v]: [&Operand; 3],
-    mask: &[Operand],
-    y: &[f32],
-    kind: Products,
-) -> Option<Vec<Slack>> {
-    let ([tokens, heads, d], [keys, kv_heads, e]) = (q.inner(), v.inner());
-    let scale = f64::from(op.scale);
-    let is_half =
-        kind == Products::Half && [k, v].iter().all(|own| own.dtype == DType::F16 || own.dtype.is_quantized());
-    let slack_of = |cache: &Operand, row| match is_half && cache.dtype.is_quantized() {
-        true => halved(cache.row(row), HALF_TINY),
-        false => cache.row(row).1.to_vec(),
-    };
-    let carries = is_half || q.slack.iter().chain(&k.slack).any(|&slack| slack != Slack::EXACT);
-    let mut all = vec![Slack::EXACT; y.len()];
-    for (query, (out, y)) in all.chunks_mut(e).zip(y.chunks(e)).enumerate() {
-        let (q, mut seen) = (q.row(query), Vec::new());
-        let q = (q.0, &if is_half { halved(q, HALF_TINY) } else { q.1.to_vec() }[..]);
-        for key in 0..keys {
-            let added = match op.mask {
-                Mask::None => (0.0, Slack::EXACT),
-                Mask::Additive => mask[0].at(query * keys + key),
-                Mask::Causal => {
-                    (if key as f64 <= mask[0].at(query / heads).0 { 0.0 } else { -f64::INFINITY }, Slack::EXACT)
-                }
-                _ => return None,
-            };
-            if added.0 == f64::NEG_INFINITY {
-                continue;
-            }
-            let row = (query / heads / tokens * keys + key) * kv_heads + query % heads / (heads / kv_heads);
-            let k = (k.row(row).0, &slack_of(k, row)[..]);
-            let score = scale * q.0.iter().zip(k.0).map(|(&q, &k)| f64::from(q) * f64::from(k)).sum::<f64>() + added.0;
-            let inherited = if carries { Slack::of_dot(q.1, k.0) + Slack::of_dot(k.1, q.0) } else { Slack::EXACT };
-            let dot = inherited + Slack::of_sum(d, magnitude_dot(q.0, k.0));
-            seen.push((row, score, dot * scale + added.1 + Slack::roundings(2.0, score)));
-        }
-        let max = seen.iter().map(|&(_, score, _)| score).fold(f64::NEG_INFINITY, f64::max);
-        let total: f64 = seen.iter().map(|&(_, score, _)| (score - max).exp()).sum();
-        // Both the weighted values and the weights are summed.
-        let summing = Slack::of_sum(seen.len(), 2.0);
-        for &(row, score, slack) in &seen {
-            // A rounded weight need not be the one that goes into the total.
-            let relative = HALF_UNIT.max((HALF_TINY / (score - max).exp()).min(1.0));
-            let rounding = Slack::up_to(relative) + Slack::of_truncated_sum(seen.len(), 1.0);
-            let summing = if is_half { summing + rounding } else { summing };
-            let (weight, slack) = ((score - max).exp() / total, weight_slack(slack, score, max));
-            let (v, v_slack) = (v.row(row).0, &slack_of(v, row));
-            for (((out, &y), &v), &v_slack) in out.iter_mut().zip(y).zip(v).zip(v_slack) {
-                // A weight that errs pulls the result toward its value, or away.
-                *out = *out + (slack * f64::from(v - y) + v_slack + summing * v.into()) * weight;
-            }
-        }
-    }
-    Some(all)
 }
