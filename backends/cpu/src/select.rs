@@ -1,6 +1,6 @@
 //! The one place that picks a kernel. What the device supports and which fusions it accepts both follow from it.
 
-use crate::kernels::{CpuKernel, attention, copy, map, matmul, reduce};
+use crate::kernels::{CpuKernel, attention, copy, map, matmul, recurrence, reduce};
 use crate::simd::Token;
 use tensorite_base::{Error, Instruction, Op, ReduceOp, Result};
 use tensorite_plan::Kernel;
@@ -12,7 +12,7 @@ pub(crate) fn select(kernel: &Kernel, token: Token) -> Result<Box<dyn CpuKernel>
         Kernel::Sweep(passes) => return Ok(Box::new(map::Sweep::new(passes)?)),
         Kernel::Products(products) => return Ok(Box::new(matmul::MatMul::new(products, token)?)),
         Kernel::Reduce { .. } => return Err(Error::unsupported("the CPU back end fuses nothing with a reduction")),
-        Kernel::Recurrent(_) => return Err(Error::unsupported("the CPU back end has no kernel for a recurrence")),
+        Kernel::Recurrent(recurrent) => return recurrence::select(recurrent),
         Kernel::Single(instruction) => instruction,
     };
     let x = &inputs[0];
@@ -26,9 +26,7 @@ pub(crate) fn select(kernel: &Kernel, token: Token) -> Result<Box<dyn CpuKernel>
             Box::new(reduce::Reduce::new(op, axis, x, output))
         }
         Op::TopK { .. } => Box::new(reduce::TopK::new(x, output)),
-        Op::Attention(params) if params == tensorite_base::Attention::new(params.scale, params.mask) => {
-            attention::select(params, inputs, output)?
-        }
+        Op::Attention(params) => attention::select(params, inputs, output)?,
         _ => return Err(Error::unsupported(format!("the CPU back end has no kernel for {}", op.name()))),
     })
 }

@@ -11,6 +11,7 @@ pub(crate) mod copy;
 mod layout;
 pub(crate) mod map;
 pub(crate) mod matmul;
+pub(crate) mod recurrence;
 pub(crate) mod reduce;
 pub(crate) mod rope;
 mod stages;

@@ -23,7 +23,7 @@ struct Table {
 impl Table {
     /// A token's row has a cosine for each value of a head, and then a sine for each, negated for a pair's first.
     fn len(&self) -> usize {
-        self.positions.shape.elements() * 2 * self.rope.dims
+        self.positions.shape[0] * 2 * self.rope.dims
     }
 
     fn fill(&self, memory: &Memory, pool: &mut Pool, table: &mut [f32]) {
@@ -33,16 +33,17 @@ impl Table {
             bytemuck::pod_read_unaligned(memory.read(factors.storage, factors.locate(memory, pair).0, 4))
         };
         let table = Disjoint::new(table);
-        for_each_piece(pool, positions.len, VALUES_PER_TASK.div_ceil(4 * dims), |tokens, _| {
+        for_each_piece(pool, self.positions.shape[0], VALUES_PER_TASK.div_ceil(4 * dims), |tokens, _| {
             // SAFETY: each task has tokens of its own.
             let rows = unsafe { table.part(tokens.start * 2 * dims..tokens.end * 2 * dims) };
             for pair in 0..dims / 2 {
                 let frequency = f64::from(scale) * f64::from(base).powf(-2.0 * pair as f64 / dims as f64)
                     / f64::from(factors.as_ref().map_or(1.0, |factors| factor(factors, pair)));
                 let (a, b) =
-                    if layout == RopeLayout::Halves { (pair, pair + dims / 2) } else { (2 * pair, 2 * pair + 1) };
+                    if layout == RopeLayout::Interleaved { (2 * pair, 2 * pair + 1) } else { (pair, pair + dims / 2) };
                 for (token, row) in tokens.clone().zip(rows.chunks_exact_mut(2 * dims)) {
-                    let (sin, cos) = (positions.integer(memory, token) as f64 * frequency).sin_cos();
+                    let index = if layout == RopeLayout::Sectioned { token * dims / 2 + pair } else { token };
+                    let (sin, cos) = (positions.integer(memory, index) as f64 * frequency).sin_cos();
                     let (sin, cos) = (sin as f32 * magnitude, cos as f32 * magnitude);
                     (row[a], row[b], row[dims + a], row[dims + b]) = (cos, cos, -sin, sin);
                 }
@@ -87,7 +88,7 @@ impl Tables {
 pub(super) fn rotate(layout: RopeLayout, row: &[f32], head: &mut [f32]) {
     let (cos, sin) = row.split_at(row.len() / 2);
     let head = &mut head[..cos.len()];
-    if layout == RopeLayout::Halves {
+    if layout != RopeLayout::Interleaved {
         let (first, second) = head.split_at_mut(cos.len() / 2);
         for ((a, b), (cos, negated_sin)) in first.iter_mut().zip(second).zip(cos.iter().zip(sin)) {
             (*a, *b) = (*a * cos + *b * negated_sin, *b * cos - *a * negated_sin);

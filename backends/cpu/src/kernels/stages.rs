@@ -53,9 +53,9 @@ impl Stages {
             Stage::RmsNorm { eps, width } => Ok(Compiled::RmsNorm { eps, width }),
             Stage::Softmax { width } => Ok(Compiled::Softmax { width }),
             Stage::Rope { rope, heads, width, positions, factors }
-                if matches!(rope.layout, RopeLayout::Halves | RopeLayout::Interleaved) =>
+                if matches!(rope.layout, RopeLayout::Halves | RopeLayout::Interleaved | RopeLayout::Sectioned) =>
             {
-                let (tokens, table) = (positions.shape.elements(), tables.find(rope, positions, factors));
+                let (tokens, table) = (positions.shape[0], tables.find(rope, positions, factors));
                 Ok(Compiled::Rope { rope, width, token_len: heads * width, tokens, table })
             }
             _ => Err(Error::unsupported(format!("the CPU back end has no kernel for {stage:?}"))),
@@ -142,7 +142,7 @@ fn unary<S: Simd>(s: S, op: UnaryOp, values: &mut [f32]) {
         UnaryOp::Abs => scalars!(|x| x.abs()),
         UnaryOp::Sqrt => scalars!(|x| x.sqrt()),
         UnaryOp::Log => scalars!(|x| x.ln()),
-        UnaryOp::Tanh => scalars!(|x| x.tanh()),
+        UnaryOp::Tanh => vectors!(|x| math::tanh(s, x)),
         UnaryOp::Relu => scalars!(|x| x.max(0.0)),
         UnaryOp::Affine { scale, bias } => scalars!(|x| x * scale + bias),
         UnaryOp::Clamp { min, max } => scalars!(|x| x.max(min).min(max)),
@@ -152,7 +152,7 @@ fn unary<S: Simd>(s: S, op: UnaryOp, values: &mut [f32]) {
         UnaryOp::Sign => scalars!(|x| f32::from(x > 0.0) - f32::from(x < 0.0)),
         UnaryOp::Expm1 => scalars!(|x| x.exp_m1()),
         UnaryOp::Log1p => scalars!(|x| x.ln_1p()),
-        UnaryOp::Softplus => scalars!(|x| x.max(0.0) + (-x.abs()).exp().ln_1p()),
+        UnaryOp::Softplus => vectors!(|x| math::softplus(s, x)),
         UnaryOp::GeluErf => vectors!(|x| s.mul(x, math::normal_below(s, x))),
         UnaryOp::Exp => vectors!(|x| math::exp(s, x)),
         UnaryOp::Sigmoid => vectors!(|x| math::times_sigmoid(s, s.splat(1.0), x)),

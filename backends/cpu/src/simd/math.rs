@@ -35,6 +35,37 @@ pub(crate) fn times_sigmoid<S: Simd>(s: S, numerator: S::Float, x: S::Float) -> 
     s.div(numerator, s.add(s.splat(1.0), exp(s, s.sub(s.zero(), x))))
 }
 
+#[inline(always)]
+fn abs<S: Simd>(s: S, x: S::Float) -> S::Float {
+    s.as_float(s.and(s.to_bits(x), s.splat_int(i32::MAX)))
+}
+
+/// `tanh x`, within a few units in the last place.
+#[inline(always)]
+pub(crate) fn tanh<S: Simd>(s: S, x: S::Float) -> S::Float {
+    // Below this, `1 - e⁻²ˣ` would cancel, and five terms of Lambert's continued fraction are enough.
+    const SMALL: f32 = 0.75;
+    let (one, size, square) = (s.splat(1.0), abs(s, x), s.mul(x, x));
+    let fall = exp(s, s.mul(size, s.splat(-2.0)));
+    let above = s.mul_add(s.mul_add(square, s.splat(1.0 / 945.0), s.splat(1.0 / 9.0)), square, one);
+    let below = s.mul_add(s.mul_add(square, s.splat(1.0 / 63.0), s.splat(4.0 / 9.0)), square, one);
+    let above = s.if_less(size, s.splat(SMALL), s.mul(size, above), s.sub(one, fall));
+    let below = s.if_less(size, s.splat(SMALL), below, s.add(one, fall));
+    s.as_float(s.or(s.to_bits(s.div(above, below)), s.and(s.to_bits(x), s.splat_int(i32::MIN))))
+}
+
+/// `ln(1 + eˣ)`, as `max(x, 0) + ln(1 + y)` with `y = e^-|x|`. That logarithm is `2 artanh(y / (2 + y))`.
+#[inline(always)]
+pub(crate) fn softplus<S: Simd>(s: S, x: S::Float) -> S::Float {
+    let y = exp(s, s.sub(s.zero(), abs(s, x)));
+    let twice = s.div(y, s.mul_add(y, s.splat(0.5), s.splat(1.0)));
+    let (square, mut series) = (s.mul(s.mul(twice, twice), s.splat(0.25)), s.zero());
+    for power in [13.0, 11.0, 9.0, 7.0, 5.0, 3.0, 1.0] {
+        series = s.mul_add(series, square, s.splat(1.0 / power));
+    }
+    s.mul_add(twice, series, s.max(x, s.zero()))
+}
+
 /// `Φ(x)`, the share of the normal distribution below `x`, within 10⁻⁷ (Abramowitz and Stegun, formula 26.2.17).
 #[inline(always)]
 pub(crate) fn normal_below<S: Simd>(s: S, x: S::Float) -> S::Float {

@@ -4,7 +4,7 @@
 //! leaves a partial result for each row, and a second pass merges them. Splits have a fixed length, so the order of
 //! the sums does not depend on the number of threads.
 
-use super::{Cache, Problem};
+use super::{Cache, Problem, biased, capped};
 use crate::kernels::cache_types::CacheType;
 use crate::kernels::{Context, CpuKernel, Needs, VALUES_PER_TASK, for_each_piece, pieces};
 use crate::memory::Disjoint;
@@ -29,6 +29,8 @@ pub(super) struct Decode(pub Problem);
 #[derive(Clone, Copy)]
 struct Rows<'a> {
     bytes: &'a [u8],
+    /// Where each key of the split lies.
+    slots: &'a [usize; SPLIT],
     dtype: DType,
     stride: usize,
     row_bytes: usize,
@@ -36,24 +38,24 @@ struct Rows<'a> {
 }
 
 impl<'a> Rows<'a> {
-    fn new(context: Context<'a>, cache: &Cache, first: usize, count: usize) -> Self {
+    fn new(context: Context<'a>, cache: &Cache, head: usize, count: usize, slots: &'a [usize; SPLIT]) -> Self {
         let stride = cache.view.strides[cache.view.rank() - 3];
-        let (offset, _) = cache.layout.locate(context.memory, first * cache.width);
+        let (offset, _) = cache.layout.locate(context.memory, head * count * cache.width);
         let dtype = cache.view.dtype;
         let row_bytes = cache.width / dtype.block_len() * dtype.block_bytes();
         let bytes = context.memory.read(cache.view.storage, offset, (count - 1) * stride + row_bytes);
-        Self { bytes, dtype, stride, row_bytes, vectors: cache.width / LANES }
+        Self { bytes, slots, dtype, stride, row_bytes, vectors: cache.width / LANES }
     }
 
     #[inline(always)]
     fn get(&self, key: usize) -> &'a [u8] {
-        &self.bytes[key * self.stride..][..self.row_bytes]
+        &self.bytes[self.slots[key % SPLIT] * self.stride..][..self.row_bytes]
     }
 
     #[inline(always)]
     fn prefetch(&self, key: usize) {
         for line in 0..self.row_bytes.div_ceil(64) {
-            prefetch(self.bytes.as_ptr().wrapping_add(key * self.stride + 64 * line));
+            prefetch(self.bytes.as_ptr().wrapping_add(self.slots[key % SPLIT] * self.stride + 64 * line));
         }
     }
 }
@@ -80,8 +82,12 @@ impl Decode {
         let queries: &mut [Floats] = scratch.take(TOGETHER * vectors);
         let scores: &mut [[f32; SPLIT]] = bytemuck::cast_slice_mut(scratch.take::<f32>(TOGETHER * SPLIT));
         let seen: &mut [u16] = scratch.take(SPLIT);
-        let first = head * problem.key_count + keys.start;
-        let caches = [&problem.keys, &problem.values].map(|cache| Rows::new(context, cache, first, keys.len()));
+        let mut slots = [0; SPLIT];
+        for (run, first) in problem.runs(context, head, keys.clone()) {
+            (first..).zip(&mut slots[run.start - keys.start..][..run.len()]).for_each(|(slot, own)| *own = slot);
+        }
+        let caches =
+            [&problem.keys, &problem.values].map(|cache| Rows::new(context, cache, head, problem.slots, &slots));
         for (rows, partials) in
             pieces(0..problem.rows(), TOGETHER).zip(partials.chunks_mut(TOGETHER * self.partial_len()))
         {
@@ -98,19 +104,23 @@ impl Decode {
             }
             let seen = &seen[..count];
             with_simd!(context.token, |s| match rows.len() {
-                1 => attend_rows::<_, 1>(s, queries, caches, seen, scores, partials),
-                2 => attend_rows::<_, 2>(s, queries, caches, seen, scores, partials),
-                3 => attend_rows::<_, 3>(s, queries, caches, seen, scores, partials),
-                _ => attend_rows::<_, 4>(s, queries, caches, seen, scores, partials),
+                1 => attend_rows::<_, 1>(s, problem.soft_cap, queries, caches, seen, scores, partials),
+                2 => attend_rows::<_, 2>(s, problem.soft_cap, queries, caches, seen, scores, partials),
+                3 => attend_rows::<_, 3>(s, problem.soft_cap, queries, caches, seen, scores, partials),
+                _ => attend_rows::<_, 4>(s, problem.soft_cap, queries, caches, seen, scores, partials),
             });
         }
     }
 
     /// Merges one row's partial results.
-    fn merge<'a>(partials: impl Iterator<Item = &'a [Floats]> + Clone, into: &mut [f32]) {
+    fn merge<'a>(
+        partials: impl Iterator<Item = &'a [Floats]> + Clone,
+        (sink, sink_total): (f32, f32),
+        into: &mut [f32],
+    ) {
         let peak_and_total = |partial: &[Floats]| (partial[partial.len() - 1][0], partial[partial.len() - 1][1]);
-        let peak = partials.clone().map(|partial| peak_and_total(partial).0).fold(f32::MIN, f32::max);
-        let mut total = 0.0;
+        let peak = partials.clone().map(|partial| peak_and_total(partial).0).fold(sink, f32::max);
+        let mut total = sink_total * (sink - peak).exp();
         into.fill(0.0);
         for partial in partials {
             let (own_peak, own_total) = peak_and_total(partial);
@@ -126,6 +136,7 @@ impl Decode {
 /// `scores` arrive holding the biases.
 fn attend_rows<S: Simd, const R: usize>(
     s: S,
+    soft_cap: f32,
     queries: &[Floats],
     caches @ [keys, values]: [Rows; 2],
     seen: &[u16],
@@ -133,10 +144,11 @@ fn attend_rows<S: Simd, const R: usize>(
     partials: &mut [Floats],
 ) {
     let scores = scores.first_chunk_mut::<R>().expect("there is room for the most rows");
-    with_cache_type!(keys.dtype, |C| vectorized!(s, score::<S, C, R>(s, queries, caches, seen, scores)));
+    let mut products = [[0.0; SPLIT]; R];
+    with_cache_type!(keys.dtype, |C| vectorized!(s, score::<S, C, R>(s, queries, caches, seen, &mut products)));
     let used = seen.last().map_or(0, |&key| (usize::from(key) + 1).next_multiple_of(LANES));
-    for (scores, partial) in scores.iter_mut().zip(partials.chunks_mut(values.vectors + 1)) {
-        partial[values.vectors][..2].copy_from_slice(&soften(s, &mut scores[..used]));
+    for ((scores, products), partial) in scores.iter_mut().zip(&products).zip(partials.chunks_mut(values.vectors + 1)) {
+        partial[values.vectors][..2].copy_from_slice(&soften(s, soft_cap, products, &mut scores[..used]));
     }
     with_cache_type!(values.dtype, |C| vectorized!(s, weigh::<S, C, R>(s, values, seen, scores, partials)));
 }
@@ -162,15 +174,17 @@ fn score<S: Simd, C: CacheType, const R: usize>(
         }
         let products = s.sum_each(sums);
         for row in 0..R {
-            let bias = scores[row][key];
-            scores[row][key] = if bias == f32::NEG_INFINITY { bias } else { bias + products[row] };
+            scores[row][key] = products[row];
         }
     }
 }
 
-/// Turns scores into weights, and gives the peak score and the weights' sum.
-fn soften<S: Simd>(s: S, scores: &mut [f32]) -> [f32; 2] {
+/// Turns products and biases into weights, and gives the peak score and the weights' sum.
+fn soften<S: Simd>(s: S, soft_cap: f32, products: &[f32], scores: &mut [f32]) -> [f32; 2] {
     vectorized!(s, {
+        for (score, product) in scores.as_chunks_mut().0.iter_mut().zip(products.as_chunks().0) {
+            *score = s.store(biased(s, capped(s, s.load(product), soft_cap), s.load(score)));
+        }
         let peak = math::greatest(s, scores).max(f32::MIN);
         math::map(
             s,
@@ -244,9 +258,10 @@ impl CpuKernel for Decode {
 
     fn run(&self, context: Context, pool: &mut Pool, mut shared: Scratch) -> Result<()> {
         let problem = &self.0;
+        problem.check_pages(context)?;
         let (heads, rows, width) = (problem.all_heads, problem.rows(), problem.values.width);
         let tokens = (0..heads * rows).step_by(problem.kv_heads * problem.group);
-        let reach = tokens.map(|query| problem.reach(context, query)).max().unwrap_or(0);
+        let reach = tokens.map(|query| problem.range(context, query).end).max().unwrap_or(0);
         let (splits, task_len) = (reach.div_ceil(SPLIT), rows * self.partial_len());
         let partials: &mut [Floats] = shared.take(heads * splits * task_len);
         let parts = Disjoint::new(partials);
@@ -262,7 +277,8 @@ impl CpuKernel for Decode {
             let merged = scratch.take(width);
             for (head, row) in all_rows.map(|index| (index / rows, index % rows)) {
                 let start = |split| (head * splits + split) * task_len + row * self.partial_len();
-                Self::merge((0..splits).map(|split| &partials[start(split)..][..self.partial_len()]), merged);
+                let sink = problem.sink(context, problem.query(head, row));
+                Self::merge((0..splits).map(|split| &partials[start(split)..][..self.partial_len()]), sink, merged);
                 // SAFETY: each task has queries of its own.
                 unsafe { problem.output.store(context, problem.query(head, row) * width, merged) };
             }

@@ -9,9 +9,9 @@ mod prompt;
 
 use super::layout::Layout;
 use super::{Context, CpuKernel, pieces};
-use crate::simd::LANES;
+use crate::simd::{LANES, Simd, math};
 use std::ops::Range;
-use tensorite_base::{Attention, Error, Mask, Result, View};
+use tensorite_base::{Attention, Error, Mask, Result, View, ensure};
 
 /// The most values in a head, of which each thread keeps a few hundred in scratch.
 const MAX_WIDTH: usize = 1 << 16;
@@ -30,10 +30,17 @@ struct Problem {
     keys: Cache,
     values: Cache,
     mask: Masking,
+    sinks: Option<Layout>,
+    pages: Option<Layout>,
     output: Layout,
     scale: f32,
+    soft_cap: f32,
+    page_len: usize,
     tokens: usize,
+    /// The keys that masks count.
     key_count: usize,
+    /// The keys that the cache has room for.
+    slots: usize,
     kv_heads: usize,
     /// Query heads for each key head.
     group: usize,
@@ -53,6 +60,7 @@ enum Masking {
     None,
     Additive(Layout),
     Causal(Layout),
+    Ranges(Layout),
 }
 
 /// The keys that one query sees.
@@ -102,7 +110,8 @@ impl Cache {
 
 impl Problem {
     fn new(params: Attention, inputs: &[View], output: &View) -> Result<Self> {
-        let (axis, keys) = (output.rank() - 3, &inputs[1]);
+        let inputs = params.inputs(inputs)?;
+        let (axis, keys) = (output.rank() - 3, inputs.keys);
         let kv_heads = keys.shape[axis + 1];
         let width = keys.shape.row_len().max(output.shape.row_len());
         if width > MAX_WIDTH {
@@ -111,21 +120,27 @@ impl Problem {
             )));
         }
         Ok(Self {
-            queries: Layout::of(&inputs[0]),
+            queries: Layout::of(inputs.queries),
             keys: Cache::new(keys),
-            values: Cache::new(&inputs[2]),
-            mask: match params.mask {
-                Mask::None => Masking::None,
-                Mask::Additive => Masking::Additive(Layout::of(&inputs[3])),
-                Mask::Causal => Masking::Causal(Layout::of(&inputs[3])),
-                other => {
+            values: Cache::new(inputs.values),
+            mask: match (params.mask, inputs.mask.map(Layout::of)) {
+                (Mask::None, _) => Masking::None,
+                (Mask::Additive, Some(mask)) => Masking::Additive(mask),
+                (Mask::Causal, Some(positions)) => Masking::Causal(positions),
+                (Mask::Ranges, Some(ranges)) => Masking::Ranges(ranges),
+                (other, _) => {
                     return Err(Error::unsupported(format!("the CPU back end has no kernel for a mask {other:?}")));
                 }
             },
+            sinks: inputs.sinks.map(Layout::of),
+            pages: inputs.pages.map(Layout::of),
             output: Layout::of(output),
             scale: params.scale,
+            soft_cap: params.soft_cap,
+            page_len: params.page_len,
             tokens: output.shape[axis],
-            key_count: keys.shape[axis],
+            key_count: inputs.pages.map_or(keys.shape[axis], |pages| pages.shape.row_len() * params.page_len),
+            slots: keys.shape[axis],
             kv_heads,
             group: output.shape[axis + 1] / kv_heads,
             all_heads: output.shape[..axis].iter().product::<usize>() * kv_heads,
@@ -149,11 +164,53 @@ impl Problem {
         into.iter_mut().for_each(|value| *value *= self.scale);
     }
 
-    /// How many keys a query may see, from the first on.
-    fn reach(&self, context: Context, query: usize) -> usize {
-        let Masking::Causal(positions) = &self.mask else { return self.key_count };
-        let last = positions.integer(context.memory, query / (self.kv_heads * self.group));
-        last.saturating_add(1).clamp(0, self.key_count as i64) as usize
+    /// The score that a query's softmax starts with, and the sum of its weights relative to that.
+    fn sink(&self, context: Context, query: usize) -> (f32, f32) {
+        let mut score = [f32::NEG_INFINITY];
+        if let Some(sinks) = &self.sinks {
+            sinks.load(context, query % sinks.len, &mut score);
+        }
+        if score[0] == f32::NEG_INFINITY { (f32::MIN, 0.0) } else { (score[0], 1.0) }
+    }
+
+    fn check_pages(&self, context: Context) -> Result<()> {
+        let Some(pages) = &self.pages else { return Ok(()) };
+        let count = self.slots / self.page_len;
+        for page in (0..pages.len).map(|index| pages.integer(context.memory, index)) {
+            ensure!((0..count as i64).contains(&page), "page {page} is not in a cache of {count} pages");
+        }
+        Ok(())
+    }
+
+    /// Splits some of a key head's keys into runs that lie together, and gives each with its first slot.
+    fn runs(
+        &self,
+        context: Context,
+        head: usize,
+        mut keys: Range<usize>,
+    ) -> impl Iterator<Item = (Range<usize>, usize)> {
+        std::iter::from_fn(move || {
+            let first = (!keys.is_empty()).then_some(keys.start)?;
+            let (len, slot) = self.pages.as_ref().map_or((keys.len(), first), |pages| {
+                let index = (head / self.kv_heads * self.key_count + first) / self.page_len;
+                let within = first % self.page_len;
+                (self.page_len - within, pages.integer(context.memory, index) as usize * self.page_len + within)
+            });
+            keys.start = keys.end.min(first + len);
+            Some((first..keys.start, slot))
+        })
+    }
+
+    /// The keys that a query may see, or `0..0`.
+    fn range(&self, context: Context, query: usize) -> Range<usize> {
+        let (token, memory) = (query / (self.kv_heads * self.group), context.memory);
+        let (first, last) = match &self.mask {
+            Masking::Causal(positions) => (0, positions.integer(memory, token)),
+            Masking::Ranges(ranges) => (ranges.integer(memory, 2 * token), ranges.integer(memory, 2 * token + 1)),
+            Masking::None | Masking::Additive(_) => return 0..self.key_count,
+        };
+        let [first, reach] = [first, last.saturating_add(1)].map(|key| key.clamp(0, self.key_count as i64) as usize);
+        if first < reach { first..reach } else { 0..0 }
     }
 
     /// Finds each query's sight. Most additive masks only hide keys, and then need not be read again.
@@ -161,7 +218,8 @@ impl Problem {
         let mut previous = None;
         for (query, sight) in queries.zip(sights) {
             let Masking::Additive(mask) = &self.mask else {
-                *sight = Sight { reach: self.reach(context, query), ..Sight::default() };
+                let keys = self.range(context, query);
+                *sight = Sight { first: keys.start, reach: keys.end, is_biased: false };
                 continue;
             };
             // Neighbouring heads usually share their row of the mask.
@@ -183,11 +241,25 @@ impl Problem {
 
     /// Fills in what the mask adds to a query's scores for some keys: `-inf` for those that it cannot see.
     fn bias(&self, context: Context, query: usize, keys: Range<usize>, into: &mut [f32]) {
-        let (own, padding) = into.split_at_mut(self.reach(context, query).clamp(keys.start, keys.end) - keys.start);
+        let Range { start, end } = self.range(context, query);
+        let [start, end] = [start, end].map(|key| key.clamp(keys.start, keys.end) - keys.start);
+        into.fill(f32::NEG_INFINITY);
+        let own = &mut into[start..end];
         match &self.mask {
             Masking::Additive(mask) => mask.load(context, query * self.key_count + keys.start, own),
-            Masking::None | Masking::Causal(_) => own.fill(0.0),
+            _ => own.fill(0.0),
         }
-        padding.fill(f32::NEG_INFINITY);
     }
+}
+
+/// A score under a soft cap, unless that is 0.
+#[inline(always)]
+fn capped<S: Simd>(s: S, score: S::Float, cap: f32) -> S::Float {
+    if cap == 0.0 { score } else { s.mul(s.splat(cap), math::tanh(s, s.div(score, s.splat(cap)))) }
+}
+
+/// A masked score is replaced, not added to, since it may be NaN.
+#[inline(always)]
+fn biased<S: Simd>(s: S, score: S::Float, bias: S::Float) -> S::Float {
+    s.if_less(bias, s.splat(f32::MIN), bias, s.add(score, bias))
 }

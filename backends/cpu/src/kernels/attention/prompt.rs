@@ -4,7 +4,7 @@
 //! `[value][row]`. Both products then multiply a vector by one number of the cache, which is never transposed, and
 //! the softmax needs no horizontal operation.
 
-use super::{Problem, Sight};
+use super::{Problem, Sight, biased, capped};
 use crate::kernels::{Context, CpuKernel, Needs, pieces};
 use crate::pool::Pool;
 use crate::region::Scratch;
@@ -30,6 +30,7 @@ pub(super) struct Prompt(pub Problem);
 /// A task's state.
 struct Tile<'a> {
     vectors: usize,
+    soft_cap: f32,
     queries: &'a mut [Line],
     sums: &'a mut [Line],
     scores: &'a mut [Line],
@@ -60,6 +61,7 @@ impl CpuKernel for Prompt {
     }
 
     fn run(&self, context: Context, pool: &mut Pool, _: Scratch) -> Result<()> {
+        self.0.check_pages(context)?;
         let (heads, rows) = (self.0.all_heads, self.0.rows());
         let blocks = rows.div_ceil(ROWS);
         pool.run(heads * blocks, &|task, scratch| {
@@ -77,6 +79,7 @@ impl Prompt {
         let (d, e) = (problem.keys.width, problem.values.width);
         let mut tile = Tile {
             vectors: rows.len().div_ceil(LANES),
+            soft_cap: problem.soft_cap,
             queries: scratch.take(d),
             sums: &mut scratch.take(e + STEP)[..e.next_multiple_of(STEP)],
             scores: scratch.take(KEYS),
@@ -93,6 +96,7 @@ impl Prompt {
         for (lane, query) in queries().enumerate() {
             problem.load_query(context, query, &mut tile.row[..d]);
             set_lane(tile.queries, lane, tile.row);
+            (tile.peaks.as_flattened_mut()[lane], tile.totals.as_flattened_mut()[lane]) = problem.sink(context, query);
         }
         let mut sights = [Sight::default(); ROWS];
         problem.survey(context, queries(), &mut sights, tile.scores.as_flattened_mut().as_flattened_mut());
@@ -119,9 +123,11 @@ impl Prompt {
             if seen == 0 {
                 continue;
             }
-            let first = head * problem.key_count + keys.start;
-            problem.keys.layout.load(context, first * d, &mut tile.keys[..keys.len() * d]);
-            problem.values.layout.load(context, first * e, &mut tile.values[..keys.len() * e]);
+            for (run, slot) in problem.runs(context, head, keys.clone()) {
+                let (first, at) = (head * problem.slots + slot, run.start - keys.start);
+                problem.keys.layout.load(context, first * d, &mut tile.keys[at * d..][..run.len() * d]);
+                problem.values.layout.load(context, first * e, &mut tile.values[at * e..][..run.len() * e]);
+            }
             // A weight of zero does not cancel a NaN in a slot that was never written.
             for key in (0..padded).filter(|key| seen >> key & 1 == 0) {
                 tile.keys[key * d..][..d].fill(0.0);
@@ -233,17 +239,13 @@ impl Tile<'_> {
         let old_peak = s.load(&self.peaks[vector]);
         let mut peak = old_peak;
         for (key, (scores, biases)) in self.scores[..count].iter_mut().zip(&*self.biases).enumerate() {
-            let score = s.load(&scores[vector]);
-            // A masked score is replaced, not added to, since it may be NaN.
+            let score = capped(s, s.load(&scores[vector]), self.soft_cap);
             let score = match masked {
                 Masked::No => score,
                 Masked::After(keys) => {
                     s.if_less(s.splat(key as f32), s.load(&keys[vector]), score, s.splat(f32::NEG_INFINITY))
                 }
-                Masked::ByBiases => {
-                    let bias = s.load(&biases[vector]);
-                    s.if_less(bias, s.splat(f32::MIN), bias, s.add(score, bias))
-                }
+                Masked::ByBiases => biased(s, score, s.load(&biases[vector])),
             };
             scores[vector] = s.store(score);
             peak = s.max(score, peak);
