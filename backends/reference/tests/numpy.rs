@@ -40,6 +40,7 @@ impl Array {
 
 fn op(name: &str, p: &[f32]) -> Op {
     use {BinaryOp::*, UnaryOp::*};
+    let gives = || [Gives::Results, Gives::States][p[0] as usize];
     match name {
         "affine" => Op::Unary(Affine { scale: p[0], bias: p[1] }),
         "clamp" => Op::Unary(Clamp { min: p[0], max: p[1] }),
@@ -48,13 +49,23 @@ fn op(name: &str, p: &[f32]) -> Op {
         "rms_norm" => Op::RmsNorm { eps: p[0] },
         "top_k" => Op::TopK { k: p[0] as usize },
         "rope" => {
-            let mut rope = Rope::new([RopeLayout::Interleaved, RopeLayout::Halves][p[0] as usize], p[1] as usize, p[2]);
+            let layout = [RopeLayout::Interleaved, RopeLayout::Halves, RopeLayout::Sectioned][p[0] as usize];
+            let mut rope = Rope::new(layout, p[1] as usize, p[2]);
             (rope.scale, rope.magnitude) = (p[3], p[4]);
             Op::Rope(rope)
         }
-        "attention" => Op::Attention(Attention::new(p[0], [Mask::None, Mask::Additive, Mask::Causal][p[1] as usize])),
+        "attention" => {
+            let mut op = Attention::new(p[0], [Mask::None, Mask::Additive, Mask::Causal, Mask::Ranges][p[1] as usize]);
+            if let [_, _, cap, sinks, page_len] = *p {
+                (op.soft_cap, op.has_sinks, op.page_len) = (cap, sinks == 1.0, page_len as usize);
+            }
+            Op::Attention(op)
+        }
+        "linear_recurrence" => Op::Recurrence(Recurrence::Linear { scale: p[1] }, gives()),
+        "delta_rule" => Op::Recurrence(Recurrence::Delta { scale: p[1] }, gives()),
+        "short_convolution" => Op::Recurrence(Recurrence::Convolution, gives()),
         _ => ([Neg, Abs, Sqrt, Exp, Log, Tanh, Sigmoid, Relu, Silu, Gelu].map(Op::Unary).into_iter())
-            .chain([GeluErf, Sin, Cos, Floor, Sign, Expm1, Log1p].map(Op::Unary))
+            .chain([GeluErf, Sin, Cos, Floor, Sign, Expm1, Log1p, Softplus].map(Op::Unary))
             .chain([Add, Sub, Mul, Div, Maximum, Minimum, Less, Equal, Keep].map(Op::Binary))
             .chain([Op::Copy, Op::Softmax, Op::MatMul, Op::ExpertMatMul, Op::GetRows, Op::SetRows])
             .find(|op| op.name() == name)
@@ -80,8 +91,8 @@ fn declare(program: &mut Program, ty: TensorType, reversed: bool) -> (View, Vec<
 fn compute(case: &Case, reversed: bool) -> Result<Vec<Vec<u8>>> {
     let device = ReferenceBackend::new().devices()?.remove(0);
     let (op, mut program) = (op(&case.op, &case.parameters), Program::new());
-    let (mut views, mut bindings, mut last_places) = (Vec::new(), Vec::<Binding>::new(), Vec::new());
-    for (index, array) in case.inputs.iter().chain((op != Op::SetRows).then_some(&case.output)).enumerate() {
+    let (mut views, mut bindings, mut all_places) = (Vec::new(), Vec::<Binding>::new(), Vec::new());
+    for (index, array) in case.inputs.iter().chain(op.updates().is_none().then_some(&case.output)).enumerate() {
         let (view, places) = declare(&mut program, array.ty(), reversed);
         let buffer = device.allocate(array.ty().bytes()?)?;
         buffer.write(0, &vec![0xff; buffer.size()])?;
@@ -90,9 +101,10 @@ fn compute(case: &Case, reversed: bool) -> Result<Vec<Vec<u8>>> {
         }
         views.push(view);
         bindings.push(buffer.into());
-        last_places = places;
+        all_places.push(places);
     }
-    let output = views[views.len() - 1];
+    let written = op.updates().unwrap_or(case.inputs.len());
+    let output = views[written];
     program.push(op, &views[..case.inputs.len()], output)?;
     let mut stream = device.open_stream(&StreamOptions::default())?;
     let plan = stream.compile(&program)?;
@@ -101,7 +113,7 @@ fn compute(case: &Case, reversed: bool) -> Result<Vec<Vec<u8>>> {
         let mut bytes = vec![0; output.dtype.block_bytes()];
         bindings[output.storage.0].buffer.read(place, &mut bytes).map(|()| bytes)
     };
-    last_places.into_iter().map(read).collect()
+    all_places.swap_remove(written).into_iter().map(read).collect()
 }
 
 #[test]
@@ -119,5 +131,5 @@ fn every_op_gives_numpys_result_correctly_rounded() {
         }
         ops.insert(case.op);
     }
-    assert_eq!(ops.len(), 40, "{ops:?}");
+    assert_eq!(ops.len(), 44, "{ops:?}");
 }

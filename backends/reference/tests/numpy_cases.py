@@ -5,7 +5,8 @@ Run it from anywhere with NumPy installed, and commit the file. `numpy.rs` reads
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +50,8 @@ def elementwise() -> Iterator[Case]:
     for function in [np.sin, np.cos, np.floor, np.sign, np.expm1]:
         yield function.__name__, [], [x], function(x)
     yield "log1p", [], [np.abs(x)], np.log1p(np.abs(x))
+    wide = np.array([-200, -20, -0.5, 0, 20, 1000.0])
+    yield "softplus", [], [wide], np.logaddexp(0, wide)
     yield "gelu_erf", [], [x], x * (1 + np.vectorize(math.erf)(x / np.sqrt(2))) / 2
     a, b = np.array([1, 2, 3, np.nan, 5, np.inf]), np.array([2, 2, 0, 0, np.nan, 0])
     for name, function in {"maximum": np.fmax, "minimum": np.fmin, "less": np.less, "equal": np.equal}.items():
@@ -103,6 +106,10 @@ def rope() -> Iterator[Case]:
         y = x.copy()
         y[..., real], y[..., imaginary] = turned.real, turned.imag
         yield "rope", [halves, 6, 100, 0.5, 1.25], [x, positions] + [factors] * halves, y
+    sections = np.array([[3, 3, 7], [1000, 0, 21]], np.int32)
+    phases = np.exp(1j * sections * 100.0 ** -(np.arange(0, 6, 2) / 6))
+    turned = (x[..., 0:3] + 1j * x[..., 3:6]) * phases[:, None]
+    yield "rope", [2, 6, 100, 1, 1], [x, sections], np.concatenate([turned.real, turned.imag, x[..., 6:]], -1)
 
 
 def attention() -> Iterator[Case]:
@@ -121,6 +128,67 @@ def attention() -> Iterator[Case]:
     yield "attention", [0.75, 2], [q, k, v, last], attend(np.where(np.arange(4) <= last[..., None, None], 0, -np.inf))
 
 
+def attention_variants() -> Iterator[Case]:
+    """Ranges, a cap, sinks and pages, alone and together. A sink is one more key, whose value is zeros."""
+    q, k, v = values(2, 3, 4, 2), values(2, 6, 2, 2), values(2, 6, 2, 3)
+    ranges = np.array([[[0, 1], [1, 3], [3, 2]], [[-5, 0], [2, 2], [2, 9]]], np.int32)
+    sinks, pages = np.array([0.5, -np.inf, 3, -2]), np.array([[2, 0], [1, 2]], np.int32)
+    for cap, has_sinks, page_len in [(0, 0, 0), (1.5, 0, 0), (0, 1, 0), (0, 0, 2), (1.5, 1, 2)]:
+        listed = [x.reshape(2, 3, -1)[[[0], [1]], pages].reshape(2, 4, 2, -1) if page_len else x for x in (k, v)]
+        scores = 0.75 * np.einsum("bthd,bshd->bths", q, np.repeat(listed[0], 2, 2))
+        keys = np.arange(scores.shape[-1])
+        seen = (ranges[..., :1] <= keys) & (keys <= ranges[..., 1:])
+        scores = np.where(seen[:, :, None], cap * np.tanh(scores / cap) if cap else scores, -np.inf)
+        last = np.broadcast_to(sinks[:, None] if has_sinks else -np.inf, (2, 3, 4, 1))
+        weights = softmax(np.concatenate([scores, last], -1))[..., :-1]
+        inputs = [q, k, v, ranges] + [sinks] * has_sinks + [pages] * bool(page_len)
+        y = np.einsum("bths,bshe->bthe", weights, np.repeat(listed[1], 2, 2))
+        yield "attention", [0.75, 3, cap, has_sinks, page_len], inputs, y
+
+
+def sequences(name: str, own: list[Array], states: Array, follow: Callable[..., tuple[Array, Array]]) -> Iterator[Case]:
+    """Four sequences: one that stays in its slot, one with no tokens, one from zeros, and one that is not kept."""
+    starts, sources, targets = np.array([[0, 3, 3, 5], [1, 0, -1, 0], [1, 3, 2, -1]], np.int32)
+    results, stored = [], states.copy()
+    for tokens, source, target in zip(np.split(np.arange(6), starts[1:]), sources, targets, strict=True):
+        y, last = follow(tokens, states[source] * (source >= 0))
+        results.append(y)
+        if target >= 0:
+            stored[target] = last
+    for gives_states, output in enumerate([np.concatenate(results), stored]):
+        yield name, [gives_states, 0.5], [*own, states, starts, sources, targets], output
+
+
+def recurrences() -> Iterator[Case]:
+    """The matrix rules in their parallel form, which has no loop over tokens, and `np.correlate`."""
+    q, k, log_decays = values(6, 2, 3), values(6, 2, 3) / 4, -np.abs(values(6, 2, 3)) / 4
+    v, rates = values(6, 2, 2), np.abs(values(6, 2)) / 4
+
+    def matrices(tokens: Array, state: Array, is_delta: bool) -> tuple[Array, Array]:
+        so_far, total = np.exp(log_decays[tokens].cumsum(0)), np.exp(log_decays[tokens].sum(0))
+        reading, written, rate = k[tokens] * so_far, k[tokens] / so_far, rates[tokens].T[..., None]
+        changes = rate * v[tokens].swapaxes(0, 1)
+        if is_delta:
+            system = np.eye(len(tokens)) + rate * np.tril(np.einsum("thd,shd->hts", reading, written), -1)
+            changes = np.linalg.solve(system, changes - rate * np.einsum("thd,hed->hte", reading, state))
+        scores = np.tril(np.einsum("thd,shd->hts", q[tokens] * so_far, written))
+        y = np.einsum("thd,hed->the", q[tokens] * so_far, state) + np.einsum("hts,hse->the", scores, changes)
+        return 0.5 * y, (state + np.einsum("hse,shd->hed", changes, written)) * total[:, None]
+
+    for name, is_delta in [("linear_recurrence", False), ("delta_rule", True)]:
+        follow = partial(matrices, is_delta=is_delta)
+        yield from sequences(name, [q, k, log_decays, v, rates], values(4, 2, 2, 3), follow)
+
+    x, w = values(6, 2), values(2, 4)
+
+    def convolve(tokens: Array, state: Array) -> tuple[Array, Array]:
+        whole = np.concatenate([state, x[tokens].T], 1)
+        y = np.stack([np.correlate(row, taps, "full")[3:-3] for row, taps in zip(whole, w, strict=True)], 1)
+        return y, whole[:, -3:]
+
+    yield from sequences("short_convolution", [x, w], values(4, 2, 3), convolve)
+
+
 def describe(array: Array) -> dict[str, object]:
     text = " ".join(repr(value) for value in array.ravel().tolist())
     return {"dtype": DTYPES[array.dtype.name], "shape": array.shape, "values": text}
@@ -129,7 +197,7 @@ def describe(array: Array) -> dict[str, object]:
 def main() -> None:
     lines = [
         json.dumps({"op": op, "parameters": parameters, "inputs": [describe(x) for x in inputs], "output": describe(y)})
-        for group in (elementwise, rows, products, rope, attention)
+        for group in (elementwise, rows, products, rope, attention, attention_variants, recurrences)
         for op, parameters, inputs, y in group()
     ]
     Path(__file__).with_suffix(".jsonl").write_text("\n".join(lines) + "\n")

@@ -10,11 +10,15 @@ fn every_op() -> Program {
     };
     let (x, w, table) = (input(F32, &[2, 2, 32]), input(Q4_0, &[2, 300, 32]), input(F16, &[9, 2, 32]));
     let (ids, routes, factors) = (input(I32, &[2]), input(I64, &[2, 2]), input(F32, &[8]));
+    let (sections, sinks, rates) = (input(I32, &[2, 8]), input(F32, &[2]), input(F32, &[2, 2]));
+    let (matrices, tails) = (input(F32, &[3, 2, 32, 32]), input(F32, &[3, 2, 1]));
     let mask = View { offset: 4, ..input(BF16, &[11]) };
     let mask = View { shape: [2, 2, 9].into(), strides: [0, 0, 2].into(), ..mask };
     let mut rope = Rope::new(RopeLayout::Interleaved, 16, 1e4);
     (rope.scale, rope.magnitude) = (0.25, 1.5);
     let attention = |mask| Op::Attention(Attention::new(0.125, mask));
+    let mut paged = Attention::new(0.125, Mask::Ranges);
+    (paged.soft_cap, paged.has_sinks, paged.page_len) = (30.0, true, 3);
 
     use {BinaryOp::*, UnaryOp::*};
     let unary = [
@@ -37,6 +41,7 @@ fn every_op() -> Program {
         Sign,
         Expm1,
         Log1p,
+        Softplus,
     ];
     let reduce = [(ReduceOp::Sum, 0), (ReduceOp::Max, 2)].map(|(op, axis)| Op::Reduce { op, axis });
     let others = [Op::Copy, Op::RmsNorm { eps: 1e-6 }, Op::Softmax, Op::TopK { k: 3 }];
@@ -47,18 +52,29 @@ fn every_op() -> Program {
         (Op::MatMul, vec![x, w]),
         (Op::ExpertMatMul, vec![x, w, routes]),
         (Op::GetRows, vec![table, ids]),
+        (Op::SetRows, vec![x, ids, table]),
         (Op::Rope(rope), vec![x, ids, factors]),
         (Op::Rope(Rope::new(RopeLayout::Halves, 32, 1e6)), vec![x, ids]),
         (attention(Mask::None), vec![x, table, table]),
         (attention(Mask::Additive), vec![x, table, table, mask]),
         (attention(Mask::Causal), vec![x, table, table, ids]),
+        (Op::Attention(paged), vec![x, table, table, routes, sinks, ids]),
+        (Op::Rope(Rope::new(RopeLayout::Sectioned, 16, 1e6)), vec![x, sections]),
     ]);
+    let of_matrices = vec![x, x, x, x, rates, matrices, ids, ids, ids];
+    for (recurrence, inputs) in [
+        (Recurrence::Linear { scale: 0.5 }, of_matrices.clone()),
+        (Recurrence::Delta { scale: 0.25 }, of_matrices),
+        (Recurrence::Convolution, vec![rates, rates, tails, ids, ids, ids]),
+    ] {
+        list.extend([Gives::Results, Gives::States].map(|gives| (Op::Recurrence(recurrence, gives), inputs.clone())));
+    }
     for (op, inputs) in list {
         let ty = op.infer(&inputs.iter().map(View::ty).collect::<Vec<_>>()).unwrap();
-        let output = program.add_tensor(StorageKind::Temporary, ty).unwrap();
+        let output =
+            op.updates().map_or_else(|| program.add_tensor(StorageKind::Temporary, ty).unwrap(), |at| inputs[at]);
         program.push(op, &inputs, output).unwrap();
     }
-    program.push(Op::SetRows, &[x, ids, table], table).unwrap();
     program.add_storage(StorageKind::Temporary, usize::MAX);
     program
 }
@@ -89,6 +105,7 @@ fn refusals_name_their_cause() {
         (b"TPRG\x01\0\0\0".to_vec(), ErrorKind::Malformed, "1 more bytes"),
         (b"TPRG\x01\x80\0\0".to_vec(), ErrorKind::Malformed, "shortest form"),
         (b"TPRG\x01\0\x01\x7f".to_vec(), ErrorKind::Malformed, "127 is no known Op"),
+        (b"TPRG\x01\0\x01\x0c".to_vec(), ErrorKind::Malformed, "12 is no known Op"),
         ([&b"TPRG\x01"[..], &huge].concat(), ErrorKind::Malformed, "cut short"),
         ([&b"TPRG\x01\0\x01\0"[..], &huge].concat(), ErrorKind::Malformed, "wrong number of inputs"),
         ([&b"TPRG\x01\0\x01\0\x01\0\0\0"[..], &huge].concat(), ErrorKind::Malformed, "the limit is 8"),

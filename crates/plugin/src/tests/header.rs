@@ -31,7 +31,7 @@ fn encoded(op: Op, inputs: &[(DType, &[usize])]) -> Vec<u8> {
     let types: Vec<_> = inputs.iter().map(|&(dtype, shape)| TensorType::new(dtype, shape).unwrap()).collect();
     let mut declare = |ty| program.add_tensor(StorageKind::External, ty).unwrap();
     let inputs: Vec<_> = types.iter().copied().map(&mut declare).collect();
-    let output = if op == Op::SetRows { inputs[2] } else { declare(op.infer(&types).unwrap()) };
+    let output = op.updates().map_or_else(|| declare(op.infer(&types).unwrap()), |at| inputs[at]);
     let start = program.to_bytes().len();
     program.push(op, &inputs, output).unwrap();
     program.to_bytes().split_off(start)
@@ -57,7 +57,7 @@ fn tags() -> Vec<(String, usize)> {
     let (affine, clamp) = (Affine { scale: 1.0, bias: 0.0 }, Clamp { min: 0.0, max: 1.0 });
     for op in [Neg, Abs, Sqrt, Exp, Log, Tanh, Sigmoid, Relu, Silu, Gelu, affine, clamp]
         .into_iter()
-        .chain([GeluErf, Sin, Cos, Floor, Sign, Expm1, Log1p])
+        .chain([GeluErf, Sin, Cos, Floor, Sign, Expm1, Log1p, Softplus])
     {
         add(Op::Unary(op), &[x], Some((constant("UNARY_", op), 1)));
     }
@@ -67,13 +67,31 @@ fn tags() -> Vec<(String, usize)> {
     for op in [ReduceOp::Sum, ReduceOp::Max] {
         add(Op::Reduce { op, axis: 0 }, &[x], Some((constant("REDUCE_", op), 1)));
     }
-    for layout in [RopeLayout::Interleaved, RopeLayout::Halves] {
-        add(Op::Rope(Rope::new(layout, 2, 1.0)), &[x, rows], Some((constant("ROPE_", layout), 1)));
+    let (sections, range) = ((DType::I32, &[1, 1][..]), (DType::I32, &[1, 2][..]));
+    for (layout, positions) in
+        [(RopeLayout::Interleaved, rows), (RopeLayout::Halves, rows), (RopeLayout::Sectioned, sections)]
+    {
+        add(Op::Rope(Rope::new(layout, 2, 1.0)), &[x, positions], Some((constant("ROPE_", layout), 1)));
     }
     let additive = (DType::F32, &[1, 1, 1][..]);
-    for (mask, last) in [(Mask::None, &[][..]), (Mask::Additive, &[additive]), (Mask::Causal, &[rows])] {
+    for (mask, last) in
+        [(Mask::None, &[][..]), (Mask::Additive, &[additive]), (Mask::Causal, &[rows]), (Mask::Ranges, &[range])]
+    {
         let inputs = [&[x, x, x], last].concat();
         add(Op::Attention(Attention::new(1.0, mask)), &inputs, Some((constant("MASK_", mask), 5)));
+    }
+    let (one, states) = ((DType::F32, &[1, 1][..]), (DType::F32, &[1, 1, 2, 2][..]));
+    let of_matrices = [x, x, x, x, one, states, rows, rows, rows];
+    let of_tails = [one, (DType::F32, &[1, 3]), x, rows, rows, rows];
+    for (recurrence, inputs) in [
+        (Recurrence::Linear { scale: 1.0 }, &of_matrices[..]),
+        (Recurrence::Delta { scale: 1.0 }, &of_matrices),
+        (Recurrence::Convolution, &of_tails),
+    ] {
+        add(Op::Recurrence(recurrence, Gives::Results), inputs, Some((constant("RECURRENCE_", recurrence), 1)));
+    }
+    for gives in [Gives::Results, Gives::States] {
+        add(Op::Recurrence(Recurrence::Convolution, gives), &of_tails, Some((constant("GIVES_", gives), 2)));
     }
     for kind in [StorageKind::External, StorageKind::Temporary] {
         let mut program = Program::new();
