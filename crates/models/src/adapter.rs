@@ -3,6 +3,8 @@
 //! A matrix `W: [outputs, inputs]` gets a pair `W.lora_a: [rank, inputs]` and `W.lora_b: [outputs, rank]`, and then
 //! acts as `W + alpha / rank · B · A`. Experts have a pair each, on an outer axis. The embedding is looked up, not
 //! multiplied, so its pair is `[vocabulary, rank]` and `[width, rank]`.
+//!
+//! An adapter may also hold whole norms, which take the place of the model's.
 
 use crate::Config;
 use crate::weights::EMBEDDING;
@@ -12,6 +14,9 @@ use tensorite::{Array, DType, Error, Result, TensorType, ensure};
 
 pub(crate) const DOWN: &str = "lora_a";
 pub(crate) const UP: &str = "lora_b";
+/// In a graph, an adapter's norm has this after its name, to tell it from the model's.
+pub(crate) const REPLACEMENT: &str = "replacement";
+const NORM: &str = "_norm.weight";
 
 const KIND: &str = "general.type";
 const ARCHITECTURE: &str = "general.architecture";
@@ -33,7 +38,7 @@ const TRIGGER: &str = "adapter.alora.invocation_tokens";
 pub struct Adapter {
     pub(crate) architecture: String,
     pub(crate) alpha: f32,
-    /// Whole pairs, by their names in a file.
+    /// Whole pairs and norms, by their names in a file.
     pub(crate) tensors: Arc<BTreeMap<String, Array>>,
 }
 
@@ -53,24 +58,25 @@ impl Adapter {
             return Err(Error::malformed(format!("the key {ALPHA} is {alpha}")));
         }
 
-        let (norms, halves): (Vec<_>, Vec<_>) = gguf.tensors().partition(|it| it.name().ends_with("_norm.weight"));
-        if !norms.is_empty() {
-            tracing::warn!("the adapter's {} norms are ignored, as llama.cpp ignores them", norms.len());
-        }
         let mut tensors = BTreeMap::new();
-        for tensor in halves {
+        for tensor in gguf.tensors() {
             let (name, ty) = (tensor.name(), tensor.ty()?);
             let fault = |problem: &str| Err(Error::malformed(format!("the adapter's tensor {name} {problem}")));
             let other = match name.rsplit_once('.') {
-                Some((weight, DOWN)) => format!("{weight}.{UP}"),
-                Some((weight, UP)) => format!("{weight}.{DOWN}"),
+                Some((weight, DOWN)) => Some(format!("{weight}.{UP}")),
+                Some((weight, UP)) => Some(format!("{weight}.{DOWN}")),
+                _ if name.ends_with(NORM) => None,
                 _ => return fault(&format!("ends in neither {DOWN} nor {UP}")),
             };
-            if gguf.tensor(&other).is_none() {
-                return fault(&format!("lacks its other half, {other}"));
-            }
-            if ty.dtype.is_integer() || ty.shape.len() < 2 || ty.shape.elements() == 0 {
-                return fault(&format!("is {ty}, which is no matrix of weights"));
+            match other {
+                None if !ty.dtype.is_float() => return fault(&format!("is {ty}, and a norm is of a float type")),
+                Some(other) if gguf.tensor(&other).is_none() => {
+                    return fault(&format!("lacks its other half, {other}"));
+                }
+                Some(_) if ty.dtype.is_integer() || ty.shape.len() < 2 || ty.shape.elements() == 0 => {
+                    return fault(&format!("is {ty}, which is no matrix of weights"));
+                }
+                _ => {}
             }
             tensors.insert(name.to_owned(), Array::from_gguf(gguf, name)?);
         }
@@ -125,14 +131,34 @@ impl Adapter {
         self.alpha
     }
 
-    /// The halves of each pair, in the order of their names.
+    /// The halves of each pair, and any norms, in the order of their names.
     pub fn tensors(&self) -> impl Iterator<Item = (&str, &Array)> {
         self.tensors.iter().map(|(name, array)| (name.as_str(), array))
     }
 
-    /// Checks the pair for a weight against that weight's type, if the model has it.
-    pub(crate) fn check_pair(&self, name: &str, weight: Option<TensorType>) -> Result<()> {
+    /// The same, by their names in a graph.
+    pub(crate) fn inputs(&self) -> impl Iterator<Item = (String, &Array)> {
+        let input = |name: &str| if name.ends_with(NORM) { format!("{name}.{REPLACEMENT}") } else { name.to_owned() };
+        self.tensors().map(move |(name, array)| (input(name), array))
+    }
+
+    /// The inverse of [`inputs`](Self::inputs).
+    pub(crate) fn of_inputs(architecture: &str, alpha: f32, inputs: Vec<(&str, Array)>) -> Self {
+        let in_file = |name: &str| name.strip_suffix(&format!(".{REPLACEMENT}")).unwrap_or(name).to_owned();
+        let tensors = BTreeMap::from_iter(inputs.into_iter().map(|(name, array)| (in_file(name), array)));
+        Self { architecture: architecture.into(), alpha, tensors: tensors.into() }
+    }
+
+    /// Checks what it has for a weight against that weight's type, if the model has it.
+    pub(crate) fn check(&self, name: &str, weight: Option<TensorType>) -> Result<()> {
         let fault = |problem: String| Err(Error::invalid(format!("the adapter is for another model: {problem}")));
+        let has_pair = self.tensors.contains_key(&format!("{name}.{UP}"));
+        if let Some(norm) = self.tensors.get(name).filter(|_| !has_pair) {
+            return match weight.is_some_and(|ty| ty.shape == norm.shape()) {
+                true => Ok(()),
+                false => fault(format!("it has {} for {name}, and this one has no such norm", norm.shape())),
+            };
+        }
         let Some((outer, &[outputs, inputs])) = weight.as_ref().and_then(|ty| ty.shape.split_last_chunk()) else {
             return fault(format!("it changes {name}, and this one has no such matrix"));
         };
@@ -150,13 +176,14 @@ impl Adapter {
     }
 }
 
-/// The name of the weight that a tensor changes, if it is an adapter's.
+/// The name of the weight that a graph's input changes, if it is an adapter's.
 pub(crate) fn changed_by(name: &str) -> Option<&str> {
-    name.rsplit_once('.').filter(|(_, half)| [DOWN, UP].contains(half)).map(|(weight, _)| weight)
+    name.rsplit_once('.').filter(|(_, half)| [DOWN, UP, REPLACEMENT].contains(half)).map(|(weight, _)| weight)
 }
 
 impl fmt::Debug for Adapter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Adapter({} matrices of {}, alpha {})", self.tensors.len() / 2, self.architecture, self.alpha)
+        let matrices = self.tensors.keys().filter(|name| name.ends_with(UP)).count();
+        write!(f, "Adapter({matrices} matrices of {}, alpha {})", self.architecture, self.alpha)
     }
 }

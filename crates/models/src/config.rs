@@ -2,8 +2,14 @@
 
 use crate::encoder;
 use crate::keys::{Keys, MAX_SIZE};
+use crate::masks::Window;
 use crate::weights::EMBEDDING;
-use tensorite::{Error, Result, RopeLayout, gguf::Gguf};
+use std::ops::Range;
+use tensorite::gguf::{Gguf, Value};
+use tensorite::{Error, Result, RopeLayout};
+
+/// Tokens that llama.cpp never draws.
+const SUPPRESSED: &str = "tokenizer.ggml.suppress_tokens";
 
 /// All that sets a family apart. Biases, a tied output and experts are found in each file.
 #[derive(Debug)]
@@ -72,6 +78,9 @@ pub struct Config {
     pub norm_eps: f32,
     /// The routing, if the feed-forward blocks are mixtures of experts.
     pub experts: Option<Experts>,
+    pub(crate) window: Option<Window>,
+    /// Whether rope's frequencies would have to change as a sequence grows past `trained_context`.
+    has_dynamic_rope: bool,
 }
 
 /// How tokens are routed to experts.
@@ -95,7 +104,14 @@ impl Config {
     pub(crate) fn read(gguf: &Gguf, family: &Family) -> Result<Self> {
         let keys = Keys::new(gguf.metadata(), family.name);
         keys.refuse_variants()?;
+        if keys.get("attention.causal")? == Some(false) {
+            return Err(keys.unsupported("attention.causal", "a decoder's attention must be causal"));
+        }
+        if matches!(gguf.metadata().get(SUPPRESSED), Some(Value::Array(ids)) if !ids.is_empty()) {
+            return Err(Error::unsupported(format!("cannot run a model that bans tokens with the key {SUPPRESSED}")));
+        }
         let width = keys.required("embedding_length", Keys::size)?;
+        let layers = keys.required("block_count", Keys::size)?;
         let heads = keys.required("attention.head_count", Keys::size)?;
         let kv_heads = keys.size("attention.head_count_kv")?.unwrap_or(heads);
         if !heads.is_multiple_of(kv_heads) {
@@ -110,13 +126,21 @@ impl Config {
                 Err(keys.fault(key, format_args!("is missing, and {heads} heads do not divide a width of {width}")))
             }
         };
-        let experts = Experts::read(&keys)?;
-        let expert_width = if experts.is_some() { keys.size("expert_feed_forward_length")? } else { None };
+        // Converters copy a stray count of experts into a dense model's file.
+        let is_dense = gguf.tensor("blk.0.ffn_gate.weight").is_some();
+        let experts = if is_dense { None } else { Experts::read(&keys)? };
+        let expert_width = match experts {
+            // Early files lack the key.
+            Some(_) => keys
+                .unless_zero("expert_feed_forward_length", Keys::size)?
+                .or_else(|| gguf.tensor("blk.0.ffn_up_exps.weight")?.shape().get(1).copied().filter(|&rows| rows > 0)),
+            None => None,
+        };
         Ok(Self {
             architecture: family.name,
             vocabulary: vocabulary(gguf)?,
             trained_context: keys.required("context_length", Keys::size)?,
-            layers: keys.required("block_count", Keys::size)?,
+            layers,
             width,
             feed_forward: expert_width.map_or_else(|| keys.required("feed_forward_length", Keys::size), Ok)?,
             heads,
@@ -125,7 +149,27 @@ impl Config {
             value_size: head_size("attention.value_length")?,
             norm_eps: keys.required("attention.layer_norm_rms_epsilon", Keys::non_negative)?,
             experts,
+            window: Window::read(&keys, layers)?,
+            has_dynamic_rope: keys.get("rope.scaling.dynamic")?.unwrap_or(false),
         })
+    }
+
+    /// The rows of the queries, keys and values, were their matrices joined.
+    pub(crate) fn projections(&self) -> [(&'static str, Range<usize>); 3] {
+        let queries = self.heads.saturating_mul(self.key_size);
+        let keys = queries.saturating_add(self.kv_heads.saturating_mul(self.key_size));
+        let values = keys.saturating_add(self.kv_heads.saturating_mul(self.value_size));
+        [("q", 0..queries), ("k", queries..keys), ("v", keys..values)]
+    }
+
+    /// Fails if a sequence of this length would be computed wrongly.
+    pub(crate) fn check_length(&self, tokens: usize) -> Result<()> {
+        let most = self.trained_context;
+        if self.has_dynamic_rope && tokens > most {
+            let problem = format!("past {most} tokens this model needs dynamic rope_scaling, which is not supported");
+            return Err(Error::unsupported(format!("the sequence has {tokens} tokens: {problem}")));
+        }
+        Ok(())
     }
 }
 
@@ -135,6 +179,9 @@ impl Experts {
         let used = keys.required("expert_used_count", Keys::size)?;
         if used > count {
             return Err(keys.fault("expert_used_count", format_args!("is {used}, and there are {count} experts")));
+        }
+        if keys.get::<usize>("expert_group_count")?.is_some_and(|groups| groups > 1) {
+            return Err(keys.unsupported("expert_group_count", "experts cannot be chosen by groups"));
         }
         Ok(Some(Self { count, used, normalize: keys.get("expert_weights_norm")?.unwrap_or(true) }))
     }

@@ -143,6 +143,7 @@ impl Context {
         ensure!(count > 0 || logits != Logits::Last, "there are no tokens to read, and so no last token's logits");
         ensure!(count <= length, "the input is {count} tokens long, and the context holds {length}");
         ensure!(count <= length - held, "the context holds {length} tokens: {count} more do not fit after {held}");
+        self.model.config().check_length(held + count)?;
         if let Some(id) = tokens.iter().find(|&&id| id as usize >= vocabulary) {
             return Err(Error::invalid(format!("there is no token {id} in a vocabulary of {vocabulary}")));
         }

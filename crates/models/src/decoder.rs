@@ -2,12 +2,14 @@
 //!
 //! Positions are an input and attention sees the whole cache, so a graph serves any point in a sequence.
 
-use crate::adapter::{DOWN, UP};
+use crate::adapter::{DOWN, REPLACEMENT, UP};
 use crate::layout::{Layout, factors_on};
+use crate::masks::Masks;
 use crate::modules::Modules;
-use crate::weights::{EMBEDDING, OUTPUT};
+use crate::weights::{EMBEDDING, JOINED, OUTPUT};
 use crate::{Config, ContextOptions, Experts, Logits, mixing};
-use tensorite::{Attention, DType, Graph, Mask, Result, State, TensorType, Value, ensure};
+use std::ops::Range;
+use tensorite::{Attention, DType, Graph, Result, State, TensorType, Value, ensure};
 
 pub(crate) const TOKENS: &str = "tokens";
 /// What a rank without the first layer is given in place of the tokens.
@@ -50,8 +52,8 @@ pub(crate) fn build(layout: &Layout, options: &ContextOptions, tokens: usize, lo
 pub(crate) enum Sight<'g> {
     /// In a context's cache, which the batch's own join first.
     Cache(&'g ContextOptions),
-    /// In the batch alone, under a mask with its operand.
-    Batch(Mask, Value<'g>),
+    /// In the batch alone. If it is packed, it has several examples, which do not see each other.
+    Batch { is_packed: bool },
 }
 
 pub(crate) struct Decoder<'g> {
@@ -61,6 +63,7 @@ pub(crate) struct Decoder<'g> {
     pub(crate) modules: Modules<'g>,
     positions: Value<'g>,
     sight: Sight<'g>,
+    masks: Masks<'g>,
 }
 
 impl<'g> Decoder<'g> {
@@ -69,7 +72,11 @@ impl<'g> Decoder<'g> {
         let graph = positions.graph();
         let pieces = layout.weights.iter().map(|(name, weight)| weight.pieces(name)).collect::<Result<Vec<_>>>()?;
         let modules = Modules::declare(graph, pieces.into_iter().flatten().map(|piece| (piece.name, piece.ty)))?;
-        Ok(Self { graph, layout, config: &layout.config, modules, positions, sight })
+        let masks = match sight {
+            Sight::Cache(options) => Masks::over_cache(&layout.config, positions, options.length)?,
+            Sight::Batch { is_packed } => Masks::over_batch(&layout.config, positions, is_packed)?,
+        };
+        Ok(Self { graph, layout, config: &layout.config, modules, positions, sight, masks })
     }
 
     pub(crate) fn embed(&self, tokens: Value<'g>) -> Result<Value<'g>> {
@@ -100,7 +107,7 @@ impl<'g> Decoder<'g> {
     }
 
     fn logits(&self, x: Value<'g>) -> Result<Value<'g>> {
-        let product = self.product(self.output_norm(x)?, self.layout.head_module(), OUTPUT, Value::linear)?;
+        let product = self.product(self.output_norm(x)?, self.layout.head_module(), OUTPUT, None)?;
         self.modules.biased(product, OUTPUT)
     }
 
@@ -108,25 +115,30 @@ impl<'g> Decoder<'g> {
     fn attention(&self, x: Value<'g>, layer: usize) -> Result<Value<'g>> {
         let &Config { heads, kv_heads, key_size, value_size, .. } = self.config;
         let tokens = x.shape()[0];
-        let project = |part: &str, heads, size| {
-            self.linear(x, &format!("blk.{layer}.attn_{part}"))?.reshape(&[tokens, heads, size])
+        let [q, k, v] = self.config.projections();
+        let project = |(part, rows): &(&str, Range<usize>), heads, size| {
+            let y = self.linear(x, &format!("blk.{layer}.attn_{part}"))?;
+            let own_rows = |y: Value<'g>, up: Value<'g>| y.linear(up.slice(0, rows.clone())?);
+            self.adapted(y, &format!("blk.{layer}.{JOINED}"), |down| x.linear(down), own_rows)?
+                .reshape(&[tokens, heads, size])
         };
         let factors = self.modules.named(&factors_on(&self.layout.layers[layer]));
-        let rotated = |part: &str, heads| {
-            let mut y = project(part, heads, key_size)?;
+        let rotated = |projection @ (part, _): &(&str, Range<usize>), heads| {
+            let mut y = project(projection, heads, key_size)?;
             if self.layout.family.head_norm {
                 y = self.norm(y, &format!("blk.{layer}.attn_{part}_norm"))?;
             }
             y.rope(self.layout.rope, self.positions, factors)
         };
         let (queries, keys, values) =
-            (|| rotated("q", heads), || rotated("k", kv_heads), || project("v", kv_heads, value_size));
-        let under = |mask| Attention::new((key_size as f32).sqrt().recip(), mask);
+            (|| rotated(&q, heads), || rotated(&k, kv_heads), || project(&v, kv_heads, value_size));
+        let (mask, operand) = self.masks.of(layer);
+        let attention = Attention::new((key_size as f32).sqrt().recip(), mask);
 
         let attended = match self.sight {
             // Rounded as a cache rounds them, which is also what the GPUs' fast kernels take.
-            Sight::Batch(mask, operand) => queries()?.attention(
-                under(mask),
+            Sight::Batch { .. } => queries()?.attention(
+                attention,
                 keys()?.cast(DType::F16)?,
                 values()?.cast(DType::F16)?,
                 Some(operand),
@@ -146,7 +158,7 @@ impl<'g> Decoder<'g> {
                 all_keys.set_rows(mixed(keys()?)?, self.positions)?;
                 all_values.set_rows(mixed(values()?)?, self.positions)?;
                 let (keys, values) = (all_keys.read()?, all_values.read()?);
-                mixed(queries.attention(under(Mask::Causal), keys, values, Some(self.positions))?)?
+                mixed(queries.attention(attention, keys, values, Some(operand))?)?
             }
         };
         attended.reshape(&[tokens, heads * value_size])
@@ -180,32 +192,37 @@ impl<'g> Decoder<'g> {
         let x = for_experts.reshape(&[tokens, 1, width])?.broadcast(&[tokens, experts.used, width])?;
         let answers = gated(x, |x, part| {
             let module = format!("blk.{layer}.ffn_{part}_exps");
-            self.product(x, &module, &module, |x, experts| x.expert_matmul(experts, chosen))
+            self.product(x, &module, &module, Some(chosen))
         })?;
         answers.mul(shares)?.sum(1)?.reshape(&[tokens, width])
     }
 
     fn norm(&self, x: Value<'g>, module: &str) -> Result<Value<'g>> {
-        x.rms_norm(self.config.norm_eps)?.mul(self.modules.weight(module)?)
+        let replacement = self.modules.find(module, &format!("weight.{REPLACEMENT}"));
+        x.rms_norm(self.config.norm_eps)?.mul(replacement.map_or_else(|| self.modules.weight(module), Ok)?)
     }
 
     fn linear(&self, x: Value<'g>, module: &str) -> Result<Value<'g>> {
-        self.modules.biased(self.product(x, module, module, Value::linear)?, module)
+        self.modules.biased(self.product(x, module, module, None)?, module)
     }
 
-    /// `x` times the matrix of `owner`, as the adapter changes it for `module`.
-    fn product(
-        &self,
-        x: Value<'g>,
-        owner: &str,
-        module: &str,
-        times: impl Fn(Value<'g>, Value<'g>) -> Result<Value<'g>>,
-    ) -> Result<Value<'g>> {
+    /// `x` times the matrix of `owner`, or its `chosen` experts, as the adapter changes it for `module`.
+    fn product(&self, x: Value<'g>, owner: &str, module: &str, chosen: Option<Value<'g>>) -> Result<Value<'g>> {
+        let times = |x: Value<'g>, weight| chosen.map_or_else(|| x.linear(weight), |ids| x.expert_matmul(weight, ids));
         let name = format!("{owner}.weight");
         let pieces = self.layout.weights[&name].pieces(&name)?;
         let results = pieces.iter().map(|piece| times(x, self.modules.named(&piece.name).expect("it was declared")));
         let results = results.collect::<Result<Vec<_>>>()?;
-        self.adapted(results[0].concat(x.shape().len() - 1, &results[1..])?, module, |down| times(x, down), &times)
+        let mut result = results[0].concat(x.shape().len() - 1, &results[1..])?;
+        if let Some(mut scale) = self.modules.find(owner, "scale") {
+            if let Some(ids) = chosen {
+                let of_each =
+                    scale.reshape(&[scale.shape()[0], 1])?.get_rows(ids.reshape(&[ids.shape().elements()])?)?;
+                scale = of_each.reshape(&[ids.shape()[0], ids.shape()[1], 1])?;
+            }
+            result = result.mul(scale)?;
+        }
+        self.adapted(result, module, |down| times(x, down), times)
     }
 
     /// A module's result plus the adapter's change to it, if it has one. `narrow` applies the first half of the pair.

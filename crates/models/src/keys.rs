@@ -1,11 +1,16 @@
 //! Metadata under one prefix, checked for range as it is read.
 
 use std::fmt::Display;
-use tensorite::gguf::{FromValue, Metadata};
+use tensorite::gguf::{FromValue, Metadata, Value};
 use tensorite::{Error, Result};
 
 /// The largest size of anything in a model, since token ids and positions are `i32`.
 pub(crate) const MAX_SIZE: usize = i32::MAX as usize;
+
+const TOO_LARGE: usize = MAX_SIZE + 1;
+
+/// Present when a rotation is folded into the weights, which then need their inputs rotated too.
+const HADAMARD: &str = "prism.hadamard.";
 
 pub(crate) struct Keys<'a> {
     metadata: &'a Metadata,
@@ -21,6 +26,11 @@ impl<'a> Keys<'a> {
         Error::malformed(format!("the key {}.{key} {problem}", self.prefix))
     }
 
+    pub(crate) fn unsupported(&self, key: &str, advice: &str) -> Error {
+        let value = self.value(key).map_or("missing".into(), Value::to_string);
+        Error::unsupported(format!("cannot run a model whose {}.{key} is {value}: {advice}", self.prefix))
+    }
+
     /// Reads a key that must be there, with one of the methods below.
     pub(crate) fn required<T>(&self, key: &str, read: fn(&Self, &str) -> Result<Option<T>>) -> Result<T> {
         read(self, key)?.ok_or_else(|| self.fault(key, "is missing"))
@@ -30,8 +40,31 @@ impl<'a> Keys<'a> {
         self.metadata.optional(&format!("{}.{key}", self.prefix))
     }
 
+    pub(crate) fn value(&self, key: &str) -> Option<&'a Value> {
+        self.metadata.get(&format!("{}.{key}", self.prefix))
+    }
+
+    /// A file may give a size once for each layer. They must then be equal.
     pub(crate) fn size(&self, key: &str) -> Result<Option<usize>> {
-        self.checked(key, format_args!("from 1 to {MAX_SIZE}"), |size| (1..=MAX_SIZE).contains(size))
+        let size = match self.value(key) {
+            Some(Value::Array(sizes)) => {
+                let first = sizes.get(0).filter(|first| sizes.iter().all(|size| size == *first));
+                let size = first.and_then(|first| usize::from_value(&first));
+                Some(size.ok_or_else(|| self.unsupported(key, "all layers must have one size"))?)
+            }
+            _ => self.get(key)?,
+        };
+        match size {
+            Some(size @ (0 | TOO_LARGE..)) => {
+                Err(self.fault(key, format_args!("is {size}, and must be from 1 to {MAX_SIZE}")))
+            }
+            size => Ok(size),
+        }
+    }
+
+    /// Reads a key with one of these methods, unless it is 0, which writers use for a setting that is off.
+    pub(crate) fn unless_zero<T>(&self, key: &str, read: fn(&Self, &str) -> Result<Option<T>>) -> Result<Option<T>> {
+        if self.value(key).and_then(f64::from_value) == Some(0.0) { Ok(None) } else { read(self, key) }
     }
 
     pub(crate) fn positive(&self, key: &str) -> Result<Option<f32>> {
@@ -42,17 +75,18 @@ impl<'a> Keys<'a> {
         self.checked(key, "finite and positive, or 0", |value: &f32| *value == 0.0 || value.is_normal() && *value > 0.0)
     }
 
-    /// Fails if the file turns on one of the specification's variants of a layer, which would be ignored otherwise.
+    /// Fails if the file turns on what llama.cpp does for every family, and we do not.
     pub(crate) fn refuse_variants(&self) -> Result<()> {
-        let refuse =
-            |key| Err(Error::unsupported(format!("the key {}.{key} is set, and is not supported", self.prefix)));
-        for key in ["attention.max_alibi_bias", "attention.clamp_kqv"] {
-            if self.get::<f32>(key)?.is_some_and(|value| value != 0.0) {
-                return refuse(key);
-            }
+        let is_on = |value: &Value| f64::from_value(value) != Some(0.0) && *value != Value::Bool(false);
+        if let Some((key, _)) = self.metadata.iter().find(|(key, value)| key.starts_with(HADAMARD) && is_on(value)) {
+            let problem = "a Hadamard rotation is folded into its weights";
+            return Err(Error::unsupported(format!("cannot run a model that has the key {key}: {problem}")));
         }
-        let key = "use_parallel_residual";
-        if self.get(key)? == Some(true) { refuse(key) } else { Ok(()) }
+        let key = "nextn_predict_layers";
+        match self.unless_zero(key, Self::size)? {
+            Some(_) => Err(self.unsupported(key, "layers that draft further tokens are not supported")),
+            None => Ok(()),
+        }
     }
 
     fn checked<T>(&self, key: &str, wanted: impl Display, holds: impl Fn(&T) -> bool) -> Result<Option<T>>

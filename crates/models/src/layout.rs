@@ -4,7 +4,7 @@ use crate::adapter::{self, Adapter};
 use crate::config::{Config, Family};
 use crate::decoder::LOGITS;
 use crate::pieces::{self, Piece};
-use crate::weights::{EMBEDDING, Inventory, OUTPUT};
+use crate::weights::{EMBEDDING, Inventory, JOINED, OUTPUT};
 use crate::{Ranks, ranks, rope};
 use std::{collections::HashMap, ops::Range};
 use tensorite::{DType, Device, Port, Result, Rope, TensorType, ensure, gguf::Gguf};
@@ -103,9 +103,9 @@ impl Layout {
             (name, Weight { piece_rows, ..Weight::whole(ty, device, source) })
         };
         let mut weights = HashMap::new();
-        for (index, (tensor, ty)) in header.inventory.tensors().iter().enumerate() {
-            let device = &layers[home_of(tensor.name(), layers.len())];
-            weights.extend([weight(tensor.name().to_owned(), *ty, device, Some(index))]);
+        for (index, tensor) in header.inventory.tensors().iter().enumerate() {
+            let device = &layers[home_of(&tensor.name, layers.len())];
+            weights.extend([weight(tensor.name.clone(), tensor.ty, device, Some(index))]);
         }
         let embedding = &weights[&format!("{EMBEDDING}.weight")];
         let (name, head) = weight(format!("{OUTPUT}.weight"), embedding.ty, last, embedding.source);
@@ -131,17 +131,25 @@ impl Layout {
         let (own, given) = (self.config.architecture, &adapter.architecture);
         ensure!(own == given, "the adapter is for another model: its architecture is {given:?}, not {own:?}");
         self.weights.retain(|name, _| adapter::changed_by(name).is_none());
-        for (name, array) in adapter.tensors().filter(|(name, _)| self.own.contains(&home_of(name, self.layers.len())))
-        {
-            let changed = adapter::changed_by(name).expect("an adapter holds only pairs");
-            let weight =
-                if changed == format!("{OUTPUT}.weight") { Some(self.head()) } else { self.weights.get(changed) };
-            adapter.check_pair(changed, weight.map(|weight| weight.ty))?;
-            let device = self.moved.get(name).unwrap_or(&weight.expect("it was checked").device);
-            let half = Weight::whole(array.ty(), device, None);
-            self.weights.insert(name.to_owned(), half);
+        for (name, array) in adapter.inputs().filter(|(name, _)| self.own.contains(&home_of(name, self.layers.len()))) {
+            let changed = adapter::changed_by(&name).expect("it is an adapter's");
+            let weight = self.changeable(changed);
+            adapter.check(changed, weight.map(|(ty, _)| ty))?;
+            let device = self.moved.get(&name).unwrap_or(weight.expect("it was checked").1).clone();
+            self.weights.insert(name, Weight::whole(array.ty(), &device, None));
         }
         Ok(Self { alpha: adapter.alpha, ..self })
+    }
+
+    /// The type and device of a weight, by the name that an adapter has for it.
+    fn changeable(&self, name: &str) -> Option<(TensorType, &Device)> {
+        if name.ends_with(&format!(".{JOINED}.weight")) {
+            let Weight { mut ty, ref device, .. } = *self.weights.get(&name.replace(JOINED, "attn_q"))?;
+            ty.shape[0] = self.config.projections()[2].1.end;
+            return Some((ty, device));
+        }
+        let weight = if name == format!("{OUTPUT}.weight") { self.head() } else { self.weights.get(name)? };
+        Some((weight.ty, &weight.device))
     }
 
     /// Where a graph's port lies. Tokens and positions have no place: they are copied to where they are needed.

@@ -25,6 +25,7 @@ mod encoder;
 mod keys;
 mod layout;
 mod loading;
+mod masks;
 mod mixing;
 mod model;
 mod modules;
@@ -33,6 +34,7 @@ mod placement;
 mod ranks;
 mod rope;
 mod split;
+mod stored;
 mod training;
 mod weights;
 

@@ -13,7 +13,7 @@ impl Inventory<'_> {
     pub(crate) fn load(&self, weights: &HashMap<String, Weight>) -> Result<HashMap<String, Tensor>> {
         let mut queue = Vec::new();
         for (name, weight) in weights {
-            if let Some((source, _)) = weight.source.map(|index| &self.tensors()[index]) {
+            if let Some(source) = weight.source.map(|index| &self.tensors()[index]) {
                 queue.extend(weight.pieces(name)?.into_iter().map(|piece| (piece, &weight.device, source)));
             }
         }
@@ -25,7 +25,7 @@ impl Inventory<'_> {
             while let Some((piece, device, source)) = queue.get(next.fetch_add(1, Relaxed)) {
                 let tensor = Tensor::weight(device, piece.ty, &Within(piece, *source)).map_err(|error| {
                     next.store(queue.len(), Relaxed);
-                    error.context(format_args!("loading {}", source.name()))
+                    error.context(format_args!("loading {}", source.name))
                 })?;
                 loaded.push((piece.name.clone(), tensor));
             }

@@ -37,8 +37,9 @@ impl Model {
     /// This model as an adapter changes it, in place of any adapter that it has. The two share all other weights.
     pub fn with_adapter(&self, adapter: &Adapter) -> Result<Self> {
         let (layout, mut tensors) = (Layout::clone(&self.layout).adapted(adapter)?, Vec::new());
-        for (name, array) in adapter.tensors().filter(|(name, _)| layout.weights.contains_key(*name)) {
-            tensors.push((name.to_owned(), array.upload_weight(&layout.weights[name].device)?));
+        for (name, array) in adapter.inputs().filter(|(name, _)| layout.weights.contains_key(name)) {
+            let tensor = array.upload_weight(&layout.weights[&name].device)?;
+            tensors.push((name, tensor));
         }
         Ok(self.adapted(layout, tensors))
     }

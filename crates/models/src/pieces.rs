@@ -1,5 +1,6 @@
 //! A matrix that is larger than its device's buffers lies there in pieces, each of some of its rows.
 
+use crate::stored::read_runs;
 use std::ops::Range;
 use tensorite::{Device, Result, Source, TensorType};
 
@@ -47,14 +48,8 @@ pub(crate) fn weight_of(input: &str) -> &str {
 pub(crate) struct Within<'a>(pub(crate) &'a Piece, pub(crate) &'a dyn Source);
 
 impl Source for Within<'_> {
-    fn read_at(&self, mut offset: usize, mut into: &mut [u8]) -> Result<()> {
+    fn read_at(&self, offset: usize, into: &mut [u8]) -> Result<()> {
         let Self(Piece { bytes, stride, .. }, weight) = self;
-        while !into.is_empty() {
-            let (matrix, start) = (offset / bytes.len(), bytes.start + offset % bytes.len());
-            let (run, rest) = into.split_at_mut(into.len().min(bytes.end - start));
-            weight.read_at(matrix * stride + start, run)?;
-            (offset, into) = (offset + run.len(), rest);
-        }
-        Ok(())
+        read_runs(bytes, offset, into, |matrix, start, run| weight.read_at(matrix * stride + start, run))
     }
 }

@@ -27,15 +27,19 @@ pub(crate) fn read(gguf: &Gguf, family: &Family, config: &Config) -> Result<(Rop
         "none" => {}
         "linear" => rope.scale = stretch.recip(),
         "yarn" => {
+            let original_context = keys.unless_zero("rope.scaling.original_context_length", Keys::size)?;
+            let turns = |key| keys.unless_zero(key, Keys::positive);
             let yarn = Yarn {
                 stretch: stretch.into(),
-                original_context: keys.size("rope.scaling.original_context_length")?.unwrap_or(config.trained_context),
-                fast_turns: keys.positive("rope.scaling.yarn_beta_fast")?.unwrap_or(32.0).into(),
-                slow_turns: keys.positive("rope.scaling.yarn_beta_slow")?.unwrap_or(1.0).into(),
+                original_context: original_context.unwrap_or(config.trained_context),
+                fast_turns: turns("rope.scaling.yarn_beta_fast")?.unwrap_or(32.0).into(),
+                slow_turns: turns("rope.scaling.yarn_beta_slow")?.unwrap_or(1.0).into(),
+                rounds: keys.get("rope.scaling.yarn_truncate")?.unwrap_or(true),
             };
             yarn.scale(&rope, factors.get_or_insert_with(|| vec![1.0; dims / 2]));
-            let usual = 1.0 + 0.1 * stretch.max(1.0).ln();
-            rope.magnitude *= keys.positive("rope.scaling.yarn_attn_factor")?.unwrap_or(usual);
+            // `yarn_attn_factor` has no part in this. Converters also fill it from a setting that Transformers ignores,
+            // and llama.cpp does not read it for these families.
+            rope.magnitude *= 1.0 + 0.1 * stretch.max(1.0).ln();
         }
         other => {
             return Err(Error::unsupported(format!(
@@ -67,6 +71,8 @@ struct Yarn {
     original_context: usize,
     fast_turns: f64,
     slow_turns: f64,
+    /// Whether the blend starts and ends at whole pairs.
+    rounds: bool,
 }
 
 impl Yarn {
@@ -75,10 +81,12 @@ impl Yarn {
             let wavelength = self.original_context as f64 / turns;
             rope.dims as f64 / 2.0 * (wavelength / TAU).log(rope.base.into())
         };
-        let first = pair_that_turns(self.fast_turns).floor().max(0.0);
-        let last = pair_that_turns(self.slow_turns).ceil().min(rope.dims as f64 - 1.0);
+        let (first, last) = (pair_that_turns(self.fast_turns), pair_that_turns(self.slow_turns));
+        let (first, last) = if self.rounds { (first.floor(), last.ceil()) } else { (first, last) };
+        let (first, last) = (first.max(0.0), last.min(rope.dims as f64 - 1.0));
+        let span = if first == last { 1e-3 } else { last - first };
         for (pair, factor) in factors.iter_mut().enumerate() {
-            let slowed = ((pair as f64 - first) / (last - first).max(1e-3)).clamp(0.0, 1.0);
+            let slowed = ((pair as f64 - first) / span).clamp(0.0, 1.0);
             *factor /= (1.0 - slowed + slowed / self.stretch) as f32;
         }
     }

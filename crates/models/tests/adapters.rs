@@ -96,6 +96,44 @@ fn an_adapter_acts_as_if_it_were_added_to_the_weights() -> Result<()> {
 }
 
 #[test]
+fn an_adapters_norms_replace_the_models_and_are_trained() -> Result<()> {
+    let mut file = File::new("qwen3", DType::F32);
+    let mut changes = adapter_for(&file, 0.6, |name| name.contains("ffn_up"));
+    let pairs = changes.open(Adapter::from_gguf)?;
+    for (name, (ty, _)) in file.tensors.iter().filter(|(name, _)| name.ends_with("_norm.weight")) {
+        changes.add(name, &ty.shape);
+    }
+    let (adapter, plain) = (changes.open(Adapter::from_gguf)?, file.load("cpu")?);
+    let (adapted, spread) = (plain.with_adapter(&adapter)?, split(&file, Some(adapter.clone()))?);
+    merge(&mut file, &changes, 0.6 / RANK as f32);
+    file.tensors.extend(changes.tensors.into_iter().filter(|(name, _)| name.ends_with("_norm.weight")));
+    let expected = logits(&file.load("reference")?, 16)?;
+    assert!(error(&logits(&adapted, 16)?, &expected) < KEY_ROUNDING);
+    assert!(error(&logits(&spread, 1)?, &expected) < KEY_ROUNDING);
+    let without = logits(&plain.with_adapter(&pairs)?, 16)?;
+    assert!(error(&without, &expected) > 0.1);
+    assert_eq!(logits(&adapted.with_adapter(&pairs)?, 16)?, without);
+
+    let mut trainer = Trainer::new(&plain, &adapter, &TrainerOptions::default())?;
+    assert_eq!(trainer.adapter()?, adapter);
+    trainer.accumulate(&examples()?)?;
+    trainer.step(1e-2)?;
+    assert!(trainer.adapter()?.tensors().zip(adapter.tensors()).all(|(new, old)| new.0 == old.0 && new.1 != old.1));
+    Ok(())
+}
+
+#[test]
+fn an_adapter_for_joined_projections_acts_as_if_it_were_added_to_them() -> Result<()> {
+    let mut file = File::new("qwen2", DType::F32);
+    file.join_projections("weight");
+    let changes = adapter_for(&file, 0.6, |name| name.contains("attn_qkv"));
+    let adapted = file.load("cpu")?.with_adapter(&changes.open(Adapter::from_gguf)?)?;
+    merge(&mut file, &changes, 0.6 / RANK as f32);
+    assert!(error(&logits(&adapted, 16)?, &logits(&file.load("reference")?, 16)?) < KEY_ROUNDING);
+    Ok(())
+}
+
+#[test]
 fn an_untrained_adapter_changes_nothing_and_survives_a_file() -> Result<()> {
     let folder = tempfile::tempdir()?;
     for family in FAMILIES {
@@ -130,6 +168,8 @@ fn an_adapter_that_does_not_fit_is_refused_by_name() {
     spoilt(|it| it.add(Q, &[RANK + 1, 64]), "[4, 64] and [64, 3]");
     spoilt(|it| it.add(Q, &[64]), "no matrix of weights");
     spoilt(|it| it.add("blk.0.attn_q.bias", &[64]), "ends in neither");
+    spoilt(|it| it.add("blk.0.attn_norm.weight", &[32]), "[32] for blk.0.attn_norm.weight");
+    spoilt(|it| it.add("blk.0.attn_q_norm.weight", &[16]), "no such norm");
     spoilt(
         |it| ["a", "b"].iter().for_each(|half| it.add(&format!("blk.2.attn_q.weight.lora_{half}"), &[4, 4])),
         "no such",
@@ -163,8 +203,9 @@ fn gradient(model: &Model, start: &Adapter, batches: &[&[Example]], recompute: b
 
 #[test]
 fn the_loss_is_that_of_the_logits_at_the_tokens_that_count() -> Result<()> {
-    for family in FAMILIES {
-        let file = File::new(family, DType::F32);
+    for (family, window) in FAMILIES.into_iter().map(|family| (family, 0u32)).chain([("llama", 4)]) {
+        let mut file = File::new(family, DType::F32);
+        file.metadata.insert(format!("{family}.attention.sliding_window"), window);
         let (model, adapter) = (file.load("cpu")?, trainable(&file).open(Adapter::from_gguf)?);
         let (mut context, examples) =
             (Context::new(&model.with_adapter(&adapter)?, &ContextOptions::default())?, examples()?);

@@ -5,7 +5,7 @@ mod common;
 
 use common::{File, VOCABULARY, says};
 use std::num::NonZeroUsize;
-use tensorite::{DType, Registry, Result, TensorType};
+use tensorite::{DType, Registry, Result};
 use tensorite_models::{Encoder, EncoderOptions, Pooling};
 
 const WIDTH: usize = 32;
@@ -87,12 +87,19 @@ fn joined_projections_equal_separate_ones() {
     let mut file = bert();
     let embed = |file: &File| load(file, "cpu", None, 0).unwrap().embed(&sequences()).unwrap();
     let separate = embed(&file);
-    for (parameter, shape) in [("weight", &[3 * WIDTH, WIDTH][..]), ("bias", &[3 * WIDTH])] {
-        let parts = ["q", "k", "v"].map(|part| file.tensors.remove(&format!("blk.1.attn_{part}.{parameter}")));
-        let joined = (TensorType::new(DType::F32, shape).unwrap(), parts.map(|part| part.unwrap().1).concat());
-        file.tensors.insert(format!("blk.1.attn_qkv.{parameter}"), joined);
-    }
+    file.join_projections("weight");
+    file.join_projections("bias");
     assert!(distance(&embed(&file), &separate) < 1e-5);
+}
+
+#[test]
+fn a_vector_that_is_cut_is_the_start_of_the_whole_one_at_length_1() {
+    let mut file = bert();
+    let embed = |file: &File| load(file, "cpu", None, 0).unwrap().embed(&[[3, 1, 4]]).unwrap();
+    let start = &embed(&file)[..8];
+    let expected = Vec::from_iter(start.iter().map(|value| value / distance(start, &[0.0; 8])));
+    file.metadata.insert("bert.truncation_width", 8u32);
+    assert!(distance(&embed(&file), &expected) < 1e-5);
 }
 
 #[test]

@@ -39,14 +39,14 @@ fn bad_metadata_is_named() {
             "token_embd.weight is f32 [50, 64], and the metadata implies [50, 32]",
         ),
         ("llama.attention.head_count", 0u32.into(), "head_count is 0"),
-        ("llama.attention.head_count", vec![4u32, 2].into(), "head_count should be a whole number"),
+        ("llama.attention.head_count", vec![4u32, 2].into(), "all layers must have one size"),
         ("llama.attention.head_count_kv", 3u32.into(), "is 3, no divisor of 4 heads"),
         ("llama.attention.key_length", i32::MAX.into(), "blk.0.attn_q.weight is f32 [64, 64]"),
         ("llama.attention.layer_norm_rms_epsilon", f32::NAN.into(), "epsilon is NaN"),
-        ("llama.attention.max_alibi_bias", 8f32.into(), "max_alibi_bias is set, and is not supported"),
-        ("llama.attention.clamp_kqv", 8f32.into(), "clamp_kqv is set"),
-        ("llama.use_parallel_residual", true.into(), "use_parallel_residual is set"),
-        ("llama.expert_count", 4u32.into(), "expert_used_count is 0"),
+        ("llama.attention.causal", false.into(), "llama.attention.causal is false"),
+        ("prism.hadamard.version", 1u32.into(), "prism.hadamard.version: a Hadamard rotation"),
+        ("llama.nextn_predict_layers", 1u32.into(), "llama.nextn_predict_layers is 1"),
+        ("tokenizer.ggml.suppress_tokens", vec![3i32].into(), "tokenizer.ggml.suppress_tokens"),
         ("llama.rope.dimension_count", 18u32.into(), "is 18, and must be even and at most 16"),
         ("llama.rope.dimension_count", 8u32.into(), "rope_freqs.weight is f32 [8], and the metadata implies f32 [4]"),
         ("llama.rope.freq_base", (-1.0f32).into(), "freq_base is -1"),
@@ -57,9 +57,15 @@ fn bad_metadata_is_named() {
         file.metadata.insert(key, value);
         says(file.load("reference"), expected);
     }
-    let mut file = File::new("qwen3moe", DType::F32);
-    file.metadata.insert("qwen3moe.expert_used_count", 6u32);
-    says(file.load("reference"), "is 6, and there are 5 experts");
+    for (key, count, expected) in [
+        ("expert_used_count", 6u32, "is 6, and there are 5 experts"),
+        ("expert_used_count", 0, "expert_used_count is 0"),
+        ("expert_group_count", 2, "expert_group_count is 2"),
+    ] {
+        let mut file = File::new("qwen3moe", DType::F32);
+        file.metadata.insert(format!("qwen3moe.{key}"), count);
+        says(file.load("reference"), expected);
+    }
 }
 
 #[test]

@@ -38,9 +38,9 @@ pub(super) fn build(
         x = bert.layer(x, layer, pooling == Pooling::Cls && layer + 1 == config.layers)?;
     }
     if pooling == Pooling::Mean {
-        x = x.reshape(&[count, length, config.width])?.mul(shares)?.sum(1)?.reshape(&[count, config.width])?;
+        x = x.reshape(&[count, length, config.hidden])?.mul(shares)?.sum(1)?.reshape(&[count, config.hidden])?;
     }
-    graph.output(VECTORS, x.l2_norm(LEAST_NORM)?)?;
+    graph.output(VECTORS, x.slice(1, 0..config.width)?.l2_norm(LEAST_NORM)?)?;
     Ok(graph)
 }
 
@@ -55,7 +55,7 @@ struct Bert<'g> {
 
 impl<'g> Bert<'g> {
     fn embedding(&self, tokens: Value<'g>) -> Result<Value<'g>> {
-        let (Shape { count, length }, width) = (self.shape, self.config.width);
+        let (Shape { count, length }, width) = (self.shape, self.config.hidden);
         let positions = self.graph.indices(&[length], &Vec::from_iter(0..length as i32))?;
         let mut places = self.modules.weight("position_embd")?.get_rows(positions)?;
         // A text on its own is all of the first type.
@@ -68,7 +68,7 @@ impl<'g> Bert<'g> {
 
     /// With `only_first`, the result has just the first token of each sequence.
     fn layer(&self, mut x: Value<'g>, layer: usize, only_first: bool) -> Result<Value<'g>> {
-        let (Shape { count, length }, width) = (self.shape, self.config.width);
+        let (Shape { count, length }, width) = (self.shape, self.config.hidden);
         let name = |part| format!("blk.{layer}.{part}");
         let mut attended = self.attention(x, layer)?;
         if only_first {
@@ -81,7 +81,7 @@ impl<'g> Bert<'g> {
     }
 
     fn attention(&self, x: Value<'g>, layer: usize) -> Result<Value<'g>> {
-        let (Shape { count, length }, &EncoderConfig { width, heads, .. }) = (self.shape, self.config);
+        let (Shape { count, length }, &EncoderConfig { hidden: width, heads, .. }) = (self.shape, self.config);
         let name = |part| format!("blk.{layer}.attn_{part}");
         let joined = self.modules.find(&name("qkv"), "weight").map(|_| self.linear(x, &name("qkv"))).transpose()?;
         let project = |index: usize, part| {

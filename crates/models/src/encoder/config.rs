@@ -29,8 +29,10 @@ pub struct EncoderConfig {
     pub truncation: usize,
     /// The number of layers.
     pub layers: usize,
-    /// The values in a token's hidden state, and in a text's vector.
+    /// The values in a text's vector: those of the hidden state, or its first few if the model's authors cut it.
     pub width: usize,
+    /// The values in a token's hidden state.
+    pub hidden: usize,
     /// The inner width of the feed-forward block.
     pub feed_forward: usize,
     /// The number of attention heads.
@@ -64,7 +66,7 @@ impl EncoderConfig {
             return Err(keys.fault("attention.causal", "is true, and an encoder's tokens all see each other"));
         }
         let pooling = match keys.get::<i64>("pooling_type")? {
-            None | Some(0 | 1) => Pooling::Mean,
+            None | Some(-1..=1) => Pooling::Mean,
             Some(2) => Pooling::Cls,
             Some(other) => {
                 return Err(Error::unsupported(format!(
@@ -78,7 +80,8 @@ impl EncoderConfig {
             positions,
             truncation: keys.size("truncation_length")?.map_or(positions, |length| length.min(positions)),
             layers: keys.required("block_count", Keys::size)?,
-            width,
+            width: keys.size("truncation_width")?.map_or(width, |cut| cut.min(width)),
+            hidden: width,
             feed_forward: keys.required("feed_forward_length", Keys::size)?,
             heads,
             norm_eps: keys.required("attention.layer_norm_epsilon", Keys::non_negative)?,
@@ -88,7 +91,7 @@ impl EncoderConfig {
 
     /// Fails if a tensor is missing, has the wrong shape, or has no part in the model.
     pub(super) fn inventory<'a>(&self, gguf: &'a Gguf) -> Result<Inventory<'a>> {
-        let &Self { vocabulary, positions, layers, width, feed_forward, .. } = self;
+        let &Self { vocabulary, positions, layers, hidden: width, feed_forward, .. } = self;
         let norm = |all: &mut Inventory, module: &str| {
             all.weight(module, &[width])?;
             all.optional(&format!("{module}.bias"), &[width]).map(drop)

@@ -89,7 +89,7 @@ impl Encoder {
             .tensors()
             .iter()
             .enumerate()
-            .map(|(index, (tensor, ty))| (tensor.name().to_owned(), Weight::whole(*ty, device, Some(index))));
+            .map(|(index, tensor)| (tensor.name.clone(), Weight::whole(tensor.ty, device, Some(index))));
         let weights = inventory.load(&places.collect())?;
         tracing::debug!(?config, "loaded an encoder");
         let (pooling, batch) = (options.pooling.unwrap_or(config.pooling), options.batch_on(device));
@@ -101,7 +101,7 @@ impl Encoder {
         let config = EncoderConfig::from_gguf(gguf)?;
         let (inventory, positions) = (config.inventory(gguf)?, config.positions);
         ensure!((1..=positions).contains(&length), "a sequence has from 1 to {positions} tokens, not {length}");
-        let weights = inventory.tensors().iter().map(|(tensor, ty)| (tensor.name().to_owned(), *ty));
+        let weights = inventory.tensors().iter().map(|tensor| (tensor.name.clone(), tensor.ty));
         let shape = Shape::full(length, options.batch_on(device), positions);
         let graph = bert::build(&config, weights, options.pooling.unwrap_or(config.pooling), shape)?;
         options.session_on(device)?.estimate(&graph, |_| None)

@@ -11,10 +11,10 @@ pub(crate) fn layers_of(ranks: &Ranks, header: &Header) -> Result<Range<usize>> 
     let (layers, count) = (header.config.layers, ranks.count());
     ensure!(count <= layers, "{count} ranks cannot share {layers} layers: each needs one");
     let (tensors, mut bytes) = (header.inventory.tensors(), vec![0; layers]);
-    let is_tied = !tensors.iter().any(|(tensor, _)| tensor.name() == format!("{OUTPUT}.weight"));
-    for (tensor, ty) in tensors {
-        let (size, is_embedding) = (ty.bytes()? as u64, tensor.name().starts_with(EMBEDDING));
-        bytes[home_of(tensor.name(), layers)] += size;
+    let is_tied = !tensors.iter().any(|tensor| tensor.name == format!("{OUTPUT}.weight"));
+    for tensor in tensors {
+        let (size, is_embedding) = (tensor.ty.bytes()? as u64, tensor.name.starts_with(EMBEDDING));
+        bytes[home_of(&tensor.name, layers)] += size;
         if is_embedding && is_tied {
             bytes[layers - 1] += size;
         }

@@ -4,7 +4,7 @@ use super::{TrainerOptions, banks::Bank, batch::Shape};
 use crate::decoder::{Decoder, POSITIONS, Sight, TOKENS};
 use crate::layout::Layout;
 use tensorite::train::clip_by_norm;
-use tensorite::{DType, Device, DeviceInfo, Graph, Mask, Result, Value};
+use tensorite::{DType, Device, DeviceInfo, Graph, Result, Value};
 
 pub(super) const ROWS: &str = "rows";
 pub(super) const TARGETS: &str = "targets";
@@ -25,13 +25,7 @@ pub(super) fn loss(layout: &Layout, shape: Shape, parameters: &[String], recompu
     let ids = |name, len| graph.input(name, DType::I32, &[len]);
     let (tokens, positions) = (ids(TOKENS, shape.tokens)?, ids(POSITIONS, shape.tokens)?);
     let (rows, targets) = (ids(ROWS, shape.rows)?, ids(TARGETS, shape.rows)?);
-    let sight = match shape.is_packed {
-        true => Sight::Batch(Mask::Additive, within_examples(positions, layout.config.heads)?),
-        // As a constant, it lets the backward pass skip the keys that come later.
-        false => Sight::Batch(Mask::Causal, graph.indices(&[shape.tokens], &Vec::from_iter(0..shape.tokens as i32))?),
-    };
-
-    let decoder = Decoder::new(layout, positions, sight)?;
+    let decoder = Decoder::new(layout, positions, Sight::Batch { is_packed: shape.is_packed })?;
     let mut x = decoder.embed(tokens)?;
     for layer in 0..layout.config.layers {
         let build = || on(&layout.layers[layer], &graph, || decoder.layer(x, layer, false));
@@ -55,16 +49,6 @@ pub(super) fn loss(layout: &Layout, shape: Shape, parameters: &[String], recompu
 /// Builds work for a device. Activations of 8 bits would move a step's loss by up to a percent; those of 11 do not.
 fn on<'g>(device: &Device, graph: &Graph, build: impl FnOnce() -> Result<Value<'g>>) -> Result<Value<'g>> {
     if device.info().capability(DeviceInfo::HALF_PRODUCTS).is_some() { build() } else { graph.precisely(build) }
-}
-
-/// The mask under which a token sees those from the start of its own example up to itself.
-fn within_examples(positions: Value<'_>, heads: usize) -> Result<Value<'_>> {
-    let (graph, count) = (positions.graph(), positions.shape()[0]);
-    let key = graph.arange(count)?;
-    let query = key.reshape(&[count, 1, 1])?;
-    let first = query.sub(positions.cast(DType::F32)?.reshape(&[count, 1, 1])?)?;
-    let hidden = key.less(first)?.add(key.greater(query)?)?;
-    graph.full(&[], f32::NEG_INFINITY)?.keep(hidden)?.broadcast(&[count, heads, count])
 }
 
 /// One step of the optimizer, along the mean of the gradients that were summed. It clears the sums.

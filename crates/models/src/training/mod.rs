@@ -120,8 +120,8 @@ impl Trainer {
             whole.insert(format!("{}{ending}", bank.name), tensor);
         }
         let mut session = Session::with_devices(&layout.devices, &options.stream)?;
-        for (name, array) in start.tensors() {
-            session.write_bytes(&state[name], array.cast(DType::F32)?.as_bytes())?;
+        for (name, array) in start.inputs() {
+            session.write_bytes(&state[&name], array.cast(DType::F32)?.as_bytes())?;
         }
         let update = Plan::new(&mut session, &graphs::update(&banks, options)?, |name| whole.get(name))?;
         let model = model.adapted(layout, parameters.iter().map(|name| (name.clone(), state[name].clone())));
@@ -160,6 +160,7 @@ impl Trainer {
 
     fn run(&mut self, examples: &[Example], learns: bool) -> Result<Loss> {
         let batch = Batch::new(examples, self.model.config().vocabulary)?;
+        examples.iter().try_for_each(|example| self.model.config().check_length(example.inputs().len()))?;
         let key = (batch.shape, learns);
         if let Some(index) = self.plans.iter().position(|(own, _)| *own == key) {
             self.plans[index..].rotate_left(1);
@@ -191,9 +192,12 @@ impl Trainer {
 
     /// A copy of the adapter as it is now.
     pub fn adapter(&mut self) -> Result<Adapter> {
-        let copy = |name: &String| Ok((name.clone(), Array::download(&mut self.session, &self.state[name])?));
-        let tensors = self.parameters.iter().map(copy).collect::<Result<BTreeMap<_, _>>>()?.into();
-        Ok(Adapter { architecture: self.model.config().architecture.into(), alpha: self.model.layout.alpha, tensors })
+        let copies = self
+            .parameters
+            .iter()
+            .map(|name| Ok((name.as_str(), Array::download(&mut self.session, &self.state[name])?)));
+        let copies = copies.collect::<Result<_>>()?;
+        Ok(Adapter::of_inputs(self.model.config().architecture, self.model.layout.alpha, copies))
     }
 
     /// A copy of the parameters and the optimizer's moments. Between steps, that and [`steps`](Self::steps) are all

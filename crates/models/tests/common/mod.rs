@@ -92,6 +92,20 @@ impl File {
         self.tensors.insert(name.to_owned(), (ty, bytes));
     }
 
+    /// Stores each layer's queries, keys and values as one `weight` or `bias`.
+    #[allow(dead_code, reason = "not every test needs it")]
+    pub(crate) fn join_projections(&mut self, parameter: &str) {
+        for layer in 0.. {
+            let name = |part| format!("blk.{layer}.attn_{part}.{parameter}");
+            let [Some(q), Some(k), Some(v)] = ["q", "k", "v"].map(|part| self.tensors.remove(&name(part))) else {
+                return;
+            };
+            let mut ty = q.0;
+            ty.shape[0] += k.0.shape[0] + v.0.shape[0];
+            self.tensors.insert(name("qkv"), (ty, [q.1, k.1, v.1].concat()));
+        }
+    }
+
     pub(crate) fn load(&self, device: &str) -> Result<Model> {
         self.open(|gguf| Model::load(gguf, &Registry::built_in().device(device)?))
     }
