@@ -31,7 +31,8 @@ pub(crate) fn refuse_pointer(start: &[u8]) -> Result<()> {
 }
 
 pub(crate) fn parse<T: DeserializeOwned>(name: &str, bytes: &[u8]) -> Result<T> {
-    serde_json::from_slice(bytes).map_err(|error| {
+    let text = tensorite_files::decode_text(bytes).map_err(|error| error.context(name))?;
+    serde_json::from_str(&text).map_err(|error| {
         let problem = if error.is_data() { "" } else { " is not valid JSON" };
         Error::malformed(format!("{name}{problem}: {error}"))
     })
@@ -59,9 +60,45 @@ impl Object {
         self.optional(key)?.ok_or_else(|| self.fault(key, "is missing"))
     }
 
+    /// Whether the key is there, even as `null`. That is not always the same as its default.
+    pub(crate) fn has(&self, key: &str) -> bool {
+        self.fields.contains_key(key)
+    }
+
+    /// Whether a key that is there turns something on, as Python sees it: `null`, zero and what is empty do not.
+    pub(crate) fn switch(&self, key: &str) -> Option<bool> {
+        self.fields.get(key).map(|value| match value {
+            Value::Null => false,
+            Value::Bool(on) => *on,
+            Value::Number(number) => number.as_f64() != Some(0.0),
+            Value::String(text) => !text.is_empty(),
+            Value::Array(items) => !items.is_empty(),
+            Value::Object(fields) => !fields.is_empty(),
+        })
+    }
+
+    pub(crate) fn is_on(&self, key: &str) -> bool {
+        self.switch(key) == Some(true)
+    }
+
+    /// Fails if one of these keys is on. Each comes with its advice.
+    pub(crate) fn refuse(&self, keys: &[(&str, &str)]) -> Result<()> {
+        keys.iter().find(|(key, _)| self.is_on(key)).map_or(Ok(()), |(key, advice)| Err(self.unsupported(key, advice)))
+    }
+
+    /// A whole number that is not negative, however it is written: `8192.0` is one.
+    pub(crate) fn count(&self, key: &str) -> Result<Option<u32>> {
+        match self.optional::<f64>(key)? {
+            Some(value) if f64::from(value as u32) != value => {
+                Err(self.fault(key, format_args!("is {value}, and must be a whole number from 0 to {}", u32::MAX)))
+            }
+            value => Ok(value.map(|value| value as u32)),
+        }
+    }
+
     /// A count of at least one.
     pub(crate) fn size(&self, key: &str, default: Option<u32>) -> Result<u32> {
-        match self.optional(key)?.or(default) {
+        match self.count(key)?.or(default) {
             None => Err(self.fault(key, "is missing")),
             Some(0) => Err(self.fault(key, "is 0")),
             Some(size) => Ok(size),
@@ -76,6 +113,11 @@ impl Object {
             }
             value => Ok(value),
         }
+    }
+
+    /// The same, or zero.
+    pub(crate) fn non_negative(&self, key: &str) -> Result<Option<f32>> {
+        if self.optional(key)? == Some(0.0) { Ok(Some(0.0)) } else { self.positive(key) }
     }
 
     pub(crate) fn object(&self, key: &str) -> Result<Option<Self>> {

@@ -30,12 +30,7 @@ impl Bert {
                 return Err(json.unsupported(key, &format!("BERT's is {usual}")));
             }
         }
-        if json.optional("is_decoder")? == Some(true) {
-            return Err(json.unsupported("is_decoder", "BERT is an encoder"));
-        }
-        if json.object("quantization_config")?.is_some() {
-            return Err(json.unsupported("quantization_config", "convert the weights that it was made from"));
-        }
+        json.refuse(&["is_decoder", "is_causal"].map(|key| (key, "BERT is an encoder")))?;
         let bert = Self {
             layers: json.size("num_hidden_layers", None)?,
             width: json.size("hidden_size", None)?,
@@ -44,7 +39,7 @@ impl Bert {
             positions: json.size("max_position_embeddings", Some(512))?,
             vocabulary: json.size("vocab_size", None)?,
             token_types: json.size("type_vocab_size", Some(2))?,
-            norm_eps: json.positive("layer_norm_eps")?.unwrap_or(1e-12),
+            norm_eps: json.non_negative("layer_norm_eps")?.unwrap_or(1e-12),
         };
         if !bert.width.is_multiple_of(bert.heads) {
             return Err(json.fault("num_attention_heads", format_args!("does not divide a width of {}", bert.width)));
@@ -69,6 +64,10 @@ impl Bert {
             ("truncation_length", pipeline.length.min(self.positions)),
         ];
         let mut keys: Metadata = numbers.into_iter().map(|(key, number)| (key, number.into())).collect();
+        if let Some(width) = pipeline.width.filter(|&width| width < self.width) {
+            // Our own key too.
+            keys.insert("truncation_width", width);
+        }
         keys.insert("attention.layer_norm_epsilon", self.norm_eps);
         keys.insert("attention.causal", false);
         keys

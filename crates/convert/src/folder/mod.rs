@@ -3,14 +3,17 @@
 mod bert;
 mod config;
 mod layout;
+mod plain;
 mod rope;
+mod sampling;
 mod sentence;
 mod shards;
 mod weights;
+mod window;
 
 pub(crate) use shards::file_names as weight_files;
 
-use crate::{Model, json::Object, vocabulary};
+use crate::{Model, Weight, json::Object, vocabulary};
 use bert::Bert;
 use config::Config;
 use std::path::Path;
@@ -40,15 +43,17 @@ pub const SIDE_FILES: &[&str] = &[
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
     "1_Pooling/config.json",
+    "embedding_config.json",
     // Signs that the weights are not the plain model's.
     "adapter_config.json",
     "hadamard_packing.json",
     "hf_quant_config.json",
 ];
 
-/// Fails if a folder's `config.json` is not of a family that can be converted. The weights need not be there yet.
+/// Fails for all that would stop a folder's conversion and shows in its [`SIDE_FILES`]. The weights need not be there.
 pub fn check_family(folder: &Path) -> Result<()> {
-    configuration(folder).map(drop)
+    let (kind, json) = configuration(folder)?;
+    model(folder, &kind, &json, Vec::new()).map(drop)
 }
 
 enum Kind {
@@ -57,28 +62,43 @@ enum Kind {
 }
 
 fn configuration(folder: &Path) -> Result<(Kind, Object)> {
+    plain::check_files(folder)?;
     ensure!(folder.join("config.json").exists(), "this folder has no config.json");
     let json = Object::read(folder, "config.json")?;
     let kind = match json.require("model_type")? {
         bert::NAME => Kind::Encoder(Bert::new(&json)?),
         _ => Kind::Decoder(Config::new(&json)?),
     };
+    plain::check_config(&json)?;
     Ok((kind, json))
 }
 
 pub(crate) fn read(folder: &Path) -> Result<Model<'static>> {
-    // The weights come first: they prove the sizes that the rest allocates by.
-    match configuration(folder)? {
-        (Kind::Decoder(config), json) => {
-            let mut weights = weights::gather(&config, shards::read(folder)?)?;
+    let (mut kind, json) = configuration(folder)?;
+    let stored = shards::read(folder)?;
+    let weights = match &mut kind {
+        Kind::Decoder(config) => {
+            config.complete(&json, &stored)?;
+            weights::gather(config, stored)?
+        }
+        Kind::Encoder(bert) => bert.gather(stored)?,
+    };
+    model(folder, &kind, &json, weights)
+}
+
+/// These weights, with all that the small files say.
+fn model(folder: &Path, kind: &Kind, json: &Object, mut weights: Vec<Weight<'static>>) -> Result<Model<'static>> {
+    match kind {
+        Kind::Decoder(config) => {
             let mut keys = config.keys();
-            weights.extend(rope::describe(&json, &config, &mut keys)?);
+            weights.extend(rope::describe(json, config, &mut keys)?);
+            window::describe(json, config, &mut keys)?;
             let mut metadata = describe(folder, config.family.architecture, &keys)?;
-            vocabulary::describe(folder, &json, config.vocabulary as usize, &mut metadata)?;
+            sampling::describe(folder, json, keys.require("context_length")?, &mut metadata)?;
+            vocabulary::describe(folder, json, config.vocabulary as usize, &mut metadata)?;
             Ok(Model { metadata, weights })
         }
-        (Kind::Encoder(bert), _) => {
-            let weights = bert.gather(shards::read(folder)?)?;
+        Kind::Encoder(bert) => {
             let pipeline = sentence::Pipeline::read(folder)?;
             let mut metadata = describe(folder, bert::NAME, &bert.keys(&pipeline))?;
             metadata.insert("tokenizer.ggml.token_type_count", bert.token_types);

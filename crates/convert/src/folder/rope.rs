@@ -6,67 +6,85 @@ use std::f64::consts::TAU;
 use tensorite_base::{DType, Result, Source, TensorType};
 use tensorite_gguf::Metadata;
 
+const BASE: &str = "rope_theta";
+const DEFAULT_BASE: f32 = 10_000.0;
+
 /// Adds the keys for rope and the context's length. Llama 3's scaling has no keys: it is the tensor returned.
 pub(super) fn describe(json: &Object, config: &Config, keys: &mut Metadata) -> Result<Option<Weight<'static>>> {
-    // Transformers 5 keeps the base and the scaling together under the first name.
-    let scaling = json.object("rope_parameters")?.or(json.object("rope_scaling")?);
-    let mut base = 10_000.0;
-    for place in [Some(json), scaling.as_ref()].into_iter().flatten() {
-        base = place.positive("rope_theta")?.unwrap_or(base);
-        if place.positive("partial_rotary_factor")?.is_some_and(|share| share != 1.0) {
-            return Err(place.unsupported("partial_rotary_factor", "these families turn the whole head"));
-        }
-    }
-    let mut context = json.size("max_position_embeddings", None)?;
-    keys.insert("context_length", context);
+    let scaling = scaling(json)?;
+    let base = base(json, scaling.as_ref())?;
+    keys.insert("context_length", config.positions);
     keys.insert("rope.dimension_count", config.head_size);
     keys.insert("rope.freq_base", base);
 
-    let mut tensor = None;
-    if let Some(scaling) = &scaling {
-        let key = if scaling.optional::<&str>("rope_type")?.is_some() { "rope_type" } else { "type" };
-        match scaling.optional(key)? {
-            // Dynamic scaling changes nothing within the trained length.
-            Some("default" | "dynamic") => {}
-            None if scaling.positive("factor")?.is_none() => {}
-            Some("linear") => {
-                keys.insert("rope.scaling.type", "linear");
-                keys.insert("rope.scaling.factor", required(scaling, "factor")?);
-            }
-            Some("yarn") => context = yarn(scaling, context, keys)?,
-            Some("llama3") if config.family.architecture == "llama" => tensor = Some(llama3(scaling, base, config)?),
-            _ => {
-                return Err(scaling.unsupported(key, "the types are default, dynamic, linear, yarn and Llama's llama3"));
-            }
-        }
+    let Some(scaling) = &scaling else { return Ok(None) };
+    scaling.refuse(&["full_attention", "sliding_attention"].map(|key| (key, "all layers must share one rope")))?;
+    let key = if scaling.is_on("rope_type") { "rope_type" } else { "type" };
+    let kind = scaling.optional(key)?.unwrap_or("default");
+    // These families' plain rope ignores the share, and the others fail on it.
+    let place = if scaling.has("partial_rotary_factor") { scaling } else { json };
+    if kind != "default" && place.positive("partial_rotary_factor")?.is_some_and(|share| share != 1.0) {
+        return Err(place.unsupported("partial_rotary_factor", "these families turn the whole head"));
     }
-    // These families have no sliding window in GGUF, so the file equals the model only as far as the window reaches.
-    let slides = json.optional("use_sliding_window")?.unwrap_or(json.require::<&str>("model_type")? == "mistral");
-    keys.insert(
-        "context_length",
-        if slides { json.size("sliding_window", Some(context))?.min(context) } else { context },
-    );
-    Ok(tensor)
+    // Here the outer key overrules the inner.
+    let original = || {
+        let key = "original_max_position_embeddings";
+        if json.is_on(key) { json } else { scaling }.size(key, Some(config.positions))
+    };
+    match kind {
+        "default" => {}
+        // Our own key. Within the trained length this changes nothing, and past it the model must not run.
+        "dynamic" => drop(keys.insert("rope.scaling.dynamic", true)),
+        "linear" => {
+            keys.insert("rope.scaling.type", "linear");
+            keys.insert("rope.scaling.factor", required(scaling, "factor")?);
+        }
+        "yarn" => yarn(scaling, original()?, config.positions, keys)?,
+        "llama3" => return llama3(scaling, original()?, base, config).map(Some),
+        _ => return Err(scaling.unsupported(key, "the types are default, dynamic, linear, yarn and llama3")),
+    }
+    Ok(None)
+}
+
+/// Transformers 5 saves the base and the scaling as `rope_parameters`. A `rope_scaling` replaces that whole.
+fn scaling(json: &Object) -> Result<Option<Object>> {
+    let saved = json.object("rope_parameters")?;
+    if !json.is_on("rope_scaling") {
+        return Ok(saved);
+    }
+    let scaling = json.object("rope_scaling")?;
+    // Nobody who adds a scaling means the base to fall back to its default, as it then does in Transformers.
+    let names_base = json.is_on(BASE) || scaling.as_ref().is_some_and(|scaling| scaling.is_on(BASE));
+    let meant = base(json, saved.as_ref())?;
+    if !names_base && meant != DEFAULT_BASE {
+        let advice = format!("it replaces rope_parameters, so copy \"{BASE}\": {meant} into it");
+        return Err(json.unsupported("rope_scaling", &advice));
+    }
+    Ok(scaling)
+}
+
+fn base(json: &Object, scaling: Option<&Object>) -> Result<f32> {
+    let place = scaling.filter(|scaling| scaling.has(BASE)).unwrap_or(json);
+    Ok(place.positive(BASE)?.unwrap_or(DEFAULT_BASE))
 }
 
 fn required(scaling: &Object, key: &str) -> Result<f32> {
     scaling.positive(key)?.ok_or_else(|| scaling.fault(key, "is missing"))
 }
 
-/// Returns the stretched context's length.
-fn yarn(scaling: &Object, context: u32, keys: &mut Metadata) -> Result<u32> {
-    if scaling.optional("truncate")? == Some(false) {
-        return Err(scaling.unsupported("truncate", "these families round the ends of YaRN's ramp"));
-    }
-    let factor = required(scaling, "factor")?;
-    let original = scaling.size("original_max_position_embeddings", Some(context))?;
+fn yarn(scaling: &Object, original: u32, context: u32, keys: &mut Metadata) -> Result<()> {
+    let factor = scaling.positive("factor")?.unwrap_or(context as f32 / original as f32);
+    keys.insert("context_length", context.max((f64::from(original) * f64::from(factor)) as u32));
     keys.insert("rope.scaling.type", "yarn");
     keys.insert("rope.scaling.factor", factor);
     keys.insert("rope.scaling.original_context_length", original);
     for key in ["beta_fast", "beta_slow"] {
-        if let Some(turns) = scaling.positive(key)? {
+        if let Some(turns) = scaling.non_negative(key)?.filter(|&turns| turns > 0.0) {
             keys.insert(format!("rope.scaling.yarn_{key}"), turns);
         }
+    }
+    if scaling.switch("truncate") == Some(false) {
+        keys.insert("rope.scaling.yarn_truncate", false);
     }
     // Transformers lets a model replace YaRN's usual magnitude. GGUF's key multiplies it instead.
     let magnitude = |strength: f32| 1.0 + 0.1 * strength * factor.max(1.0).ln();
@@ -75,22 +93,21 @@ fn yarn(scaling: &Object, context: u32, keys: &mut Metadata) -> Result<u32> {
     if let Some(wanted) = scaling.positive("attention_factor")?.or(ratio) {
         keys.insert("rope.scaling.attn_factor", wanted / magnitude(1.0));
     }
-    Ok(context.max((f64::from(original) * f64::from(factor)) as u32))
+    Ok(())
 }
 
 /// A divisor for each frequency. Those that turn often within the original context stay, those that turn seldom are
 /// slowed by the whole factor, and the speed of those between is interpolated.
-fn llama3(scaling: &Object, base: f32, config: &Config) -> Result<Weight<'static>> {
+fn llama3(scaling: &Object, original: u32, base: f32, config: &Config) -> Result<Weight<'static>> {
     let factor = f64::from(required(scaling, "factor")?);
     let seldom = f64::from(required(scaling, "low_freq_factor")?);
     let often = f64::from(required(scaling, "high_freq_factor")?);
-    let original = f64::from(scaling.size("original_max_position_embeddings", None)?);
-    if often <= seldom {
-        return Err(scaling.fault("high_freq_factor", "must be above low_freq_factor"));
+    if often < seldom {
+        return Err(scaling.fault("high_freq_factor", "must not be below low_freq_factor"));
     }
     let pairs = config.head_size / 2;
     let divisors = (0..pairs).map(|pair| {
-        let turns = original * f64::from(base).powf(-f64::from(pair) / f64::from(pairs)) / TAU;
+        let turns = f64::from(original) * f64::from(base).powf(-f64::from(pair) / f64::from(pairs)) / TAU;
         let kept = ((turns - seldom) / (often - seldom)).clamp(0.0, 1.0);
         (kept + (1.0 - kept) / factor).recip() as f32
     });

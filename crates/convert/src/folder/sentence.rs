@@ -1,7 +1,8 @@
 //! What the Sentence Transformers library does around an encoder. A folder without its files gets its defaults.
 
 use crate::json::{self, Object};
-use serde::Deserialize;
+use serde::{Deserialize, de::IgnoredAny};
+use std::collections::BTreeMap;
 use std::path::{Component, Path};
 use tensorite_base::{Error, Result};
 
@@ -26,6 +27,8 @@ pub(super) struct Pipeline {
     pub(super) pooling: u32,
     /// The tokens that a text is cut to.
     pub(super) length: u32,
+    /// The values that a vector is cut to.
+    pub(super) width: Option<u32>,
     /// Whether text is put in lower case before the tokenizer sees it.
     pub(super) lowercases: bool,
 }
@@ -39,36 +42,61 @@ struct Module {
 impl Pipeline {
     pub(super) fn read(folder: &Path) -> Result<Self> {
         let modules = json::read_bytes(folder, MODULES)?.map(|bytes| json::parse::<Vec<Module>>(MODULES, &bytes));
-        let mut pooling = MEAN;
+        let mut pooling = None;
         for Module { r#type, path } in modules.transpose()?.unwrap_or_default() {
             match r#type.rsplit('.').next() {
+                Some("Transformer") if !["", "."].contains(&path.as_str()) => {
+                    return Err(Error::unsupported(format!("{MODULES}: the model lies in {path:.80?}, and not here")));
+                }
                 Some("Transformer" | "Normalize") => {}
-                Some("Pooling") => pooling = read_pooling(folder, &path)?,
+                Some("Pooling") => pooling = Some(read_pooling(folder, &path)?),
                 _ => {
                     let problem = format!("{MODULES}: GGUF has no place for a module of the type {type:.80?}");
                     return Err(Error::unsupported(problem));
                 }
             }
         }
-        refuse_default_prompt(folder)?;
+        if pooling.is_none() {
+            // llama.cpp looks here next.
+            Object::read(folder, "embedding_config.json")?
+                .refuse(&[("pooling", "name mean or cls in modules.json")])?;
+        }
+        let library = Object::read(folder, "config_sentence_transformers.json")?;
+        refuse_default_prompt(&library)?;
         let (settings, tokenizer) =
             (Object::read(folder, "sentence_bert_config.json")?, Object::read(folder, "tokenizer_config.json")?);
+        refuse_overrides(&settings)?;
         if tokenizer.optional("truncation_side")?.is_some_and(|side: &str| side != "right") {
             return Err(tokenizer.unsupported("truncation_side", "remove the key to have long texts lose their ends"));
         }
         // A tokenizer with no limit says 1e30, which saturates.
         let longest = tokenizer.positive("model_max_length")?;
         Ok(Self {
-            pooling,
+            pooling: pooling.unwrap_or(MEAN),
+            width: library.count("truncate_dim")?.filter(|&width| width > 0),
             length: settings.size("max_seq_length", Some(longest.map_or(u32::MAX, |most| most.ceil() as u32)))?,
             lowercases: settings.optional("do_lower_case")?.unwrap_or(false),
         })
     }
 }
 
+/// The library passes these to Transformers, where they overrule the other files.
+fn refuse_overrides(settings: &Object) -> Result<()> {
+    if settings.optional("transformer_task")?.is_some_and(|task: &str| task != "feature-extraction") {
+        return Err(settings.unsupported("transformer_task", "only feature-extraction gives embeddings"));
+    }
+    let harmless = ["trust_remote_code", "dtype", "torch_dtype", "attn_implementation", "add_pooling_layer"];
+    for key in ["model_args", "config_args", "tokenizer_args", "model_kwargs", "config_kwargs", "processor_kwargs"] {
+        let arguments = settings.optional::<BTreeMap<&str, IgnoredAny>>(key)?.unwrap_or_default();
+        if arguments.keys().any(|name| !harmless.contains(name)) {
+            return Err(settings.unsupported(key, "move them to config.json or tokenizer_config.json"));
+        }
+    }
+    Ok(())
+}
+
 /// The library puts it before every text. GGUF has no key for it, and without it every vector would be another.
-fn refuse_default_prompt(folder: &Path) -> Result<()> {
-    let settings = Object::read(folder, "config_sentence_transformers.json")?;
+fn refuse_default_prompt(settings: &Object) -> Result<()> {
     let (Some(name), Some(prompts)) = (settings.optional("default_prompt_name")?, settings.object("prompts")?) else {
         return Ok(());
     };
@@ -85,7 +113,10 @@ fn read_pooling(folder: &Path, path: &str) -> Result<u32> {
         return Err(Error::malformed(format!("{MODULES} names {name:.80?}, which is not a file in this folder")));
     }
     let (settings, mut modes) = (Object::read(folder, &name)?, Vec::new());
-    let named = settings.optional::<&str>("pooling_mode")?;
+    let named = match settings.optional::<[&str; 1]>("pooling_mode") {
+        Ok(list) => list.map(|[mode]| mode),
+        Err(_) => settings.optional("pooling_mode")?,
+    };
     for (mode, flag, number) in MODES {
         let flagged = settings.optional(&format!("pooling_mode_{flag}"))? == Some(true);
         if named.map_or(flagged, |named| named == mode) {

@@ -13,6 +13,8 @@ use tensorite_base::{DType, Error, Result, Source, ensure};
 
 const INDEX: &str = "model.safetensors.index.json";
 const SINGLE: &str = "model.safetensors";
+/// The bytes that are compared at a time.
+const PIECE: usize = 1 << 18;
 
 /// A tensor in a shard.
 #[derive(Clone)]
@@ -36,6 +38,33 @@ impl Stored {
             Dtype::BF16 => Ok(DType::BF16),
             other => Err(Error::unsupported(format!("its type is {other:?}; only F32, F16 and BF16 can be converted"))),
         }
+    }
+
+    /// Whether two tensors have the same type, shape and bytes.
+    pub(super) fn equals(&self, other: &Self) -> Result<bool> {
+        if (self.dtype, &self.shape) != (other.dtype, &other.shape) {
+            return Ok(false);
+        }
+        let (len, mut pieces) = (self.bytes(), [vec![0; PIECE], vec![0; PIECE]]);
+        for start in (0..len).step_by(PIECE) {
+            let [own, others] = pieces.each_mut().map(|piece| &mut piece[..PIECE.min(len - start)]);
+            self.read_at(start, own)?;
+            other.read_at(start, others)?;
+            if own != others {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Whether a small tensor holds only zeros.
+    pub(super) fn is_zero(&self) -> Result<bool> {
+        let mut bytes = vec![0; self.bytes()];
+        self.read_at(0, &mut bytes).map(|()| bytes.iter().all(|&byte| byte == 0))
+    }
+
+    fn bytes(&self) -> usize {
+        self.shape.iter().product::<usize>() * self.dtype.bitsize() / 8
     }
 
     /// The same tensor, without its first bytes.
@@ -67,16 +96,25 @@ pub(super) fn read(folder: &Path) -> Result<BTreeMap<String, Stored>> {
 
 /// Repositories often hold a second copy of the weights under other names, so the usual names come first.
 pub(crate) fn file_names(folder: &Path) -> Result<BTreeSet<String>> {
-    if folder.join(SINGLE).exists() {
-        return Ok([SINGLE.to_owned()].into());
+    let config = Object::read(folder, "config.json")?;
+    let named = config.optional("transformers_weights")?;
+    let is_beside = |file: &str| Path::new(file).file_name().is_some_and(|name| name == file);
+    if let Some(file) = named {
+        let is_there = is_beside(file) && folder.join(file).exists();
+        ensure!(is_there, "config.json: transformers_weights names {file:.80?}, which is not a file in this folder");
     }
-    let index = Object::read(folder, INDEX)?;
-    if let Some(map) = index.optional::<BTreeMap<&str, &str>>("weight_map")? {
-        let beside = |file: &str| match Path::new(file).file_name() {
-            Some(name) if name == file => Ok(file.to_owned()),
-            _ => Err(index.fault("weight_map", format_args!("names {file:?}, which is not a file in this folder"))),
+    let single = named.unwrap_or(SINGLE);
+    if !single.ends_with(".json") && folder.join(single).exists() {
+        return Ok([single.to_owned()].into());
+    }
+    let index = Object::read(folder, named.unwrap_or(INDEX))?;
+    if let Some(map) = index.optional::<BTreeMap<String, String>>("weight_map")? {
+        return match map.values().find(|file| !is_beside(file)) {
+            Some(file) => {
+                Err(index.fault("weight_map", format_args!("names {file:?}, which is not a file in this folder")))
+            }
+            None => Ok(map.into_values().collect()),
         };
-        return map.into_values().map(beside).collect();
     }
     let mut names = BTreeSet::new();
     for entry in fs::read_dir(folder)? {

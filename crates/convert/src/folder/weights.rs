@@ -7,23 +7,40 @@ use crate::Weight;
 use std::collections::BTreeMap;
 use tensorite_base::{DType, Error, Result, Source, TensorType};
 
+const EMBEDDING: &str = "embed_tokens.weight";
+const HEAD: &str = "lm_head.weight";
+
+/// Old checkpoints hold rope's tables, which follow from the configuration.
+const ROPE_TABLES: &str = "rotary_emb.";
+
 /// Fails if a tensor is missing, has another shape than the configuration implies, or would be left behind.
-pub(super) fn gather(config: &Config, stored: BTreeMap<String, Stored>) -> Result<Vec<Weight<'static>>> {
+pub(super) fn gather(config: &Config, mut stored: BTreeMap<String, Stored>) -> Result<Vec<Weight<'static>>> {
+    if config.tied == Some(true) {
+        tie(&mut stored)?;
+    }
     let mut gatherer = Gatherer { config, stored, weights: Vec::new() };
     let (width, vocabulary) = (config.width as usize, config.vocabulary as usize);
-    gatherer.add("embed_tokens.weight", "token_embd.weight", &[vocabulary, width], false)?;
+    gatherer.add(EMBEDDING, "token_embd.weight", &[vocabulary, width], false)?;
     (0..config.layers).try_for_each(|layer| gatherer.layer(&format!("layers.{layer}"), &format!("blk.{layer}")))?;
     gatherer.add("norm.weight", "output_norm.weight", &[width], false)?;
-    if config.tied.unwrap_or(!gatherer.stored.contains_key("lm_head.weight")) {
-        gatherer.stored.remove("lm_head.weight");
-    } else {
-        gatherer.add("lm_head.weight", "output.weight", &[vocabulary, width], false)?;
+    if config.tied == Some(false) || gatherer.stored.contains_key(HEAD) {
+        gatherer.add(HEAD, "output.weight", &[vocabulary, width], false)?;
     }
-    // Old checkpoints hold rope's frequencies, which follow from the configuration.
-    match gatherer.stored.keys().find(|name| !name.ends_with("rotary_emb.inv_freq")) {
+    match gatherer.stored.keys().find(|name| !name.contains(ROPE_TABLES)) {
         Some(name) => Err(Error::unsupported(format!("the tensor {name:?} has no place in config.json's model"))),
         None => Ok(gatherer.weights),
     }
+}
+
+/// As in Transformers, either tensor serves as both, and a head that differs from the embedding stays.
+fn tie(stored: &mut BTreeMap<String, Stored>) -> Result<()> {
+    let Some(head) = stored.remove(HEAD) else { return Ok(()) };
+    match stored.get(EMBEDDING) {
+        None => stored.insert(EMBEDDING.into(), head),
+        Some(embedding) if embedding.equals(&head)? => None,
+        Some(_) => stored.insert(HEAD.into(), head),
+    };
+    Ok(())
 }
 
 struct Gatherer<'a> {
@@ -35,7 +52,7 @@ struct Gatherer<'a> {
 
 impl Gatherer<'_> {
     fn layer(&mut self, from: &str, to: &str) -> Result<()> {
-        let Config { family, experts, .. } = self.config;
+        let Config { family, experts, unbiased: [qkv, output, feed_forward], .. } = self.config;
         let [width, hidden, head] =
             [self.config.width, self.config.feed_forward, self.config.head_size].map(|n| n as usize);
         let [queries, keys] =
@@ -50,25 +67,33 @@ impl Gatherer<'_> {
         }
 
         let mut matrices = vec![
-            ("self_attn.q_proj", "attn_q", [queries, width]),
-            ("self_attn.k_proj", "attn_k", [keys, width]),
-            ("self_attn.v_proj", "attn_v", [keys, width]),
-            ("self_attn.o_proj", "attn_output", [width, queries]),
+            ("self_attn.q_proj", "attn_q", [queries, width], qkv),
+            ("self_attn.k_proj", "attn_k", [keys, width], qkv),
+            ("self_attn.v_proj", "attn_v", [keys, width], qkv),
+            ("self_attn.o_proj", "attn_output", [width, queries], output),
         ];
         match experts {
-            Some(experts) => matrices.push(("mlp.gate", "ffn_gate_inp", [experts.count as usize, width])),
+            Some(experts) => matrices.push(("mlp.gate", "ffn_gate_inp", [experts.count as usize, width], feed_forward)),
             None => matrices.extend([
-                ("mlp.gate_proj", "ffn_gate", [hidden, width]),
-                ("mlp.up_proj", "ffn_up", [hidden, width]),
-                ("mlp.down_proj", "ffn_down", [width, hidden]),
+                ("mlp.gate_proj", "ffn_gate", [hidden, width], feed_forward),
+                ("mlp.up_proj", "ffn_up", [hidden, width], feed_forward),
+                ("mlp.down_proj", "ffn_down", [width, hidden], feed_forward),
             ]),
         }
-        for (old, new, shape) in matrices {
+        for (old, new, shape, unbiased) in matrices {
             let interleave = family.interleaved && matches!(new, "attn_q" | "attn_k");
             self.add(&format!("{from}.{old}.weight"), &format!("{to}.{new}.weight"), &shape, interleave)?;
             let bias = format!("{from}.{old}.bias");
-            if self.stored.contains_key(&bias) {
-                self.add(&bias, &format!("{to}.{new}.bias"), &shape[..1], interleave)?;
+            match unbiased {
+                // Transformers makes a missing one zero.
+                _ if !self.stored.contains_key(&bias) => {}
+                None => self.add(&bias, &format!("{to}.{new}.bias"), &shape[..1], interleave)?,
+                Some(_) if self.take(&bias, &shape[..1])?.0.is_zero()? => {}
+                Some(reason) => {
+                    return Err(Error::unsupported(format!(
+                        "there is a tensor {bias}, and {reason}: Transformers would drop it and llama.cpp would not"
+                    )));
+                }
             }
         }
         experts.as_ref().map_or(Ok(()), |experts| self.experts(&format!("{from}.mlp.experts"), to, experts))

@@ -3,5 +3,6 @@
 mod fixture;
 mod importance;
 mod mixes;
+mod settings;
 mod vocabularies;
 mod weights;

@@ -28,8 +28,9 @@ fn q4_k_m_widens_some_layers_and_the_head() {
     assert_eq!(others, ["f16", "f32", "q4_k", "q6_k"]);
     assert_keys(&gguf, "general", &[("file_type", "15"), ("quantization_version", "2")]);
 
-    let tied = Folder::new(json!({"hidden_size": 256, "tie_word_embeddings": true})).convert("q4_0").unwrap();
-    assert_eq!(type_of(&tied, "token_embd"), "q6_k");
+    let mut tied = Folder::new(json!({"hidden_size": 256, "tie_word_embeddings": true}));
+    tied.tensors.remove("lm_head.weight");
+    assert_eq!(type_of(&tied.convert("q4_0").unwrap(), "token_embd"), "q6_k");
 }
 
 #[test]

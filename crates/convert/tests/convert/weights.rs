@@ -1,5 +1,5 @@
-use crate::fixture::{Folder, assert_fails, assert_keys, values};
-use serde_json::{Value, json};
+use crate::fixture::{Folder, assert_fails, values};
+use serde_json::json;
 use std::fs;
 use tensorite_gguf::Gguf;
 
@@ -11,9 +11,10 @@ fn contents(gguf: &Gguf) -> Vec<(String, Vec<u8>)> {
 
 #[test]
 fn only_llama_interleaves_its_queries_and_keys() {
-    for (family, order) in [("mistral", [0, 4, 1, 5, 2, 6, 3, 7]), ("qwen2", [0, 1, 2, 3, 4, 5, 6, 7])] {
+    for (family, order) in [("llama", [0, 4, 1, 5, 2, 6, 3, 7]), ("qwen2", [0, 1, 2, 3, 4, 5, 6, 7])] {
         // Wide enough that a piece of work ends inside a row.
         let mut folder = Folder::new(json!({"model_type": family, "hidden_size": 4100, "intermediate_size": 1}));
+        folder.config["attention_bias"] = true.into();
         let bias = (vec![16], (0..16).map(|i| i as f32).collect());
         folder.tensors.insert("model.layers.0.self_attn.k_proj.bias".into(), bias);
         let gguf = folder.convert("f32").unwrap();
@@ -64,65 +65,14 @@ fn shards_give_the_same_file() {
 }
 
 #[test]
-fn a_tied_head_is_stored_once() {
-    let tied = Folder::new(json!({"tie_word_embeddings": true})).convert("f16").unwrap();
-    assert!(tied.tensor("output.weight").is_none());
+fn a_tied_head_is_stored_only_if_it_differs() {
+    let mut tied = Folder::new(json!({"tie_word_embeddings": true}));
+    assert!(values(&tied.convert("f32").unwrap(), "output.weight") == tied.tensors["lm_head.weight"].1);
+    tied.tensors.insert("lm_head.weight".into(), tied.tensors["model.embed_tokens.weight"].clone());
+    assert!(tied.convert("f16").unwrap().tensor("output.weight").is_none());
     let mut untied = Folder::new(json!({"tie_word_embeddings": false}));
     untied.tensors.remove("lm_head.weight");
     assert_fails(untied.convert("f16"), "lm_head.weight is missing");
-}
-
-#[test]
-fn rope_settings_become_keys() {
-    let check = |changes: Value, keys: &[_]| assert_keys(&Folder::new(changes).convert("f32").unwrap(), "llama", keys);
-    check(json!({"rope_scaling": null}), &[("rope.freq_base", "10000.0"), ("rope.scaling.type", "absent")]);
-    check(json!({"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}), &[("rope.freq_base", "500000.0")]);
-    check(json!({"rope_scaling": {"type": "linear", "factor": 2}}), &[("rope.scaling.factor", "2.0")]);
-    check(json!({"model_type": "mistral", "sliding_window": 64}), &[("context_length", "64")]);
-    check(
-        json!({"rope_scaling": {"rope_type": "yarn", "factor": 4, "attention_factor": 1}}),
-        &[
-            ("context_length", "512"),
-            ("rope.scaling.original_context_length", "128"),
-            ("rope.scaling.attn_factor", "0.8782489"),
-        ],
-    );
-}
-
-#[test]
-fn llama_3_scaling_becomes_a_tensor() {
-    let scaling = json!({
-        "rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4,
-        "original_max_position_embeddings": 128,
-    });
-    let divisors = values(&Folder::new(json!({"rope_scaling": scaling})).convert("q4_0").unwrap(), "rope_freqs.weight");
-    // The frequencies 1, 0.1, 0.01 and 0.001 turn 20.4, 2.037, 0.2 and 0.02 times in 128 positions.
-    let expected = [1.0, 1.0 / (0.345728 + (1.0 - 0.345728) / 8.0), 8.0, 8.0];
-    assert!(divisors.len() == 4 && divisors.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-5), "{divisors:?}");
-}
-
-#[test]
-fn a_wrong_configuration_is_named() {
-    for (key, value, words) in [
-        ("model_type", json!("gemma"), r#"model_type is "gemma"; the families are llama"#),
-        ("hidden_size", json!(null), "config.json: hidden_size is missing"),
-        ("hidden_size", json!("32"), "config.json: hidden_size is wrong"),
-        ("hidden_size", json!(48), "is [12, 32], and config.json implies [12, 48]"),
-        ("num_attention_heads", json!(0), "num_attention_heads is 0"),
-        ("num_key_value_heads", json!(3), "does not divide"),
-        ("head_dim", json!(4_000_000_000u32), "config.json implies"),
-        ("num_hidden_layers", json!(4_000_000_000u32), "layers.1.input_layernorm.weight is missing"),
-        ("vocab_size", json!(4_000_000_000u32), "the limit is"),
-        ("rms_norm_eps", json!(-1), "above 0"),
-        ("hidden_act", json!("gelu"), "silu"),
-        ("quantization_config", json!({"quant_method": "awq"}), "awq"),
-        ("rope_scaling", json!({"rope_type": "longrope"}), "longrope"),
-        ("rope_scaling", json!({"rope_type": "linear"}), "rope_scaling: factor is missing"),
-    ] {
-        let mut folder = Folder::new(json!({}));
-        folder.config[key] = value;
-        assert_fails(folder.convert("f16"), words);
-    }
 }
 
 #[test]

@@ -1,0 +1,89 @@
+//! The model's own defaults for sampling, as the `general.sampling.*` keys that llama.cpp defines.
+
+use crate::json::Object;
+use std::path::Path;
+use tensorite_base::Result;
+use tensorite_gguf::Metadata;
+
+const FILE: &str = "generation_config.json";
+
+/// Each setting's name in the file and in GGUF. Of two for one key, the later holds.
+const NUMBERS: [(&str, &str); 9] = [
+    ("temperature", "temp"),
+    ("top_p", "top_p"),
+    ("min_p", "min_p"),
+    ("repetition_penalty", "penalty_repeat"),
+    ("penalty_repeat", "penalty_repeat"),
+    ("xtc_probability", "xtc_probability"),
+    ("xtc_threshold", "xtc_threshold"),
+    ("mirostat_tau", "mirostat_tau"),
+    ("mirostat_eta", "mirostat_eta"),
+];
+const COUNTS: [&str; 3] = ["top_k", "penalty_last_n", "mirostat"];
+
+/// Transformers' other ways to choose a token, which GGUF has no key for. Each is off if it is empty, 0 or this number.
+const OTHERS: &[(&str, f64)] = &[
+    ("num_beams", 1.0),
+    ("penalty_alpha", 0.0),
+    ("dola_layers", 0.0),
+    ("guidance_scale", 1.0),
+    // It counts the prompt too.
+    ("min_length", 1.0),
+    ("min_new_tokens", 0.0),
+    ("no_repeat_ngram_size", 0.0),
+    ("encoder_no_repeat_ngram_size", 0.0),
+    ("encoder_repetition_penalty", 1.0),
+    ("exponential_decay_length_penalty", 0.0),
+    ("bad_words_ids", 0.0),
+    ("force_words_ids", 0.0),
+    ("sequence_bias", 0.0),
+    ("stop_strings", 0.0),
+    ("token_healing", 0.0),
+    ("suppress_tokens", 0.0),
+    ("begin_suppress_tokens", 0.0),
+    ("watermarking_config", 0.0),
+];
+/// The same, for those that act only with `do_sample`.
+const OTHER_FILTERS: [(&str, f64); 4] =
+    [("typical_p", 1.0), ("epsilon_cutoff", 0.0), ("eta_cutoff", 0.0), ("top_h", 1.0)];
+/// A token's id, so 0 does not leave it off.
+const FORCED: &str = "forced_bos_token_id";
+
+/// `context` is the model's length.
+pub(super) fn describe(folder: &Path, config: &Object, context: u32, metadata: &mut Metadata) -> Result<()> {
+    // Before they had a file of their own, these settings were in `config.json`.
+    let own = folder.join(FILE).symlink_metadata().is_ok().then(|| Object::read(folder, FILE)).transpose()?;
+    let settings = own.as_ref().unwrap_or(config);
+    refuse_others(settings)?;
+    let key = |name| format!("general.sampling.{name}");
+    for (name, gguf) in NUMBERS {
+        if let Some(number) = settings.non_negative(name)? {
+            metadata.insert(key(gguf), number);
+        }
+    }
+    if settings.non_negative("repetition_penalty")?.is_some_and(|penalty| penalty != 1.0) {
+        // Transformers' penalty looks back over the whole sequence.
+        metadata.insert(key("penalty_last_n"), i32::try_from(context).unwrap_or(i32::MAX));
+    }
+    for name in COUNTS {
+        if let Some(count) = settings.optional::<f64>(name)? {
+            metadata.insert(key(name), count as i32);
+        }
+    }
+    if let Some(order) = settings.optional::<&str>("sequence")? {
+        metadata.insert(key("sequence"), order);
+    }
+    if settings.optional("do_sample")? == Some(false) {
+        metadata.insert(key("temp"), 0.0f32);
+    }
+    Ok(())
+}
+
+fn refuse_others(settings: &Object) -> Result<()> {
+    let filters = if settings.is_on("do_sample") { &OTHER_FILTERS[..] } else { &[] };
+    let acts = |&&(key, off): &&(&str, f64)| settings.is_on(key) && settings.optional(key).ok() != Some(Some(off));
+    let forced = settings.optional::<f64>(FORCED)?.map(|_| FORCED);
+    OTHERS.iter().chain(filters).find(acts).map(|(key, _)| *key).or(forced).map_or(Ok(()), |key| {
+        Err(settings.unsupported(key, "tokens cannot be chosen that way: remove the key to do without it"))
+    })
+}
