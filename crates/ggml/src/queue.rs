@@ -2,7 +2,7 @@
 
 use crate::abi::BufferType;
 use crate::graph::Graph;
-use crate::translate::{self, Translation};
+use crate::translate::{self, Question, Translation};
 use std::collections::HashMap;
 use std::num::NonZeroUsize;
 use std::rc::Rc;
@@ -14,7 +14,8 @@ use tensorite_base::{Binding, Buffer, Interrupt, Plan, Result, Stream, StreamOpt
 const CAPACITY: usize = 1 << 15;
 
 pub(crate) struct Queue {
-    by_uid: HashMap<u64, Known>,
+    /// A graph has a plan for each set of answers that its inputs have given.
+    by_uid: HashMap<u64, Vec<Known>>,
     by_program: HashMap<Vec<u8>, Rc<dyn Plan>>,
     remembered: usize,
     buffer_type: &'static BufferType,
@@ -25,15 +26,17 @@ struct Known {
     plan: Rc<dyn Plan>,
     /// A buffer that the host frees must not live on here.
     bindings: Vec<(Weak<dyn Buffer>, usize)>,
+    answers: Vec<(Question, bool)>,
     _constants: Vec<Arc<dyn Buffer>>,
 }
 
 impl Known {
-    fn bindings(&self) -> Option<Vec<Binding>> {
-        self.bindings
-            .iter()
-            .map(|(buffer, offset)| Some(Binding { buffer: buffer.upgrade()?, offset: *offset }))
-            .collect()
+    /// The plan and its bindings, if they still hold.
+    fn current(&self) -> Option<(Rc<dyn Plan>, Vec<Binding>)> {
+        let binding = |(buffer, offset): &(Weak<_>, _)| Some(Binding { buffer: buffer.upgrade()?, offset: *offset });
+        let bindings = self.bindings.iter().map(binding).collect::<Option<Vec<_>>>()?;
+        let holds = self.answers.iter().all(|(question, old)| question.answer(&bindings).is_ok_and(|new| new == *old));
+        holds.then(|| (Rc::clone(&self.plan), bindings))
     }
 }
 
@@ -46,7 +49,7 @@ impl Queue {
     }
 
     pub(crate) fn run(&mut self, graph: &Graph, interrupt: Option<Interrupt>) -> Result<()> {
-        let known = self.by_uid.get(&graph.uid).and_then(|known| Some((Rc::clone(&known.plan), known.bindings()?)));
+        let known = self.by_uid.get(&graph.uid).and_then(|known| known.iter().find_map(Known::current));
         let (plan, bindings) = known.map_or_else(|| self.prepare(graph), Ok)?;
         self.stream.set_interrupt(interrupt);
         let started = self.stream.run(&*plan, &bindings);
@@ -59,7 +62,7 @@ impl Queue {
             self.by_program.clear();
             self.remembered = 0;
         }
-        let Translation { program, mut bindings, constants } = translate::graph(graph, self.buffer_type)?;
+        let Translation { program, mut bindings, constants, answers } = translate::graph(graph, self.buffer_type)?;
         let key = program.to_bytes();
         let plan = match self.by_program.get(&key) {
             Some(plan) => Rc::clone(plan),
@@ -79,7 +82,8 @@ impl Queue {
         if graph.uid != 0 {
             self.remembered += 1 + bindings.len();
             let bindings = bindings.iter().map(|binding| (Arc::downgrade(&binding.buffer), binding.offset)).collect();
-            self.by_uid.insert(graph.uid, Known { plan: Rc::clone(&plan), bindings, _constants: constants });
+            let known = Known { plan: Rc::clone(&plan), bindings, answers, _constants: constants };
+            self.by_uid.entry(graph.uid).or_default().push(known);
         }
         Ok((plan, bindings))
     }

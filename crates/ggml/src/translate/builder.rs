@@ -1,7 +1,9 @@
 //! Appends instructions, and bridges the gaps between ggml's rules for operands and ours.
 
 use std::ops::Range;
-use tensorite_base::{DType, DeviceInfo, Dims, Error, Op, Program, Result, StorageKind, TensorType, View, ensure};
+use tensorite_base::{
+    DType, DeviceInfo, Dims, Error, Instruction, Op, Program, Result, StorageKind, TensorType, View, ensure,
+};
 
 pub(super) struct Builder {
     /// Whether the device rounds the input of products with `f16` and `bf16` weights.
@@ -11,6 +13,8 @@ pub(super) struct Builder {
     pub program: Program,
     /// The bytes of each, in the order of their storages.
     pub constants: Vec<(Vec<u8>, View)>,
+    /// The instructions of [`shared`](Self::shared) whose inputs have not changed since.
+    shared: Vec<Instruction>,
 }
 
 impl Builder {
@@ -20,6 +24,7 @@ impl Builder {
             has_bf16_products: device.capability(DeviceInfo::BF16_PRODUCTS).is_some(),
             program: Program::new(),
             constants: Vec::new(),
+            shared: Vec::new(),
         }
     }
 
@@ -31,7 +36,20 @@ impl Builder {
                 *input = self.convert(*input, input.dtype)?;
             }
         }
+        self.shared.retain(|own| !own.inputs.iter().any(|input| input.overlaps(&output)));
         self.program.push(op, &inputs, output)
+    }
+
+    /// A result of this type that every layer asks for, and that is computed once.
+    pub(super) fn shared(&mut self, op: Op, inputs: &[View], dtype: DType) -> Result<View> {
+        if let Some(own) =
+            self.shared.iter().find(|own| own.op == op && own.inputs == inputs && own.output.dtype == dtype)
+        {
+            return Ok(own.output);
+        }
+        let output = self.temporary(TensorType { dtype, ..op.infer(&Vec::from_iter(inputs.iter().map(View::ty)))? })?;
+        self.shared.push(Instruction { op, inputs: inputs.into(), output });
+        self.program.push(op, inputs, output).map(|()| output)
     }
 
     /// Appends an instruction, and gives its result in a new temporary.
@@ -56,6 +74,14 @@ impl Builder {
         self.known(TensorType::new(DType::F32, &[values.len()])?, &bytes)
     }
 
+    /// Likewise, of `i32`.
+    pub(super) fn indices(&mut self, values: impl Iterator<Item = usize>) -> Result<View> {
+        let narrow =
+            |value| i32::try_from(value).map_err(|_| Error::unsupported(format!("{value} is too large an index")));
+        let values = values.map(|value| narrow(value).map(i32::to_ne_bytes)).collect::<Result<Vec<_>>>()?;
+        self.known(TensorType::new(DType::I32, &[values.len()])?, values.as_flattened())
+    }
+
     /// Likewise, of any type and shape.
     pub(super) fn known(&mut self, ty: TensorType, bytes: &[u8]) -> Result<View> {
         if let Some(known) = self.constants.iter().find(|known| known.1.ty() == ty && known.0 == bytes) {
@@ -64,6 +90,11 @@ impl Builder {
         let view = self.program.add_tensor(StorageKind::External, ty)?;
         self.constants.push((bytes.into(), view));
         Ok(view)
+    }
+
+    /// The values in another shape: a view if strides can express it, and otherwise a copy.
+    pub(super) fn reshaped(&mut self, x: View, shape: &[usize]) -> Result<View> {
+        reshape(x, shape).or_else(|_| reshape(self.convert(x, x.dtype)?, shape))
     }
 
     /// Copies values in row-major order, whatever the two shapes.
@@ -106,6 +137,11 @@ fn tiled(view: View, tile: &[usize]) -> Result<View> {
 
 pub(super) fn reshape(view: View, shape: &[usize]) -> Result<View> {
     view.reshape(Dims::new(shape)?).ok_or_else(|| Error::unsupported(format!("{view} cannot be seen as {shape:?}")))
+}
+
+/// Whether two views have the same values in the same order, whatever their shapes.
+pub(super) fn is_same(a: View, b: View) -> bool {
+    a.reshape(b.shape).is_some_and(|a| Some(a) == b.reshape(b.shape))
 }
 
 /// The `rank` innermost axes, where the others have a length of 1.

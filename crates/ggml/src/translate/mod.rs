@@ -1,19 +1,24 @@
 //! Turns ggml's nodes into a [`Program`]. Views need no instruction, and an op that we lack is built from others.
 
+mod attention;
 mod builder;
 mod composed;
+mod in_cache;
 mod node;
 mod ops;
+mod recurrences;
 mod rope;
 mod routing;
 
 pub(crate) use builder::{slice, swap_axes};
+pub(crate) use in_cache::Question;
 pub(crate) use ops::PRECISION_F32;
 
 use crate::abi::BufferType;
 use crate::graph::{Graph, Tensor, flag};
 use crate::storages::Storages;
 use builder::Builder;
+use in_cache::InCache;
 use node::Node;
 use tensorite_base::{Binding, DeviceInfo, Program, Result};
 
@@ -26,6 +31,8 @@ pub(crate) struct Translation {
     pub bindings: Vec<Binding>,
     /// What the other external storages hold.
     pub constants: Vec<Vec<u8>>,
+    /// The program is right for as long as the graph's inputs give these answers.
+    pub answers: Vec<(Question, bool)>,
 }
 
 /// The program of a graph whose tensors lie in buffers of this type.
@@ -34,26 +41,29 @@ pub(crate) fn graph(graph: &Graph, buffer_type: &BufferType) -> Result<Translati
     let work: Vec<_> = graph.nodes().iter().copied().filter(wanted).collect();
     let mut builder = Builder::new(buffer_type.device.context.device.info());
     let (storages, bindings) = Storages::of(graph, &work, buffer_type, &mut builder.program)?;
-    for tensor in work {
-        append(&mut builder, &storages, tensor).map_err(|error| error.context(tensor.name()))?;
+    let node = |&tensor| Node::new(tensor, &storages).map_err(|error| error.context(tensor.name()));
+    let nodes = work.iter().map(node).collect::<Result<Vec<_>>>()?;
+    let found = in_cache::find(&nodes, &builder.program, &bindings)?;
+    for (index, node) in nodes.iter().enumerate().filter(|(index, _)| !found.needless.contains(index)) {
+        append(&mut builder, node, found.recurrences.get(&index)).map_err(|error| error.context(node.tensor.name()))?;
     }
     let constants = builder.constants.into_iter().map(|(bytes, _)| bytes).collect();
-    Ok(Translation { program: routing::shorten(builder.program)?, bindings, constants })
+    Ok(Translation { program: routing::shorten(builder.program)?, bindings, constants, answers: found.answers })
 }
 
 /// The program of one node, wherever its tensors come to lie.
 pub(crate) fn alone(tensor: &Tensor, device: &DeviceInfo) -> Result<Program> {
     let mut builder = Builder::new(device);
     let storages = Storages::apart(tensor, &mut builder.program)?;
-    append(&mut builder, &storages, tensor)?;
+    append(&mut builder, &Node::new(tensor, &storages)?, None)?;
     Ok(builder.program)
 }
 
-fn append(builder: &mut Builder, storages: &Storages, tensor: &Tensor) -> Result<()> {
-    let node = Node::new(tensor, storages)?;
-    match composed::recipe(tensor) {
-        Some(recipe) => composed::translate(builder, &node, recipe)?,
-        None => ops::translate(builder, &node)?,
+fn append(builder: &mut Builder, node: &Node, in_cache: Option<&InCache>) -> Result<()> {
+    match composed::recipe(node.tensor) {
+        Some(recipe) => composed::translate(builder, node, recipe)?,
+        None if in_cache::is_recurrence(node) => recurrences::translate(builder, node, in_cache)?,
+        None => ops::translate(builder, node)?,
     }
     node.check_all_was_read()
 }

@@ -28,6 +28,11 @@ impl<'a> Node<'a> {
         self.optional_source(index)?.ok_or_else(|| Error::invalid(format!("source {index} is missing")))
     }
 
+    /// Those of all sources, and the output.
+    pub(super) fn views(&self) -> impl Iterator<Item = Result<View>> {
+        self.tensor.sources().map(|source| self.storages.view(source)).chain([Ok(self.output)])
+    }
+
     pub(super) fn integer(&self, index: usize) -> i32 {
         self.params_read.update(|bits| bits | 1 << index);
         self.tensor.params[index]

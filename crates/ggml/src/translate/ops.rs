@@ -2,10 +2,10 @@
 //! Every view arrives with four axes, outermost first.
 
 use super::ROW;
-use super::builder::{Builder, innermost, reshape, slice, swap_axes};
+use super::builder::{Builder, innermost, reshape, slice};
 use super::node::Node;
 use crate::codes::op;
-use tensorite_base::{Attention, BinaryOp, DType, Error, Mask, Op, ReduceOp, Result, View, ensure};
+use tensorite_base::{BinaryOp, DType, Error, Op, ReduceOp, Result, View, ensure};
 
 const SUM_ROWS: Op = Op::Reduce { op: ReduceOp::Sum, axis: ROW };
 /// Values of `ggml_prec`. Lower numbers ask for more bits.
@@ -44,7 +44,7 @@ pub(super) fn translate(b: &mut Builder, node: &Node) -> Result<()> {
         op::MUL_MAT => (Op::MatMul, factors(b, node, x)?.into()),
         op::MUL_MAT_ID => return expert_product(b, node, x),
         op::ROPE | op::ROPE_BACK => return super::rope::translate(b, node, x),
-        op::FLASH_ATTN_EXT => attention(b, node, x)?,
+        op::FLASH_ATTN_EXT => return super::attention::translate(b, node, x),
         other => return Err(Error::unsupported(format!("ggml's op {other} is not supported"))),
     };
     b.emit(last, &inputs, output)
@@ -120,28 +120,4 @@ fn expert_product(b: &mut Builder, node: &Node, weights: View) -> Result<()> {
     let (x, ids) = (innermost(x, 3)?, innermost(node.source(2)?, 2)?);
     let x = b.repeat(x, [ids.shape[0], ids.shape[1], x.shape[2]].into())?;
     b.emit(Op::ExpertMatMul, &[x, innermost(weights, 3)?, ids], innermost(node.output, 3)?)
-}
-
-/// Not every device's attention reads the other formats.
-pub(super) fn is_read_by_attention(dtype: DType) -> bool {
-    dtype.is_float() || matches!(dtype, DType::Q8_0 | DType::Q4_0)
-}
-
-/// ggml's operands have heads outside tokens, and its result, like ours, has them inside.
-fn attention(b: &mut Builder, node: &Node, queries: View) -> Result<Last> {
-    // The least precision of the sums, and a hint of how many keys the mask leaves.
-    node.ignore(3);
-    node.ignore(4);
-    let mut inputs = vec![queries];
-    for cache in [node.source(1)?, node.source(2)?] {
-        inputs.push(if is_read_by_attention(cache.dtype) { cache } else { b.convert(cache, DType::F16)? });
-    }
-    let mask = node.optional_source(3)?;
-    if let Some(mask) = mask {
-        let mut shape = queries.shape;
-        shape[ROW] = inputs[1].shape[2];
-        inputs.push(b.repeat(slice(mask, 2, 0..shape[2])?, shape)?);
-    }
-    let attention = Attention::new(node.float(0), if mask.is_some() { Mask::Additive } else { Mask::None });
-    Ok((Op::Attention(attention), inputs.into_iter().map(|view| swap_axes(view, 1, 2)).collect()))
 }

@@ -1,16 +1,14 @@
 //! ROPE and ROPE_BACK. YaRN changes only each pair's frequency and the magnitude, so it is data.
 
-use super::builder::{Builder, innermost, slice};
-use super::composed::Sources;
+use super::builder::{Builder, innermost, reshape, slice, swap_axes};
 use super::node::Node;
 use crate::codes::op;
 use std::f32::consts::TAU;
 use tensorite_base::{BinaryOp, DType, Error, Op, Result, Rope, RopeLayout, View, ensure};
-use tensorite_graph::Value;
 
 // Which parameter is which.
 const DIMS: usize = 1;
-pub(super) const MODE: usize = 2;
+const MODE: usize = 2;
 const EXACT_RAMP: usize = 3;
 const TRAINED_LENGTH: usize = 4;
 const BASE: usize = 5;
@@ -23,34 +21,55 @@ const SECTIONS: usize = 11;
 const FIRST: usize = 15;
 
 // The modes in which a token has a position on each of four axes.
-pub(super) const MULTI: i32 = 8;
+const MULTI: i32 = 8;
 const VISION: i32 = 24;
 const ALTERNATING: i32 = 40;
 
 pub(super) fn translate(b: &mut Builder, node: &Node, x: View) -> Result<()> {
-    let layout = match node.integer(MODE) {
+    let mode = node.integer(MODE);
+    let layout = match mode {
         0 => RopeLayout::Interleaved,
         2 => RopeLayout::Halves,
+        MULTI | VISION | ALTERNATING => RopeLayout::Sectioned,
         mode => return Err(Error::unsupported(format!("ggml's rope mode {mode} is not supported"))),
     };
-    let mut rope = rotation(node, layout)?;
-    let (first, width, output) = (node.size(FIRST)?, x.shape.row_len(), node.output);
-    ensure!(rope.dims <= width, "cannot rotate {} values of a head of {width}", rope.dims);
-    let positions = innermost(node.source(1)?, 1)?;
-    let factors = node.optional_source(2)?.map(|factors| slice(innermost(factors, 1)?, 0, 0..rope.dims / 2));
+    let mut rope = Rope::new(layout, node.size(DIMS)?, node.float(BASE));
+    (rope.scale, rope.magnitude) = (node.float(SCALE), node.float(MAGNITUDE));
+    let (first, width, output, yarn) = (node.size(FIRST)?, x.shape.row_len(), node.output, Yarn::of(node));
+    let pairs = if mode == VISION { rope.dims } else { rope.dims / 2 };
+    ensure!(2 * pairs <= width, "cannot rotate {pairs} pairs of a head of {width}");
+    let mut positions = innermost(node.source(1)?, 1)?;
+    let factors = node.optional_source(2)?.map(|factors| slice(innermost(factors, 1)?, 0, 0..pairs));
     let mut factors = factors.transpose()?;
-
-    let yarn = Yarn::of(node);
+    let places = if layout == RopeLayout::Sectioned { places(node, pairs)? } else { Vec::new() };
     if rope.dims == 0 {
         // This is how llama.cpp asks whether the factors may lie on a device.
         return b.copy(x, output);
     }
-    if yarn.strength != 0.0 {
-        let divisors = b.constant(&yarn.divisors(&rope, rope.dims / 2))?;
-        factors = Some(factors.map_or(Ok(divisors), |own| b.value(Op::Binary(BinaryOp::Mul), &[own, divisors]))?);
+
+    if layout == RopeLayout::Sectioned {
+        let axes = b.indices(places.iter().map(|place| place.0))?;
+        let by_axis = b.shared(Op::Copy, &[reshape(positions, &[4, x.shape[1]])?], DType::F32)?;
+        let by_pair = b.shared(Op::GetRows, &[by_axis, axes], DType::F32)?;
+        positions = b.shared(Op::Copy, &[swap_axes(by_pair, 0, 1)], DType::I32)?;
+    }
+    if yarn.strength != 0.0 || mode == VISION {
+        let mut divisors = yarn.divisors(&rope, pairs);
+        if mode == VISION {
+            // Each section starts again at the highest frequency, and they fall twice as fast as ours.
+            for (pair, (divisor, (_, rank))) in divisors.iter_mut().zip(places).enumerate() {
+                *divisor *= rope.base.powf((2.0 * rank as f32 - pair as f32) / pairs as f32);
+            }
+            rope.dims = 2 * pairs;
+        }
+        let divisors = b.constant(&divisors)?;
+        let both = |own| b.shared(Op::Binary(BinaryOp::Mul), &[own, divisors], DType::F32);
+        factors = Some(factors.map_or(Ok(divisors), both)?);
         (rope.scale, rope.magnitude) = (1.0, yarn.magnitude(&rope));
     }
-    rope.scale *= direction(node);
+    if node.tensor.op == op::ROPE_BACK {
+        rope.scale = -rope.scale;
+    }
     if first > 0 {
         b.copy(slice(x, 3, 0..first)?, slice(output, 3, 0..first)?)?;
     }
@@ -58,49 +77,19 @@ pub(super) fn translate(b: &mut Builder, node: &Node, x: View) -> Result<()> {
     b.emit(Op::Rope(rope), &inputs, slice(output, 3, first..width)?)
 }
 
-fn rotation(node: &Node, layout: RopeLayout) -> Result<Rope> {
-    let mut rope = Rope::new(layout, node.size(DIMS)?, node.float(BASE));
-    (rope.scale, rope.magnitude) = (node.float(SCALE), node.float(MAGNITUDE));
-    Ok(rope)
-}
-
-fn direction(node: &Node) -> f32 {
-    if node.tensor.op == op::ROPE_BACK { -1.0 } else { 1.0 }
-}
-
-/// The modes with several axes: sections of the pairs each follow one.
-pub(super) fn multi<'g>(sources: &Sources<'g>) -> Result<Value<'g>> {
-    let (node, graph, x) = (sources.node, sources.graph, sources.get(0)?);
-    let (mode, first, yarn) = (node.integer(MODE), node.size(FIRST)?, Yarn::of(node));
-    ensure!(matches!(mode, MULTI | VISION | ALTERNATING), "ggml's rope mode {mode} is not supported");
-    let rope = rotation(node, RopeLayout::Halves)?;
-    let pairs = if mode == VISION { rope.dims } else { rope.dims / 2 };
-    let turned = x.slice(3, first..first + 2 * pairs)?;
-
-    let sections: [usize; 4] = sources.sizes(SECTIONS)?;
+/// For each pair, the axis whose position it follows, and how far into that axis's section it is.
+fn places(node: &Node, pairs: usize) -> Result<Vec<(usize, usize)>> {
+    let sections = (SECTIONS..SECTIONS + 4).map(|index| node.size(index)).collect::<Result<Vec<_>>>()?;
     let starts = [0, 1, 2, 3, 4].map(|count| sections[..count].iter().sum::<usize>());
     ensure!(starts[4] > 0, "the sections are empty");
-    let (mut axes, mut frequencies) = (Vec::new(), Vec::new());
-    for (pair, divisor) in yarn.divisors(&rope, pairs).into_iter().enumerate() {
-        let place = pair % starts[4];
-        let axis = match mode {
-            ALTERNATING if place < 3 * sections[place % 3] => place % 3,
-            ALTERNATING => 3,
-            _ => starts.partition_point(|&start| start <= place) - 1,
-        };
-        // For pictures, each section starts again at the highest frequency.
-        let rank = if mode == VISION { place - starts[axis] } else { pair };
-        axes.push(axis as i32);
-        frequencies.push(direction(node) * rope.base.powf(-2.0 * rank as f32 / rope.dims as f32) / divisor);
-    }
-    let mut frequencies = graph.constant(&[pairs], &frequencies)?;
-    if let Some(factors) = sources.optional(2)? {
-        frequencies = (frequencies / factors.slice(3, ..pairs))?;
-    }
-    let positions = sources.get(1)?.cast(DType::F32)?.reshape(&[4, x.shape()[1]])?;
-    let positions = positions.take(0, graph.indices(&[pairs], &axes)?)?.transpose(0, 1)?.unsqueeze(1)?;
-    let turned = (turned.rotate(rope.layout, (positions * frequencies)?)? * yarn.magnitude(&rope))?;
-    x.slice(3, ..first)?.concat(3, &[turned, x.slice(3, first + 2 * pairs..)?])
+    let place_of = |pair: usize| match (node.integer(MODE), pair % starts[4]) {
+        (ALTERNATING, place) => (if place < 3 * sections[place % 3] { place % 3 } else { 3 }, place / 3),
+        (_, place) => {
+            let axis = starts.partition_point(|&start| start <= place) - 1;
+            (axis, place - starts[axis])
+        }
+    };
+    Ok((0..pairs).map(place_of).collect())
 }
 
 /// Pairs that turned often within the trained length keep their frequency, those that seldom did are scaled, and

@@ -26,9 +26,6 @@ pub(super) fn shorten(program: Program) -> Result<Program> {
         storages[output.storage.0].writers += 1;
         storages[inputs[0].storage.0].feeds_experts |= *op == Op::ExpertMatMul;
     }
-    if !program.instructions().iter().any(|own| matches!(own.op, Op::TopK { .. })) {
-        return Ok(program);
-    }
     let mut own = Rewriter { program: Program::new(), instructions: Vec::new(), storages };
     program.storages().iter().for_each(|storage| _ = own.program.add_storage(storage.kind, storage.bytes));
     for instruction in program.instructions() {

@@ -1,7 +1,7 @@
 //! The ops of ggml that are written as small graphs, on the API that users have. Every source has four axes,
 //! outermost first, and a result needs only the right values in the right order.
 
-mod attention;
+pub(super) mod attention;
 mod gradients;
 mod images;
 mod mixing;
@@ -9,7 +9,7 @@ mod recurrences;
 mod rows;
 mod values;
 
-use super::{ROW, builder::Builder, node::Node, rope};
+use super::{ROW, builder::Builder, node::Node};
 use crate::{codes::op, graph::Tensor};
 use std::{cell::RefCell, sync::Arc};
 use tensorite_base::{Error, Op, Result, TensorType, View, ensure};
@@ -46,9 +46,7 @@ pub(super) fn recipe(tensor: &Tensor) -> Option<Recipe> {
         op::SOLVE_TRI => rows::solve_triangle,
 
         op::SOFT_MAX => attention::softmax,
-        op::FLASH_ATTN_EXT if !attention::is_plain(tensor) => attention::biased,
         op::LIGHTNING_INDEXER => attention::indexer,
-        op::ROPE | op::ROPE_BACK if tensor.params[rope::MODE] & rope::MULTI != 0 => rope::multi,
 
         op::IM2COL => images::columns,
         op::IM2COL_3D => images::columns_3d,
@@ -63,10 +61,7 @@ pub(super) fn recipe(tensor: &Tensor) -> Option<Recipe> {
         op::PAD_REFLECT_1D => images::reflect,
         op::ROLL => images::roll,
 
-        op::SSM_CONV => recurrences::short_convolution,
-        op::SSM_SCAN => recurrences::selective_scan,
         op::GATED_LINEAR_ATTN => recurrences::gated_attention,
-        op::GATED_DELTA_NET => recurrences::delta_net,
         op::RWKV_WKV6 => recurrences::rwkv6,
         op::RWKV_WKV7 => recurrences::rwkv7,
         op::DSV4_HC_COMB => mixing::weights,
@@ -88,8 +83,8 @@ pub(super) fn recipe(tensor: &Tensor) -> Option<Recipe> {
 
 /// A node's sources, as the inputs of a graph.
 pub(super) struct Sources<'g> {
-    pub graph: &'g Graph,
-    pub node: &'g Node<'g>,
+    graph: &'g Graph,
+    node: &'g Node<'g>,
     /// One for each port so far.
     views: RefCell<Vec<View>>,
 }
@@ -140,14 +135,6 @@ fn repeated<'g>(x: Value<'g>, shape: &[usize]) -> Result<Value<'g>> {
     (0..shape.len()).try_fold(x, tile)?.broadcast(shape)
 }
 
-/// `x` with each index of an axis repeated in place, up to a length.
-fn stretched(x: Value<'_>, axis: usize, len: usize) -> Result<Value<'_>> {
-    let mut shape = x.shape();
-    let times = len.checked_div(shape[axis]).unwrap_or(0);
-    shape[axis] = len;
-    x.unsqueeze(axis + 1)?.tile(axis + 1, times)?.reshape(&shape)
-}
-
 pub(super) fn translate(builder: &mut Builder, node: &Node, recipe: Recipe) -> Result<()> {
     let (graph, output) = (Graph::new(), node.output);
     let sources = Sources { graph: &graph, node, views: RefCell::default() };
@@ -163,6 +150,21 @@ pub(super) fn translate(builder: &mut Builder, node: &Node, recipe: Recipe) -> R
     ports.push(target);
     graph.lower_into(&mut Middle { builder, ports })?;
     builder.copy(target, output)
+}
+
+/// A value that is made from a node's sources, in a new temporary.
+pub(super) fn value(
+    builder: &mut Builder,
+    node: &Node,
+    recipe: impl for<'g> Fn(&Sources<'g>) -> Result<Value<'g>>,
+) -> Result<View> {
+    let graph = Graph::new();
+    let sources = Sources { graph: &graph, node, views: RefCell::default() };
+    let result = recipe(&sources)?;
+    graph.output("result", result)?;
+    let (mut ports, target) = (sources.views.into_inner(), builder.temporary(result.ty())?);
+    ports.push(target);
+    graph.lower_into(&mut Middle { builder, ports }).map(|()| target)
 }
 
 /// The program that is being built, and where a small graph's ports lie in it.

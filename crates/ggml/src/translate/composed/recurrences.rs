@@ -1,60 +1,11 @@
-//! State-space and linear-attention layers. Each node holds the results of all tokens, and then states.
+//! The linear attention of RWKV and its kin. Each node holds the results of all tokens, and then states.
 
-use super::{ROW, Sources, lengths, repeated, stretched};
-use tensorite_base::{Result, ensure};
+use super::{ROW, Sources, lengths};
+use tensorite_base::Result;
 use tensorite_graph::Value;
-
-/// A causal convolution of each channel of `[sequences, channels, time]`.
-pub(super) fn short_convolution<'g>(s: &Sources<'g>) -> Result<Value<'g>> {
-    let [x, weights] = s.first()?;
-    let windows = x.windows(ROW, weights.shape()[ROW], 1, 1)?.transpose(2, 3)?;
-    (windows * weights)?.sum(4)
-}
-
-/// Runs `part` over the tokens, in pieces that end at each of the last `count`. Gives all the results, and then the
-/// state after each piece, the latest first. Slots for which there is no token hold zeros.
-fn with_snapshots<'g>(
-    mut state: Value<'g>,
-    (tokens, count): (usize, usize),
-    part: impl Fn(Value<'g>, &dyn Fn(Value<'g>) -> Result<Value<'g>>) -> Result<(Value<'g>, Value<'g>)>,
-) -> Result<Value<'g>> {
-    ensure!(tokens > 0 && count > 0, "there are {tokens} tokens and {count} states");
-    let (mut results, mut states, mut start) = (Vec::new(), Vec::new(), 0);
-    for end in tokens.saturating_sub(count) + 1..=tokens {
-        let result;
-        (result, state) = part(state, &|x| x.slice(1, start..end))?;
-        results.push(result);
-        states.insert(0, flat(state)?);
-        start = end;
-    }
-    states.push(state.graph().full(&[count.saturating_sub(tokens) * state.shape().elements()], 0.0)?);
-    flat(results[0].concat(1, &results[1..])?)?.concat(0, &states)
-}
 
 fn flat(x: Value<'_>) -> Result<Value<'_>> {
     x.reshape(&[x.shape().elements()])
-}
-
-/// Mamba's layer is linear attention whose step size scales both the decay and the values.
-pub(super) fn selective_scan<'g>(s: &Sources<'g>) -> Result<Value<'g>> {
-    let [states, x, steps, rates, keys, queries, ids] = s.first()?;
-    let [sequences, tokens, heads, _] = lengths(x);
-    let steps = steps.softplus()?.reshape(&[sequences, tokens, heads, 1])?;
-    let (values, decays) = ((x * steps)?, (steps * rates)?.exp()?);
-    let (queries, keys) = (stretched(queries, 2, heads)?, stretched(keys, 2, heads)?);
-    with_snapshots(states.take(0, flat(ids)?)?, (tokens, s.node.size(0)?), |state, part| {
-        state.linear_attention(part(queries)?, part(keys)?, part(values)?, part(decays)?)
-    })
-}
-
-pub(super) fn delta_net<'g>(s: &Sources<'g>) -> Result<Value<'g>> {
-    let [queries, keys, values, gates, rates, state] = s.first()?;
-    let [sequences, tokens, _, width] = lengths(values);
-    let shared = |x| repeated(stretched(x, 0, sequences)?, &values.shape());
-    let (queries, keys, decays) = (shared((queries * (width as f32).sqrt().recip())?)?, shared(keys)?, gates.exp()?);
-    with_snapshots(state, (tokens, s.node.size(0)?), |state, part| {
-        state.delta_attention(part(queries)?, part(keys)?, part(values)?, part(decays)?, part(rates)?)
-    })
 }
 
 /// Sources `[1, tokens, heads, d]` that hold sequences end to end, as `[sequences, t, heads, d]`. Then the state, as
