@@ -1,7 +1,7 @@
 //! The small files of a model's folder, with errors that name the file and the key.
 
 use serde::{Deserialize, de::DeserializeOwned};
-use serde_json::{Map, Value};
+use serde_json::{Map, Number, Value};
 use std::{fmt::Display, fs, path::Path};
 use tensorite_base::{Error, Result};
 
@@ -32,10 +32,30 @@ pub(crate) fn refuse_pointer(start: &[u8]) -> Result<()> {
 
 pub(crate) fn parse<T: DeserializeOwned>(name: &str, bytes: &[u8]) -> Result<T> {
     let text = tensorite_files::decode_text(bytes).map_err(|error| error.context(name))?;
-    serde_json::from_str(&text).map_err(|error| {
+    serde_json::from_str(&quote_non_finite(&text)).map_err(|error| {
         let problem = if error.is_data() { "" } else { " is not valid JSON" };
         Error::malformed(format!("{name}{problem}: {error}"))
     })
+}
+
+/// Python reads and writes these numbers, which JSON lacks. As strings they are an error only in a key that is used.
+fn quote_non_finite(text: &str) -> String {
+    let (mut quoted, mut copied, mut bytes) = (String::new(), 0, text.bytes().enumerate());
+    let mut is_in_string = false;
+    while let Some((at, byte)) = bytes.next() {
+        match byte {
+            b'"' => is_in_string = !is_in_string,
+            b'\\' => drop(bytes.next()),
+            b'N' | b'I' | b'-' if !is_in_string && at >= copied => {
+                if let Some(word) = ["NaN", "Infinity", "-Infinity"].into_iter().find(|it| text[at..].starts_with(it)) {
+                    quoted.extend([&text[copied..at], "\"", word, "\""]);
+                    copied = at + word.len();
+                }
+            }
+            _ => {}
+        }
+    }
+    quoted + &text[copied..]
 }
 
 /// A JSON object. A key whose value is `null` counts as missing.
@@ -86,9 +106,13 @@ impl Object {
         keys.iter().find(|(key, _)| self.is_on(key)).map_or(Ok(()), |(key, advice)| Err(self.unsupported(key, advice)))
     }
 
+    pub(crate) fn number(&self, key: &str) -> Result<Option<f64>> {
+        Ok(self.optional::<Number>(key)?.and_then(|number| number.as_f64()))
+    }
+
     /// A whole number that is not negative, however it is written: `8192.0` is one.
     pub(crate) fn count(&self, key: &str) -> Result<Option<u32>> {
-        match self.optional::<f64>(key)? {
+        match self.number(key)? {
             Some(value) if f64::from(value as u32) != value => {
                 Err(self.fault(key, format_args!("is {value}, and must be a whole number from 0 to {}", u32::MAX)))
             }
@@ -107,7 +131,7 @@ impl Object {
 
     /// A finite number above zero.
     pub(crate) fn positive(&self, key: &str) -> Result<Option<f32>> {
-        match self.optional::<f32>(key)? {
+        match self.number(key)?.map(|value| value as f32) {
             Some(value) if !(value > 0.0 && value.is_finite()) => {
                 Err(self.fault(key, format_args!("is {value}, and must be finite and above 0")))
             }
@@ -117,7 +141,7 @@ impl Object {
 
     /// The same, or zero.
     pub(crate) fn non_negative(&self, key: &str) -> Result<Option<f32>> {
-        if self.optional(key)? == Some(0.0) { Ok(Some(0.0)) } else { self.positive(key) }
+        if self.number(key)? == Some(0.0) { Ok(Some(0.0)) } else { self.positive(key) }
     }
 
     pub(crate) fn object(&self, key: &str) -> Result<Option<Self>> {

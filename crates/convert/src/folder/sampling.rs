@@ -66,7 +66,7 @@ pub(super) fn describe(folder: &Path, config: &Object, context: u32, metadata: &
         metadata.insert(key("penalty_last_n"), i32::try_from(context).unwrap_or(i32::MAX));
     }
     for name in COUNTS {
-        if let Some(count) = settings.optional::<f64>(name)? {
+        if let Some(count) = settings.number(name)? {
             metadata.insert(key(name), count as i32);
         }
     }
@@ -81,8 +81,8 @@ pub(super) fn describe(folder: &Path, config: &Object, context: u32, metadata: &
 
 fn refuse_others(settings: &Object) -> Result<()> {
     let filters = if settings.is_on("do_sample") { &OTHER_FILTERS[..] } else { &[] };
-    let acts = |&&(key, off): &&(&str, f64)| settings.is_on(key) && settings.optional(key).ok() != Some(Some(off));
-    let forced = settings.optional::<f64>(FORCED)?.map(|_| FORCED);
+    let acts = |&&(key, off): &&(&str, f64)| settings.is_on(key) && settings.number(key).ok() != Some(Some(off));
+    let forced = settings.number(FORCED)?.map(|_| FORCED);
     OTHERS.iter().chain(filters).find(acts).map(|(key, _)| *key).or(forced).map_or(Ok(()), |key| {
         Err(settings.unsupported(key, "tokens cannot be chosen that way: remove the key to do without it"))
     })

@@ -67,6 +67,19 @@ fn a_wrong_configuration_is_named() {
 }
 
 #[test]
+fn python_s_nan_and_infinity_are_refused_only_in_a_key_that_is_used() {
+    let folder = Folder::new(json!({}));
+    folder.convert("f32").unwrap();
+    let convert = |keys: &str| {
+        std::fs::write(folder.path("generation_config.json"), format!("{{{keys}}}")).unwrap();
+        folder.convert_as_saved("f32")
+    };
+    let gguf = convert(r#""stray": ["\\", NaN, -Infinity, -1], "sequence": "\" NaN", "top_k": 2"#).unwrap();
+    assert_eq!(gguf.metadata().require::<&str>("general.sampling.sequence").unwrap(), "\" NaN");
+    assert_fails(convert(r#""temperature": Infinity"#), r#"temperature is wrong: invalid type: string "Infinity""#);
+}
+
+#[test]
 fn a_window_becomes_keys_only_where_the_family_uses_it() {
     let (len, pattern) = ("attention.sliding_window", "attention.sliding_window_pattern");
     let convert = |changes| Folder::new(changes).convert("f32").unwrap();
