@@ -126,10 +126,9 @@ impl Device for CpuDevice {
     fn memory(&self) -> Option<DeviceMemory> {
         let mut system = sysinfo::System::new();
         system.refresh_memory();
-        // A container's free memory leaves out the file cache, which gives way; only what it holds resident counts.
-        let (total, held) =
-            system.cgroup_limits().map_or((system.total_memory(), 0), |own| (own.total_memory, own.rss));
-        (total > 0).then(|| DeviceMemory::new(system.available_memory().min(total.saturating_sub(held)), total))
+        let (free, total) = (system.available_memory(), system.total_memory());
+        let own = tensorite_base::cgroup_memory().unwrap_or(DeviceMemory::new(free, total));
+        (total > 0).then(|| DeviceMemory::new(free.min(own.free), total.min(own.total)))
     }
 
     fn allocate(&self, bytes: usize) -> Result<Arc<dyn Buffer>> {

@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod backend;
+mod cgroup;
 mod codec;
 mod dtype;
 mod error;
@@ -20,6 +21,8 @@ pub use backend::{
     Backend, Binding, Buffer, Device, DeviceInfo, DeviceKind, DeviceMemory, ExtraFunction, Interrupt, Limits, Plan,
     PlanInfo, Source, StepInfo, StepTime, Stream, StreamOptions,
 };
+#[doc(hidden)]
+pub use cgroup::cgroup_memory;
 pub use dtype::DType;
 pub use error::{Error, ErrorKind, Result, catch_panic};
 pub use guid::Guid;

@@ -145,15 +145,10 @@ fn two_streams(device: &dyn Device, options: &Options) -> Result<()> {
 
 /// The memory that can be touched without the system ending the process, where Linux tells.
 fn available_memory() -> Option<usize> {
-    let read = |path: &str| std::fs::read_to_string(path).ok();
-    let free: usize = read("/proc/meminfo")?.split("MemAvailable:").nth(1)?.split_whitespace().next()?.parse().ok()?;
-    let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
-    Some(
-        limits
-            .into_iter()
-            .filter_map(|path| read(path)?.trim().parse().ok())
-            .fold(free.saturating_mul(1024), usize::min),
-    )
+    let memory = std::fs::read_to_string("/proc/meminfo").ok()?;
+    let free: u64 = memory.split("MemAvailable:").nth(1)?.split_whitespace().next()?.parse().ok()?;
+    let own = tensorite_base::cgroup_memory().map_or(u64::MAX, |own| own.free);
+    Some(free.saturating_mul(1024).min(own).try_into().unwrap_or(usize::MAX))
 }
 
 /// Copies between rows that lie `strides` bytes apart, and looks at marked rows and the poison after them.
