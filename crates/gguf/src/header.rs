@@ -151,6 +151,11 @@ impl<R: Read> Input<R> {
         self.text_of(len)
     }
 
+    /// The bytes of the last text, as the file has them.
+    pub(crate) fn last_text(&self) -> &[u8] {
+        &self.scratch
+    }
+
     fn name(&mut self) -> Result<String> {
         let len = self.count(1, "bytes in a name")?;
         limits::check(len, limits::NAME_BYTES, "bytes in a name")?;

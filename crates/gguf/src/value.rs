@@ -119,7 +119,11 @@ macro_rules! values {
                     STRING => {
                         let mut strings = Strings::default();
                         for _ in 0..input.count(size_of::<u64>() as u64, "strings")? {
-                            strings.push(&input.text()?);
+                            let text = input.text()?;
+                            strings.push(&text);
+                            if matches!(text, std::borrow::Cow::Owned(_)) {
+                                strings.not_utf8.insert(strings.len() - 1, input.last_text().into());
+                            }
                         }
                         Self::String(strings)
                     }
@@ -139,7 +143,7 @@ macro_rules! values {
                 (self.len() as u64).write(tagged(out, id));
                 match self {
                     $(Self::$variant(items) => items.iter().for_each(|item| item.write(out)),)*
-                    Self::String(items) => items.iter().for_each(|item| write_text(out, item)),
+                    Self::String(items) => items.write(out),
                     Self::Array(items) => items.iter().try_for_each(|item| item.write(out, depth + 1))?,
                 }
                 Ok(())
@@ -212,6 +216,8 @@ impl From<Vec<&str>> for Value {
 pub struct Strings {
     joined: String,
     ends: Vec<usize>,
+    /// The bytes of those that a file did not have as UTF-8, so that a copy has the same vocabulary.
+    not_utf8: std::collections::BTreeMap<usize, Vec<u8>>,
 }
 
 impl Strings {
@@ -239,6 +245,12 @@ impl Strings {
     pub fn push(&mut self, text: &str) {
         self.joined.push_str(text);
         self.ends.push(self.joined.len());
+    }
+
+    fn write(&self, out: &mut Vec<u8>) {
+        for (index, text) in self.iter().enumerate() {
+            write_text(out, self.not_utf8.get(&index).map_or(text.as_bytes(), Vec::as_slice));
+        }
     }
 
     fn at(&self, index: usize) -> &str {
@@ -295,9 +307,9 @@ impl Scalar for bool {
     }
 }
 
-pub(crate) fn write_text(out: &mut Vec<u8>, text: &str) {
-    (text.len() as u64).write(out);
-    out.extend(text.as_bytes());
+pub(crate) fn write_text(out: &mut Vec<u8>, text: impl AsRef<[u8]>) {
+    (text.as_ref().len() as u64).write(out);
+    out.extend(text.as_ref());
 }
 
 fn tagged(out: &mut Vec<u8>, id: u32) -> &mut Vec<u8> {

@@ -26,6 +26,18 @@ fn a_copy_has_the_same_bytes_however_it_is_cut_into_pieces() {
 }
 
 #[test]
+fn a_copy_keeps_tokens_that_are_not_utf8() {
+    let folder = TempDir::new().unwrap();
+    let write = |metadata: &Metadata| {
+        Writer::create(folder.path().join("copy"), metadata, [floats("a", 0)]).unwrap().finish().unwrap();
+        fs::read(folder.path().join("copy")).unwrap()
+    };
+    let mut bytes = write(&Metadata::from_iter([("tokens", vec!["a", "~~", "b"].into())]));
+    bytes.iter_mut().filter(|byte| **byte == b'~').for_each(|byte| *byte = 0xE2);
+    assert_eq!(write(open(&bytes).unwrap().metadata()), bytes);
+}
+
+#[test]
 fn every_kind_of_value_and_an_empty_tensor_come_back() {
     macro_rules! alone_and_in_arrays {
         ($($value:expr),*) => { [$(Value::from($value), Value::from(vec![$value; 3])),*] };
