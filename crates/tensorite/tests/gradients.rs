@@ -406,6 +406,9 @@ fn known_values_at_kinks_and_limits() -> Result<()> {
     expect(&first, &first, &[0.0007995, 0.0, 0.0, 0.0], &|x| x[0].rms_norm(1e-4))?;
     let smooth: [Build; 4] = [&|x| x[0].gelu(), &|x| x[0].gelu_erf(), &|x| x[0].silu(), &|x| x[0].softplus()];
     smooth.into_iter().try_for_each(|op| expect(&[-1e30, 0.0, 1e30], &[1.0; 3], &[0.0, 0.5, 1.0], op))?;
+    // Second derivatives, where the first backward pass has a gradient of zero.
+    expect(&[1.0], &[1.0], &[2.0], &|x| Ok(x[0].log()?.sqr()?.gradients(x)?[0].unwrap()))?;
+    expect(&[1.0], &[1.0], &[2.0], &|x| Ok(((1.0 / x[0])? - 1.0)?.sqr()?.gradients(x)?[0].unwrap()))?;
     expect(&[0.0], &[1.0], &[0.0], &|x| x[0].relu())?;
     expect(&[0.0], &[1.0], &[1.0], &|x| x[0].elu())?;
     expect(&[2.0, 1.0, 2.0], &[1.0], &[0.5, 0.0, 0.5], &|x| x[0].max(0))?;

@@ -53,9 +53,15 @@ fn gated<'g>(gate: Value<'g>, growth: Value<'g>) -> Result<Value<'g>> {
     (((1.0 - gate) * growth)? + 1.0) * gate
 }
 
-/// A quotient that is zero wherever the gradient is, so that a pole which was masked or clamped away gives no NaN.
 fn over<'g>(gradient: Value<'g>, divisor: Value<'g>) -> Result<Value<'g>> {
-    (gradient / divisor)?.keep(gradient)
+    past_poles((gradient / divisor)?, gradient)
+}
+
+/// Zero where a gradient of zero has met a pole, so that one which was masked or clamped away gives no NaN. Other zeros
+/// pass as they are, since a second derivative needs their slope.
+fn past_poles<'g>(result: Value<'g>, gradient: Value<'g>) -> Result<Value<'g>> {
+    let is_finite = result.abs()?.less(result.graph.full(&[], f32::MAX)?)?;
+    result.keep((is_finite + gradient.abs()?)?)
 }
 
 pub(super) fn binary<'g>(op: BinaryOp, slot: usize, call: Call<'_, 'g>) -> Result<Value<'g>> {
@@ -66,7 +72,7 @@ pub(super) fn binary<'g>(op: BinaryOp, slot: usize, call: Call<'_, 'g>) -> Resul
         (BinaryOp::Sub, _) => -gradient,
         (BinaryOp::Mul, _) => gradient * other,
         (BinaryOp::Div, 0) => over(gradient, other),
-        (BinaryOp::Div, _) => ((output.neg()? / own) * gradient)?.keep(gradient),
+        (BinaryOp::Div, _) => past_poles(((output.neg()? / own) * gradient)?, gradient),
         (BinaryOp::Maximum | BinaryOp::Minimum, _) => {
             (own.equal(other)?.affine(-0.5, 1.0)? * gradient)?.keep(own.equal(output)?)
         }
