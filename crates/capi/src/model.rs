@@ -138,3 +138,8 @@ extern "C" fn tensorite_context_tokens(
 extern "C" fn tensorite_context_truncate(context: Option<&mut Context>, length: usize) -> Status {
     status(|| required(context, "context").map(|context| context.truncate(length)))
 }
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_context_grow(context: Option<&mut Context>, length: usize) -> Status {
+    status(|| required(context, "context")?.grow(length))
+}

@@ -35,7 +35,7 @@ impl Logits {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ContextOptions {
-    /// The most tokens that the sequence may hold; 4,096 by default.
+    /// The most tokens that the sequence may hold, until it is made to [grow](Context::grow); 4,096 by default.
     pub length: usize,
     /// The most tokens that are computed at once; 512 by default. Working memory grows with it.
     pub batch: usize,
@@ -108,7 +108,7 @@ impl Context {
 
     pub(crate) fn of_own_layers(model: &Model, options: &ContextOptions) -> Result<Self> {
         options.check()?;
-        let (&ContextOptions { length, batch, .. }, config, layout) = (options, model.config(), &model.layout);
+        let (&ContextOptions { length, .. }, config, layout) = (options, model.config(), &model.layout);
         let mut cache = HashMap::new();
         for layer in layout.own.clone() {
             for (name, ty) in decoder::cache(config, layer, options)? {
@@ -124,7 +124,7 @@ impl Context {
         Ok(Self {
             model: model.clone(),
             session: Session::with_devices(&layout.devices, &options.stream)?,
-            options: ContextOptions { batch: batch.min(length), ..options.clone() },
+            options: options.clone(),
             tokens: Vec::new(),
             cache,
             plans: Vec::new(),
@@ -168,6 +168,62 @@ impl Context {
         Ok(&self.logits)
     }
 
+    /// Makes room for `length` tokens, unless there is that much. The tokens and their cache are kept, and a device
+    /// needs little more than the larger cache's memory meanwhile.
+    ///
+    /// After an error, such as a lack of memory, the sequence is as it was before the call.
+    pub fn grow(&mut self, length: usize) -> Result<()> {
+        if length > self.options.length {
+            self.upstream.iter().try_for_each(|upstream| upstream.grow(length, self.tokens.len()))?;
+        }
+        self.grow_own_layers(length, self.tokens.len())
+    }
+
+    pub(crate) fn grow_own_layers(&mut self, length: usize, held: usize) -> Result<()> {
+        if length <= self.options.length {
+            return Ok(());
+        }
+        let (old, new) = (self.options.clone(), ContextOptions { length, ..self.options.clone() });
+        new.check()?;
+        // Plans are compiled for one length, and keep its cache alive.
+        self.session.synchronize()?;
+        self.plans.clear();
+        if let Err(error) = self.resize_cache(&new, held) {
+            self.resize_cache(&old, held)?;
+            return Err(error.context(format_args!("a cache of {length} tokens")));
+        }
+        self.options = new;
+        Ok(())
+    }
+
+    /// Replaces the cache's tensors, which are `[heads, length, size]`, one at a time. The first `held` positions of each
+    /// head pass through the host, which works for any device and type, and touches no other page.
+    fn resize_cache(&mut self, options: &ContextOptions, held: usize) -> Result<()> {
+        let mut kept = Vec::new();
+        for layer in self.model.layout.own.clone() {
+            for (name, ty) in decoder::cache(self.model.config(), layer, options)? {
+                let Some(old) = self.cache.get(&name).filter(|old| old.ty() != ty) else { continue };
+                let (device, old_length, length) = (old.device().clone(), old.shape()[1], ty.shape[1]);
+                let row = ty.bytes()? / ty.shape[0] / length;
+                let (heads, used) = (0..ty.shape[0], held * row);
+                kept.resize(heads.len() * used, 0);
+                for head in heads.clone() {
+                    self.session.read_bytes_at(old, head * old_length * row, &mut kept[head * used..][..used])?;
+                }
+                if length < old_length {
+                    // Going back must work on a device that is full.
+                    self.cache.remove(&name);
+                }
+                let new = Tensor::zeros(&device, ty.dtype, &ty.shape)?;
+                for head in heads {
+                    self.session.write_bytes_at(&new, head * length * row, &kept[head * used..][..used])?;
+                }
+                self.cache.insert(name, new);
+            }
+        }
+        Ok(())
+    }
+
     /// On a rank without the last layer, computes one batch and gives the activations for the next.
     pub(crate) fn pass_on(&mut self, input: Input, position: usize) -> Result<&[f32]> {
         self.logits.resize(self.count(input) * self.model.config().width, 0.0);
@@ -199,7 +255,7 @@ impl Context {
         }
         if rows > self.batch_logits.shape()[0] {
             // Doubling bounds what plans that are still bound to smaller tensors keep alive.
-            let capacity = rows.next_power_of_two().min(self.options.batch);
+            let capacity = rows.next_power_of_two().min(self.options.batch).min(self.options.length);
             self.batch_logits = Tensor::zeros(self.batch_logits.device(), DType::F32, &[capacity, len])?;
         }
         let output = self.batch_logits.first(rows)?;

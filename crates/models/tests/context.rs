@@ -3,7 +3,8 @@
 mod common;
 
 use common::{File, VOCABULARY, says};
-use tensorite::{DType, Result};
+use tensorite::{DType, DeviceKind, ErrorKind, Registry, Result};
+use tensorite_faulty::{FaultyBackend, FaultyDevice};
 use tensorite_models::{Context, ContextOptions, Logits, Model};
 
 const FAMILIES: [&str; 4] = ["llama", "qwen2", "qwen3", "qwen3moe"];
@@ -100,6 +101,46 @@ fn a_truncated_sequence_forgets_its_tail() -> Result<()> {
         context.truncate(100);
         assert_eq!(context.tokens(), &TOKENS[..9]);
     }
+    Ok(())
+}
+
+#[test]
+fn a_sequence_that_grows_keeps_its_cache() -> Result<()> {
+    for (device, cache) in [("reference", DType::F16), ("cpu", DType::F16), ("cpu", DType::Q8_0), ("cpu", DType::Q4_0)]
+    {
+        let model = File::new("qwen3", DType::F32).load(device)?;
+        let logits = |length| -> Result<_> {
+            let mut options = ContextOptions::default();
+            (options.length, options.cache) = (length, cache);
+            let (mut context, mut all) = (Context::new(&model, &options)?, Vec::new());
+            for part in [0..3, 3..4, 4..19] {
+                context.grow(part.end)?;
+                assert_eq!(context.length(), length.max(part.end));
+                all.extend_from_slice(context.feed(&TOKENS[part], Logits::All)?);
+            }
+            Ok(all)
+        };
+        assert_eq!(logits(1)?, logits(32)?, "{device} with {cache}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_sequence_that_cannot_grow_is_as_it_was() -> Result<()> {
+    let (gpu, mut registry) = (FaultyDevice::new("gpu", DeviceKind::Gpu, 1 << 24), Registry::empty());
+    registry.register(FaultyBackend(vec![gpu.clone()]));
+    let model = File::new("llama", DType::F32).open(|gguf| Model::load(gguf, &registry.best()?))?;
+    let before = gpu.counts().held;
+    let mut context = context(&model, 32, 512)?;
+    let per_token = (gpu.counts().held - before) / 32;
+    context.feed(&TOKENS[..5], Logits::None)?;
+    let expected = context.feed(&TOKENS[5..], Logits::All)?.to_vec();
+    context.truncate(5);
+    // Some of the four tensors fit, and must shrink again.
+    let error = context.grow((2 << 24) / per_token as usize).unwrap_err();
+    assert!(error.kind() == ErrorKind::OutOfMemory && context.length() == 32 && gpu.counts().held < 1 << 21, "{error}");
+    assert_eq!(context.feed(&TOKENS[5..], Logits::All)?, expected);
+    says(context.grow(usize::MAX), "from 1 to 2147483647 tokens");
     Ok(())
 }
 

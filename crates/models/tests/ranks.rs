@@ -106,12 +106,14 @@ fn ranks_give_the_logits_of_one_process() {
     for (family, count, cache) in
         [("llama", 2, DType::F16), ("qwen2", 3, DType::F16), ("qwen3", 4, DType::Q4_0), ("qwen3moe", 2, DType::Q8_0)]
     {
-        // Two sequences at once, with a prompt in pieces, single tokens, and a step back.
+        // Two sequences at once, with a prompt in pieces, single tokens, a step back, and growth.
         let converse = |model: &Model| {
             let [mut first, mut second] = [(); 2].map(|()| context(model, cache).unwrap());
             let mut all = first.feed(&tokens(70), Logits::All).unwrap().to_vec();
             second.feed(&[9, 8], Logits::None).unwrap();
             all.extend(first.feed(&[1], Logits::Last).unwrap());
+            first.grow(200).unwrap();
+            all.extend(first.feed(&tokens(100), Logits::Last).unwrap());
             first.truncate(3);
             all.extend(first.feed(&tokens(5), Logits::Last).unwrap());
             drop(first);

@@ -73,6 +73,13 @@ fn a_token_sees_only_its_window_in_prompts_and_after_a_rewind() -> Result<()> {
         context.truncate(7);
         assert!(error(context.feed(&TOKENS[7..], Logits::All)?, &expected[7 * VOCABULARY..]) < CACHE_ROUNDING);
     }
+    // A context no longer than the window needs no mask, until it grows.
+    let mut options = ContextOptions::default();
+    options.length = 3;
+    let mut context = Context::new(&file.load("cpu")?, &options)?;
+    context.feed(&TOKENS[..3], Logits::All)?;
+    context.grow(TOKENS.len())?;
+    assert!(error(context.feed(&TOKENS[3..], Logits::All)?, &expected[3 * VOCABULARY..]) < CACHE_ROUNDING);
     Ok(())
 }
 

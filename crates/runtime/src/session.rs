@@ -266,6 +266,18 @@ impl Session {
         tensor.read_bytes(bytes)
     }
 
+    /// Like [`write_bytes`](Self::write_bytes), for the part of a tensor that starts at a byte.
+    pub fn write_bytes_at(&mut self, tensor: &Tensor, start: usize, bytes: &[u8]) -> Result<()> {
+        self.synchronize()?;
+        tensor.write_bytes_at(start, bytes)
+    }
+
+    /// Like [`read_bytes`](Self::read_bytes), for the part of a tensor that starts at a byte.
+    pub fn read_bytes_at(&mut self, tensor: &Tensor, start: usize, bytes: &mut [u8]) -> Result<()> {
+        self.synchronize()?;
+        tensor.read_bytes_at(start, bytes)
+    }
+
     /// The first of its devices.
     pub fn device(&self) -> &Device {
         &self.devices[0]

@@ -124,12 +124,26 @@ impl Tensor {
 
     pub(crate) fn write_bytes(&self, bytes: &[u8]) -> Result<()> {
         self.check_bytes(bytes.len())?;
-        self.buffer.write(self.offset, bytes).map_err(|error| self.device.blame(error))
+        self.write_bytes_at(0, bytes)
+    }
+
+    pub(crate) fn write_bytes_at(&self, start: usize, bytes: &[u8]) -> Result<()> {
+        self.buffer.write(self.place(start, bytes.len())?, bytes).map_err(|error| self.device.blame(error))
     }
 
     pub(crate) fn read_bytes(&self, bytes: &mut [u8]) -> Result<()> {
         self.check_bytes(bytes.len())?;
-        self.buffer.read(self.offset, bytes).map_err(|error| self.device.blame(error))
+        self.read_bytes_at(0, bytes)
+    }
+
+    pub(crate) fn read_bytes_at(&self, start: usize, bytes: &mut [u8]) -> Result<()> {
+        self.buffer.read(self.place(start, bytes.len())?, bytes).map_err(|error| self.device.blame(error))
+    }
+
+    /// Where some of its bytes start in the buffer.
+    fn place(&self, start: usize, len: usize) -> Result<usize> {
+        ensure!(start.saturating_add(len) <= self.ty.bytes()?, "a tensor {} has no {len} bytes at {start}", self.ty);
+        Ok(self.offset + start)
     }
 
     fn check_bytes(&self, given: usize) -> Result<()> {

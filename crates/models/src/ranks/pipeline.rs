@@ -22,6 +22,7 @@ const KINDS: [ErrorKind; 5] =
 pub(super) enum Request {
     Open { context: u64, options: ContextOptions },
     Feed { context: u64, position: usize, piece: usize, tokens: Vec<u32> },
+    Grow { context: u64, length: usize, held: usize },
     Close { context: u64 },
     Stop,
 }
@@ -38,6 +39,7 @@ impl Request {
                 .collect(),
             Self::Close { context } => vec![2, context],
             Self::Stop => vec![3],
+            Self::Grow { context, length, held } => vec![4, context, length as u64, held as u64],
         };
         words.into_iter().flat_map(u64::to_le_bytes).collect()
     }
@@ -55,6 +57,7 @@ impl Request {
             }
             [2, context] => Self::Close { context },
             [3] => Self::Stop,
+            [4, context, length, held] => Self::Grow { context, length: length as usize, held: held as usize },
             _ => return None,
         })
     }
@@ -100,12 +103,21 @@ pub(crate) struct Upstream {
 impl Upstream {
     pub(crate) fn open(ranks: &Ranks, options: &ContextOptions) -> Result<Self> {
         let upstream = Self { ranks: ranks.clone(), context: ranks.next_context(), batch: options.batch };
-        let (request, mut answers) =
-            (Request::Open { context: upstream.context, options: options.clone() }, Vec::new());
-        upstream.ask(&request, |transport| {
-            (1..ranks.count()).try_for_each(|rank| receive(transport, rank).map(|answer| answers.push(answer)))
+        upstream.ask_each(&Request::Open { context: upstream.context, options: options.clone() }).map(|()| upstream)
+    }
+
+    /// If only some fail, the others keep their larger caches, which does no harm.
+    pub(crate) fn grow(&self, length: usize, held: usize) -> Result<()> {
+        self.ask_each(&Request::Grow { context: self.context, length, held })
+    }
+
+    /// For a request that each rank answers with nothing, or with an error.
+    fn ask_each(&self, request: &Request) -> Result<()> {
+        let mut answers = Vec::new();
+        self.ask(request, |transport| {
+            (1..self.ranks.count()).try_for_each(|rank| receive(transport, rank).map(|answer| answers.push(answer)))
         })?;
-        answers.into_iter().try_for_each(|answer| answer.map(drop)).map(|()| upstream)
+        answers.into_iter().try_for_each(|answer| answer.map(drop))
     }
 
     /// Has the others compute their layers, and gives `finish` each piece's range and activations as they arrive.
@@ -174,6 +186,10 @@ impl Model {
                         send(transport, (own + 1) % ranks.count(), result.as_ref().copied())?;
                         failure = result.err();
                     }
+                }
+                Request::Grow { context, length, held } => {
+                    let grown = contexts.get_mut(&context).ok_or_else(|| out_of_step(0))?.grow_own_layers(length, held);
+                    send(transport, 0, grown.map_err(blame).as_ref().map(|()| &[][..]))?;
                 }
                 Request::Close { context } => drop(contexts.remove(&context)),
                 Request::Stop => return Ok(()),
