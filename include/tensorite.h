@@ -10,7 +10,7 @@
  *   may run on several threads at once; any other needs the handle to itself. No call keeps a pointer that it is given.
  * - Options start with their own size. Begin with the `_DEFAULTS` initializer and change fields, or pass NULL.
  * - Text is UTF-8. A path is the system's own bytes on Unix, and UTF-8 on Windows.
- * - Later releases add functions, constants and fields at the end of options, and change none. Other structs are fixed.
+ * - If a release asks a change of your program, CHANGELOG.md gives it.
  */
 
 #ifndef TENSORITE_H
@@ -542,6 +542,9 @@ tensorite_status tensorite_context_tokens(const tensorite_context *context, cons
 /* Forgets all but the first `length` tokens. */
 tensorite_status tensorite_context_truncate(tensorite_context *context, size_t length);
 
+/* Makes room for `length` tokens, unless there is that much. The tokens and their cache are kept, also on failure. */
+tensorite_status tensorite_context_grow(tensorite_context *context, size_t length);
+
 /* ---- Text ---- */
 
 /* A file's vocabulary and chat template. */
@@ -609,6 +612,10 @@ typedef struct tensorite_sampler_options {
 #define TENSORITE_SAMPLER_DEFAULTS {sizeof(tensorite_sampler_options), 40, 0.8f, 0.95f, 0.05f, 1.0f, 64, UINT64_MAX}
 
 tensorite_status tensorite_sampler_new(const tensorite_sampler_options *options, tensorite_sampler **sampler);
+
+/* A sampler with a model's own defaults, from its `general.sampling.*` keys. The seed is as above. */
+tensorite_status tensorite_sampler_from_gguf(const tensorite_gguf *gguf, uint64_t seed, tensorite_sampler **sampler);
+
 void tensorite_sampler_free(tensorite_sampler *sampler);
 
 /* The token to follow `history`, which may be empty. */

@@ -37,7 +37,7 @@ int main(int argc, char **argv) {
     uint32_t *prompt, token;
     const float *logits;
     const char *text;
-    size_t prompt_length, vocabulary, logit_count, length;
+    size_t prompt_length, vocabulary, longest, logit_count, length;
 
     if (argc != 3) {
         fputs("usage: ask MODEL.gguf QUESTION\n", stderr);
@@ -48,8 +48,9 @@ int main(int argc, char **argv) {
     check(tensorite_tokenizer_new(gguf, &tokenizer));
     check(tensorite_tokenizer_size(tokenizer, &vocabulary));
     check(tensorite_model_load(registry, gguf, NULL, &options, &model));
+    check(tensorite_model_size(model, TENSORITE_MODEL_TRAINED_CONTEXT, &longest));
     check(tensorite_context_new(model, &options, &context));
-    check(tensorite_sampler_new(NULL, &sampler));
+    check(tensorite_sampler_from_gguf(gguf, UINT64_MAX, &sampler));
     check(tensorite_decoder_new(tokenizer, &decoder));
 
     encode(tokenizer, argv[2], &prompt, &prompt_length);
@@ -61,7 +62,8 @@ int main(int argc, char **argv) {
         check(tensorite_context_tokens(context, &history, &held));
         check(tensorite_sampler_sample(sampler, logits, real, history, held, &token));
         check(tensorite_tokenizer_ends_turn(tokenizer, token, &ends));
-        if (ends || held == options.length) break;
+        if (ends || held >= longest) break;
+        if (held == options.length) check(tensorite_context_grow(context, options.length *= 2));
         check(tensorite_decoder_push(decoder, token, &text, &length));
         fwrite(text, 1, length, stdout);
         fflush(stdout);

@@ -88,6 +88,12 @@ static void logits(const char *path) {
     OK(tensorite_context_truncate(context, 39));
     OK(tensorite_context_feed(context, &tokens[39], 1, TENSORITE_LOGITS_LAST, &values, &count));
     CHECK(count == 128 && values[127] == last);
+
+    OK(tensorite_context_truncate(context, 39));
+    OK(tensorite_context_grow(context, 64));
+    OK(tensorite_context_feed(context, &tokens[39], 1, TENSORITE_LOGITS_LAST, &values, &count));
+    CHECK(values[127] == last);
+    OK(tensorite_context_feed(context, tokens, 24, TENSORITE_LOGITS_NONE, NULL, NULL));
     tensorite_context_free(context);
 }
 
@@ -169,6 +175,22 @@ static unsigned draw(tensorite_sampler_options options, uint32_t *order) {
 
 #define DRAWS(change, tokens) (options = seeded, change, CHECK(draw(options, &order[4]) == (tokens)))
 
+static void sampling_as_a_model_asks(void) {
+    tensorite_gguf_entry entry = {"general.sampling.top_k", TENSORITE_GGUF_U32, 0, 1, &(uint32_t){1}};
+    const float logits[] = {1, 1.01f, 1};
+    tensorite_sampler *sampler;
+    tensorite_writer *writer;
+    tensorite_gguf *gguf;
+    uint32_t token;
+    CHECK(!tensorite_writer_new("greedy.gguf", &entry, 1, NULL, 0, &writer) && !tensorite_writer_finish(writer));
+    tensorite_writer_free(writer);
+    OK(tensorite_gguf_open("greedy.gguf", &gguf));
+    OK(tensorite_sampler_from_gguf(gguf, 7, &sampler));
+    for (int i = 0; i < 50; i++) CHECK(!tensorite_sampler_sample(sampler, logits, 3, NULL, 0, &token) && token == 1);
+    tensorite_sampler_free(sampler);
+    tensorite_gguf_free(gguf);
+}
+
 static void sampling(void) {
     tensorite_sampler_options options = TENSORITE_SAMPLER_DEFAULTS, seeded = options;
     tensorite_sampler *sampler;
@@ -193,6 +215,7 @@ int main(int argc, char **argv) {
     text(argv[2]);
     adapter(argv[1], argv[3]);
     sampling();
+    sampling_as_a_model_asks();
     tensorite_registry_free(registry);
     return 0;
 }

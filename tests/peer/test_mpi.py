@@ -47,6 +47,14 @@ def test_a_chat_goes_on_over_several_turns(model):
     assert done.stdout == alone.stdout and done.stderr.count("[prompt:") == 2
 
 
+def test_input_that_comes_too_late_fails_the_job(model):
+    command = ["run", model, "--raw", "-p", "1, 2, 3,", "-n", 200, "--temp", 0, "-t", 1]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    with subprocess.Popen(job(command, command), text=True, **pipes) as started:
+        assert any("Nothing came" in line for line in started.stderr)
+        assert "came too late" in started.communicate("a document")[1] and started.returncode == 1
+
+
 def test_only_the_first_rank_prints_results(model):
     bench = ["bench", model, "-p", 130, "-n", 2, "-r", 1, "-t", 1, "--json"]
     rows = [json.loads(line) for line in finish(bench, bench).stdout.splitlines()]

@@ -25,9 +25,9 @@ pub(crate) fn load(path: &Path) -> Vec<u8> {
 pub(crate) fn save(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let folder = path.parent().unwrap_or(path);
     fs::create_dir_all(folder)?;
-    let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+    let mut draft = tensorite_files::Output::create(path)?;
     draft.write_all(&digest(bytes)).and_then(|()| draft.write_all(bytes))?;
-    draft.persist(path).map(drop).map_err(|error| error.error)
+    draft.finish()
 }
 
 #[cfg(test)]

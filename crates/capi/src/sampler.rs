@@ -1,6 +1,7 @@
 //! `tensorite_sampler`.
 
 use crate::arguments::{Items, Out, Versioned, required};
+use crate::gguf::GgufHandle;
 use crate::status::{Status, create, free, give};
 use tensorite_text::Sampler;
 
@@ -27,6 +28,15 @@ extern "C" fn tensorite_sampler_new(given: Option<Versioned<SamplerOptions>>, ou
             (options.top_k, options.top_p, options.min_p) = (given.top_k, given.top_p, given.min_p);
             (options.repeat_penalty, options.repeat_window) = (given.repeat_penalty, given.repeat_window);
         }
+        Sampler::new(options)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_sampler_from_gguf(gguf: Option<&GgufHandle>, seed: u64, out: Out<Box<Sampler>>) -> Status {
+    create(out, "sampler", || {
+        let mut options = tensorite_text::SamplerOptions::from_gguf(required(gguf, "gguf")?.file.metadata())?;
+        options.seed = Some(seed).filter(|&it| it != u64::MAX);
         Sampler::new(options)
     })
 }

@@ -15,7 +15,9 @@ mod mpi;
 mod npy;
 mod profile;
 mod progress;
+mod prompt;
 mod ranks;
+mod terminal;
 mod tuning;
 
 use anyhow::Context;
@@ -73,13 +75,8 @@ fn run(command: commands::Command) -> anyhow::Result<()> {
 /// Prints the failure, if there is one.
 fn exit_status(result: anyhow::Result<()>) -> u8 {
     let Some(error) = result.err().filter(|error| !is_closed_pipe(error)) else { return 0 };
-    progress::note(printable(&format!("error: {error:#}")));
+    progress::note(terminal::one_line(&format!("error: {error:#}")));
     if error.is::<Usage>() { 2 } else { 1 }
-}
-
-/// Messages quote files and servers, whose control characters a terminal would obey.
-fn printable(message: &str) -> String {
-    message.chars().map(|c| if c.is_control() { c.escape_debug().to_string() } else { c.into() }).collect()
 }
 
 fn start_logging(verbose: u8) -> anyhow::Result<()> {

@@ -1,5 +1,6 @@
 //! Notes and progress bars, on standard error.
 
+use crate::terminal::printable;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use std::{
     fmt::Display,
@@ -9,7 +10,7 @@ use std::{
 /// Prints a line for the user. Unlike `eprintln!`, it does not panic when nobody listens.
 pub(crate) fn note(line: impl Display) {
     // In one write, so that the lines of several ranks do not mix.
-    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
+    let _ = io::stderr().write_all(printable(&format!("{line}\n")).as_bytes());
 }
 
 /// A bar that disappears when dropped. Without a terminal, it is one line that says what is being done.
@@ -32,7 +33,7 @@ impl Bar {
         if bar.is_hidden() {
             note(&what);
         }
-        Self(bar.with_message(what.to_string()))
+        Self(bar.with_message(printable(&what.to_string())))
     }
 
     pub(crate) fn set(&self, done: u64, total: u64) {

@@ -93,6 +93,12 @@ impl Registry {
         self.0.skipped()
     }
 
+    /// Why a GPU is not among the devices, if the machine has one or a plug-in that was named has failed: a driver that
+    /// is too old, say, or no plug-in for it. It looks at the machine, and may open NVIDIA's driver.
+    pub fn missing_gpu(&self) -> Option<String> {
+        self.0.missing_gpu()
+    }
+
     /// The device of this name.
     pub fn device(&self, name: &str) -> Result<Device> {
         self.0.device(name)

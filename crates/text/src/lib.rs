@@ -11,7 +11,7 @@
 //! let template = ChatTemplate::from_gguf(file.metadata())?.expect("a chat model");
 //! let mut tokens = template.encode(&tokenizer, &[Message::user("What is the capital of France?")])?;
 //!
-//! let (mut sampler, mut decoder) = (Sampler::new(SamplerOptions::default())?, tokenizer.decoder());
+//! let (mut sampler, mut decoder) = (Sampler::new(SamplerOptions::from_gguf(file.metadata())?)?, tokenizer.decoder());
 //! loop {
 //!     let token = sampler.sample(&logits_after(&tokens), &tokens)?;
 //!     if tokenizer.ends_turn(token) {
@@ -31,5 +31,5 @@ mod sampler;
 mod tokenizer;
 
 pub use chat::{ChatTemplate, Message, Transcript};
-pub use sampler::{Sampler, SamplerOptions};
+pub use sampler::{Sampler, SamplerOptions, SamplerStep};
 pub use tokenizer::{Decoder, Sequence, Tokenizer};

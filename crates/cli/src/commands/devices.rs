@@ -23,7 +23,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
         let skipped: Vec<_> = skipped.map(|it| json!({"path": it.origin.to_string(), "reason": it.reason})).collect();
         return Ok(writeln!(out, "{}", json!({"devices": devices, "skipped": skipped}))?);
     }
-    let mut line = |text: String| writeln!(out, "{}", crate::printable(&text));
+    let mut line = |text: String| writeln!(out, "{}", crate::terminal::one_line(&text));
     for device in registry.devices() {
         let default = if is_default(device) { " (default)" } else { "" };
         line(format!("{}{default}: {}", device.name(), device.info().description))?;
@@ -36,7 +36,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     for Skipped { origin, reason, superseded, .. } in registry.skipped() {
         line(format!("{} ({origin}): {reason}", if *superseded { "spare" } else { "passed over" }))?;
     }
-    Ok(())
+    Ok(registry.missing_gpu().map_or(Ok(()), |reason| line(format!("a GPU is missing: {reason}")))?)
 }
 
 fn describe(device: &Device, is_default: bool) -> Value {

@@ -1,6 +1,6 @@
 //! `tensorite inspect`: lists a GGUF file's metadata and tensors.
 
-use crate::locate::ModelArg;
+use crate::{locate::ModelArg, terminal};
 use anyhow::Result;
 use indicatif::{HumanBytes, HumanCount};
 use serde_json::json;
@@ -32,19 +32,23 @@ pub(crate) fn run(args: Args) -> Result<()> {
 fn write_json(gguf: &Gguf, out: &mut dyn Write) -> io::Result<()> {
     write!(out, r#"{{"version":{},"metadata":{{"#, gguf.version())?;
     write_each(out, gguf.metadata().iter(), |out, (key, value)| {
-        write!(out, "{}:", json!(key)).and_then(|()| write_value(out, value))
+        write!(out, "{}:", terminal::json(&json!(key))).and_then(|()| write_value(out, value))
     })?;
     write!(out, r#"}},"tensors":["#)?;
     write_each(out, gguf.tensors(), |out, tensor| {
         let (name, ty) = (tensor.name(), tensor.type_name());
-        write!(out, "{}", json!({"name": name, "type": ty, "shape": tensor.shape(), "bytes": tensor.size()}))
+        write!(
+            out,
+            "{}",
+            terminal::json(&json!({"name": name, "type": ty, "shape": tensor.shape(), "bytes": tensor.size()}))
+        )
     })?;
     writeln!(out, "]}}")
 }
 
 fn write_value(out: &mut dyn Write, value: &Value) -> io::Result<()> {
     match value {
-        Value::String(text) => write!(out, "{}", json!(text)),
+        Value::String(text) => write!(out, "{}", terminal::json(&json!(text))),
         Value::Array(items) => {
             write!(out, "[")?;
             write_each(out, items.iter(), |out, item| write_value(out, &item))?;

@@ -1,6 +1,11 @@
 //! `tensorite logits`: a model's raw output, for comparing with other programs.
 
-use crate::{compute::ComputeArgs, files::Output, locate::ModelArg, npy};
+use crate::{
+    compute::{ComputeArgs, check_logits},
+    files::Output,
+    locate::ModelArg,
+    npy,
+};
 use anyhow::Result;
 use std::{num::NonZeroUsize, path::PathBuf};
 use tensorite_models::Logits;
@@ -33,6 +38,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let model = compute.load(&args.model.open()?, count, Logits::All)?;
     let mut context = compute.context(&model, count)?;
     let logits = context.feed(&args.tokens, Logits::All)?;
+    check_logits(logits)?;
     output.write(|out| {
         npy::write_header(out, count, model.config().vocabulary)?;
         npy::write_values(out, logits)

@@ -3,7 +3,12 @@
 //! The text is cut into chunks of one context, and what is left over is dropped. Each chunk starts with an empty cache,
 //! and only its second half is scored, so that every prediction has some text to go on.
 
-use crate::{compute::ComputeArgs, files::read_prose, locate::ModelArg, progress::Bar};
+use crate::{
+    compute::{ComputeArgs, check_logits},
+    files::read_prose,
+    locate::ModelArg,
+    progress::Bar,
+};
 use anyhow::{Result, ensure};
 use serde_json::json;
 use std::{
@@ -67,15 +72,16 @@ pub(crate) fn run(args: Args) -> Result<()> {
         context.feed(&chunk[..length / 2], Logits::None)?;
         let (inputs, targets) = (&chunk[length / 2..length - 1], &chunk[length / 2 + 1..]);
         for (inputs, targets) in inputs.chunks(SCORED_AT_ONCE).zip(targets.chunks(SCORED_AT_ONCE)) {
-            let rows = context.feed(inputs, Logits::All)?.chunks(vocabulary);
-            losses.extend(rows.zip(targets).map(|(logits, &target)| loss(logits, target)));
+            let logits = context.feed(inputs, Logits::All)?;
+            check_logits(logits)?;
+            losses.extend(logits.chunks(vocabulary).zip(targets).map(|(logits, &target)| loss(logits, target)));
         }
     }
     drop(bar);
 
     let scored = losses.len();
     let mean = losses.iter().sum::<f64>() / scored as f64;
-    ensure!(mean.is_finite(), "the model gave logits that are not finite");
+    ensure!(mean.exp().is_finite(), "the perplexity is too large for a number: the model may be damaged");
     let variance = losses.iter().map(|loss| (loss - mean).powi(2)).sum::<f64>() / scored as f64;
     let (perplexity, error) = (mean.exp(), mean.exp() * (variance / (scored - 1).max(1) as f64).sqrt());
     let line = if args.json {

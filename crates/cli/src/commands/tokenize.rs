@@ -14,7 +14,7 @@ pub(crate) struct Args {
     #[command(flatten)]
     model: ModelArg,
 
-    /// A UTF-8 file, taken exactly as it is
+    /// A file with the text, whose line ends are kept; - is standard input
     #[arg(short, long, group = "input")]
     file: Option<PathBuf>,
 

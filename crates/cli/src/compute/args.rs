@@ -1,11 +1,11 @@
 //! The options of every command that computes.
 
 use super::Compute;
-use crate::{Usage, profile::Profile};
+use crate::{Usage, profile::Profile, progress::note};
 use anyhow::{Context as _, Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use std::{num::NonZeroUsize, path::PathBuf};
-use tensorite::{DType, Device, Registry, gguf::Gguf};
+use tensorite::{DType, Device, DeviceKind, Registry, gguf::Gguf};
 use tensorite_models::{Adapter, PlacementOptions, Ranks};
 
 #[derive(clap::Args)]
@@ -35,8 +35,12 @@ impl DeviceArgs {
         Ok(())
     }
 
-    /// The devices that were named, or the best one.
+    /// The devices that were named, or the best one. It says so if that leaves a GPU unused.
     pub(crate) fn devices(&self, registry: &Registry) -> Result<Vec<Device>> {
+        self.devices_for(registry, None)
+    }
+
+    fn devices_for(&self, registry: &Registry, gpu_layers: Option<usize>) -> Result<Vec<Device>> {
         let mut devices = Vec::new();
         for name in &self.device {
             let device = registry.device(name)?;
@@ -49,6 +53,16 @@ impl DeviceArgs {
         devices
             .iter()
             .for_each(|device| tracing::debug!("computing on {}: {}", device.name(), device.info().description));
+
+        let is_asked = gpu_layers > Some(0) && devices.iter().all(|device| device.info().kind == DeviceKind::Cpu);
+        let reason = match (self.device.is_empty(), is_asked) {
+            (true, false) if gpu_layers != Some(0) => registry.missing_gpu(),
+            (true, true) => registry.missing_gpu().or(Some("none was found, so --gpu-layers has no effect".into())),
+            (false, true) => Some("--device names none, so --gpu-layers has no effect".into()),
+            _ => None,
+        };
+        let subject = if devices[0].info().kind == DeviceKind::Cpu { "No GPU is" } else { "The best GPU is not" };
+        reason.inspect(|reason| note(format_args!("{subject} used: {reason}.")));
         Ok(devices)
     }
 }
@@ -101,7 +115,7 @@ impl ComputeArgs {
     /// Finds the devices, so that a wrong name is known before a download or a load.
     pub(crate) fn prepare(&self) -> Result<(Compute, Profile)> {
         let (registry, mut options) = (Registry::new(), PlacementOptions::default());
-        options.devices = self.common.devices(&registry)?;
+        options.devices = self.common.devices_for(&registry, self.gpu_layers)?;
         if let Some(shares) = &self.tensor_split {
             let (given, wanted) = (shares.len(), options.devices.len());
             ensure!(

@@ -1,8 +1,10 @@
 //! Puts a model on its devices, as a command's options say.
 
 mod args;
+mod sequence;
 
 pub(crate) use args::{ComputeArgs, DeviceArgs, Sharing};
+pub(crate) use sequence::Sequence;
 
 use crate::{Usage, progress::note, ranks, tuning::checkpoint};
 use anyhow::{Result, ensure};
@@ -19,6 +21,17 @@ pub(crate) fn encoder_options(registry: &Registry, devices: &[Device]) -> Encode
     let mut options = EncoderOptions::default();
     options.fallbacks = devices[1..].iter().chain(cpu.filter(|cpu| !devices.contains(cpu))).cloned().collect();
     options
+}
+
+/// Fails if a model's output has NaN or infinity, on which no result may rest.
+pub(crate) fn check_logits(logits: &[f32]) -> Result<()> {
+    // With no early exit, it is vectorized.
+    let is_finite = logits.iter().fold(true, |all, logit| all & logit.is_finite());
+    ensure!(
+        is_finite,
+        "the logits are not finite (NaN or infinity): the model may be damaged; --verify finds the step"
+    );
+    Ok(())
 }
 
 /// Loads a model and makes its contexts as the user asked.
@@ -71,6 +84,11 @@ impl Compute {
         if verbose || self.used.len() > 1 || self.used != self.options.devices || self.options.ranks.is_some() {
             let rank = self.ranks().map(|ranks| format!("rank {}, ", ranks.own())).unwrap_or_default();
             placement.parts()?.iter().for_each(|part| note(format!("{rank}{part}")));
+        }
+        let PlacementOptions { devices, shares, gpu_layers, .. } = &self.options;
+        if shares.is_none() && *gpu_layers != Some(0) && self.used.iter().all(|it| it.info().kind == DeviceKind::Cpu) {
+            let gpus = devices.iter().filter(|device| device.info().kind > DeviceKind::Cpu);
+            gpus.for_each(|gpu| note(format_args!("{} is not used: it has no room for a layer.", gpu.name())));
         }
         self.tell_fallbacks(placement.fallbacks().iter());
         Ok(placement)

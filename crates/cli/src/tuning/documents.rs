@@ -59,7 +59,7 @@ pub(crate) fn read(
     tokenizer: &Tokenizer,
     model: &Metadata,
 ) -> Result<Vec<Document>> {
-    let text = text.trim_start_matches('\u{FEFF}').replace("\r\n", "\n").replace('\r', "\n");
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
     ensure!(!text.trim().is_empty(), "it is empty");
     if format.unwrap_or_else(|| Format::of(path, &text)) == Format::Text {
         return Ok(vec![plain(&text, tokenizer)?]);

@@ -106,6 +106,13 @@ pub(crate) fn write_gguf(path: &Path, metadata: &Metadata, weights: Weights) {
     write_tensors(path, metadata, &tensors(weights));
 }
 
+/// A [`chat`] model with one NaN among its output weights, which spoils one logit of each row.
+pub(crate) fn write_damaged(path: &Path) {
+    let mut tensors = tensors(Weights::Random(1));
+    tensors[1].3[5 * WIDTH] = f32::NAN;
+    write_tensors(path, &chat(), &tensors);
+}
+
 /// A [`bare`] model whose layer comes twice.
 pub(crate) fn write_two_layers(path: &Path, weights: Weights) {
     let (mut metadata, mut tensors) = (bare(), tensors(weights));

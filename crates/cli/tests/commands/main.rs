@@ -8,6 +8,8 @@ mod hub;
 mod measure;
 mod outputs;
 mod run;
+mod stored;
+mod terminal;
 
 use std::{
     fs,

@@ -1,8 +1,11 @@
 use crate::{
-    fixture::{REPLY, Weights, bare, base, chat, write_gguf},
+    fixture::{REPLY, Weights, bare, base, chat, write_damaged, write_gguf},
     *,
 };
-use std::{io::Read, process::Stdio};
+use std::{
+    io::{BufRead, BufReader, Read, Write},
+    process::Stdio,
+};
 
 fn sandbox(weights: Weights) -> Sandbox {
     let sandbox = Sandbox::new();
@@ -12,7 +15,7 @@ fn sandbox(weights: Weights) -> Sandbox {
     sandbox
 }
 
-fn converse(sandbox: &Sandbox, line: &str, input: &str) -> Done {
+fn converse(sandbox: &Sandbox, line: &str, input: impl AsRef<[u8]>) -> Done {
     sandbox.write("input", input);
     sandbox.command(line).stdin(fs::File::open(sandbox.path("input")).unwrap()).output().unwrap().into()
 }
@@ -51,6 +54,118 @@ fn a_prompt_file_loses_what_editors_add() {
     assert!(sandbox.succeeds("run chat -f prompt -n 0").stderr.contains("prompt: 13 tokens"));
     sandbox.write("prompt", b"caf\xE9");
     sandbox.fails("run chat -f prompt", 1, "UTF-8");
+    sandbox.write("prompt", "\u{FEFF}\r\n");
+    sandbox.fails("run chat -f prompt", 1, "is empty");
+}
+
+#[test]
+fn piped_input_follows_the_prompt() {
+    let sandbox = sandbox(Weights::Scripted);
+    sandbox.write("prompt", "Sum up\n");
+    // The log has the prompt's tokens.
+    let tokens = |done: Done| done.stderr.split("the prompt is ").nth(1).unwrap().lines().next().unwrap().to_owned();
+    let alone = |options: &str, text: &str| {
+        sandbox.write("whole", text);
+        tokens(sandbox.succeeds(&format!("run {options} -f whole -n 0 -v")))
+    };
+    for (line, same_as, text) in [
+        ("chat -p Sum", "chat", "Sum\n\na\nb"),
+        ("chat -f prompt", "chat", "Sum up\n\na\nb"),
+        ("chat -f -", "chat", "a\nb"),
+        ("chat -f input", "chat", "a\nb"),
+        ("chat --raw", "chat --raw", "a\nb"),
+        ("base", "base", "a\nb"),
+    ] {
+        for input in [&b"a\nb\n"[..], b"\xFF\xFEa\0\r\0\n\0b\0"] {
+            let piped = tokens(converse(&sandbox, &format!("run {line} -n 0 -v"), input));
+            assert!(piped == alone(same_as, text) || line.ends_with("input") && !cfg!(unix), "{line}: {piped}");
+        }
+    }
+    let done = converse(&sandbox, "run chat -p hi", b"caf\xE9");
+    assert!(done.code == 1 && done.stderr.contains("standard input: line 1 is not valid UTF-8"), "{}", done.stderr);
+}
+
+#[test]
+fn a_slow_writer_is_waited_for() {
+    let sandbox = sandbox(Weights::Scripted);
+    let mut command = sandbox.command("run chat -p hi -n 0");
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
+    assert!(lines.any(|line| line.starts_with("Waiting for standard input")));
+    child.stdin.take().unwrap().write_all(b"late").unwrap();
+    assert!(lines.any(|line| line.contains("prompt: 16 tokens")) && child.wait().unwrap().success());
+}
+
+#[test]
+fn a_model_s_sampling_defaults_hold_unless_a_flag_is_given() {
+    let (sandbox, mut metadata) = (sandbox(Weights::Random(1)), chat());
+    metadata.insert("general.sampling.top_k", 3i32);
+    metadata.insert("general.sampling.temp", 1.5f32);
+    write_gguf(&sandbox.path("own"), &metadata, Weights::Random(1));
+    let reply = |options: &str| sandbox.succeeds(&format!("run {options} -p hi -n 24 --seed 1")).stdout;
+    assert_ne!(reply("own"), reply("chat"));
+    assert_eq!(reply("own"), reply("chat --top-k 3 --temp 1.5"));
+    assert_eq!(reply("own --top-k 40"), reply("chat --temp 1.5"));
+
+    metadata.insert("general.sampling.mirostat", 2i32);
+    write_gguf(&sandbox.path("own"), &metadata, Weights::Random(1));
+    sandbox.fails("run own -p hi", 1, "general.sampling.mirostat");
+    assert_eq!(reply("own --no-model-sampling"), reply("chat"));
+}
+
+#[test]
+fn a_reply_ends_at_each_of_the_model_s_end_tokens() {
+    let sandbox = Sandbox::new();
+    for key in ["eos", "eot", "eom"] {
+        let mut metadata = chat();
+        metadata.insert(format!("tokenizer.ggml.{key}_token_id"), u32::from(b'!'));
+        write_gguf(&sandbox.path("model"), &metadata, Weights::Scripted);
+        assert_eq!(sandbox.succeeds("run model -p hi").stdout, "Hé€\n", "{key}");
+    }
+}
+
+#[test]
+fn a_reply_grows_to_the_trained_length_and_reads_nothing_twice() {
+    let (sandbox, mut metadata) = (Sandbox::new(), chat());
+    metadata.insert("llama.context_length", 4200u32);
+    write_gguf(&sandbox.path("model"), &metadata, Weights::Scripted);
+    sandbox.write("long", "x".repeat(3000));
+    let done = sandbox.succeeds("run model --raw -f long --profile trace");
+    assert!(done.stdout.len() == 1201 && done.stderr.contains("context of 4200 tokens is full"), "{}", done.stderr);
+    // Six batches for the prompt, and then one run for each token.
+    let trace = String::from_utf8(sandbox.read("trace")).unwrap();
+    assert_eq!(trace.matches("\"get_rows").count(), 6 + 1199);
+}
+
+#[test]
+fn logits_that_are_not_numbers_fail_every_command() {
+    let sandbox = Sandbox::new();
+    write_damaged(&sandbox.path("model"));
+    sandbox.write("text", "some words ".repeat(20));
+    for line in ["run model -p hi", "logits model --tokens 1,2 -o out", "perplexity model -f text -c 32"] {
+        sandbox.fails(line, 1, "the logits are not finite");
+    }
+    assert!(!sandbox.path("out").exists());
+}
+
+#[test]
+fn one_line_says_why_a_gpu_that_was_asked_for_is_not_used() {
+    let sandbox = sandbox(Weights::Scripted);
+    let told = |options: &str, plugin: &str| {
+        let mut command = sandbox.command(&format!("run chat -p hi{options}"));
+        let done = Done::from(command.env("TENSORITE_BACKEND_PATH", sandbox.path(plugin)).output().unwrap());
+        assert_eq!(done.stdout, format!("{REPLY}\n"));
+        Vec::from_iter(done.stderr.lines().filter(|line| line.starts_with("No GPU is used: ")).map(String::from))
+    };
+    fs::create_dir(sandbox.path("none")).unwrap();
+    sandbox.write("cuda.so", "damaged");
+    assert!(matches!(&told(" --gpu-layers 99 --device cpu", "none")[..], [line] if line.contains("--device")));
+    assert!(told(" --device cpu", "cuda.so").is_empty() && told(" --gpu-layers 0", "cuda.so").is_empty());
+    // With other features, a real GPU may be found.
+    if !cfg!(any(feature = "cuda", feature = "vulkan")) {
+        assert_eq!(told(" --gpu-layers 99", "none").len(), 1);
+        assert!(matches!(&told("", "cuda.so")[..], [line] if line.contains("cuda.so")));
+    }
 }
 
 #[test]
@@ -71,7 +186,7 @@ fn a_chat_reads_only_what_is_new() {
 
 #[test]
 fn a_full_chat_forgets_its_oldest_turns() {
-    let done = converse(&sandbox(Weights::Scripted), "run chat -c 64 --system rule", &"hi\n".repeat(9));
+    let done = converse(&sandbox(Weights::Scripted), "run chat -c 64 --system rule", "hi\n".repeat(9));
     assert_eq!(done.stdout, format!("{REPLY}\n").repeat(9));
     assert!(done.stderr.contains("forgetting the 2 oldest messages"), "{}", done.stderr);
 }

@@ -1,5 +1,6 @@
 //! Finding plug-ins and loading them into a registry.
 
+mod gpus;
 mod location;
 
 use crate::registry::{Candidate, Precedence};

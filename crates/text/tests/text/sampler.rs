@@ -1,3 +1,5 @@
+use std::collections::BTreeSet;
+use tensorite_gguf::{Metadata, Value};
 use tensorite_text::{Sampler, SamplerOptions};
 
 type Setting = fn(&mut SamplerOptions);
@@ -41,7 +43,7 @@ fn top_k_keeps_exactly_the_likeliest() {
     let mut logits: Vec<_> = (0..1000).map(|i| i as f32 * 1e-4).collect();
     fastrand::Rng::with_seed(4).shuffle(&mut logits);
     let mut sampler = Sampler::new(options(|o| o.top_k = 7)).unwrap();
-    let drawn: std::collections::BTreeSet<_> = (0..200).map(|_| sampler.sample(&logits, &[]).unwrap()).collect();
+    let drawn: BTreeSet<_> = (0..200).map(|_| sampler.sample(&logits, &[]).unwrap()).collect();
     assert!(drawn.into_iter().eq((0..1000).filter(|&id| logits[id as usize] > 992.5e-4)));
 }
 
@@ -74,4 +76,55 @@ fn options_out_of_range_are_refused() {
     let settings: [Setting; 4] =
         [|o| o.temperature = f32::NAN, |o| o.top_p = 1.5, |o| o.min_p = -0.1, |o| o.repeat_penalty = 0.0];
     assert!(settings.into_iter().all(|set| Sampler::new(options(set)).is_err()));
+}
+
+fn of_model(keys: &[(&str, Value)]) -> tensorite_base::Result<SamplerOptions> {
+    let keys = keys.iter().map(|(name, value)| (format!("general.sampling.{name}"), value.clone()));
+    SamplerOptions::from_gguf(&Metadata::from_iter(keys))
+}
+
+#[test]
+fn a_model_s_keys_are_applied_or_refused_by_name() {
+    let cases: [(&str, Value, Setting); 11] = [
+        ("temp", 0.25f32.into(), |o| o.temperature = 0.25),
+        ("temp", 1u8.into(), |o| o.temperature = 1.0),
+        ("top_k", 5i32.into(), |o| o.top_k = 5),
+        ("top_k", (-1i32).into(), |o| o.top_k = 0),
+        ("top_p", 0.5f64.into(), |o| o.top_p = 0.5),
+        ("min_p", "0.125".into(), |o| o.min_p = 0.125),
+        ("penalty_repeat", 1.5f32.into(), |o| o.repeat_penalty = 1.5),
+        ("penalty_last_n", (-1i32).into(), |o| o.repeat_window = usize::MAX),
+        ("mirostat", 0i32.into(), |_| {}),
+        ("xtc_probability", 0f32.into(), |_| {}),
+        ("sequence", "penalties;dry;top_n_sigma;top_k;typ_p;top_p;min_p;xtc;temperature".into(), |_| {}),
+    ];
+    for (name, value, set) in cases {
+        let mut expected = SamplerOptions::default();
+        set(&mut expected);
+        assert_eq!(of_model(&[(name, value)]), Ok(expected), "{name}");
+    }
+    for (name, value) in [("mirostat", 2i32.into()), ("xtc_probability", 0.5f32.into()), ("sequence", "infill".into())]
+    {
+        let message = of_model(&[(name, value)]).unwrap_err().to_string();
+        assert!(message.contains(&format!("general.sampling.{name}")), "{message}");
+    }
+}
+
+#[test]
+fn a_model_s_sequence_orders_the_steps_and_turns_off_the_rest() {
+    let logits = [0.15f32, 0.5, 0.05, 0.3].map(f32::ln);
+    let drawn = |sequence: &str| {
+        let (temp, top_p, penalty) = (0.5f32.into(), 0.6f32.into(), 9f32.into());
+        let keys = [("sequence", sequence.into()), ("temp", temp), ("top_p", top_p), ("penalty_repeat", penalty)];
+        let mut options = of_model(&keys).unwrap();
+        options.seed = Some(1);
+        let mut sampler = Sampler::new(options).unwrap();
+        Vec::from_iter(BTreeSet::from_iter((0..500).map(|_| sampler.sample(&logits, &[1]).unwrap())))
+    };
+    assert_eq!(drawn("top_p;temperature"), [1, 3]);
+    // Squared, the likeliest has 68% alone.
+    assert_eq!(drawn("temperature;top_p"), [1]);
+    assert_eq!(drawn("penalties;top_p"), [0, 3]);
+    assert_eq!(drawn("top_p;penalties;min_p"), [3]);
+    assert_eq!(drawn("top_k"), [0, 1, 2, 3]);
 }
