@@ -66,8 +66,20 @@ pub struct Schedule {
 /// Plans a program for a back end that `accepts` some fused kernels. With one that accepts none, each instruction
 /// is a step. A kernel of one instruction is never offered: it cannot be narrowed.
 pub fn schedule(program: &Program, accepts: impl Fn(&Kernel) -> bool) -> Result<Schedule> {
-    let steps = sweep::join(program, fuse::fuse(program, &accepts), &accepts);
-    let (offsets, arena) = place::place(program, &steps)?;
+    schedule_with_rest(program, &accepts, 0)
+}
+
+/// [`schedule`] for a back end that runs steps side by side unless their bytes conflict. A small temporary's bytes rest
+/// for a while before another gets them, so that neighbouring steps conflict only if one needs the other.
+pub fn schedule_side_by_side(program: &Program, accepts: impl Fn(&Kernel) -> bool) -> Result<Schedule> {
+    /// About a layer's.
+    const RESTING_STEPS: usize = 32;
+    schedule_with_rest(program, &accepts, RESTING_STEPS)
+}
+
+fn schedule_with_rest(program: &Program, accepts: &dyn Fn(&Kernel) -> bool, rest: usize) -> Result<Schedule> {
+    let steps = sweep::join(program, fuse::fuse(program, accepts), accepts);
+    let (offsets, arena) = place::place(program, &steps, rest)?;
     let order: Vec<_> = steps.iter().map(|step| step.instructions.clone()).collect();
     verify(program, &order, &offsets, arena)
         .and_then(|()| steps.iter().try_for_each(|step| step.check_views(program, &offsets)))

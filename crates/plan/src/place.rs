@@ -6,9 +6,12 @@ use tensorite_base::{Error, ErrorKind, Program, Result, StorageKind};
 
 /// A cache line, and the widest vector.
 const ALIGNMENT: usize = 64;
+/// The step of a larger temporary fills a device by itself.
+const MOST_RESTING_BYTES: usize = 128 << 10;
 
-/// Gives each temporary that reaches memory an offset, and returns those with the arena's size.
-pub(crate) fn place(program: &Program, steps: &[Step]) -> Result<(Vec<Option<usize>>, usize)> {
+/// Gives each temporary that reaches memory an offset, and returns those with the arena's size. A small one keeps its
+/// bytes for `rest` steps after its last.
+pub(crate) fn place(program: &Program, steps: &[Step], rest: usize) -> Result<(Vec<Option<usize>>, usize)> {
     let storages = program.storages();
     let touched = |step: &Step| -> Vec<usize> {
         let all = step.kernel.views().into_iter().map(|view| view.storage.0);
@@ -25,6 +28,7 @@ pub(crate) fn place(program: &Program, steps: &[Step]) -> Result<(Vec<Option<usi
         |storage: usize| storages[storage].bytes.max(1).checked_next_multiple_of(ALIGNMENT).ok_or_else(too_large);
     let mut arena = Arena::default();
     let mut offsets = vec![None; storages.len()];
+    let mut endings = vec![Vec::new(); steps.len() + rest];
     for (step, touched) in touched.iter().enumerate() {
         for &storage in touched {
             if offsets[storage].is_none() {
@@ -33,9 +37,11 @@ pub(crate) fn place(program: &Program, steps: &[Step]) -> Result<(Vec<Option<usi
         }
         for &storage in touched {
             if let (Some(_), Some(offset)) = (last_steps[storage].take_if(|last| *last == step), offsets[storage]) {
-                arena.give_back(offset, size(storage)?);
+                let bytes = size(storage)?;
+                endings[step + if bytes <= MOST_RESTING_BYTES { rest } else { 0 }].push((offset, bytes));
             }
         }
+        endings[step].iter().for_each(|&(offset, bytes)| arena.give_back(offset, bytes));
     }
     Ok((offsets, arena.size))
 }
