@@ -17,10 +17,11 @@ from programs import NEEDS_SEARCH, assert_needs_only_system_libraries
 from test_command import listing, logits
 
 PLUGIN = "lib/tensorite/libtensorite_vulkan.so"
-SUBGROUP_OPS = "attention expert_matmul rms_norm softmax sum tiles top_k"
+SUBGROUP_OPS = "attention delta_rule expert_matmul rms_norm softmax sum tiles top_k"
+LOCAL_OPS = "rope add gelu softplus linear_recurrence short_convolution"
 # By tier and size of subgroups: the features to turn off, and the ops.
 DEVICES = {
-    ("coopmat2", 8): ("mapping", "matmul tiles attention buffer stream copy get_rows set_rows rope add gelu gradient"),
+    ("coopmat2", 8): ("mapping", f"matmul tiles attention buffer stream copy get_rows set_rows {LOCAL_OPS} gradient"),
     ("int-dot", 16): ("", f"fusion {SUBGROUP_OPS}"),
     ("plain", 4): ("int-dot,f16,int64", SUBGROUP_OPS),
     ("coopmat", 8): ("coopmat2", "attention expert_matmul"),

@@ -21,6 +21,7 @@ vec4 exact_values(Run own, uint run, uint quad) {
 }
 
 void main() {
+    share_levels();
     uint item = GROUP * THREADS + THREAD;
     if (GROUP >= GROUPS || item >= arg(ARGS)) return;
     uint chunk, row = divide(item, ARGS + 1, chunk), depth = arg(ARGS + 3);

@@ -49,7 +49,7 @@ void fold(uint start, uint width) {
 }
 
 // A thread takes both sides of its pairs, so the row may be turned in place.
-void turn(uint start, uint width, float position) {
+void turn(uint start, uint width, uint token, float position) {
     uint stage = stage_at(ROPE), pairs = arg(args_of(stage) - ROPE_DIMS) / 2;
     bool has_halves = (stage >> FIELD_FLAGS & FLAG_HALVES) != 0;
     for (uint i = THREAD * UNIT; i < width - pairs; i += THREADS * UNIT) {
@@ -57,6 +57,7 @@ void turn(uint start, uint width, float position) {
         uvec2 at = start + (!is_pair ? uvec2(i + pairs) : has_halves ? uvec2(i, i + pairs) : uvec2(2 * i, 2 * i + 1));
         vec4 a = before_rope(at.x), b = before_rope(at.y);
         [[unroll]] for (uint lane = 0; lane < UNIT; lane++) {
+            if (is_sectioned(stage) && i + lane < pairs) position = rope_position(stage, token, i + lane);
             vec2 turned = rotate(stage, position, i + lane, vec2(a[lane], b[lane]));
             a[lane] = turned.x;
             b[lane] = turned.y;
@@ -70,9 +71,10 @@ void turn(uint start, uint width, float position) {
 void main() {
     if (GROUP >= GROUPS) return;
     uint width = arg(ARGS), start = GROUP * width, place;
+    uint token = ROPE < STAGES ? rope_token(stage_at(ROPE), start, place) : 0;
     // Read early, it arrives with the row.
-    float position = ROPE < STAGES ? rope_position(stage_at(ROPE), start, place) : 0;
+    float position = ROPE < STAGES && !is_sectioned(stage_at(ROPE)) ? rope_position(stage_at(ROPE), token, 0) : 0;
     if (FOLD < STAGES) fold(start, width);
-    if (ROPE < STAGES) turn(start, width, position);
+    if (ROPE < STAGES) turn(start, width, token, position);
     else for (uint i = THREAD * UNIT; i < width; i += THREADS * UNIT) sink(start + i, before_rope(start + i));
 }

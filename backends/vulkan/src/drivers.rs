@@ -63,13 +63,6 @@ pub(crate) fn compute_queue_races_with_builds(report: &Report) -> bool {
     report.driver == DriverId::NVIDIA_PROPRIETARY
 }
 
-/// The widest keys and values for attention on cooperative matrices. Wider ones would not fit in registers.
-///
-/// On an H100, driver 580 gets values of 192 and 256 wrong, and right again after changes that mean nothing.
-pub(crate) fn widest_in_matrices(report: &Report) -> [usize; 2] {
-    if report.driver == DriverId::NVIDIA_PROPRIETARY { [192, 128] } else { [256, 256] }
-}
-
 /// Sizes that follow from how many registers a thread has, which Vulkan does not tell.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Tuning {

@@ -117,8 +117,6 @@ pub(crate) struct Hardware {
     pub pushed_words: usize,
     pub compute_units: usize,
     pub tuning: drivers::Tuning,
-    /// Of attention's keys and values.
-    pub widest_in_matrices: [usize; 2],
     /// Whether nothing may be submitted while a pipeline is being built.
     pub builds_apart: bool,
 }
@@ -158,7 +156,6 @@ impl Hardware {
                 _ => 8,
             }),
             tuning,
-            widest_in_matrices: drivers::widest_in_matrices(report),
             builds_apart: false,
         };
         for feature in Feature::ALL {

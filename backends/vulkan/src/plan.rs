@@ -5,7 +5,7 @@ use crate::gpu::Gpu;
 use crate::hardware::Hardware;
 use crate::recording::overflow_bytes;
 use crate::steps::{self, Dispatch, Encoded, Place, Places};
-use std::{any::Any, ops::Range, sync::Arc};
+use std::{any::Any, mem::replace, ops::Range, sync::Arc};
 use tensorite_base::{Binding, Error, PlanInfo, Program, Result, StreamOptions};
 use tensorite_plan::Schedule;
 
@@ -29,7 +29,7 @@ pub(crate) enum Bound<'a> {
 impl Compiled {
     pub(crate) fn new(program: &Program, hardware: &Hardware, options: &StreamOptions) -> Result<Self> {
         let accepts = |kernel: &_| options.fuse && steps::check(kernel, hardware).is_ok();
-        let (schedule, mut info) = (tensorite_plan::schedule(program, accepts)?, PlanInfo::default());
+        let (schedule, mut info) = (tensorite_plan::schedule_side_by_side(program, accepts)?, PlanInfo::default());
         info.steps = schedule.steps.iter().map(|step| step.describe(program)).collect();
         let (program, profiles) = (program.clone(), options.profile);
         let mut plan = Self { info, workspace_bytes: 0, overflow_bytes: 0, program, schedule, profiles };
@@ -78,7 +78,8 @@ impl Compiled {
             ranges.push((id, (buffer, range)));
         }
         let mut encoded = self.encode(&gpu.adapter.hardware, &places)?;
-        for last in encoded.dispatches.chunk_by_mut(|a, b| a.step == b.step).filter_map(<[_]>::last_mut) {
+        let mut is_weighed = vec![false; self.info.steps.len()];
+        for last in encoded.dispatches.iter_mut().rev().filter(|own| !replace(&mut is_weighed[own.step], true)) {
             let step = &self.info.steps[last.step];
             last.operations = last.operations.max(step.integer_ops.saturating_add(step.float_ops));
         }

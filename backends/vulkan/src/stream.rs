@@ -1,5 +1,6 @@
 //! Runs plans. A run with the same bindings as the plan's last replays that one's commands; any other records anew.
 
+use crate::codes::{FAULT_ID, FAULT_START};
 use crate::gpu::Gpu;
 use crate::memory::{Allocation, Purpose};
 use crate::pipelines::Pipelines;
@@ -119,14 +120,15 @@ impl VulkanStream {
         }
     }
 
-    /// Reads and clears what `load_id` of `shaders/common/layout.glsl` reports.
+    /// Reads and clears what `report` of `shaders/common/layout.glsl` reports.
     fn take_fault(&self) -> Result<()> {
         let mut words = [0u32; 4];
         self.fault.read(0, bytemuck::cast_slice_mut(&mut words));
         self.fault.write(0, &[0; 16]);
-        let [low, high, count, is_raised] = words;
+        let [low, high, count, fault] = words;
         let id = i64::from(high) << 32 | i64::from(low);
-        ensure!(is_raised == 0, "id {id} names none of {count} rows or experts");
+        ensure!(fault as usize != FAULT_START, "starts must rise from 0 to at most {count} tokens, and one is {id}");
+        ensure!(fault as usize != FAULT_ID, "id {id} names none of {count} rows, experts, pages or slots");
         Ok(())
     }
 }

@@ -38,9 +38,9 @@ void read_key(Address start, uint first) {
 }
 
 // Slices take a tile's keys by turns, so that all have work in a short one.
-void read_values(Address values, uint key, uint end, uint column) {
+void read_values(Work work, Address values, uint key, uint end, uint column) {
     [[unroll]] for (uint i = 0; i < VALUE_BATCH; i++) {
-        Address row = advance(values, min(key + i * SLICES, end - 1), arg(args_of(VALUES) - 2));
+        Address row = row_in(VALUES, values, work, min(key + i * SLICES, end - 1));
         v[i] = load_cached(VALUES, row, min(column, VALUE_WIDTH - UNIT));
     }
 }
@@ -59,7 +59,7 @@ void score(Address start, bool is_wanted) {
     [[unroll]] for (uint row = 0; row < ROWS; row++) {
         if (SHARERS > 1) dots[row] += subgroupShuffleXor(dots[row], 1);
         if (SHARERS > 2) dots[row] += subgroupShuffleXor(dots[row], 2);
-        if (scores[row] != -INFINITY) scores[row] += SCALE * dots[row];
+        if (scores[row] != -INFINITY) scores[row] += capped(SCALE * dots[row]);
     }
 }
 
@@ -104,7 +104,7 @@ void finish(Work work, uint column) {
             float total = 0;
             [[unroll]] for (uint other = 0; other < SUBGROUPS; other++) total += of_subgroups[other][first + row];
             for (uint other = 0; other < SLICES; other++) sum += of_slices[row][other * LANES + THREAD % LANES];
-            if (column == 0) store_totals(work, first + row, weights[0][first + row], total);
+            total = close_row(work, first + row, weights[0][first + row], total, column == 0);
             store_sums(work, first + row, column, sum, total);
         }
     }
@@ -114,31 +114,34 @@ void main() {
     if (GROUP >= GROUPS) return;
     Work work = find_work(GROUP / BANDS);
     uint column = (GROUP % BANDS * LANES + THREAD % LANES) * UNIT, slice = THREAD / LANES;
-    uint ends[ROWS], end = 0;
+    Span spans[ROWS];
+    uint begin = KEY_COUNT, end = 0;
     [[unroll]] for (uint row = 0; row < ROWS; row++) {
-        ends[row] = end_of(work, row);
-        end = max(end, ends[row]);
+        spans[row] = span_of(work, row);
+        begin = min(begin, spans[row].first);
+        end = max(end, spans[row].end);
         peaks[row] = -INFINITY;
         totals[row] = 0;
         sums[row] = vec4(0);
     }
-    if (PARTS != 0 && work.part * TILE >= end) {
-        if (GROUP % BANDS == 0) store_totals(work, THREAD, -INFINITY, 0);
+    begin += work.part * TILE;
+    if (PARTS != 0 && begin >= end) {
+        close_row(work, THREAD, -INFINITY, 0, GROUP % BANDS == 0);
         return;
     }
     Address keys = locate(KEYS, work.head), values = locate(VALUES, work.head);
 
-    for (uint first = work.part * TILE; first < end; first += arg(PART_COUNT) * TILE) {
+    for (uint first = begin; first < end; first += arg(PART_COUNT) * TILE) {
         uint key = first + THREAD / SHARERS;
         bool is_wanted = false;
         [[unroll]] for (uint row = 0; row < ROWS; row++) {
-            scores[row] = bias_of(key, ends[row], mask_of(work, row));
+            scores[row] = bias_of(key, spans[row], mask_of(work, row));
             is_wanted = is_wanted || scores[row] != -INFINITY;
         }
-        Address start = advance(keys, key, arg(args_of(KEYS) - 2));
+        Address start = row_in(KEYS, keys, work, min(key, end - 1));
         if (is_wanted && OWN_UNITS > 0) read_key(start, 0);
-        read_values(values, first + slice, end, column);
-        for (uint item = THREAD; first == work.part * TILE && item < ROWS * KEY_UNITS; item += THREADS) {
+        read_values(work, values, first + slice, end, column);
+        for (uint item = THREAD; first == begin && item < ROWS * KEY_UNITS; item += THREADS) {
             queries[item] = load(QUERIES, query_of(work, item / KEY_UNITS) * KEY_WIDTH + item % KEY_UNITS * UNIT);
         }
         barrier();
@@ -147,7 +150,7 @@ void main() {
         bool counts = weigh();
         barrier();
         for (key = slice; counts && key < min(TILE, end - first); key += VALUE_BATCH * SLICES) {
-            if (key != slice) read_values(values, first + key, end, column);
+            if (key != slice) read_values(work, values, first + key, end, column);
             [[unroll]] for (uint i = 0; i < VALUE_BATCH; i++) {
                 vec4 seen = is_seen[key + i * SLICES] ? v[i] : vec4(0);
                 [[unroll]] for (uint row = 0; row < ROWS; row++) sums[row] += weights[key + i * SLICES][row] * seen;

@@ -5,6 +5,7 @@
 // `combine.comp`. How many keys are live is found here, so that one recording serves a cache at any fill.
 
 #include "common/layout.glsl"
+#include "attention/sinks.glsl"
 
 layout(constant_id = 40) const uint ROWS = 1;
 layout(constant_id = 41) const uint KEY_WIDTH = 64;
@@ -15,11 +16,17 @@ layout(constant_id = 44) const uint SINK = 0;
 layout(constant_id = 45) const uint KEYS = 0;
 layout(constant_id = 46) const uint VALUES = 0;
 layout(constant_id = 47) const uint MASK_KIND = 0;
-// The positions; or where each query's row of an additive mask starts, after the stride within it.
+// The positions or the ranges; or where each query's row of an additive mask starts, after the stride within it.
 layout(constant_id = 48) const uint MASK = 0;
 layout(constant_id = 49) const uint ARGS = 0;
 // The addresses of each part's greatest score and total weight, and of its sums; or 0 if keys are not divided.
 layout(constant_id = 50) const uint PARTS = 0;
+// What `spans.comp` has found of each query's row of an additive mask, if it has run.
+layout(constant_id = 51) const uint SPANS = 0;
+// Where the soft cap is, if there is one.
+layout(constant_id = 52) const uint CAP = 0;
+// The ids of the pages. Before their own arguments come a page's length with its reciprocal, and the ids in a list.
+layout(constant_id = 53) const uint PAGES = 0;
 
 // These arguments are divisors, with their reciprocals.
 #define PART_COUNT ARGS
@@ -58,18 +65,50 @@ uint query_of(Work work, uint row) {
     return query_of(work, row, token);
 }
 
-// A row sees no key from this one on.
-uint end_of(Work work, uint row) {
-    if (MASK_KIND != MASK_CAUSAL) return KEY_COUNT;
-    uint token;
-    query_of(work, row, token);
-    return uint(clamp(saturate(load_wide(MASK, token)), -1, int(KEY_COUNT) - 1) + 1);
+// A row sees no key outside `first..end`. If the span is plain, it sees all within, and nothing is added to them.
+struct Span {
+    uint first;
+    uint end;
+    bool is_plain;
+};
+
+// The key at an index of the mask or the one after it, as far as there are keys.
+uint key_at(uint index, int after) {
+    return uint(clamp(saturate(load_wide(MASK, index)), -after, int(KEY_COUNT) - after) + after);
 }
 
-// What is added to a key's score, for a row with this end and this row of the mask.
-float bias_of(uint key, uint end, Address mask) {
-    if (key >= end) return -INFINITY;
-    return MASK_KIND == MASK_ADDITIVE ? load_at(MASK, advance(mask, key, arg(args_of(MASK) - 1))).x : 0;
+Span span_of(Work work, uint row) {
+    uint token, query = query_of(work, row, token);
+    if (MASK_KIND == MASK_CAUSAL) return Span(0, key_at(token, 1), true);
+    if (MASK_KIND == MASK_RANGES) {
+        uint first = key_at(2 * token, 0), end = key_at(2 * token + 1, 1);
+        // An empty span must not widen a union of spans.
+        return first < end ? Span(first, end, true) : Span(KEY_COUNT, 0, true);
+    }
+    if (SPANS == 0) return Span(0, KEY_COUNT, MASK_KIND == MASK_NONE);
+    uvec4 found = FixedQuads(locate(SPANS, query)).at[0];
+    return Span(found.x, found.y, found.z != 0);
+}
+
+// What is added to a key's score, for a row with this span and this row of the mask.
+float bias_of(uint key, Span span, Address mask) {
+    if (key < span.first || key >= span.end) return -INFINITY;
+    if (MASK_KIND != MASK_ADDITIVE || SPANS != 0 && span.is_plain) return 0;
+    return load_at(MASK, advance(mask, key, arg(args_of(MASK) - 1))).x;
+}
+
+float capped(float score) {
+    return CAP == 0 ? score : float_arg(CAP) * (1 - 2 / (exp(score * (2 / float_arg(CAP))) + 1));
+}
+
+// Where a key or its value lies, in a head that starts at `head`.
+Address row_in(uint cache, Address head, Work work, uint key) {
+    if (PAGES != 0) {
+        uint at = args_of(PAGES) - 6, key_head, within, batch = divide(work.head, KEY_HEADS, key_head);
+        uint page = load_id(PAGES, batch * arg(at + 2) + divide(key, at, within), false);
+        key = page == NO_ID ? 0 : page * arg(at) + within;
+    }
+    return advance(head, key, arg(args_of(cache) - 2));
 }
 
 Address mask_of(Work work, uint row) {
@@ -88,12 +127,13 @@ vec4 load_cached(uint cache, Address row, uint column) {
     return unit_of(cache) == 4 ? values : vec4(values[column % 4]);
 }
 
-// What weights are taken relative to. While every key is masked, any finite number will do.
-float origin_of(float peak) { return peak == -INFINITY ? 0 : peak; }
-
-void store_totals(Work work, uint row, float peak, float total) {
-    if (PARTS == 0 || row >= work.rows) return;
-    Pairs(address_arg(PARTS)).at[query_of(work, row) * arg(PART_COUNT) + work.part] = floatBitsToUint(vec2(peak, total));
+// Gives what a row's sums are divided by. A part leaves that to `combine.comp`, and stores what is needed for it.
+float close_row(Work work, uint row, float peak, float total, bool stores) {
+    if (PARTS == 0) return with_sink(query_of(work, row), peak, total);
+    if (stores && row < work.rows) {
+        Pairs(address_arg(PARTS)).at[query_of(work, row) * arg(PART_COUNT) + work.part] = floatBitsToUint(vec2(peak, total));
+    }
+    return total;
 }
 
 // Stores a unit of a row's weighted sums.

@@ -24,7 +24,7 @@ uint stage_at(uint position) {
     return position < 6 ? (position == 4 ? STAGE_4 : STAGE_5) : (position == 6 ? STAGE_6 : STAGE_7);
 }
 
-uint code_of(uint stage) { return stage >> FIELD_STAGE & 31; }
+uint code_of(uint stage) { return stage >> FIELD_STAGE & 63; }
 
 vec4 apply_unary(uint stage, vec4 x) {
     uint at = args_of(stage);
@@ -47,6 +47,7 @@ vec4 apply_unary(uint stage, vec4 x) {
     case STAGE_SIGN: return vec4(greaterThan(x, vec4(0))) - vec4(lessThan(x, vec4(0)));
     case STAGE_EXPM1: return expm1(x);
     case STAGE_LOG1P: return log1p(x);
+    case STAGE_SOFTPLUS: return max(x, 0) + log1p(exp(-abs(x)));
     case STAGE_AFFINE: return x * float_arg(at - 2) + float_arg(at - 1);
     default: return min(max(x, float_arg(at - 2)), float_arg(at - 1));
     }
@@ -76,8 +77,8 @@ vec4 apply_stage(uint stage, uint index, vec4 values, vec4 gate) {
         return apply_binary(code, is_swapped ? other : values, is_swapped ? values : other);
     }
     uint place;
-    float token = rope_position(stage, index, place);
-    return vec4(rotate(stage, token, place / 2, values.xy), rotate(stage, token, place / 2 + 1, values.zw));
+    float position = rope_position(stage, rope_token(stage, index, place), 0);
+    return vec4(rotate(stage, position, place / 2, values.xy), rotate(stage, position, place / 2 + 1, values.zw));
 }
 
 // Applies the stages `first..end`, none of which needs more than the unit at `index`. In a loop, the host could not

@@ -8,7 +8,7 @@ const uint FIELD_RANK = 10;
 const uint FIELD_TYPE = 14;
 const uint FIELD_ACCESS = 20;
 const uint FIELD_STAGE = 22;
-const uint FIELD_FLAGS = 27;
+const uint FIELD_FLAGS = 28;
 
 // What an index stands for: one value, four that are aligned neighbours, or one that is repeated four times.
 const uint ACCESS_SINGLE = 0;
@@ -35,24 +35,26 @@ const uint STAGE_FLOOR = 16;
 const uint STAGE_SIGN = 17;
 const uint STAGE_EXPM1 = 18;
 const uint STAGE_LOG1P = 19;
-const uint STAGE_ADD = 20;
-const uint STAGE_SUB = 21;
-const uint STAGE_MUL = 22;
-const uint STAGE_DIV = 23;
-const uint STAGE_MAXIMUM = 24;
-const uint STAGE_MINIMUM = 25;
-const uint STAGE_LESS = 26;
-const uint STAGE_EQUAL = 27;
-const uint STAGE_KEEP = 28;
-const uint STAGE_RMS_NORM = 29;
-const uint STAGE_SOFTMAX = 30;
-const uint STAGE_ROPE = 31;
+const uint STAGE_SOFTPLUS = 20;
+const uint STAGE_ADD = 21;
+const uint STAGE_SUB = 22;
+const uint STAGE_MUL = 23;
+const uint STAGE_DIV = 24;
+const uint STAGE_MAXIMUM = 25;
+const uint STAGE_MINIMUM = 26;
+const uint STAGE_LESS = 27;
+const uint STAGE_EQUAL = 28;
+const uint STAGE_KEEP = 29;
+const uint STAGE_RMS_NORM = 30;
+const uint STAGE_SOFTMAX = 31;
+const uint STAGE_ROPE = 32;
 
 // Of a binary stage: the chain's values are the second operand.
 const uint FLAG_SWAPPED = 1;
-// Of a rope: it pairs the halves of a head, and it has factors.
+// Of a rope: it pairs the halves of a head, it has factors, and each pair has a position of its own.
 const uint FLAG_HALVES = 1;
 const uint FLAG_FACTORS = 2;
+const uint FLAG_SECTIONED = 4;
 // Of a sweep's link that is no stage: it stores the values. Otherwise it loads them.
 const uint FLAG_STORES = 1;
 
@@ -82,3 +84,8 @@ const uint MOST_ROUTED_EXPERTS = 1023;
 const uint MASK_NONE = 0;
 const uint MASK_ADDITIVE = 1;
 const uint MASK_CAUSAL = 2;
+const uint MASK_RANGES = 3;
+
+// Why a shader fails the run: an id is out of range, or a sequence's first token is out of order.
+const uint FAULT_ID = 1;
+const uint FAULT_START = 2;

@@ -12,15 +12,16 @@ layout(constant_id = 34) const uint BLOCK_BYTES = 4;
 
 const bool IS_FLOAT = FORMAT == F32 || FORMAT == F16 || FORMAT == BF16 || FORMAT == F8_E4M3;
 const bool IS_K = FORMAT >= Q2_K && FORMAT <= Q6_K;
-const bool IS_RARE = FORMAT > Q6_K && FORMAT != IQ4_NL && !IS_FLOAT;
+const bool IS_IQ4 = FORMAT == IQ4_NL || FORMAT == IQ4_XS;
+const bool IS_RARE = FORMAT > Q6_K && !IS_IQ4 && FORMAT != MXFP4 && !IS_FLOAT;
 const bool HAS_SCALE_PER_RUN = FORMAT == Q2_K || FORMAT == Q3_K || FORMAT == Q6_K || IS_RARE;
 const bool HAS_MINIMUM = FORMAT == Q4_1 || FORMAT == Q5_1 || FORMAT == Q2_K || FORMAT == Q4_K || FORMAT == Q5_K;
-const bool HAS_SIGNED_CODES = FORMAT == Q8_0 || FORMAT == IQ4_NL || IS_RARE;
+const bool HAS_SIGNED_CODES = FORMAT == Q8_0 || IS_IQ4 || FORMAT == MXFP4 || IS_RARE;
 const bool HAS_FIFTH_BITS = FORMAT == Q5_0 || FORMAT == Q5_1;
 // The code that stands for zero.
 const uint ZERO = FORMAT == Q4_0 ? 8 : FORMAT == Q5_0 ? 16 : FORMAT == Q3_K ? 4 : FORMAT == Q6_K ? 32 : 0;
 // In a block of 32, where the codes start.
-const uint CODES = (HAS_MINIMUM ? 4 : 2) + (HAS_FIFTH_BITS ? 4 : 0);
+const uint CODES = (FORMAT == MXFP4 ? 1 : HAS_MINIMUM ? 4 : 2) + (HAS_FIFTH_BITS ? 4 : 0);
 
 // A row of weights. If it is packed, `start` is its panel's.
 struct Line {
@@ -85,16 +86,32 @@ uvec4 fields(uvec4 words, uint shift, uint bits) { return words >> shift & (((1u
 
 const uvec4 IQ4_LEVELS = uvec4(0xbfad9881, 0xf6eaddcf, 0x26190d01, 0x71594535);
 
-// Replaces each byte by the one of 16 that it names.
-uvec4 look_up(uvec4 levels, uvec4 codes) {
+// SPIR-V cannot permute bytes, and choosing among registers takes three times as long as reading this.
+shared uint shared_levels[16];
+
+// All of a workgroup's threads call this before they take a chunk apart.
+void share_levels() {
+    if (!IS_IQ4) return;
+    if (THREAD < 16) shared_levels[THREAD] = IQ4_LEVELS[THREAD / 4] >> THREAD % 4 * 8 & 255;
+    barrier();
+}
+
+// Replaces each byte by the level that it names.
+uvec4 iq4_levels(uvec4 codes) {
     uvec4 words = uvec4(0);
-    [[unroll]] for (uint shift = 0; shift < 32; shift += 8) {
-        uvec4 code = codes >> shift;
-        bvec4 is_odd = notEqual(code & 4, uvec4(0)), is_high = notEqual(code & 8, uvec4(0));
-        uvec4 four = mix(mix(levels.xxxx, levels.yyyy, is_odd), mix(levels.zzzz, levels.wwww, is_odd), is_high);
-        words |= (four >> (code & 3) * 8 & 255) << shift;
-    }
+    [[unroll]] for (uint i = 0; i < 16; i++) words[i / 4] += shared_levels[codes[i / 4] >> i % 4 * 8 & 15] << i % 4 * 8;
     return words;
+}
+
+// Subtracts from each byte, with no borrow between them.
+uvec4 less(uvec4 bytes, uvec4 amounts) { return (bytes ^ 0x80808080) - amounts ^ 0x80808080; }
+
+// Twice the 4-bit floats in one half of each byte. Their sizes are 0, 1, 2, 3, 4, 6, 8 and 12, which fit in the codes'
+// places, so eight are found at once.
+uvec4 fp4_levels(uvec4 words, uint shift) {
+    uvec4 over_four = words & (words >> 2 & 0x11111111) * 3, negative = (words >> 3 & 0x11111111) * 15;
+    uvec4 sizes = (words & 0x77777777) + over_four + (over_four & over_four << 1 & 0x22222222);
+    return less(fields(sizes & ~negative, shift, 4), fields(sizes & negative, shift, 4));
 }
 
 #include "common/rare_formats.glsl"
@@ -139,6 +156,10 @@ void fetch(uint slot, Line line, uint chunk) {
         }
     } else if (IS_K) {
         fetch_k(slot, line, chunk);
+    } else if (FORMAT == IQ4_XS) {
+        uint block = chunk / 4 * BLOCK_BYTES;
+        [[unroll]] for (uint i = 0; i < 2; i++) fetched[slot][2 * i] = piece16(line, block + 8 + 32 * (chunk % 4) + 16 * i);
+        fetched[slot][SCALES].xy = uvec2(piece4(line, block), piece4(line, block + 4));
     } else if (IS_RARE) {
         [[unroll]] for (uint i = 0; i < 4; i++) {
             Run run = rare_run(line, min(4 * chunk + i, line.depth / 16 - 1));
@@ -151,7 +172,7 @@ void fetch(uint slot, Line line, uint chunk) {
             fetched[slot][2 * i] = piece16(line, block + CODES);
             if (FORMAT == Q8_0) fetched[slot][2 * i + 1] = piece16(line, block + CODES + 16);
             if (HAS_FIFTH_BITS) fetched[slot][HIGH + i].x = piece4(line, block + CODES - 4);
-            fetched[slot][SCALES + i].x = HAS_MINIMUM ? piece4(line, block) : piece2(line, block);
+            fetched[slot][SCALES + i].x = CODES == 1 ? piece1(line, block) : HAS_MINIMUM ? piece4(line, block) : piece2(line, block);
         }
     }
 }
@@ -181,14 +202,24 @@ Run run_of(uint slot, uint chunk, uint run) {
     if (IS_K) return run_of_k(slot, chunk, run);
     if (IS_RARE) return Run(fetched[slot][run], uintBitsToFloat(fetched[slot][SCALES][run]), 0);
     uint block = run / 2;
+    if (FORMAT == MXFP4) {
+        uint exponent = fetched[slot][SCALES + block].x, scale = exponent < 2 ? 0x00200000 << exponent : exponent - 1 << 23;
+        return Run(fp4_levels(fetched[slot][2 * block], run % 2 * 4), uintBitsToFloat(scale), 0);
+    }
     uvec4 codes = FORMAT == Q8_0 ? fetched[slot][run] : fields(fetched[slot][2 * block], run % 2 * 4, 4);
+    if (IS_IQ4) codes = iq4_levels(codes);
+    if (FORMAT == IQ4_XS) {
+        uvec2 head = fetched[slot][SCALES].xy;
+        uint group = 2 * (chunk % 4) + block, scale = head.y >> 4 * group & 15 | head.x >> 12 + 2 * group & 0x30;
+        return Run(codes, unpackHalf2x16(head.x).x * float(int(scale) - 32), 0);
+    }
     if (HAS_FIFTH_BITS) {
         // The product spreads four bits over four bytes.
         uvec4 nibbles = uvec4(fetched[slot][HIGH + block].x) >> uvec4(0, 4, 8, 12) + run % 2 * 16 & 15;
         codes |= nibbles * 0x02040810 & 0x10101010;
     }
     vec2 d = unpackHalf2x16(fetched[slot][SCALES + block].x);
-    return Run(FORMAT == IQ4_NL ? look_up(IQ4_LEVELS, codes) : codes, d.x, HAS_MINIMUM ? d.y : 0);
+    return Run(codes, d.x, HAS_MINIMUM ? d.y : 0);
 }
 
 // The values `4 * quad..` of a run, which for floats need not have been made.

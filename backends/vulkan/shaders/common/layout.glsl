@@ -62,15 +62,20 @@ int saturate(ivec2 wide) { return wide.y == wide.x >> 31 ? wide.x : 0x7fffffff ^
 
 const uint NO_ID = 0xffffffff;
 
-// An id, or `NO_ID`. One that is out of range fails the run. Before the ids' layout come the address for that report
-// and the number of things that they can name.
-uint load_id(uint ids, uint index, bool may_be_none) {
-    ivec2 id = load_wide(ids, index);
+// Fails the run. Before the layout of `ids` come the address for that report and the number of things that they name.
+void report(uint ids, uint fault, ivec2 value, uint count) {
+    Quads(address_arg(args_of(ids) - 3)).at[0] = uvec4(value, count, fault);
+}
+
+// The id if it names one of the things that `ids` do, or else `NO_ID`. One that is out of range fails the run.
+uint check_id(uint ids, ivec2 id, bool may_be_none) {
     uint count = arg(args_of(ids) - 1);
     if (id.y == 0 && uint(id.x) < count) return uint(id.x);
-    if (!may_be_none || id != ivec2(-1)) Quads(address_arg(args_of(ids) - 3)).at[0] = uvec4(id, count, 1);
+    if (!may_be_none || id != ivec2(-1)) report(ids, FAULT_ID, id, count);
     return NO_ID;
 }
+
+uint load_id(uint ids, uint index, bool may_be_none) { return check_id(ids, load_wide(ids, index), may_be_none); }
 
 // Where an index lies among the rows that ids choose, if there are ids; false for a bad one. The table's layout then
 // has a stride of 0 on the ids' axis. Before it come the true stride, and the indices in a row with their reciprocal.

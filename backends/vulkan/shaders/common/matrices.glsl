@@ -13,3 +13,8 @@ layout(constant_id = 82) const uint K = 16;
 #define Sums coopmat<float, gl_ScopeSubgroup, M, N, gl_MatrixUseAccumulator>
 #define BY_ROWS gl_CooperativeMatrixLayoutRowMajor
 #define BY_COLUMNS gl_CooperativeMatrixLayoutColumnMajor
+
+uvec4 to_halves(vec4 a, vec4 b) {
+    return uvec4(packFloat2x16(f16vec2(a.xy)), packFloat2x16(f16vec2(a.zw)),
+                 packFloat2x16(f16vec2(b.xy)), packFloat2x16(f16vec2(b.zw)));
+}

@@ -39,3 +39,6 @@ vec4 from_e4m3(uint word) {
     uvec4 halves = (sizes | sizes + 1 & 0x80) << 7 | (bytes & 0x80) << 8;
     return 256 * widen(F16, halves.xz | halves.yw << 16);
 }
+
+// By what power of two a magnitude with these bits must be divided to be below 2¹⁵, and so safe in an f16.
+int excess_over_half(uint bits) { return max(int(bits >> 23) - 127 - 14, 0); }

@@ -14,9 +14,6 @@ float stepped(float d, uint step, float unit) { return d * (unit * float(2 * ste
 // Each of 16 bits as a byte.
 uvec4 spread(uint bits) { return (uvec4(bits) >> uvec4(0, 4, 8, 12) & 15) * 0x00204081 & 0x01010101; }
 
-// Subtracts from each byte, with no borrow between them.
-uvec4 less(uvec4 bytes, uvec4 amounts) { return (bytes ^ 0x80808080) - amounts ^ 0x80808080; }
-
 // The codebook's entries of 8 bytes, and of 4.
 uvec4 entries(uvec2 indices) {
     FixedPairs book = FixedPairs(address_arg(BOOK));
@@ -98,23 +95,13 @@ uvec4 ternary_digits(Line line, uint block, uint part) {
 
 // The 16 values of a row from `16 * index` on.
 Run rare_run(Line line, uint index) {
-    const uint parts = (FORMAT == MXFP4 ? 32 : FORMAT == NVFP4 || FORMAT == Q2_0 ? 64 : FORMAT == Q1_0 ? 128 : 256) / 16;
-    const uvec4 ones = uvec4(0x01010101), fp4 = uvec4(0x03020100, 0x0c080604, 0xfdfeff00, 0xf4f8fafc);
+    const uint parts = (FORMAT == NVFP4 || FORMAT == Q2_0 ? 64 : FORMAT == Q1_0 ? 128 : 256) / 16;
+    const uvec4 ones = uvec4(0x01010101);
     uint block = index / parts * BLOCK_BYTES, part = index % parts;
-    if (FORMAT == IQ4_XS) {
-        uint head = piece4(line, block), pair = part / 2;
-        uint scale = piece4(line, block + 4) >> 4 * pair & 15 | head >> 12 + 2 * pair & 0x30;
-        uvec4 codes = fields(piece16(line, block + 8 + 16 * pair), part % 2 * 4, 4);
-        return Run(look_up(IQ4_LEVELS, codes), unpackHalf2x16(head).x * float(int(scale) - 32), 0);
-    }
-    if (FORMAT == MXFP4) {
-        uint exponent = piece1(line, block), scale = exponent < 2 ? 0x00200000 << exponent : exponent - 1 << 23;
-        return Run(look_up(fp4, fields(piece16(line, block + 1), 4 * part, 4)), uintBitsToFloat(scale), 0);
-    }
     if (FORMAT == NVFP4) {
         uint scale = piece4(line, block) >> 8 * part & 255;
         uvec2 both = uvec2(piece4(line, block + 4 + 8 * part), piece4(line, block + 8 + 8 * part));
-        uvec4 codes = look_up(fp4, uvec4(both, both >> 4) & 0x0f0f0f0f);
+        uvec4 codes = fp4_levels(uvec4(both, both >> 4), 0);
         return Run(codes, scale == 0x7f ? 0 : 128 * unpackHalf2x16((scale & 0x7f) << 7).x, 0);
     }
     if (FORMAT == Q2_0) {

@@ -6,18 +6,25 @@
 
 const uint ROPE_WIDTH = 14;     // The length of a head, and its reciprocal.
 const uint ROPE_HEADS = 12;     // How many share a position, and the reciprocal.
-const uint ROPE_TOKENS = 10;    // How many positions there are, and the reciprocal.
+const uint ROPE_TOKENS = 10;    // How many tokens there are, and the reciprocal.
 const uint ROPE_DIMS = 8;
 const uint ROPE_DECAY = 7;      // log₂ of the ratio of neighbouring frequencies: its first 8 bits, and the rest.
 const uint ROPE_SCALE = 5;      // Turns for each position, at the highest frequency.
 const uint ROPE_MAGNITUDE = 4;
 const uint ROPE_FACTORS = 3;    // Their address and stride.
 
-// The position of the token that a value belongs to, and the value's place in its head.
-float rope_position(uint stage, uint index, out uint place) {
+bool is_sectioned(uint stage) { return (stage >> FIELD_FLAGS & FLAG_SECTIONED) != 0; }
+
+// The token that a value belongs to, and the value's place in its head.
+uint rope_token(uint stage, uint index, out uint place) {
     uint at = args_of(stage), head, token;
     divide(divide(divide(index, at - ROPE_WIDTH, place), at - ROPE_HEADS, head), at - ROPE_TOKENS, token);
-    return float(saturate(load_wide(stage, token)));
+    return token;
+}
+
+float rope_position(uint stage, uint token, uint pair) {
+    uint pairs = arg(args_of(stage) - ROPE_DIMS) / 2;
+    return float(saturate(load_wide(stage, is_sectioned(stage) ? token * pairs + pair : token)));
 }
 
 vec2 rotate(uint stage, float position, uint pair, vec2 values) {

@@ -15,6 +15,13 @@ float workgroup_sum(float own) {
     return subgroupAdd(sum);
 }
 
+uint workgroup_count(uint own) {
+    share_among_subgroups(subgroupAdd(own));
+    uint count = 0;
+    for (uint i = gl_SubgroupInvocationID; i < SUBGROUPS; i += SUBGROUP) count += of_subgroups[i];
+    return subgroupAdd(count);
+}
+
 uint workgroup_max(uint own) {
     share_among_subgroups(subgroupMax(own));
     uint most = 0;

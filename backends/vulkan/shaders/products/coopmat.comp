@@ -8,6 +8,7 @@
 #include "products/product.glsl"
 #include "products/halves.glsl"
 #include "products/parts.glsl"
+#include "common/workgroup.glsl"
 
 // The subgroups form a grid with this many along the tokens.
 layout(constant_id = 100) const uint DOWN = 1;
@@ -23,12 +24,61 @@ const uint SLAB = 32, SLAB_PITCH = LINES / 4 + 1;
 
 // The lines, then the tile.
 shared uvec4 staged[(LINES + TOKENS) * PITCH];
+// What undoes each line's shrinking.
+shared float growths[LINES];
 uvec4 inputs[COPIES];
+Sums sums[HIGH_BY * WIDE_BY];
+
+#define SIDE (gl_SubgroupID % ACROSS * WIDE_BY * N)
+
+// Subgroups take the tile's matrices by turns, so that all gain from one that is partly empty.
+uint top_of(uint matrix) { return (matrix * DOWN + gl_SubgroupID / ACROSS) * M; }
+
+// Only experts leave many tiles partly empty. For the rest, a branch would cost more than it saves.
+bool has_token(Tile tile, uint token) { return TILING != TILES_ROUTED || token < tile.rows; }
 
 void request(Tile tile, Line line, uint chunk) {
     fetch(0, line, chunk);
     FixedQuads prepared = FixedQuads(advance(prepared_chunk(tile.index, chunk), THREAD, 16));
-    [[unroll]] for (uint i = 0; i < COPIES; i++) inputs[i] = prepared.at[i * THREADS];
+    [[unroll]] for (uint i = 0; i < COPIES; i++) if (i == 0 || has_token(tile, i * THREADS / 8)) inputs[i] = prepared.at[i * THREADS];
+}
+
+void multiply(Tile tile, Line line, uvec2 chunks) {
+    [[unroll]] for (uint i = 0; i < HIGH_BY * WIDE_BY; i++) sums[i] = Sums(0);
+    if (chunks.x < chunks.y) request(tile, line, chunks.x);
+    [[dont_unroll]] for (uint chunk = chunks.x; chunk < chunks.y; chunk++) {
+        [[unroll]] for (uint i = 0; i < 8; i++) staged[THREAD * PITCH + i] = eight_weights(chunk, i);
+        [[unroll]] for (uint i = 0; i < COPIES; i++) {
+            uint first = i * THREADS / 8;
+            if (i == 0 || has_token(tile, first)) staged[(LINES + first + THREAD / 8) * PITCH + THREAD % 8] = inputs[i];
+        }
+        // A small tile is multiplied too soon to hide the wait, so it asks before the barrier, and without a branch.
+        if (TOKENS <= 16) request(tile, line, min(chunk + 1, chunks.y - 1));
+        barrier();
+        if (TOKENS > 16 && chunk + 1 < chunks.y) request(tile, line, chunk + 1);
+        for (uint k = 0; k < CHUNK / 8; k += K / 8) {
+            Right weights[WIDE_BY];
+            [[unroll]] for (uint j = 0; j < WIDE_BY; j++) {
+                coopMatLoad(weights[j], staged, (SIDE + j * N) * PITCH + k, PITCH, BY_COLUMNS);
+            }
+            [[unroll]] for (uint i = 0; i < HIGH_BY; i++) {
+                if (i > 0 && !has_token(tile, i * DOWN * M)) continue;
+                Left x;
+                coopMatLoad(x, staged, (LINES + top_of(i)) * PITCH + k, PITCH, BY_ROWS);
+                [[unroll]] for (uint j = 0; j < WIDE_BY; j++) {
+                    sums[i * WIDE_BY + j] = coopMatMulAdd(x, weights[j], sums[i * WIDE_BY + j]);
+                }
+            }
+        }
+        barrier();
+    }
+}
+
+// The sums of four lines, for a token of the slab.
+vec4 results(uint token, uint quad, float factor) {
+    vec4 values = factor * uintBitsToFloat(staged[token * SLAB_PITCH + quad]);
+    if (!MAY_OVERFLOW) return values;
+    return values * vec4(growths[4 * quad], growths[4 * quad + 1], growths[4 * quad + 2], growths[4 * quad + 3]);
 }
 
 void main() {
@@ -38,51 +88,32 @@ void main() {
     Tile tile = find_work(strip, chunks);
     if (tile.rows == 0) return;
     Line line = find_line(tile, strip, WIDTH, THREAD);
-    uint top = gl_SubgroupID / ACROSS * HIGH_BY * M, side = gl_SubgroupID % ACROSS * WIDE_BY * N;
-
-    Sums sums[HIGH_BY * WIDE_BY];
-    [[unroll]] for (uint i = 0; i < HIGH_BY * WIDE_BY; i++) sums[i] = Sums(0);
-    if (chunks.x < chunks.y) request(tile, line, chunks.x);
-    [[dont_unroll]] for (uint chunk = chunks.x; chunk < chunks.y; chunk++) {
-        [[unroll]] for (uint i = 0; i < 8; i++) staged[THREAD * PITCH + i] = eight_weights(chunk, i);
-        [[unroll]] for (uint i = 0; i < COPIES; i++) {
-            staged[(LINES + i * (THREADS / 8) + THREAD / 8) * PITCH + THREAD % 8] = inputs[i];
-        }
-        // A small tile is multiplied too soon to hide the wait, so it asks before the barrier, and without a branch.
-        if (TOKENS <= 16) request(tile, line, min(chunk + 1, chunks.y - 1));
-        barrier();
-        if (TOKENS > 16 && chunk + 1 < chunks.y) request(tile, line, chunk + 1);
-        for (uint k = 0; k < CHUNK / 8; k += K / 8) {
-            Right weights[WIDE_BY];
-            [[unroll]] for (uint j = 0; j < WIDE_BY; j++) {
-                coopMatLoad(weights[j], staged, (side + j * N) * PITCH + k, PITCH, BY_COLUMNS);
-            }
-            [[unroll]] for (uint i = 0; i < HIGH_BY; i++) {
-                Left x;
-                coopMatLoad(x, staged, (LINES + top + i * M) * PITCH + k, PITCH, BY_ROWS);
-                [[unroll]] for (uint j = 0; j < WIDE_BY; j++) {
-                    sums[i * WIDE_BY + j] = coopMatMulAdd(x, weights[j], sums[i * WIDE_BY + j]);
-                }
-            }
-        }
-        barrier();
+    share_levels();
+    [[dont_unroll]] for (bool may_repeat = MAY_OVERFLOW;; may_repeat = false) {
+        multiply(tile, line, chunks);
+        if (!may_repeat) break;
+        int excess = excess_of_line();
+        shrink = ldexp(1.0, -excess);
+        growths[THREAD] = ldexp(1.0, excess);
+        if (workgroup_max(uint(excess)) == 0) break;
     }
 
     [[dont_unroll]] for (uint first = 0; first < tile.rows; first += SLAB) {
         [[unroll]] for (uint i = 0; i < HIGH_BY * WIDE_BY; i++) {
-            uint token = top + i / WIDE_BY * M - first, quad = (side + i % WIDE_BY * N) / 4;
+            uint token = top_of(i / WIDE_BY) - first, quad = (SIDE + i % WIDE_BY * N) / 4;
             if (token < SLAB) coopMatStore(sums[i], staged, token * SLAB_PITCH + quad, SLAB_PITCH, BY_ROWS);
         }
         barrier();
         const uint quads = (PARTS != 0 ? LINES : WIDTH) / 4;
         for (uint item = THREAD; item < min(SLAB, tile.rows - first) * quads; item += THREADS) {
-            uint token = first + item / quads, at = item / quads * SLAB_PITCH + item % quads;
+            uint token = item / quads, quad = item % quads;
+            float factor = factor_of(tile, first + token);
+            vec4 values = results(token, quad, factor);
             if (PARTS != 0) {
-                sums_of_part(GROUP).at[first * quads + item] = staged[at];
+                sums_of_part(GROUP).at[first * quads + item] = floatBitsToUint(values);
             } else {
-                float factor = factor_of(tile, token);
-                vec4 gate = GATE != 0 ? factor * uintBitsToFloat(staged[at + quads]) : vec4(0);
-                finish(tile, token, strip * WIDTH + item % quads * 4, factor * uintBitsToFloat(staged[at]), gate);
+                vec4 gate = GATE != 0 ? results(token, quads + quad, factor) : vec4(0);
+                finish(tile, first + token, strip * WIDTH + 4 * quad, values, gate);
             }
         }
         barrier();

@@ -117,6 +117,7 @@ void main() {
         [[unroll]] for (uint token = 0; token < TOKENS; token++) sums[token][slot] = 0;
         if (slice < chunks) fetch(slot, own[slot], slice);
     }
+    share_levels();
     float own_factor = 0;
     if (STAGED > 0 && chunks > 0) own_factor = prepare(tile.first_row);
     if (STAGED > 0) barrier();

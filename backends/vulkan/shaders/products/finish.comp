@@ -27,6 +27,5 @@ void main() {
             if (first + i < arg(PARTS) && GATE != 0) gate += uintBitsToFloat(gates[i]);
         }
     }
-    float factor = factor_of(tile, token);
-    finish(tile, token, strip * WIDTH + 4 * quad, factor * values, factor * gate);
+    finish(tile, token, strip * WIDTH + 4 * quad, values, gate);
 }

@@ -1,6 +1,7 @@
 // Prepares a product's input once, for all the workgroups that will read it. A workgroup takes a row.
 
 #include "common/layout.glsl"
+#include "common/chain.glsl"
 #include "products/tiles.glsl"
 #include "products/activations.glsl"
 

@@ -3,16 +3,33 @@
 #include "common/workgroup.glsl"
 
 layout(constant_id = 60) const uint SOURCE = 0;
-// What the values are multiplied by, if anything: typically a norm's weights.
-layout(constant_id = 61) const uint GAIN = 0;
-// Where the norm's epsilon is, if there is a norm.
-layout(constant_id = 62) const uint NORM = 0;
+// Where the norm's epsilon is, if there is a norm; and how many neighbouring threads have a group of values that it
+// takes together. With 0 it takes whole rows, and is left for the row's factor.
+layout(constant_id = 61) const uint NORM = 0;
+layout(constant_id = 62) const uint NORM_THREADS = 0;
+// The other stages that the values pass first, and how many of them come before the norm.
+layout(constant_id = 63) const uint BEFORE_NORM = 0;
+layout(constant_id = 64) const uint PROLOGUE_0 = 0;
+layout(constant_id = 65) const uint PROLOGUE_1 = 0;
+layout(constant_id = 66) const uint PROLOGUE_2 = 0;
+layout(constant_id = 67) const uint PROLOGUE_3 = 0;
+layout(constant_id = 68) const uint PROLOGUE_4 = 0;
+layout(constant_id = 69) const uint PROLOGUE_5 = 0;
 
-// Four values of a row, with zeros past its end. Nothing branches, so that many reads are on their way at once.
-vec4 read_quad(uint view, uint row, uint column) {
-    vec4 quad;
+vec4 apply_prologue(bool is_after_norm, uint index, vec4 values) {
+#define APPLY_EARLY(position) if (PROLOGUE_##position != 0 && is_after_norm == position >= BEFORE_NORM) \
+    values = apply_stage(PROLOGUE_##position, index, values, vec4(0))
+    APPLY_EARLY(0); APPLY_EARLY(1); APPLY_EARLY(2); APPLY_EARLY(3); APPLY_EARLY(4); APPLY_EARLY(5);
+    return values;
+}
+
+// Takes four values of a row from memory to the norm, or on from there. Past the row's end they are zeros. Nothing
+// branches, so that many reads are on their way at once.
+vec4 carry(bool is_after_norm, uint row, uint column, vec4 quad) {
     [[unroll]] for (uint i = 0; i < 4; i += unit_of(SOURCE)) {
-        vec4 values = load(view, row * DEPTH + min(column + i, DEPTH - unit_of(SOURCE)));
+        uint index = row * DEPTH + min(column + i, DEPTH - unit_of(SOURCE));
+        vec4 values = !is_after_norm ? load(SOURCE, index) : unit_of(SOURCE) == 4 ? quad : vec4(quad[i]);
+        values = apply_prologue(is_after_norm, index, values);
         values = column + i < DEPTH ? values : vec4(0);
         if (unit_of(SOURCE) == 4) quad = values;
         else quad[i] = values.x;
@@ -20,12 +37,18 @@ vec4 read_quad(uint view, uint row, uint column) {
     return quad;
 }
 
-// 16 values of a row, times their gains. `squares` gathers those of the values alone.
+// 16 values of a row, after the prologue. `squares` gathers those of the values that reach the norm.
 void read_run(uint row, uint run, out vec4 values[4], inout float squares) {
+    float own = 0;
     [[unroll]] for (uint quad = 0; quad < 4; quad++) {
-        values[quad] = read_quad(SOURCE, row, 16 * run + 4 * quad);
-        squares += dot(values[quad], values[quad]);
-        if (GAIN != 0) values[quad] *= read_quad(GAIN, row, 16 * run + 4 * quad);
+        values[quad] = carry(false, row, 16 * run + 4 * quad, vec4(0));
+        own += dot(values[quad], values[quad]);
+    }
+    squares += own;
+    [[unroll]] for (uint step = 1; step < NORM_THREADS; step *= 2) own += subgroupShuffleXor(own, step);
+    float factor = NORM_THREADS != 0 ? inversesqrt(own / float(16 * NORM_THREADS) + float_arg(NORM)) : 1;
+    [[unroll]] for (uint quad = 0; NORM != 0 && quad < 4; quad++) {
+        values[quad] = carry(true, row, 16 * run + 4 * quad, factor * values[quad]);
     }
 }
 
@@ -90,6 +113,6 @@ float prepare(uint row) {
         }
     }
     float factor = ldexp(1.0, exponent);
-    if (NORM != 0) factor *= inversesqrt(workgroup_sum(squares) / float(DEPTH) + float_arg(NORM));
+    if (NORM != 0 && NORM_THREADS == 0) factor *= inversesqrt(workgroup_sum(squares) / float(DEPTH) + float_arg(NORM));
     return factor;
 }

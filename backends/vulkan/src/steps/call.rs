@@ -38,11 +38,20 @@ pub(super) struct Call<'a> {
     pub args: Vec<u32>,
     pub touches: Vec<Touch>,
     pub must_unpack: Vec<StorageId>,
+    /// How much arithmetic it may do, if that is not in its step's products.
+    pub operations: usize,
 }
 
 impl<'a> Call<'a> {
     pub(super) fn new(places: &'a Places) -> Self {
-        Self { places, constants: Vec::new(), args: vec![0], touches: Vec::new(), must_unpack: Vec::new() }
+        Self {
+            places,
+            constants: Vec::new(),
+            args: vec![0],
+            touches: Vec::new(),
+            must_unpack: Vec::new(),
+            operations: 0,
+        }
     }
 
     /// Gives a specialization constant its value.

@@ -22,7 +22,7 @@ const MOST_ROPE_DIMS: usize = 1 << 16;
 pub(super) fn takes_quads(stages: &[Stage], sink: &Rows) -> bool {
     let suits = |stage: &Stage| match stage {
         Stage::Binary { operand, .. } => operand.as_ref().is_none_or(has_quads),
-        Stage::Rope { rope, .. } if rope.layout == RopeLayout::Halves && !rope.dims.is_multiple_of(8) => false,
+        Stage::Rope { rope, .. } if rope.layout != RopeLayout::Interleaved && !rope.dims.is_multiple_of(8) => false,
         _ => stage.width() == 1 && matches!(stage, Stage::Unary(_)) || stage.width().is_multiple_of(4),
     };
     sink.has_quads() && stages.iter().all(suits)
@@ -93,7 +93,7 @@ impl Call<'_> {
         self.set("STAGES", stages.len()).rows(["SINK", "SINK_IDS"], sink, Use::Write, quads)
     }
 
-    fn stage(&mut self, stage: &Stage, quads: bool) -> Result<usize> {
+    pub(super) fn stage(&mut self, stage: &Stage, quads: bool) -> Result<usize> {
         let operand = match *stage {
             Stage::Unary(UnaryOp::Affine { scale: a, bias: b } | UnaryOp::Clamp { min: a, max: b }) => {
                 self.float(a).float(b).args.len()
@@ -104,7 +104,7 @@ impl Call<'_> {
                 layout | (usize::from(swapped) * FLAG_SWAPPED) << FIELD_FLAGS
             }
             Stage::Rope { rope, heads, width, positions, factors } => {
-                self.divisor(width)?.divisor(heads)?.divisor(positions.shape.elements())?;
+                self.divisor(width)?.divisor(heads)?.divisor(positions.shape[0])?;
                 let flags = self.rope(rope, factors)?;
                 self.layout(&positions, Use::Read, false)? | flags << FIELD_FLAGS
             }
@@ -123,7 +123,13 @@ impl Call<'_> {
             Some(factors) => self.address(&factors, Use::Read).number(factors.strides[0])?,
             None => self.number(0)?.number(0)?.number(0)?,
         };
-        Ok(usize::from(rope.layout == RopeLayout::Halves) * FLAG_HALVES + usize::from(factors.is_some()) * FLAG_FACTORS)
+        let pairing = match rope.layout {
+            RopeLayout::Interleaved => 0,
+            RopeLayout::Halves => FLAG_HALVES,
+            RopeLayout::Sectioned => FLAG_HALVES | FLAG_SECTIONED,
+            layout => return Err(no_shader(format_args!("a rope of layout {layout:?}"))),
+        };
+        Ok(pairing + usize::from(factors.is_some()) * FLAG_FACTORS)
     }
 }
 
@@ -148,6 +154,7 @@ fn code_of(stage: &Stage) -> Option<usize> {
         Stage::Unary(UnaryOp::Sign) => STAGE_SIGN,
         Stage::Unary(UnaryOp::Expm1) => STAGE_EXPM1,
         Stage::Unary(UnaryOp::Log1p) => STAGE_LOG1P,
+        Stage::Unary(UnaryOp::Softplus) => STAGE_SOFTPLUS,
         Stage::Binary { op: BinaryOp::Add, .. } => STAGE_ADD,
         Stage::Binary { op: BinaryOp::Sub, .. } => STAGE_SUB,
         Stage::Binary { op: BinaryOp::Mul, .. } => STAGE_MUL,
@@ -159,10 +166,7 @@ fn code_of(stage: &Stage) -> Option<usize> {
         Stage::Binary { op: BinaryOp::Keep, .. } => STAGE_KEEP,
         Stage::RmsNorm { .. } => STAGE_RMS_NORM,
         Stage::Softmax { .. } => STAGE_SOFTMAX,
-        Stage::Rope {
-            rope: Rope { layout: RopeLayout::Interleaved | RopeLayout::Halves, dims: ..=MOST_ROPE_DIMS, .. },
-            ..
-        } => STAGE_ROPE,
+        Stage::Rope { rope: Rope { dims: ..=MOST_ROPE_DIMS, .. }, .. } => STAGE_ROPE,
         _ => return None,
     })
 }

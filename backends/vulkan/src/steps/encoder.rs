@@ -1,7 +1,8 @@
-//! Collects dispatches, gives them scratch memory, and finds those that must wait for earlier ones.
+//! Collects dispatches, and gives them scratch memory.
 
-use super::call::{Call, Touch};
+use super::call::Call;
 use super::narrow;
+use super::waves::Waves;
 use crate::codes::GRID_WIDTH;
 use crate::hardware::Hardware;
 use crate::packing::Packing;
@@ -14,8 +15,8 @@ pub(crate) const ALIGNMENT: usize = 256;
 const SCRATCH: StorageId = StorageId(usize::MAX);
 /// Every device allows a grid this high.
 const GRID_HEIGHT: usize = 65_535;
-/// Past this many ranges in flight, a barrier costs less than comparing them.
-const MOST_TOUCHES: usize = 256;
+/// Steps take fresh scratch until this much is used, so that small ones need not wait for each other's.
+const FRESH_SCRATCH: usize = 1 << 20;
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Place {
@@ -56,7 +57,6 @@ pub(crate) struct Dispatch {
 #[derive(Default)]
 pub(crate) struct Encoded {
     pub dispatches: Vec<Dispatch>,
-    /// The most that any step needs.
     pub scratch_bytes: usize,
     /// The packed storages that a shader takes to have the standard layout. If there are any, the rest is of no use.
     pub must_unpack: Vec<StorageId>,
@@ -68,15 +68,12 @@ pub(super) struct Encoder<'a> {
     encoded: Encoded,
     step: usize,
     scratch_used: usize,
-    /// What the dispatches since the last barrier touch.
-    in_flight: Vec<Touch>,
-    must_wait: bool,
+    waves: Waves,
 }
 
 impl<'a> Encoder<'a> {
     pub(super) fn new(hardware: &'a Hardware, places: &'a Places) -> Self {
-        let (encoded, in_flight) = (Encoded::default(), Vec::new());
-        Self { hardware, places, encoded, step: 0, scratch_used: 0, in_flight, must_wait: false }
+        Self { hardware, places, encoded: Encoded::default(), step: 0, scratch_used: 0, waves: Waves::default() }
     }
 
     pub(super) fn call(&self) -> Call<'a> {
@@ -104,15 +101,9 @@ impl<'a> Encoder<'a> {
         }
         call.set("THREADS", threads);
         call.args[0] = narrow(groups)?;
-        let conflicts = call.touches.iter().any(|own| self.in_flight.iter().any(|other| own.conflicts_with(other)));
-        let waits = std::mem::take(&mut self.must_wait) || conflicts || self.in_flight.len() > MOST_TOUCHES;
-        if waits {
-            self.in_flight.clear();
-        }
-        self.in_flight.extend(call.touches);
         self.encoded.must_unpack.extend(call.must_unpack);
-        let variant = Variant { shader, constants: call.constants };
-        self.encoded.dispatches.push(Dispatch { variant, args: call.args, waits, step: self.step, operations: 0 });
+        let (variant, operations) = (Variant { shader, constants: call.constants }, call.operations as u64);
+        self.waves.add(Dispatch { variant, args: call.args, waits: false, step: self.step, operations }, call.touches);
         Ok(())
     }
 
@@ -122,16 +113,17 @@ impl<'a> Encoder<'a> {
         self.dispatch(shader, call, threads, items.div_ceil(threads))
     }
 
-    /// Says how much arithmetic the latest dispatch may do.
-    pub(super) fn weigh(&mut self, operations: usize) {
-        self.encoded.dispatches.last_mut().into_iter().for_each(|last| last.operations = operations as u64);
-    }
-
     pub(super) fn end_step(&mut self, next_waits: bool) {
-        (self.step, self.scratch_used, self.must_wait) = (self.step + 1, 0, next_waits);
+        self.step += 1;
+        if self.scratch_used > FRESH_SCRATCH {
+            self.scratch_used = 0;
+        }
+        if next_waits {
+            self.waves.close();
+        }
     }
 
     pub(super) fn finish(self) -> Encoded {
-        self.encoded
+        Encoded { dispatches: self.waves.into_dispatches(), ..self.encoded }
     }
 }

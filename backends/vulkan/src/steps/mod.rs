@@ -8,9 +8,11 @@ mod copy;
 mod encoder;
 mod layout;
 mod product;
+mod recurrence;
 mod reduce;
 #[cfg(test)]
 mod tests;
+mod waves;
 
 pub(crate) use encoder::{ALIGNMENT, Dispatch, Encoded, Place, Places};
 
@@ -56,7 +58,7 @@ fn select(encoder: &mut Encoder, kernel: &Kernel) -> Result<()> {
         }
         Kernel::Sweep(passes) => return chain::sweep(encoder, passes),
         Kernel::Products(products) => return product::encode(encoder, products),
-        Kernel::Recurrent(_) => return Err(no_shader("a recurrence")),
+        Kernel::Recurrent(own) => return recurrence::encode(encoder, own),
         Kernel::Single(instruction) => instruction,
         Kernel::Reduce { op, axis, input, chain } => {
             return reduce::fold(encoder, *op, *axis, input, &chain.stages, Rows::of_sink(&chain.sink));
@@ -71,9 +73,7 @@ fn select(encoder: &mut Encoder, kernel: &Kernel) -> Result<()> {
         Op::GetRows => copy::convert(encoder, Rows { table: *x, ids: Some(inputs[1]) }, Rows::all(output)),
         Op::Reduce { op, axis } => reduce::fold(encoder, op, axis, x, &[], Rows::all(output)),
         Op::TopK { .. } => reduce::top_k(encoder, x, output),
-        Op::Attention(params) if params == tensorite_base::Attention::new(params.scale, params.mask) => {
-            attention::encode(encoder, params, inputs, output)
-        }
+        Op::Attention(params) => attention::encode(encoder, params, inputs, output),
         _ => Err(no_shader(op.name())),
     }
 }

@@ -6,7 +6,7 @@ use ash::vk::DriverId;
 use tensorite_base::{
     Attention, BinaryOp, DType, DType::*, DeviceKind, Mask, Op, Program, StorageKind, TensorType, UnaryOp, View,
 };
-use tensorite_plan::Kernel;
+use tensorite_plan::{Kernel, schedule_side_by_side};
 
 const SQUARE: Shape = Shape { m: 16, n: 16, k: 16 };
 
@@ -106,10 +106,11 @@ impl Builder {
         self.apply(StorageKind::External, op, inputs)
     }
 
-    /// Storages lie far apart.
+    /// The arena and the other storages lie far apart.
     fn dispatches(&self, hardware: &Hardware) -> Vec<Dispatch> {
-        let schedule = tensorite_plan::schedule(&self.0, |kernel| check(kernel, hardware).is_ok()).unwrap();
-        let storages = (1..=self.0.storages().len() as u64).map(|index| Place { address: index << 40, packing: None });
+        let schedule = schedule_side_by_side(&self.0, |kernel| check(kernel, hardware).is_ok()).unwrap();
+        let address = |(offset, index): (&Option<usize>, u64)| offset.map_or(index << 40, |own| 1 << 40 | own as u64);
+        let storages = schedule.offsets.iter().zip(2..).map(|own| Place { address: address(own), packing: None });
         let places = Places { storages: storages.collect(), ..Places::default() };
         encode(schedule.steps.iter().map(|step| &step.kernel), hardware, &places, false).unwrap().dispatches
     }
@@ -154,11 +155,12 @@ fn only_the_queue_that_stalls_waits_for_builds() {
 }
 
 #[test]
-fn heads_that_a_driver_gets_wrong_use_no_matrices() {
-    let nvk = h100().with(|card| card.report.driver = DriverId::MESA_NVK);
-    for (card, width, wanted) in [(h100(), 128, "coopmat"), (h100(), 192, "plain"), (nvk, 256, "coopmat")] {
-        let dispatches = attention(512, width).dispatches(&card.without(&[Coopmat2, Feature::Tuning]));
-        assert_eq!(shaders(&dispatches), [format!("attention/{wanted}")]);
+fn wide_heads_are_cut_into_bands_that_fit_the_registers() {
+    for (width, shader, bands) in [(128, "coopmat2", 0), (192, "coopmat", 2), (256, "coopmat", 2), (512, "coopmat", 4)]
+    {
+        let dispatches = attention(512, width).dispatches(&h100().without(&[]));
+        assert_eq!(shaders(&dispatches), [format!("attention/{shader}")]);
+        assert_eq!(constant(&dispatches[0], "BANDS"), bands);
     }
 }
 
@@ -284,6 +286,33 @@ fn a_dispatch_waits_exactly_when_bytes_conflict() {
     assert_eq!(waits(&program), moves.map(|own| own.2));
     // Scratch carries the input to the product, and its parts to the end.
     assert_eq!(waits(&product(Q4_K, [32, 4096, 4096])), [false, true, true]);
+}
+
+#[test]
+fn branches_that_do_not_meet_share_their_barriers() {
+    let (mut program, hardware) = (Builder::default(), h100().without(&[]));
+    for _ in 0..3 {
+        let mut x = program.input(F32, &[2, 64]);
+        for kind in [StorageKind::Temporary, StorageKind::Temporary, StorageKind::External] {
+            let w = program.input(Q8_0, &[64, 64]);
+            x = program.apply(kind, Op::MatMul, &[x, w]);
+        }
+    }
+    let dispatches = program.dispatches(&hardware);
+    let waves = dispatches.chunk_by(|_, next| !next.waits).map(|wave| Vec::from_iter(wave.iter().map(|own| own.step)));
+    // Each product first prepares its input.
+    assert_eq!(Vec::from_iter(waves), [0, 0, 1, 1, 2, 2].map(|step| [step, step + 3, step + 6]));
+}
+
+#[test]
+fn a_gate_and_a_norm_of_heads_run_in_the_product_that_follows() {
+    let (mut program, kept) = (Builder::default(), StorageKind::Temporary);
+    let ([x, gate], w) = ([(); 2].map(|()| program.input(F32, &[32, 128])), program.input(Q4_K, &[2048, 4096]));
+    let x = program.apply(kept, Op::Unary(UnaryOp::Silu), &[x]);
+    let x = program.apply(kept, Op::RmsNorm { eps: 1e-5 }, &[x]);
+    let x = program.apply(kept, Op::Binary(BinaryOp::Mul), &[x, gate]);
+    program.emit(Op::MatMul, &[x.reshape([1, 4096].into()).unwrap(), w]);
+    assert_eq!(shaders(&program.dispatches(&h100().without(&[]))), ["products/int_dot"]);
 }
 
 #[test]

@@ -13,6 +13,8 @@ use tensorite_base::{DType, Result};
 const STAGING_GRAIN: usize = 32;
 /// The shared memory through which sums are exchanged.
 const EXCHANGE_BYTES: usize = 8 << 10;
+/// The rest of it: a word for each subgroup, and a format's levels.
+const SMALL_BYTES: usize = 1 << 10;
 
 /// How a workgroup's threads divide its work.
 struct Split {
@@ -58,7 +60,7 @@ pub(super) fn encode(encoder: &mut Encoder, batches: &Batches, mut input: Input,
     let tiles = batches.cut(encoder, tokens)?;
     // One row is prepared by every workgroup that needs it, if it fits: that is quicker than another dispatch.
     let staged_quads = |form| input.chunks.max(1).next_multiple_of(STAGING_GRAIN) * chunk_quads(form);
-    let fits = |quads: &usize| tokens == 1 && 16 * quads + EXCHANGE_BYTES <= hardware.shared_bytes;
+    let fits = |quads: &usize| tokens == 1 && 16 * quads + EXCHANGE_BYTES + SMALL_BYTES <= hardware.shared_bytes;
     let forms = jobs.iter().map(|job| form_for(hardware, job.dtype()));
     let forms: Vec<_> = forms.map(|form| (form, Some(staged_quads(form)).filter(fits))).collect();
     for &(form, _) in forms.iter().filter(|(_, staged)| staged.is_none()) {

@@ -2,12 +2,20 @@
 
 use super::tiles::Tiles;
 use crate::codes::{CHUNK, FORM_F16, FORM_F16_CROSSED, FORM_I8, FORM_I16};
+use crate::hardware::Hardware;
 use crate::steps::call::{Call, Use};
+use crate::steps::chain::is_local;
 use crate::steps::encoder::Encoder;
 use crate::steps::layout::has_quads;
 use crate::steps::no_shader;
 use tensorite_base::{BinaryOp, DType, Result, View};
 use tensorite_plan::{Products, Stage};
+
+const PROLOGUE: [&str; 6] = ["PROLOGUE_0", "PROLOGUE_1", "PROLOGUE_2", "PROLOGUE_3", "PROLOGUE_4", "PROLOGUE_5"];
+/// For one token, each workgroup reads the prologue's operands. With more of them, a dispatch of its own is quicker.
+const MOST_OPERANDS: usize = 3;
+/// The values of a row that a thread prepares at once.
+const RUN: usize = 16;
 
 /// The quads of words that a chunk of one row takes.
 pub(super) fn chunk_quads(form: usize) -> usize {
@@ -19,30 +27,51 @@ pub(super) fn chunk_quads(form: usize) -> usize {
     }
 }
 
+#[derive(Clone, Copy)]
+struct Norm {
+    /// How many stages come before it.
+    position: usize,
+    eps: f32,
+    /// The threads that have one of its groups, or 0 if those are whole rows.
+    threads: usize,
+}
+
 pub(super) struct Input {
     pub depth: usize,
     pub chunks: usize,
     source: View,
-    eps: Option<f32>,
-    gain: Option<View>,
+    norm: Option<Norm>,
+    /// The rest of the prologue.
+    stages: Vec<Stage>,
     /// Each form that a dispatch has made, with its tiles and its factors.
     prepared: Vec<(usize, [View; 2])>,
 }
 
 impl Input {
-    /// The only prologue is a norm of whole rows and then a factor, since the norm can wait until the sums are done.
-    pub(super) fn of(all: &Products) -> Result<Self> {
-        let depth = all.shape.row_len();
-        let (eps, rest) = match &all.prologue[..] {
-            [Stage::RmsNorm { eps, width }, rest @ ..] if *width == depth => (Some(*eps), rest),
-            stages => (None, stages),
-        };
-        let gain = match rest {
-            [] => None,
-            [Stage::Binary { op: BinaryOp::Mul, operand: Some(gain), .. }] => Some(*gain),
-            _ => return Err(no_shader("these stages before a product")),
-        };
-        Ok(Self { depth, chunks: depth.div_ceil(CHUNK), source: all.input, eps, gain, prepared: Vec::new() })
+    pub(super) fn of(all: &Products, hardware: &Hardware) -> Result<Self> {
+        let (depth, mut stages) = (all.shape.row_len(), all.prologue.clone());
+        let norm = stages.iter().enumerate().find_map(|(position, stage)| match *stage {
+            // The norm of a whole row waits until the sums are done, so only factors may follow it.
+            Stage::RmsNorm { eps, width } if width == depth => {
+                let is_factor = |stage: &Stage| matches!(stage, Stage::Binary { op: BinaryOp::Mul, .. });
+                stages[position + 1..].iter().all(is_factor).then_some(Norm { position, eps, threads: 0 })
+            }
+            Stage::RmsNorm { eps, width } if width.is_power_of_two() && depth.is_multiple_of(width) => {
+                let threads = width / RUN;
+                (1..=hardware.subgroup).contains(&threads).then_some(Norm { position, eps, threads })
+            }
+            _ => None,
+        });
+        if let Some(norm) = norm {
+            stages.remove(norm.position);
+        }
+        if stages.len() > PROLOGUE.len()
+            || operands(&stages).count() > MOST_OPERANDS
+            || stages.iter().any(|stage| !is_local(stage, false))
+        {
+            return Err(no_shader("these stages before a product"));
+        }
+        Ok(Self { depth, chunks: depth.div_ceil(CHUNK), source: all.input, norm, stages, prepared: Vec::new() })
     }
 
     /// Has `prepare.comp` make a form, unless it has.
@@ -72,14 +101,23 @@ impl Input {
     }
 
     fn describe_source(&self, call: &mut Call) -> Result<()> {
-        let quads = self.depth.is_multiple_of(4) && has_quads(&self.source) && self.gain.as_ref().is_none_or(has_quads);
+        let quads = self.depth.is_multiple_of(4) && operands(&self.stages).chain([&self.source]).all(has_quads);
         call.view("SOURCE", &self.source, Use::Read, quads)?;
-        if let Some(gain) = &self.gain {
-            call.view("GAIN", gain, Use::Read, quads)?;
+        for (name, stage) in PROLOGUE.into_iter().zip(&self.stages) {
+            let stage = call.stage(stage, quads)?;
+            call.set(name, stage);
         }
-        if let Some(eps) = self.eps {
-            call.mark("NORM").float(eps);
+        call.set("BEFORE_NORM", self.norm.map_or(self.stages.len(), |norm| norm.position));
+        if let Some(Norm { eps, threads, .. }) = self.norm {
+            call.set("NORM_THREADS", threads).mark("NORM").float(eps);
         }
         Ok(())
     }
+}
+
+fn operands(stages: &[Stage]) -> impl Iterator<Item = &View> {
+    stages.iter().filter_map(|stage| match stage {
+        Stage::Binary { operand, .. } => operand.as_ref(),
+        _ => None,
+    })
 }

@@ -20,7 +20,7 @@ use tiles::{Batches, Tiles};
 const FEW_TOKENS: usize = 4;
 
 pub(super) fn encode(encoder: &mut Encoder, all: &Products) -> Result<()> {
-    let (batches, input) = (Batches::of(all)?, Input::of(all)?);
+    let (batches, input) = (Batches::of(all)?, Input::of(all, encoder.hardware)?);
     let jobs = all.products.iter().map(Job::of).collect::<Result<Vec<_>>>()?;
     let suits_matrices = batches.rows_together() > FEW_TOKENS && jobs.iter().all(|job| job.dtype() != DType::F32);
     match encoder.hardware.matrices.filter(|_| suits_matrices) {
