@@ -239,8 +239,30 @@ fn add_ranges(cases: &mut Catalog) {
     }
 }
 
+/// Queries and quantized caches that an `f16` cannot hold, with a scale that keeps the scores moderate.
+fn add_large_values(cases: &mut Catalog) {
+    const LARGE: f32 = 5e4;
+    for (tokens, size) in [(1, 64), (21, 64), (21, 256)] {
+        for (what, dtype, [q, k, v]) in [
+            ("queries", F16, [LARGE, 1.0, 1.0]),
+            ("keys", Q8_0, [1.0, LARGE, 1.0]),
+            ("values", Q4_0, [1.0, 1.0, LARGE]),
+            ("queries, keys and values", Q8_0, [LARGE; 3]),
+        ] {
+            let name = format!("{what} past the range of f16: {tokens} tokens, heads of {size}");
+            cases.add("attention", if size == 64 { Always } else { OneIn(4) }, name, move |case| {
+                let mut cache = |deviation| case.input(dtype, &[70, 2, size], Dense, Normal(deviation));
+                let inputs = [cache(k)?, cache(v)?, case.floats(&[tokens, 4, size], Normal(q))?];
+                let op = Attention::new((q * k * (size as f32).sqrt()).recip(), Mask::None);
+                case.emit(Op::Attention(op), &[inputs[2], inputs[0], inputs[1]]).map(drop)
+            });
+        }
+    }
+}
+
 pub(super) fn add(cases: &mut Catalog) {
     add_ranges(cases);
+    add_large_values(cases);
     for mask in MASKS {
         // Kernels for few and for many query rows, with tiles of 64 keys and splits of 256.
         for tokens in [1, 2, 3, 4, 7, 8, 9, 16, 17, 33, 70] {

@@ -27,6 +27,7 @@ const PATTERNS: [(&str, Pattern); 7] = [
 ];
 
 pub(super) fn add(cases: &mut Catalog) {
+    add_prologues(cases);
     for seed in 0..120 {
         for (name, pattern) in PATTERNS {
             let (quantized, twisted) = (seed % 2 == 1, seed % 3 != 0);
@@ -94,6 +95,37 @@ fn add_chosen_rows(cases: &mut Catalog) {
             case.must_fail = last_id == 11;
             case.push(op, &inputs, sink).map(drop)
         });
+    }
+}
+
+/// What today's layers do between two products: a gate from another half of the row, and a norm of heads or of all.
+fn add_prologues(cases: &mut Catalog) {
+    for (tokens, dtype) in [(1, F32), (3, F16), (19, F16)] {
+        for (width, group) in [(37, 0), (37, 37), (96, 16), (256, 64), (384, 128), (1024, 1024)] {
+            for gates_first in [false, true] {
+                let order = if gates_first { "before" } else { "after" };
+                let name = format!("{tokens} rows of {width} gated {order} a norm of {group}, by {dtype}");
+                cases.add("fusion", OneIn(4), name, move |case| {
+                    let both = case.floats(&[tokens, 2 * width], Normal(1.0))?;
+                    let [mut x, gate] = [0..width, width..2 * width].map(|half| slice(both, 1, half));
+                    if gates_first {
+                        let open = case.apply(Op::Unary(UnaryOp::Sigmoid), &[gate])?;
+                        x = case.apply(MUL, &[x, open])?;
+                    }
+                    if let Some(groups) = width.checked_div(group) {
+                        let heads = reshape(x, &[tokens, groups, group])?;
+                        let normed = case.apply(Op::RmsNorm { eps: 1e-5 }, &[heads])?;
+                        let weight = case.repeated(&[group], &normed.shape, Between(0.5, 1.5))?;
+                        x = reshape(case.apply(MUL, &[normed, weight])?, &[tokens, width])?;
+                    }
+                    if !gates_first {
+                        x = case.apply(MUL, &[gate, x])?;
+                    }
+                    let w = case.weight(dtype, &[48, width], Load::Loaded, Normal(0.1))?;
+                    case.emit(Op::MatMul, &[x, w]).map(drop)
+                });
+            }
+        }
     }
 }
 

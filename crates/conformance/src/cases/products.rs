@@ -36,6 +36,17 @@ pub(super) fn add(cases: &mut Catalog) {
             });
         }
     }
+    for m in [1, 19] {
+        for dtype in [BF16, Q8_0, Q4_0, Q4_1, Q4_K, Q6_K, IQ4_XS, MXFP4] {
+            cases.add("matmul", OneIn(2), format!("{dtype} weights past the range of f16, {m} tokens"), move |case| {
+                // One large block in each row of the first half. The other rows must keep their precision.
+                let w = case.input(dtype, &[32, 1024], Dense, Normal(0.02))?;
+                case.fill(slice(slice(w, 0, 0..16), 1, 512..768), Normal(5e4))?;
+                let x = case.floats(&[m, 1024], Ternary)?;
+                case.emit(Op::MatMul, &[x, w]).map(drop)
+            });
+        }
+    }
     for k in 1..=33 {
         cases.add("matmul", Never, format!("f16 of depth {k}, with all other sides from 1 to 33"), move |case| {
             let (x, w) = (case.floats(&[33, k], Normal(1.0))?, case.weight(F16, &[33, k], Written, Normal(1.0))?);
@@ -229,6 +240,8 @@ fn expert_edges(cases: &mut Catalog) {
         (Never, [8191, 2, 5, 16, 32]),
         (Never, [8192, 2, 5, 16, 32]),
         (Never, [20, 8, 128, 16, 32]),
+        (Never, [150, 8, 512, 16, 32]),
+        (Never, [200, 4, 12, 48, 64]),
         (Always, [3, 2, 1, 16, 32]),
         (Always, [0, 2, 3, 16, 32]),
         (Always, [3, 0, 3, 16, 32]),
