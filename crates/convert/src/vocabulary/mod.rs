@@ -7,6 +7,7 @@
 mod pre_tokenizer;
 mod sentencepiece;
 mod special;
+mod templates;
 mod tokenizer_json;
 pub(crate) mod word_piece;
 
@@ -82,7 +83,7 @@ pub(crate) fn describe(folder: &Path, config: &Object, size: usize, metadata: &m
         metadata.insert(format!("tokenizer.ggml.{key}"), settings.optional(key)?.unwrap_or(default));
     }
     special::ids(folder, config, &settings, &tokens, metadata)?;
-    special::chat_templates(folder, &settings, metadata)
+    templates::write(folder, &settings, metadata)
 }
 
 /// A token for each of the embedding's `size` rows.

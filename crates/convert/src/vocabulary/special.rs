@@ -1,10 +1,10 @@
-//! The tokens that start and end a text, and the chat templates.
+//! The tokens that start and end a text.
 
 use super::Token;
-use crate::json::{self, Object};
+use crate::json::Object;
 use serde::Deserialize;
 use std::path::Path;
-use tensorite_base::{Error, Result};
+use tensorite_base::Result;
 use tensorite_gguf::Metadata;
 
 #[derive(Deserialize)]
@@ -19,19 +19,6 @@ enum Spelling {
 enum Ids {
     One(i64),
     Many(Vec<i64>),
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "this should be a template, or a list of objects with a name and a template")]
-enum Templates {
-    One(String),
-    Many(Vec<Named>),
-}
-
-#[derive(Deserialize)]
-struct Named {
-    name: String,
-    template: String,
 }
 
 /// Readers stop at these whatever the keys say.
@@ -82,33 +69,6 @@ pub(super) fn ids(
                 metadata.insert(format!("tokenizer.ggml.{key}_token_id"), id as u32);
             }
         }
-    }
-    Ok(())
-}
-
-pub(super) fn chat_templates(folder: &Path, settings: &Object, metadata: &mut Metadata) -> Result<()> {
-    const KEY: &str = "tokenizer.chat_template";
-    const FILE: &str = "chat_template.jinja";
-    let templates = match json::read_bytes(folder, FILE)?.map(String::from_utf8) {
-        Some(text) => Some(Templates::One(text.map_err(|error| Error::malformed(format!("{FILE}: {error}")))?)),
-        None => settings.optional("chat_template")?,
-    };
-    let templates = match templates {
-        Some(Templates::One(template)) => vec![Named { name: "default".into(), template }],
-        Some(Templates::Many(templates)) => templates,
-        None => return Ok(()),
-    };
-    let mut others = Vec::new();
-    for Named { name, template } in templates {
-        if name == "default" {
-            metadata.insert(KEY, template);
-        } else {
-            metadata.insert(format!("{KEY}.{name}"), template);
-            others.push(name);
-        }
-    }
-    if !others.is_empty() {
-        metadata.insert("tokenizer.chat_templates", others);
     }
     Ok(())
 }

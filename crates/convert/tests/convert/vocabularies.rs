@@ -56,13 +56,31 @@ fn byte_level_tokens_are_ordered_typed_and_padded() {
     ];
     assert_keys(&gguf, PREFIX, &expected);
     assert_keys(&gguf, "tokenizer", &[("chat_template", "\"old\"")]);
+}
+
+#[test]
+fn chat_templates_are_found_wherever_transformers_saves_them() {
+    let folder = folder(&byte_level());
+    folder.write("chat_template.json", &json!({"chat_template": "alone"}));
+    assert_keys(&folder.convert("f32").unwrap(), "tokenizer", &[("chat_template", "\"alone\"")]);
 
     let named = json!([{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "plain"}]);
     folder.write("tokenizer_config.json", &json!({"chat_template": named}));
     let expected = [("chat_template", "\"plain\""), ("chat_template.tool_use", "\"tools\"")];
     assert_keys(&folder.convert("f32").unwrap(), "tokenizer", &expected);
-    fs::write(folder.path("chat_template.jinja"), "new").unwrap();
-    assert_keys(&folder.convert("f32").unwrap(), "tokenizer", &[("chat_template", "\"new\"")]);
+    folder.write("tokenizer_config.json", &json!({"chat_template": {"tool_use": "tools", "default": "plain"}}));
+    assert_keys(&folder.convert("f32").unwrap(), "tokenizer", &expected);
+
+    fs::write(folder.path("chat_template.jinja"), "\u{FEFF}a\r\nb").unwrap();
+    fs::create_dir(folder.path("additional_chat_templates")).unwrap();
+    fs::write(folder.path("additional_chat_templates/rag.jinja"), b"\xFF\xFEr\0").unwrap();
+    let expected = [
+        ("chat_template", r#""a\nb""#),
+        ("chat_template.rag", "\"r\""),
+        ("chat_template.tool_use", "absent"),
+        ("chat_templates", r#"["rag"]"#),
+    ];
+    assert_keys(&folder.convert("f32").unwrap(), "tokenizer", &expected);
 }
 
 #[test]
