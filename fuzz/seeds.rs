@@ -6,8 +6,12 @@ use tensorite_gguf::{Metadata, Writer};
 
 fn main() -> Result<()> {
     let corpus = Path::new(env!("CARGO_MANIFEST_DIR")).join("corpus");
-    ["gguf", "program"].iter().try_for_each(|target| fs::create_dir_all(corpus.join(target)))?;
+    ["gguf", "program", "template"].iter().try_for_each(|target| fs::create_dir_all(corpus.join(target)))?;
     gguf(&corpus.join("gguf/seed"))?;
+    let cases = include_str!("../crates/jinja/tests/jinja/cases.txt").lines().filter_map(|line| line.split_once("  ⇒"));
+    for (number, (source, _)) in cases.enumerate() {
+        fs::write(corpus.join(format!("template/seed-{number}")), source.replace('⏎', "\n"))?;
+    }
     Ok(fs::write(corpus.join("program/seed"), layer()?.to_bytes())?)
 }
 

@@ -30,6 +30,6 @@ mod chat;
 mod sampler;
 mod tokenizer;
 
-pub use chat::{ChatTemplate, Message, Transcript};
+pub use chat::{Chat, ChatTemplate, Message, Transcript};
 pub use sampler::{Sampler, SamplerOptions, SamplerStep};
 pub use tokenizer::{Decoder, Sequence, Tokenizer};

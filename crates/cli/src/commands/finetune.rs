@@ -137,14 +137,14 @@ fn check_output(args: &Args) -> Result<()> {
 
 fn read(args: &Args, text: String, gguf: &Gguf) -> Result<Batches> {
     let (config, tokenizer) = (Config::from_gguf(gguf)?, Tokenizer::from_gguf(gguf.metadata())?);
-    documents::read((&args.file, &text), args.format, &tokenizer, gguf.metadata())
-        .and_then(|documents| args.training.batches(documents, tokenizer.start_token(), &config))
+    documents::read((&args.file, &text), args.format, &tokenizer, gguf.metadata(), args.training.longest_chat(&config))
+        .map(|documents| args.training.batches(documents, tokenizer.start_token(), &config))
         .with_context(|| format!("cannot learn from {}", args.file.display()))
 }
 
 fn summary(start: &Adapter, steps: usize, batches: &Batches, held: &Batches) -> String {
     let values: usize = start.tensors().map(|(_, array)| array.shape().elements()).sum();
-    let chats = batches.documents.iter().filter(|document| matches!(document, Document::Chat { .. })).count();
+    let chats = batches.documents.iter().filter(|document| matches!(document, Document::Chat(_))).count();
     format!(
         "Training {values} weights for {steps} steps on {} tokens (chats: {chats}, texts: {}), with {} tokens held out.",
         batches.inputs(),

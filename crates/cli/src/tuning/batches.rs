@@ -52,7 +52,7 @@ impl Batches {
         let mut examples = Vec::new();
         for document in &self.documents {
             match document {
-                Document::Chat { examples: own, .. } => examples.extend_from_slice(own),
+                Document::Chat(own) => examples.extend_from_slice(own),
                 Document::Text(tokens) => examples.extend(self.windows(tokens, random.as_mut())),
             }
         }

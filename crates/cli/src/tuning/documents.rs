@@ -1,11 +1,11 @@
 //! A file of training data, as tokens: one plain text, or JSON objects that each hold a chat or a text.
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use serde_json::Value;
+use serde_json::{Value, json};
 use std::{fmt, path::Path};
 use tensorite::gguf::Metadata;
 use tensorite_models::Example;
-use tensorite_text::{ChatTemplate, Message, Tokenizer};
+use tensorite_text::{Chat, ChatTemplate, Tokenizer};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub(crate) enum Format {
@@ -29,12 +29,12 @@ pub(crate) enum Document {
     /// It is cut into windows. It begins with the start token, if the model has one.
     Text(Vec<u32>),
     /// It is kept whole. Only a template that rewrites earlier turns makes several examples of one.
-    Chat { examples: Vec<Example>, place: Place },
+    Chat(Vec<Example>),
 }
 
 /// Where a document is in its file: a line or an array's entry, from 1.
 #[derive(Clone, Copy)]
-pub(crate) struct Place(&'static str, usize);
+struct Place(&'static str, usize);
 
 impl fmt::Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -47,17 +47,19 @@ impl Document {
     pub(crate) fn inputs(&self) -> usize {
         match self {
             Self::Text(tokens) => tokens.len() - 1,
-            Self::Chat { examples, .. } => examples.iter().map(|example| example.inputs().len()).sum(),
+            Self::Chat(examples) => examples.iter().map(|example| example.inputs().len()).sum(),
         }
     }
 }
 
-/// The documents of a file with this name and these contents. There is at least one.
+/// The documents of a file with this name and these contents. There is at least one. No chat may have more inputs than
+/// `limit`, and `reason` says who sets it.
 pub(crate) fn read(
     (path, text): (&Path, &str),
     format: Option<Format>,
     tokenizer: &Tokenizer,
     model: &Metadata,
+    (limit, reason): (usize, &str),
 ) -> Result<Vec<Document>> {
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
     ensure!(!text.trim().is_empty(), "it is empty");
@@ -65,22 +67,25 @@ pub(crate) fn read(
         return Ok(vec![plain(&text, tokenizer)?]);
     }
     let template = ChatTemplate::from_gguf(model);
-    let document = |place, entry: Value| {
+    let fits = |tokens: usize| {
+        let inputs = tokens - 1;
+        let too_long = || tensorite::Error::invalid(format!("the chat has {inputs} tokens, and {reason} {limit}"));
+        if inputs <= limit { Ok(()) } else { Err(too_long()) }
+    };
+    let document = |entry: Value| {
         let messages = match (&entry["messages"], &entry["text"]) {
             (Value::Null, Value::String(text)) => return plain(text, tokenizer),
             (Value::Array(messages), _) => messages,
             _ => bail!(r#"it should be {{"messages": [{{"role": ..., "content": ...}}, ...]}} or {{"text": "..."}}"#),
         };
-        let messages = (1..).zip(messages).map(|(number, it)| message(it).with_context(|| format!("message {number}")));
-        let messages = messages.collect::<Result<Vec<_>>>()?;
+        let chat = chat(messages, &entry)?;
         let template = template.as_ref().map_err(|error| anyhow!("{error}"))?.as_ref();
         let template = template.context("it is a chat, and the model has no chat template: train it on text")?;
-        let transcripts = template.transcripts(tokenizer, &messages)?;
-        ensure!(!transcripts.is_empty(), r#"no message has the role "assistant", so there is no reply to learn"#);
+        let transcripts = template.transcripts_of_chat(tokenizer, &chat, fits)?;
         let examples = transcripts.into_iter().map(|it| Example::new(it.tokens, it.replies));
-        Ok(Document::Chat { examples: examples.collect::<Result<_, _>>()?, place })
+        Ok(Document::Chat(examples.collect::<Result<_, _>>()?))
     };
-    let each = |place, entry: Result<Value>| entry.and_then(|entry| document(place, entry)).context(place);
+    let each = |place: Place, entry: Result<Value>| entry.and_then(document).context(place);
     // A first line that is a whole value, with more after it, is a line of JSONL whatever it holds.
     let is_lines = text.trim().split_once('\n').is_some_and(|(first, _)| parse(first).is_ok());
     let documents: Vec<_> = if text.trim_start().starts_with('[') && !is_lines {
@@ -110,12 +115,35 @@ fn plain(text: &str, tokenizer: &Tokenizer) -> Result<Document> {
     Ok(Document::Text(tokens))
 }
 
-fn message(message: &Value) -> Result<Message> {
+fn chat(messages: &[Value], entry: &Value) -> Result<Chat> {
+    let messages = (1..).zip(messages).map(|(number, it)| message(it).with_context(|| format!("message {number}")));
+    let messages = messages.collect::<Result<Vec<_>>>()?;
+    let has_reply = messages.iter().any(|message| message["role"] == "assistant");
+    ensure!(has_reply, r#"no message has the role "assistant", so there is no reply to learn"#);
+    // Data sets with typed columns keep the tools as JSON in a string.
+    let tools = match &entry["tools"] {
+        Value::String(text) if text.is_empty() => Value::Null,
+        Value::String(text) => serde_json::from_str(text).context(r#"its "tools" are not JSON"#)?,
+        tools => tools.clone(),
+    };
+    let mut chat = json!({"messages": messages, "tools": tools});
+    for key in ["documents", "chat_template_kwargs"] {
+        chat[key] = entry[key].clone();
+    }
+    Ok(Chat::from_json(&chat.to_string())?)
+}
+
+/// The message with its content as one string. Its other keys, such as the reasoning, are for the template.
+fn message(message: &Value) -> Result<Value> {
     let role = message["role"].as_str().context(r#"its "role" is missing, or no string"#)?;
     // Templates take any role, so a misspelt reply would silently not be learnt.
     let roles = ["system", "developer", "user", "assistant", "tool"];
     ensure!(roles.contains(&role), "its role is {role:?}; the roles are {}", roles.join(", "));
-    ensure!(message["tool_calls"].as_array().is_none_or(Vec::is_empty), "it calls tools, which is not supported");
+    let is_empty = |calls: &Value| calls.is_null() || *calls == "" || *calls == json!([]);
+    ensure!(
+        is_empty(&message["tool_calls"]) && is_empty(&message["function_call"]),
+        "it calls tools, which is not supported"
+    );
     ensure!(message["weight"].is_null() || message["weight"] == 1.0, r#"it has a "weight", which is not supported"#);
     let content = match &message["content"] {
         Value::String(text) => text.clone(),
@@ -125,5 +153,7 @@ fn message(message: &Value) -> Result<Message> {
         }
         _ => bail!(r#"its "content" is missing, or no string"#),
     };
-    Ok(Message::new(role, content))
+    let mut message = message.clone();
+    message["content"] = content.into();
+    Ok(message)
 }

@@ -126,19 +126,22 @@ impl TrainingArgs {
         options
     }
 
-    /// The documents with the sizes that suit them. `start` is the token that the model begins a text with.
-    pub(crate) fn batches(&self, documents: Vec<Document>, start: Option<u32>, config: &Config) -> Result<Batches> {
-        let (limit, reason) = match (self.ctx_size, self.batch) {
+    /// The most tokens that a chat may have, and what sets that limit.
+    pub(crate) fn longest_chat(&self, config: &Config) -> (usize, &'static str) {
+        match (self.ctx_size, self.batch) {
             (Some(length), _) => (length, "-c is"),
             (None, Some(batch)) if batch < config.trained_context => (batch, "-b is"),
             _ => (config.trained_context, "the model was trained for"),
-        };
-        let window = self.ctx_size.unwrap_or(USUAL_WINDOW.min(limit));
+        }
+    }
+
+    /// The documents with the sizes that suit them. `start` is the token that the model begins a text with.
+    pub(crate) fn batches(&self, documents: Vec<Document>, start: Option<u32>, config: &Config) -> Batches {
+        let window = self.ctx_size.unwrap_or(USUAL_WINDOW.min(self.longest_chat(config).0));
         let mut longest = window;
         for document in &documents {
-            let Document::Chat { examples, place } = document else { continue };
+            let Document::Chat(examples) = document else { continue };
             longest = examples.iter().map(|example| example.inputs().len()).fold(longest, usize::max);
-            ensure!(longest <= limit, "{place}: the chat has {longest} tokens, and {reason} {limit}");
         }
         if longest > config.trained_context {
             note(format_args!(
@@ -147,7 +150,7 @@ impl TrainingArgs {
             ));
         }
         let (size, seed) = (self.batch.unwrap_or(longest), Some(self.seed).filter(|_| !self.no_shuffle));
-        Ok(Batches { documents, start, window, size, seed })
+        Batches { documents, start, window, size, seed }
     }
 
     pub(crate) fn hold_out(&self, batches: &mut Batches) -> Result<Batches> {

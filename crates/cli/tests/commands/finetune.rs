@@ -64,6 +64,24 @@ fn only_replies_count() {
 }
 
 #[test]
+fn what_the_template_prints_beside_the_content_is_learnt() {
+    let (sandbox, mut metadata) = (sandbox(), fixture::chat());
+    let template = "{{ tools[0].name if tools }}{{ mood }}{% for m in messages %}<|im_start|>\
+                    {{ m.reasoning_content }}{{ m.content }}<|im_end|>{% endfor %}{{ '<|im_start|>' if add_generation_prompt }}";
+    metadata.insert("tokenizer.chat_template", template);
+    fixture::write_gguf(&sandbox.path("chat.gguf"), &metadata, Weights::Random(1));
+    let step = |line: String| {
+        sandbox.write("one.jsonl", line);
+        let found = json(&sandbox.succeeds(&format!("{TUNE} -f one.jsonl --steps 1 --json")).stdout);
+        (found["tokens"].as_u64().unwrap(), found["loss"].as_f64().unwrap())
+    };
+    let plain = chat("x", "no");
+    assert_eq!(step(plain.replace(r#""no""#, r#""no", "reasoning_content": "why""#)), step(chat("x", "whyno")));
+    let more = r#"], "tools": [{"name": "ab"}], "chat_template_kwargs": {"mood": "cde"}}"#;
+    assert_eq!(step(plain.replace("]}", more)).0, step(plain).0 + 5);
+}
+
+#[test]
 fn what_editors_do_to_a_file_changes_nothing() {
     let sandbox = sandbox();
     let adapter = |name: &str, contents: String| {
@@ -93,6 +111,7 @@ fn a_bad_line_is_reported_by_its_number() {
         (good.replace("\"x\"", "7"), "message 1: its \"content\" is missing, or no string"),
         (good.replace("\"x\"", r#"[{"type": "image"}]"#), "message 1: a part of its \"content\" is not text"),
         (good.replace("\"yes\"", r#"null, "tool_calls": [{}]"#), "message 2: it calls tools"),
+        (good.replace("\"yes\"", r#""", "function_call": {"name": "f"}"#), "message 2: it calls tools"),
         (good.replace("\"yes\"", r#""no", "weight": 0"#), "message 2: it has a \"weight\""),
         (r#"{"text": ""}"#.into(), "the text is too short"),
         (chat("x", &"y".repeat(20)), "the chat has 27 tokens, and -c is 16"),

@@ -1,59 +1,57 @@
 //! Keeps messages from forming control tokens.
 //!
-//! A template may trim, cut, edit and join messages, so neither their places in the prompt nor the control tokens that
-//! they will spell can be known beforehand. But every control token has a first character, usually `<`. While the
-//! template runs, each such character in a message is replaced by a stand-in, and it is put back only after the
-//! prompt's control tokens have been found.
+//! A template may trim, cut, edit and join messages, and the interpreter says which bytes of the prompt stem from them.
+//! A control token that touches a run of such bytes either starts in the run, or covers the run's start. So there the
+//! characters that start control tokens are replaced by stand-ins, and a barrier is put in front. Both are undone only
+//! after the prompt's control tokens have been found.
 
-use super::Message;
-use crate::Tokenizer;
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashSet};
 use tensorite_base::{Error, Result};
+use tensorite_jinja::Rendered;
 
 /// Stand-ins come from Unicode's last two planes, which are for private use.
 const FIRST_STAND_IN: char = '\u{F0000}';
 
-/// The longest tag that templates are expected to look for.
-const LONGEST_TAG: usize = 32;
-
-pub(super) struct Mask<'a> {
-    stand_ins: HashMap<char, char>,
-    originals: HashMap<char, char>,
-    /// Tags such as `</think>` that the template may look for in a message, and that are no control token.
-    visible: HashSet<&'a str>,
+pub(super) struct Mask {
+    barrier: char,
+    /// Both are sorted, and each opener's stand-in has its index.
+    openers: Vec<char>,
+    stand_ins: Vec<char>,
 }
 
-impl<'a> Mask<'a> {
-    pub(super) fn new(tokenizer: &Tokenizer, template: &'a str, messages: &[Message]) -> Result<Self> {
-        let texts = messages.iter().flat_map(|turn| [turn.role.as_str(), &turn.content]).chain([template]);
-        let taken: HashSet<_> = texts.flat_map(str::chars).filter(|&c| c >= FIRST_STAND_IN).collect();
-        let openers: BTreeSet<_> = tokenizer.control_tokens().filter_map(|token| token.chars().next()).collect();
-        let free = (FIRST_STAND_IN..=char::MAX).filter(|c| !taken.contains(c));
-        let stand_ins: HashMap<_, _> = openers.iter().copied().zip(free).collect();
-        if stand_ins.len() < openers.len() {
-            return Err(Error::unsupported("the conversation uses every private-use character; some must be free"));
-        }
-        let tags = template.match_indices('<').filter_map(|(at, _)| tag(&template[at..]));
-        Ok(Self {
-            originals: stand_ins.iter().map(|(&original, &stand_in)| (stand_in, original)).collect(),
-            stand_ins,
-            visible: tags.filter(|tag| !tokenizer.has_control_token(tag)).collect(),
-        })
+impl Mask {
+    pub(super) fn new(openers: &BTreeSet<char>, prompt: &str) -> Result<Self> {
+        let taken: HashSet<_> = prompt.chars().filter(|&c| c >= FIRST_STAND_IN).collect();
+        let mut free = (FIRST_STAND_IN..=char::MAX).filter(|c| !taken.contains(c) && !openers.contains(c));
+        let stand_ins = Vec::from_iter(free.by_ref().take(openers.len()));
+        let full = || Error::unsupported("the conversation uses every private-use character; some must be free");
+        Ok(Self { barrier: free.next().ok_or_else(full)?, openers: openers.iter().copied().collect(), stand_ins })
     }
 
-    pub(super) fn hide(&self, text: &str) -> String {
-        let is_visible = |at| tag(&text[at..]).is_some_and(|tag| self.visible.contains(tag));
-        text.char_indices().map(|(at, c)| *self.stand_ins.get(&c).filter(|_| !is_visible(at)).unwrap_or(&c)).collect()
+    pub(super) fn hide(&self, prompt: &Rendered, roles: &HashSet<&str>) -> String {
+        let (mut hidden, mut rest) = (String::with_capacity(prompt.text.len()), &prompt.text[..]);
+        for run in prompt.from_input.chunk_by(bool::eq) {
+            let text;
+            (text, rest) = rest.split_at(run.len());
+            if !run[0] {
+                hidden += text;
+                continue;
+            }
+            // A token may swallow the white space after it, and templates build tokens such as `<|user|>` from roles.
+            let start = text.find(|c: char| !c.is_whitespace()).filter(|_| !roles.contains(text));
+            for (at, c) in text.char_indices() {
+                hidden.extend((Some(at) == start).then_some(self.barrier));
+                hidden.push(swap(c, &self.openers, &self.stand_ins));
+            }
+        }
+        hidden
     }
 
     pub(super) fn restore(&self, text: &str) -> String {
-        text.chars().map(|c| *self.originals.get(&c).unwrap_or(&c)).collect()
+        text.chars().filter(|&c| c != self.barrier).map(|c| swap(c, &self.stand_ins, &self.openers)).collect()
     }
 }
 
-/// The `<name>` or `</name>` that a text starts with.
-fn tag(text: &str) -> Option<&str> {
-    let name = text.strip_prefix('<')?.bytes().take(LONGEST_TAG);
-    let len = name.take_while(|byte| byte.is_ascii_alphanumeric() || b"/_:".contains(byte)).count();
-    text.get(..len + 2).filter(|tag| tag.ends_with('>'))
+fn swap(c: char, from: &[char], to: &[char]) -> char {
+    from.binary_search(&c).map_or(c, |at| to[at])
 }

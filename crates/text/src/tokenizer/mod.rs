@@ -133,13 +133,9 @@ impl Tokenizer {
         self.vocabulary.of_kind(Kind::Control).map(|(_, token)| token)
     }
 
-    pub(crate) fn has_control_token(&self, text: &str) -> bool {
-        self.control.finder.is_match(text)
-    }
-
-    /// How the start and end tokens are spelt; empty if there is none.
-    pub(crate) fn start_and_end(&self) -> [&str; 2] {
-        [self.vocabulary.start, self.vocabulary.end].map(|id| id.map_or("", |id| &self.vocabulary.tokens[id as usize]))
+    /// The tokens that templates know by name, such as `eos_token`, with their spellings.
+    pub(crate) fn named_tokens(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.vocabulary.named.iter().map(|&(name, id)| (name, &self.vocabulary.tokens[id as usize][..]))
     }
 }
 

@@ -42,6 +42,8 @@ pub(super) struct Vocabulary {
     /// What WordPiece gives for a word that it cannot spell.
     pub(super) unknown: Option<u32>,
     pub(super) turn_ends: Vec<u32>,
+    /// By the names that chat templates use.
+    pub(super) named: Vec<(&'static str, u32)>,
 }
 
 impl Vocabulary {
@@ -76,7 +78,18 @@ impl Vocabulary {
         let named = (0..).zip(&tokens).filter(|(_, token)| TURN_ENDS.contains(&token.as_str())).map(|(id, _)| id);
         let turn_ends = [end, usual(2, "</s>"), id("eot")?, id("eom")?].into_iter().flatten().chain(named).collect();
 
-        let mut vocabulary = Self { tokens, kinds: Vec::new(), start, end, unknown, turn_ends };
+        let named = [
+            ("bos_token", start),
+            ("eos_token", end),
+            ("unk_token", id("unknown")?.or(usual(0, "<unk>"))),
+            ("sep_token", id("seperator")?.or(id("separator")?)),
+            ("pad_token", id("padding")?),
+            ("cls_token", id("cls")?),
+            ("mask_token", id("mask")?),
+        ];
+        let named = named.into_iter().filter_map(|(name, id)| Some((name, id?))).collect();
+
+        let mut vocabulary = Self { tokens, kinds: Vec::new(), start, end, unknown, turn_ends, named };
         let types = vocabulary.column::<i32>(metadata, "tokenizer.ggml.token_type")?;
         vocabulary.kinds = (0..count).map(|id| vocabulary.kind(id, types.map_or(1, |types| types[id]))).collect();
         Ok(vocabulary)

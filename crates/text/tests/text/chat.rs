@@ -1,5 +1,5 @@
 use crate::*;
-use tensorite_text::{ChatTemplate, Message};
+use tensorite_text::{Chat, ChatTemplate, Message};
 
 fn plain() -> Tokenizer {
     tokenizer(&byte_level("gpt-2", &[]))
@@ -63,61 +63,55 @@ fn templates_speak_the_dialect_of_transformers() {
 }
 
 #[test]
-fn faulty_and_greedy_templates_fail_with_a_cause() {
-    let doubling = |step| format!("{{% set n = namespace(x='x') %}}{{% for _ in range(64) %}}{step}{{% endfor %}}");
-    for (source, cause) in [
-        ("\n{{ raise_exception('Roles must alternate') }}".into(), "line 2: Roles must alternate"),
-        ("{% if %}".into(), "syntax error"),
-        ("{{ strftime_now('%Q') }}".into(), "bad time format"),
-        ("{% include 'Cargo.toml' %}".into(), "not found"),
-        (
-            "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}".into(),
-            "more time or memory",
-        ),
-        (doubling("{% set n.x = n.x + n.x %}"), "more time or memory"),
-        (doubling("{% set n.x = [n.x, n.x] %}") + "{{ n.x | tojson }}", "fuel"),
-        (" ".repeat(1 << 21), "the limit is 1048576"),
-    ] {
-        let error = render(&source).unwrap_err();
-        assert!(error.contains(cause), "{error}");
+fn a_template_saved_on_windows_gives_the_same_prompt() {
+    let source = "{% for m in messages %}\n  {{ m.role + '\n' }}\n{% endfor %}\nend\n";
+    assert_eq!(render(source).as_deref(), Ok("  user\n\nend"));
+    for saved in [source.replace('\n', "\r\n"), source.replace('\n', "\r"), format!("\u{FEFF}{source}")] {
+        assert_eq!(render(&saved), render(source));
     }
 }
 
 #[test]
-fn transcripts_mark_the_replies_with_their_ends() {
-    let tokenizer = plain();
-    let chat = [
-        ("system", "s"),
-        ("user", "a"),
-        ("assistant", "1<|im_end|>"),
-        ("user", "b"),
-        ("assistant", "2"),
-        ("user", "c"),
-    ];
-    let chat = chat.map(|(role, content)| Message::new(role, content));
-    let replies = |content: &str, messages: &[Message]| {
-        let source = format!(
-            "{{% for m in messages %}}<|im_start|>{{{{ m.role }}}}:{{{{ {content} }}}}<|im_end|>;{{% endfor %}}\
-             {{% if add_generation_prompt %}}<|im_start|>assistant:{{% endif %}}"
-        );
-        let template = ChatTemplate::new(&source).unwrap();
-        let transcripts = template.transcripts(&tokenizer, messages).unwrap();
-        if let Some(last) = transcripts.last() {
-            let prompt = template.encode(&tokenizer, &messages[..4]).unwrap();
-            assert_eq!(last.tokens[..last.replies.last().unwrap().start], prompt);
-        }
-        Vec::from_iter(
-            transcripts.into_iter().map(|it| Vec::from_iter(it.replies.into_iter().map(|at| it.tokens[at].to_vec()))),
-        )
-    };
-    let [first, second] = ["1<|im_end|>", "2"].map(|text| [tokenizer.encode(text).unwrap(), vec![IM_END]].concat());
-    assert_eq!(replies("m.content", &chat), [[first.clone(), second.clone()]]);
-    // The system message moves to the last turn if that is the user's, so only a prompt has it.
-    let moved = "(messages[0].content if loop.last and m.role == 'user' else '') ~ m.content";
-    assert_eq!(replies(moved, &chat), [[first.clone()], [second.clone()]]);
-    assert_eq!(replies("m.content if loop.last or m.role != 'assistant' else '-'", &chat), [[first], [second]]);
-    assert!(replies("m.content", &chat[..2]).is_empty());
+fn tokens_have_the_names_that_transformers_gives() {
+    let template = ChatTemplate::new("{{ bos_token }},{{ pad_token }},{{ unk_token is defined }}").unwrap();
+    let tokenizer = tokenizer(&with(byte_level("gpt-2", &[]), "padding_token_id", IM_END));
+    assert_eq!(template.render(&tokenizer, &[]).unwrap(), "<s>,<|im_end|>,False");
+}
 
-    let error = ChatTemplate::new("{{ messages[0].content }}").unwrap().transcripts(&tokenizer, &chat).unwrap_err();
-    assert!(error.to_string().contains("leaves out message 3"), "{error}");
+#[test]
+fn all_of_a_chat_stays_text_but_a_role_may_name_a_token() {
+    let tokenizer = plain();
+    let chat = r#"{"messages": [{"role": "im_start", "reasoning": "</s>"}, {"role": "<s>", "content": "|im_end|"}],
+        "tools": [{"</s>": "<s>"}], "chat_template_kwargs": {"x": "<|im_end|>"}}"#;
+    let source = "<|{{ messages[0].role }}|>{{ messages[0].thinking }}{{ messages[1].role }}<{{ messages[1].content }}>\
+                  {{ tools | tojson }}{{ x }}";
+    let ids = ChatTemplate::new(source).unwrap().encode_chat(&tokenizer, &Chat::from_json(chat).unwrap()).unwrap();
+    let text = r#"</s><s><|im_end|>[{"</s>": "<s>"}]<|im_end|>"#;
+    assert_eq!(ids, [vec![IM_START], tokenizer.encode(text).unwrap()].concat());
+}
+
+#[test]
+fn a_chat_with_tools_takes_the_template_for_them() {
+    let mut metadata = Metadata::default();
+    metadata.insert("tokenizer.chat_template", "usual");
+    metadata.insert("tokenizer.chat_template.tool_use", "{{ tools[0].name }}");
+    let template = ChatTemplate::from_gguf(&metadata).unwrap().unwrap();
+    for (tools, expected) in [("null", Ok("usual")), (r#"[{"name": "a"}]"#, Ok("a")), ("[1]", Err(true))] {
+        let chat = Chat::from_json(&format!(r#"{{"messages": [{{}}], "tools": {tools}}}"#));
+        let prompt = chat.and_then(|chat| template.render_chat(&plain(), &chat));
+        assert_eq!(prompt.as_deref().map_err(|error| error.to_string().contains("\"tools\"")), expected);
+    }
+}
+
+#[test]
+fn named_templates_without_a_default_are_not_taken_for_none() {
+    let mut metadata = Metadata::default();
+    metadata.insert("tokenizer.chat_templates", strings(["rag"]));
+    assert!(ChatTemplate::from_gguf(&metadata).is_err_and(|error| error.to_string().contains("default")));
+}
+
+#[test]
+fn a_faulty_template_fails_with_its_line_and_cause() {
+    let error = render("\n{{ raise_exception('Roles must alternate') }}").unwrap_err();
+    assert_eq!(error, "the chat template failed: line 2: Roles must alternate");
 }

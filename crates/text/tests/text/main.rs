@@ -3,6 +3,7 @@
 mod chat;
 mod sampler;
 mod tokenizer;
+mod transcripts;
 mod word_piece;
 
 use tensorite_gguf::{Metadata, Value};
