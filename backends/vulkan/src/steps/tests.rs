@@ -316,6 +316,15 @@ fn a_gate_and_a_norm_of_heads_run_in_the_product_that_follows() {
 }
 
 #[test]
+fn a_router_in_f32_leaves_its_siblings_on_the_matrix_units() {
+    let mut program = product(Q4_K, [512, 14336, 4096]);
+    let inputs = [program.0.instructions()[0].inputs[0], program.input(F32, &[64, 4096])];
+    program.emit(Op::MatMul, &inputs);
+    let dispatches = program.dispatches(&h100().without(&[]));
+    assert_eq!(shaders(&dispatches), ["products/prepare", "products/prepare", "products/coopmat", "products/plain"]);
+}
+
+#[test]
 fn lengths_share_a_pipeline_and_one_past_32_bits_is_declined() {
     let hardware = h100().without(&[]);
     let variants =

@@ -36,6 +36,7 @@ struct Norm {
     threads: usize,
 }
 
+#[derive(Clone)]
 pub(super) struct Input {
     pub depth: usize,
     pub chunks: usize,

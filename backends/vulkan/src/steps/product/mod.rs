@@ -22,11 +22,12 @@ const FEW_TOKENS: usize = 4;
 pub(super) fn encode(encoder: &mut Encoder, all: &Products) -> Result<()> {
     let (batches, input) = (Batches::of(all)?, Input::of(all, encoder.hardware)?);
     let jobs = all.products.iter().map(Job::of).collect::<Result<Vec<_>>>()?;
-    let suits_matrices = batches.rows_together() > FEW_TOKENS && jobs.iter().all(|job| job.dtype() != DType::F32);
-    match encoder.hardware.matrices.filter(|_| suits_matrices) {
-        Some(shape) => matrices::encode(encoder, shape, &batches, input, &jobs),
-        None => dot::encode(encoder, &batches, input, &jobs),
+    let shape = encoder.hardware.matrices.filter(|_| batches.rows_together() > FEW_TOKENS);
+    let (halves, others): (Vec<_>, _) = jobs.into_iter().partition(|job| shape.is_some() && job.dtype() != DType::F32);
+    if let Some(shape) = shape.filter(|_| !halves.is_empty()) {
+        matrices::encode(encoder, shape, &batches, input.clone(), &halves)?;
     }
+    if others.is_empty() { Ok(()) } else { dot::encode(encoder, &batches, input, &others) }
 }
 
 /// One product of a step.
