@@ -6,14 +6,16 @@ use crate::attention::attention;
 use crate::memory::zeros;
 use crate::recurrence::recurrence;
 use crate::tensor::{Tensor, collect, indices};
-use std::f64::consts::{PI, SQRT_2};
-use tensorite_base::{BinaryOp, Error, Op, ReduceOp, Result, Rope, RopeLayout, UnaryOp};
+use tensorite_base::{BinaryOp, Error, Op, ReduceOp, Result, Rope, RopeLayout};
 
 /// Computes a checked instruction whose output is not empty.
 pub(crate) fn execute(op: Op, inputs: &[Tensor], out: Tensor) -> Result<()> {
     match (op, inputs) {
         (Op::Copy, &[x]) => copy(x, out),
-        (Op::Unary(op), &[x]) => map_rows(x, out, |row| row.iter_mut().try_for_each(|x| unary(op, *x).map(|y| *x = y))),
+        (Op::Unary(op), &[x]) => map_rows(x, out, |row| {
+            row.iter_mut().for_each(|x| *x = op.exact(*x));
+            Ok(())
+        }),
         (Op::Binary(op), &[a, b]) => binary(op, a, b, out),
         (Op::Reduce { op, axis }, &[x]) => reduce(op, axis, x, out),
         (Op::RmsNorm { eps }, &[x]) => map_rows(x, out, |row| {
@@ -61,47 +63,9 @@ fn copy(x: Tensor, out: Tensor) -> Result<()> {
     })
 }
 
-fn unary(op: UnaryOp, x: f64) -> Result<f64> {
-    Ok(match op {
-        UnaryOp::Neg => -x,
-        UnaryOp::Abs => x.abs(),
-        UnaryOp::Sqrt => x.sqrt(),
-        UnaryOp::Exp => x.exp(),
-        UnaryOp::Log => x.ln(),
-        UnaryOp::Tanh => x.tanh(),
-        UnaryOp::Sigmoid => 1.0 / (1.0 + (-x).exp()),
-        UnaryOp::Relu => x.max(0.0),
-        UnaryOp::Silu => x / (1.0 + (-x).exp()),
-        UnaryOp::Gelu => 0.5 * x * (1.0 + ((2.0 / PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh()),
-        UnaryOp::Affine { scale, bias } => x * f64::from(scale) + f64::from(bias),
-        UnaryOp::Clamp { min, max } => x.max(min.into()).min(max.into()),
-        UnaryOp::GeluErf => 0.5 * x * libm::erfc(-x / SQRT_2),
-        UnaryOp::Sin => x.sin(),
-        UnaryOp::Cos => x.cos(),
-        UnaryOp::Floor => x.floor(),
-        UnaryOp::Sign => f64::from(x > 0.0) - f64::from(x < 0.0),
-        UnaryOp::Expm1 => x.exp_m1(),
-        UnaryOp::Log1p => x.ln_1p(),
-        UnaryOp::Softplus => x.max(0.0) + (-x.abs()).exp().ln_1p(),
-        _ => return Err(unknown(op)),
-    })
-}
-
 fn binary(op: BinaryOp, a: Tensor, b: Tensor, out: Tensor) -> Result<()> {
-    let combine: fn(f64, f64) -> f64 = match op {
-        BinaryOp::Add => |a, b| a + b,
-        BinaryOp::Sub => |a, b| a - b,
-        BinaryOp::Mul => |a, b| a * b,
-        BinaryOp::Div => |a, b| a / b,
-        BinaryOp::Maximum => f64::max,
-        BinaryOp::Minimum => f64::min,
-        BinaryOp::Less => |a, b| f64::from(a < b),
-        BinaryOp::Equal => |a, b| f64::from(a == b),
-        BinaryOp::Keep => |a, b| if b == 0.0 { 0.0 } else { a },
-        _ => return Err(unknown(op)),
-    };
     a.rows().zip(b.rows()).zip(out.rows()).try_for_each(|((a, b), out)| {
-        out.set_floats(a.floats()?.into_iter().zip(b.floats()?).map(|(a, b)| combine(a, b)))
+        out.set_floats(a.floats()?.into_iter().zip(b.floats()?).map(|(a, b)| op.exact(a, b)))
     })
 }
 

@@ -39,11 +39,10 @@ impl Array {
 }
 
 fn op(name: &str, p: &[f32]) -> Op {
-    use {BinaryOp::*, UnaryOp::*};
     let gives = || [Gives::Results, Gives::States][p[0] as usize];
     match name {
-        "affine" => Op::Unary(Affine { scale: p[0], bias: p[1] }),
-        "clamp" => Op::Unary(Clamp { min: p[0], max: p[1] }),
+        "affine" => Op::Unary(UnaryOp::Affine { scale: p[0], bias: p[1] }),
+        "clamp" => Op::Unary(UnaryOp::Clamp { min: p[0], max: p[1] }),
         "sum" => Op::Reduce { op: ReduceOp::Sum, axis: p[0] as usize },
         "max" => Op::Reduce { op: ReduceOp::Max, axis: p[0] as usize },
         "rms_norm" => Op::RmsNorm { eps: p[0] },
@@ -64,9 +63,8 @@ fn op(name: &str, p: &[f32]) -> Op {
         "linear_recurrence" => Op::Recurrence(Recurrence::Linear { scale: p[1] }, gives()),
         "delta_rule" => Op::Recurrence(Recurrence::Delta { scale: p[1] }, gives()),
         "short_convolution" => Op::Recurrence(Recurrence::Convolution, gives()),
-        _ => ([Neg, Abs, Sqrt, Exp, Log, Tanh, Sigmoid, Relu, Silu, Gelu].map(Op::Unary).into_iter())
-            .chain([GeluErf, Sin, Cos, Floor, Sign, Expm1, Log1p, Softplus].map(Op::Unary))
-            .chain([Add, Sub, Mul, Div, Maximum, Minimum, Less, Equal, Keep].map(Op::Binary))
+        _ => (UnaryOp::ALL.iter().copied().map(Op::Unary))
+            .chain(BinaryOp::ALL.iter().copied().map(Op::Binary))
             .chain([Op::Copy, Op::Softmax, Op::MatMul, Op::ExpertMatMul, Op::GetRows, Op::SetRows])
             .find(|op| op.name() == name)
             .unwrap(),
@@ -131,5 +129,5 @@ fn every_op_gives_numpys_result_correctly_rounded() {
         }
         ops.insert(case.op);
     }
-    assert_eq!(ops.len(), 44, "{ops:?}");
+    assert_eq!(ops.len(), UnaryOp::ALL.len() + BinaryOp::ALL.len() + 15, "{ops:?}");
 }

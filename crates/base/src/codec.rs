@@ -12,8 +12,8 @@
 //! bytes mean equal programs, bit for bit, and the reverse. Tags are never reused.
 
 use crate::{
-    Attention, BinaryOp, DType, Dims, Error, ErrorKind, Gives, MAX_RANK, Mask, Op, Program, Recurrence, ReduceOp,
-    Result, Rope, RopeLayout, StorageId, StorageKind, UnaryOp, View, ensure,
+    Attention, DType, Dims, Error, ErrorKind, Gives, MAX_RANK, Mask, Op, Program, Recurrence, ReduceOp, Result, Rope,
+    RopeLayout, StorageId, StorageKind, View, ensure,
 };
 
 const MAGIC: &[u8; 4] = b"TPRG";
@@ -80,7 +80,7 @@ fn take<const N: usize>(rest: &mut &[u8]) -> Result<[u8; N]> {
     Ok(*first)
 }
 
-trait Field: Sized {
+pub(crate) trait Field: Sized {
     fn put(&self, out: &mut Vec<u8>);
     fn get(rest: &mut &[u8]) -> Result<Self>;
 }
@@ -153,18 +153,20 @@ macro_rules! tagged {
                 }
             }
 
-            fn get(rest: &mut &[u8]) -> Result<Self> {
+            fn get(rest: &mut &[u8]) -> $crate::Result<Self> {
                 match usize::get(rest)? {
                     $($tag => {
                         $(let $field = Field::get(rest)?;)*
                         Ok($($form)+)
                     })+
-                    tag => Err(Error::invalid(format!("{tag} is no known {}", stringify!($type)))),
+                    tag => Err($crate::Error::invalid(format!("{tag} is no known {}", stringify!($type)))),
                 }
             }
         }
     };
 }
+
+pub(crate) use tagged;
 
 tagged!(Op {
     0 => (Self::Copy),
@@ -182,41 +184,6 @@ tagged!(Op {
     13 id => (Self::Custom(id)),
     14 scale mask soft_cap has_sinks page_len => (Self::Attention(Attention { scale, mask, soft_cap, has_sinks, page_len })),
     15 recurrence gives => (Self::Recurrence(recurrence, gives)),
-});
-
-tagged!(UnaryOp {
-    0 => (Self::Neg),
-    1 => (Self::Abs),
-    2 => (Self::Sqrt),
-    3 => (Self::Exp),
-    4 => (Self::Log),
-    5 => (Self::Tanh),
-    6 => (Self::Sigmoid),
-    7 => (Self::Relu),
-    8 => (Self::Silu),
-    9 => (Self::Gelu),
-    10 scale bias => (Self::Affine { scale, bias }),
-    11 min max => (Self::Clamp { min, max }),
-    12 => (Self::GeluErf),
-    13 => (Self::Sin),
-    14 => (Self::Cos),
-    15 => (Self::Floor),
-    16 => (Self::Sign),
-    17 => (Self::Expm1),
-    18 => (Self::Log1p),
-    19 => (Self::Softplus),
-});
-
-tagged!(BinaryOp {
-    0 => (Self::Add),
-    1 => (Self::Sub),
-    2 => (Self::Mul),
-    3 => (Self::Div),
-    4 => (Self::Maximum),
-    5 => (Self::Minimum),
-    6 => (Self::Less),
-    7 => (Self::Equal),
-    8 => (Self::Keep),
 });
 
 tagged!(ReduceOp { 0 => (Self::Sum), 1 => (Self::Max), });

@@ -10,6 +10,7 @@ mod cgroup;
 mod codec;
 mod dtype;
 mod error;
+mod function;
 mod guid;
 mod op;
 mod program;
@@ -25,8 +26,9 @@ pub use backend::{
 pub use cgroup::cgroup_memory;
 pub use dtype::DType;
 pub use error::{Error, ErrorKind, Result, catch_panic};
+pub use function::{BinaryOp, UnaryOp};
 pub use guid::Guid;
-pub use op::{Attention, AttentionInputs, BinaryOp, Gives, Mask, Op, Recurrence, ReduceOp, Rope, RopeLayout, UnaryOp};
+pub use op::{Attention, AttentionInputs, Gives, Mask, Op, Recurrence, ReduceOp, Rope, RopeLayout};
 pub use program::{Instruction, Program, Storage, StorageKind};
 pub use shape::{Dims, MAX_RANK, TensorType};
 pub use view::{StorageId, View};

@@ -1,6 +1,6 @@
 //! What each op means. `signature.rs` checks their operands, and the reference back end computes them.
 
-use crate::{Error, Result};
+use crate::{BinaryOp, Error, Result, UnaryOp};
 
 /// An operation. In the shapes below, `..` stands for any number of outer axes.
 ///
@@ -46,6 +46,7 @@ pub enum Op {
     ///
     /// A device with [half products](crate::DeviceInfo::HALF_PRODUCTS) instead does this, unless `w` is `f32`: it
     /// rounds `x` to the 11 bits of an `f16`, with a scale that keeps it in range, and computes each weight in `f16`.
+    /// A `bf16` weight beyond that type's range gives the right product or an error, never infinity.
     ///
     /// If `w` is `bf16`, a device with [`bf16` products](crate::DeviceInfo::BF16_PRODUCTS) may round `x` to the nearest
     /// `bf16`, and count subnormal numbers in both as zero.
@@ -72,8 +73,8 @@ pub enum Op {
     /// A query with every key masked gives zeros. A key that is masked for every query may hold anything, NaN too.
     ///
     /// Keys and values may be quantized. If each is that or `f16`, a device with
-    /// [half products](crate::DeviceInfo::HALF_PRODUCTS) may round to `f16` them, the queries, and the softmax's
-    /// weights relative to the greatest.
+    /// [half products](crate::DeviceInfo::HALF_PRODUCTS) may round to the 11 bits of an `f16` them, the queries, and
+    /// the softmax's weights relative to the greatest. Nothing overflows that an `f32` holds.
     Attention(Attention),
     /// A layer that carries a state from token to token, for several sequences whose tokens lie end to end.
     ///
@@ -90,86 +91,6 @@ pub enum Op {
     Recurrence(Recurrence, Gives),
     /// A function of the host, with any operands, that the runtime knows by this number. No back end computes it.
     Custom(usize),
-}
-
-/// A function of one value.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub enum UnaryOp {
-    /// `-x`
-    Neg,
-    /// `|x|`
-    Abs,
-    /// `√x`
-    Sqrt,
-    /// `eˣ`
-    Exp,
-    /// `ln x`
-    Log,
-    /// `tanh x`
-    Tanh,
-    /// `1 / (1 + e⁻ˣ)`
-    Sigmoid,
-    /// `max(x, 0)`
-    Relu,
-    /// `x · sigmoid(x)`
-    Silu,
-    /// GELU in its tanh form.
-    Gelu,
-    /// `x · scale + bias`
-    Affine {
-        /// The factor.
-        scale: f32,
-        /// The addend.
-        bias: f32,
-    },
-    /// `min(max(x, min), max)`
-    Clamp {
-        /// The least result.
-        min: f32,
-        /// The greatest result.
-        max: f32,
-    },
-    /// `x · Φ(x)`: GELU in its exact form.
-    GeluErf,
-    /// `sin x`. The angle is only as good as an `f32`, so the error grows with `|x|`.
-    Sin,
-    /// `cos x`, likewise.
-    Cos,
-    /// The greatest integer that is not above `x`.
-    Floor,
-    /// 1 above zero, -1 below it, and otherwise 0.
-    Sign,
-    /// `eˣ - 1`, accurate near zero.
-    Expm1,
-    /// `ln(1 + x)`, accurate near zero.
-    Log1p,
-    /// `ln(1 + eˣ)`, which does not overflow.
-    Softplus,
-}
-
-/// A function of two values.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum BinaryOp {
-    /// `a + b`
-    Add,
-    /// `a - b`
-    Sub,
-    /// `a · b`
-    Mul,
-    /// `a / b`
-    Div,
-    /// The greater, passing over NaN.
-    Maximum,
-    /// The lesser, passing over NaN.
-    Minimum,
-    /// 1 if `a < b`, and otherwise 0.
-    Less,
-    /// 1 if `a == b`, and otherwise 0.
-    Equal,
-    /// 0 if `b` is 0, and otherwise `a`. Unlike a product, it also removes infinities and NaN.
-    Keep,
 }
 
 /// How an axis is folded.
@@ -338,35 +259,8 @@ impl Op {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Copy => "copy",
-            Self::Unary(UnaryOp::Neg) => "neg",
-            Self::Unary(UnaryOp::Abs) => "abs",
-            Self::Unary(UnaryOp::Sqrt) => "sqrt",
-            Self::Unary(UnaryOp::Exp) => "exp",
-            Self::Unary(UnaryOp::Log) => "log",
-            Self::Unary(UnaryOp::Tanh) => "tanh",
-            Self::Unary(UnaryOp::Sigmoid) => "sigmoid",
-            Self::Unary(UnaryOp::Relu) => "relu",
-            Self::Unary(UnaryOp::Silu) => "silu",
-            Self::Unary(UnaryOp::Gelu) => "gelu",
-            Self::Unary(UnaryOp::Affine { .. }) => "affine",
-            Self::Unary(UnaryOp::Clamp { .. }) => "clamp",
-            Self::Unary(UnaryOp::GeluErf) => "gelu_erf",
-            Self::Unary(UnaryOp::Sin) => "sin",
-            Self::Unary(UnaryOp::Cos) => "cos",
-            Self::Unary(UnaryOp::Floor) => "floor",
-            Self::Unary(UnaryOp::Sign) => "sign",
-            Self::Unary(UnaryOp::Expm1) => "expm1",
-            Self::Unary(UnaryOp::Log1p) => "log1p",
-            Self::Unary(UnaryOp::Softplus) => "softplus",
-            Self::Binary(BinaryOp::Add) => "add",
-            Self::Binary(BinaryOp::Sub) => "sub",
-            Self::Binary(BinaryOp::Mul) => "mul",
-            Self::Binary(BinaryOp::Div) => "div",
-            Self::Binary(BinaryOp::Maximum) => "maximum",
-            Self::Binary(BinaryOp::Minimum) => "minimum",
-            Self::Binary(BinaryOp::Less) => "less",
-            Self::Binary(BinaryOp::Equal) => "equal",
-            Self::Binary(BinaryOp::Keep) => "keep",
+            Self::Unary(function) => function.name(),
+            Self::Binary(function) => function.name(),
             Self::Reduce { op: ReduceOp::Sum, .. } => "sum",
             Self::Reduce { op: ReduceOp::Max, .. } => "max",
             Self::RmsNorm { .. } => "rms_norm",

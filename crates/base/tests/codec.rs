@@ -20,34 +20,11 @@ fn every_op() -> Program {
     let mut paged = Attention::new(0.125, Mask::Ranges);
     (paged.soft_cap, paged.has_sinks, paged.page_len) = (30.0, true, 3);
 
-    use {BinaryOp::*, UnaryOp::*};
-    let unary = [
-        Neg,
-        Abs,
-        Sqrt,
-        Exp,
-        Log,
-        Tanh,
-        Sigmoid,
-        Relu,
-        Silu,
-        Gelu,
-        Affine { scale: 2.0, bias: -1.0 },
-        Clamp { min: 0.0, max: 6.0 },
-        GeluErf,
-        Sin,
-        Cos,
-        Floor,
-        Sign,
-        Expm1,
-        Log1p,
-        Softplus,
-    ];
     let reduce = [(ReduceOp::Sum, 0), (ReduceOp::Max, 2)].map(|(op, axis)| Op::Reduce { op, axis });
     let others = [Op::Copy, Op::RmsNorm { eps: 1e-6 }, Op::Softmax, Op::TopK { k: 3 }];
     let mut list: Vec<_> =
-        unary.map(Op::Unary).into_iter().chain(reduce).chain(others).map(|op| (op, vec![x])).collect();
-    list.extend([Add, Sub, Mul, Div, Maximum, Minimum, Less, Equal, Keep].map(|op| (Op::Binary(op), vec![x, x])));
+        UnaryOp::ALL.iter().copied().map(Op::Unary).chain(reduce).chain(others).map(|op| (op, vec![x])).collect();
+    list.extend(BinaryOp::ALL.iter().map(|&op| (Op::Binary(op), vec![x, x])));
     list.extend([
         (Op::MatMul, vec![x, w]),
         (Op::ExpertMatMul, vec![x, w, routes]),

@@ -3,6 +3,7 @@
 use tensorite_base::{BinaryOp, Gives, Instruction, Op, Recurrence, ReduceOp, Rope, UnaryOp, View};
 
 /// What one step computes.
+#[allow(clippy::large_enum_variant, reason = "a step has one kernel, and a box would hide it from patterns")]
 #[derive(Clone, Debug, PartialEq)]
 pub enum Kernel {
     /// One pass.

@@ -5,19 +5,27 @@
 //! [`schedule`] fuses first and places memory second, because fusion changes lifetimes. It offers a back end the
 //! widest [`Kernel`] that it can form, and narrows the offer until the back end accepts. [`verify`] then proves the
 //! result safe, with code of its own.
+//!
+//! The rest is what the hosts of all back ends need: stage codes, merged axes, and a record of packed weights.
 
 #![forbid(unsafe_code)]
 
+mod axes;
+mod codes;
 mod dependencies;
 mod describe;
 mod fuse;
 mod kernel;
+mod packed;
 mod pattern;
 mod place;
 mod sweep;
 mod verify;
 
+pub use axes::{Axis, axes_of, merge_axes};
+pub use codes::{functions_missing_from, stage_codes};
 pub use kernel::{Chain, Gate, Kernel, Pass, Product, Products, Recurrent, Sink, Stage};
+pub use packed::{PackedRanges, panels_touched, range_within};
 pub use verify::verify;
 
 use std::collections::HashSet;

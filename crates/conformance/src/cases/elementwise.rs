@@ -9,27 +9,16 @@ use tensorite_base::{BinaryOp, DType, DType::*, Op, Result, UnaryOp, View};
 const SHAPES: [&[usize]; 10] =
     [&[], &[1], &[15], &[5, 33], &[3, 64], &[2, 3, 2, 3, 7], &[0], &[3, 0, 5], &[131, 257], &[40_001]];
 
-const UNARY: [UnaryOp; 12] = {
-    use UnaryOp::*;
-    let (affine, clamp) = (Affine { scale: -1.7, bias: 0.3 }, Clamp { min: -0.4, max: 1.1 });
-    [Neg, Abs, Sqrt, Exp, Log, Tanh, Sigmoid, Relu, Silu, Gelu, affine, clamp]
-};
-
-/// All functions reach memory through the same code, so these get only a few of the layouts.
-const MORE_UNARY: [UnaryOp; 8] = {
-    use UnaryOp::*;
-    [GeluErf, Sin, Cos, Floor, Sign, Expm1, Log1p, Softplus]
-};
-const BINARY: [BinaryOp; 4] = [BinaryOp::Add, BinaryOp::Sub, BinaryOp::Mul, BinaryOp::Div];
-const MORE_BINARY: [BinaryOp; 5] =
-    [BinaryOp::Maximum, BinaryOp::Minimum, BinaryOp::Less, BinaryOp::Equal, BinaryOp::Keep];
+/// All functions reach memory through the same code, so only so many of the first get every layout.
+const UNARY_IN_ALL_LAYOUTS: usize = 12;
+const BINARY_IN_ALL_LAYOUTS: usize = 4;
 
 pub(super) fn add(cases: &mut Catalog) {
     add_layouts(cases, Op::Copy, &[Normal(2.0)], &SHAPES);
     conversions(cases);
-    for unary in UNARY.into_iter().chain(MORE_UNARY) {
+    for &unary in UnaryOp::ALL {
         let (op, positive) = (Op::Unary(unary), matches!(unary, UnaryOp::Sqrt | UnaryOp::Log));
-        if UNARY.contains(&unary) {
+        if unary.tag() < UNARY_IN_ALL_LAYOUTS {
             add_layouts(cases, op, if positive { &[Between(0.01, 9.0)] } else { &[Normal(3.0)] }, &SHAPES);
         } else {
             cases.add(op.name(), OneIn(2), "f16 with gaps, near zero", move |case| {
@@ -50,9 +39,9 @@ pub(super) fn add(cases: &mut Catalog) {
             case.emit(op, &[x]).map(drop)
         });
     }
-    for binary in BINARY.into_iter().chain(MORE_BINARY) {
+    for &binary in BinaryOp::ALL {
         let op = Op::Binary(binary);
-        if BINARY.contains(&binary) {
+        if binary.tag() < BINARY_IN_ALL_LAYOUTS {
             add_layouts(cases, op, &[Normal(2.0), Between(0.1, 3.0)], &SHAPES);
         }
         cases.add(op.name(), Always, "fused, with the chain's values on either side", move |case| {

@@ -80,7 +80,7 @@ pub(crate) fn of_op(op: Op, inputs: &[Operand], y: &[f32], kind: Products) -> Re
                 |((a, a_slack), (b, b_slack)): ((f64, Slack), (f64, Slack))| jump_at(a - b, a_slack + b_slack, 1.0);
             return Ok((0..y.len()).map(|index| (a.at(index), b.at(index))).map(doubt).collect());
         }
-        (Op::Unary(op), [x]) => each(&|index, y| unary(op, x.at(index), y)),
+        (Op::Unary(op), [x]) => each(&|index, y| Some(unary(op, x.at(index), y))),
         (Op::Binary(op), [a, b]) => each(&|index, y| binary(op, a.at(index), b.at(index), y)),
         (Op::Reduce { op, axis }, [x]) => each(&|index, _| reduce(op, axis, x, index)),
         (Op::RmsNorm { eps }, [x]) => Some(by_rows(x, &|x, y| rms_norm(eps, x, y))),
@@ -138,7 +138,7 @@ fn jump_at(x: f64, slack: Slack, height: f64) -> Slack {
     if x.abs() > slack.bound() { Slack::EXACT } else { jump(slack, height) }
 }
 
-fn unary(op: UnaryOp, (x, slack): (f64, Slack), y: f64) -> Option<Slack> {
+fn unary(op: UnaryOp, (x, slack): (f64, Slack), y: f64) -> Slack {
     let least = (x - slack.bound()).max(0.0);
     // A sigmoid below the least normal number may come out as that, or as zero.
     let sigmoid = Slack::roundings(2.0 + exp_roundings(x), y) + Slack::up_to(2.0 * TINY);
@@ -156,14 +156,20 @@ fn unary(op: UnaryOp, (x, slack): (f64, Slack), y: f64) -> Option<Slack> {
         UnaryOp::Sin | UnaryOp::Cos => (1.0, Slack::roundings(8.0 + 2.0 * x.abs(), 1.0)),
         UnaryOp::Floor | UnaryOp::Sign => (1.0, jump(slack, 2.0)),
         UnaryOp::Expm1 => ((y + 1.0) * slack.bound().exp(), Slack::roundings(4.0 * exp_roundings(x), y)),
-        UnaryOp::Log1p => (1.0 / (1.0 + x - slack.bound()).max(0.0), Slack::roundings(16.0, y)),
         UnaryOp::Softplus => (1.0, Slack::roundings(16.0 + exp_roundings(x.min(0.0)), y) + Slack::up_to(2.0 * TINY)),
         UnaryOp::Sigmoid => (0.25, sigmoid),
         UnaryOp::Silu => (1.1, sigmoid + Slack::up_to(2.0 * TINY) * x),
         UnaryOp::Affine { scale, .. } => (scale.into(), Slack::roundings(1.0, x * f64::from(scale))),
-        _ => return None,
+        // Any other is held to its definition, as closely as a good library computes one.
+        _ => (steepest(op, x, slack.bound()), Slack::roundings(16.0, y)),
     };
-    Some(slack * slope + own)
+    slack * slope + own
+}
+
+/// The greater slope from `x` to either end of its reach. Past the end of a function's domain it is infinite.
+fn steepest(op: UnaryOp, x: f64, reach: f64) -> f64 {
+    let slopes = [x - reach, x + reach].map(|end| (op.exact(end) - op.exact(x)).abs() / reach);
+    if slopes.iter().any(|slope| slope.is_nan()) { f64::INFINITY } else { slopes[0].max(slopes[1]) }
 }
 
 fn binary(op: BinaryOp, (a, a_slack): (f64, Slack), (b, b_slack): (f64, Slack), y: f64) -> Option<Slack> {

@@ -38,7 +38,6 @@ fn encoded(op: Op, inputs: &[(DType, &[usize])]) -> Vec<u8> {
 }
 
 fn tags() -> Vec<(String, usize)> {
-    use {BinaryOp::*, UnaryOp::*};
     let (x, rows): (_, (_, &[usize])) = ((DType::F32, &[1, 1, 2][..]), (DType::I32, &[1]));
     let mut tags = Vec::new();
     let mut add = |op: Op, inputs: &[(DType, &[usize])], variant: Option<(String, usize)>| {
@@ -54,14 +53,10 @@ fn tags() -> Vec<(String, usize)> {
     add(Op::ExpertMatMul, &[x, x, (DType::I32, &[1, 1])], None);
     add(Op::GetRows, &[x, rows], None);
     add(Op::SetRows, &[x, rows, x], None);
-    let (affine, clamp) = (Affine { scale: 1.0, bias: 0.0 }, Clamp { min: 0.0, max: 1.0 });
-    for op in [Neg, Abs, Sqrt, Exp, Log, Tanh, Sigmoid, Relu, Silu, Gelu, affine, clamp]
-        .into_iter()
-        .chain([GeluErf, Sin, Cos, Floor, Sign, Expm1, Log1p, Softplus])
-    {
+    for &op in UnaryOp::ALL {
         add(Op::Unary(op), &[x], Some((constant("UNARY_", op), 1)));
     }
-    for op in [Add, Sub, Mul, Div, Maximum, Minimum, Less, Equal, Keep] {
+    for &op in BinaryOp::ALL {
         add(Op::Binary(op), &[x, x], Some((constant("BINARY_", op), 1)));
     }
     for op in [ReduceOp::Sum, ReduceOp::Max] {
