@@ -554,6 +554,10 @@ typedef struct tensorite_tokenizer tensorite_tokenizer;
 typedef struct tensorite_decoder tensorite_decoder;
 
 tensorite_status tensorite_tokenizer_new(const tensorite_gguf *gguf, tensorite_tokenizer **tokenizer);
+
+/* From the contents of a tokenizer.json, which are not kept. It has no chat template. */
+tensorite_status tensorite_tokenizer_from_json(const char *json, size_t length, tensorite_tokenizer **tokenizer);
+
 void tensorite_tokenizer_free(tensorite_tokenizer *tokenizer);
 
 /* How many tokens there are. A model may have more logits, as padding: do not sample from those. */

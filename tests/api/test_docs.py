@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 RELEASE = "17fdba9"
-PAGES = ["README.md"] + [
+PAGES = ["README.md", "docs/tokenizers.md"] + [
     f"docs/{name}.md"
     for name in "backends c-api cli debugging finetune formats gradients guide machines models plugins scheduler".split()
 ]

@@ -208,11 +208,26 @@ static void sampling(void) {
     FAILS(tensorite_sampler_new(&options, &sampler), INVALID, "top-p");
 }
 
+static void text_alone(void) {
+    const char *json = "{\"model\": {\"vocab\": {\"a\": 0, \"b\": 1, \"ab\": 2}, \"merges\": [\"a b\"]}}";
+    tensorite_message message = {"user", "a"};
+    tensorite_tokenizer *tokenizer;
+    uint32_t *tokens;
+    size_t count;
+    FAILS(tensorite_tokenizer_from_json(json, 9, &tokenizer), MALFORMED, "not valid JSON");
+    OK(tensorite_tokenizer_from_json(json, strlen(json), &tokenizer));
+    OK(tensorite_tokenizer_encode(tokenizer, TENSORITE_TEXT_PLAIN, "bab", 3, &tokens, &count));
+    ARE(1, 2);
+    FAILS(tensorite_tokenizer_encode_chat(tokenizer, NULL, &message, 1, &tokens, &count), UNSUPPORTED, "no chat template");
+    tensorite_tokenizer_free(tokenizer);
+}
+
 int main(int argc, char **argv) {
     CHECK(argc == 4);
     OK(tensorite_registry_new(TENSORITE_REGISTRY_BUILT_IN, &registry));
     logits(argv[1]);
     text(argv[2]);
+    text_alone();
     adapter(argv[1], argv[3]);
     sampling();
     sampling_as_a_model_asks();

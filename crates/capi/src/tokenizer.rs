@@ -39,10 +39,21 @@ struct DecoderHandle {
 extern "C" fn tensorite_tokenizer_new(gguf: Option<&GgufHandle>, out: Out<Box<TokenizerHandle>>) -> Status {
     create(out, "tokenizer", || {
         let metadata = required(gguf, "gguf")?.file.metadata();
-        let missing = || Err(Error::unsupported("the model has no chat template"));
-        let template = ChatTemplate::from_gguf(metadata).transpose().unwrap_or_else(missing);
+        let template = ChatTemplate::from_gguf(metadata).transpose().unwrap_or_else(no_template);
         Ok(TokenizerHandle { tokenizer: Arc::new(Tokenizer::from_gguf(metadata)?), template })
     })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_tokenizer_from_json(json: Items<u8>, length: usize, out: Out<Box<TokenizerHandle>>) -> Status {
+    create(out, "tokenizer", || {
+        let tokenizer = Arc::new(Tokenizer::from_json(json.take(length, "json")?)?);
+        Ok(TokenizerHandle { tokenizer, template: no_template() })
+    })
+}
+
+fn no_template() -> Result<ChatTemplate> {
+    Err(Error::unsupported("the model has no chat template"))
 }
 
 #[unsafe(no_mangle)]

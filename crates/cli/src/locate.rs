@@ -26,6 +26,10 @@ pub(crate) struct ModelArg {
 }
 
 impl ModelArg {
+    pub(crate) fn as_typed(&self) -> &Path {
+        &self.model
+    }
+
     /// Opens the model, after downloading and converting it if the cache lacks it.
     pub(crate) fn open(&self) -> Result<Gguf> {
         let mut path = self.fetch(Wanted::Usual)?;

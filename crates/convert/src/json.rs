@@ -23,6 +23,12 @@ pub(crate) fn read_bytes(folder: &Path, name: &str) -> Result<Option<Vec<u8>>> {
     path.symlink_metadata().is_ok().then(read).transpose().map_err(|error: Error| error.context(name))
 }
 
+/// A file's text, if it exists.
+pub(crate) fn read_text(folder: &Path, name: &str) -> Result<Option<String>> {
+    let decode = |bytes: Vec<u8>| tensorite_files::decode_text(&bytes).map_err(|error| error.context(name));
+    read_bytes(folder, name)?.map(decode).transpose()
+}
+
 pub(crate) fn refuse_pointer(start: &[u8]) -> Result<()> {
     if start.starts_with(b"version https://git-lfs") {
         return Err(Error::malformed("this is a Git LFS pointer, not the file itself; fetch it with `git lfs pull`"));
@@ -146,6 +152,10 @@ impl Object {
 
     pub(crate) fn object(&self, key: &str) -> Result<Option<Self>> {
         Ok(self.optional(key)?.map(|fields| Self { name: format!("{}: {key}", self.name), fields }))
+    }
+
+    pub(crate) fn keys(&self) -> impl Iterator<Item = &str> {
+        self.fields.keys().map(String::as_str)
     }
 
     pub(crate) fn fault(&self, key: &str, problem: impl Display) -> Error {

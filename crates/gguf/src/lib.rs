@@ -29,9 +29,6 @@ mod file;
 mod header;
 pub mod limits;
 mod metadata;
-// What the tokenizer and the converter share.
-#[doc(hidden)]
-pub mod patterns;
 mod sniff;
 mod split;
 mod tensor;

@@ -1,6 +1,7 @@
 //! Text in and out of a language model: tokenizers, chat templates and samplers.
 //!
-//! All that they need comes from a GGUF file's metadata. Nothing here runs a model.
+//! All that they need comes from a GGUF file's metadata, or for a tokenizer from a `tokenizer.json`.
+//! Nothing here runs a model.
 //!
 //! ```no_run
 //! use tensorite_text::{ChatTemplate, Message, Sampler, SamplerOptions, Tokenizer};
@@ -32,4 +33,6 @@ mod tokenizer;
 
 pub use chat::{Chat, ChatTemplate, Message, Transcript};
 pub use sampler::{Sampler, SamplerOptions, SamplerStep};
+#[doc(hidden)]
+pub use tokenizer::describe;
 pub use tokenizer::{Decoder, Sequence, Tokenizer};

@@ -95,14 +95,14 @@ fn model(folder: &Path, kind: &Kind, json: &Object, mut weights: Vec<Weight<'sta
             window::describe(json, config, &mut keys)?;
             let mut metadata = describe(folder, config.family.architecture, &keys)?;
             sampling::describe(folder, json, keys.require("context_length")?, &mut metadata)?;
-            vocabulary::describe(folder, json, config.vocabulary as usize, &mut metadata)?;
+            vocabulary::describe(folder, json, config.vocabulary as usize, false, &mut metadata)?;
             Ok(Model { metadata, weights })
         }
         Kind::Encoder(bert) => {
             let pipeline = sentence::Pipeline::read(folder)?;
             let mut metadata = describe(folder, bert::NAME, &bert.keys(&pipeline))?;
             metadata.insert("tokenizer.ggml.token_type_count", bert.token_types);
-            vocabulary::word_piece::describe(folder, bert.vocabulary as usize, pipeline.lowercases, &mut metadata)?;
+            vocabulary::describe(folder, json, bert.vocabulary as usize, pipeline.lowercases, &mut metadata)?;
             Ok(Model { metadata, weights })
         }
     }

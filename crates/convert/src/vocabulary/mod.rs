@@ -1,147 +1,108 @@
 //! Turns a folder's tokenizer into GGUF's `tokenizer.*` keys.
 //!
-//! GGUF has two kinds of vocabulary for decoders. `gpt2` is byte-level BPE with a list of merges and a named
-//! pre-tokenizer. `llama` is SentencePiece's BPE, where a score for each token takes the place of the merges.
-//! Encoders have `bert`, which is WordPiece.
+//! Whichever files describe it, they first become one `tokenizer.json`. The text crate writes the keys that come nearest
+//! to that, and stores the file itself too if they fall short of it.
 
-mod pre_tokenizer;
+mod added;
 mod sentencepiece;
+mod settings;
 mod special;
 mod templates;
-mod tokenizer_json;
-pub(crate) mod word_piece;
+mod word_piece;
 
 use crate::json::{self, Object};
-use serde::Deserialize;
-use std::{collections::BTreeMap, path::Path};
+use sentencepiece::SentencePiece;
+use serde_json::{Value, json};
+use settings::Settings;
+use std::path::Path;
 use tensorite_base::{Error, Result};
-use tensorite_gguf::{Metadata, Strings};
-use tokenizer_json::TokenizerJson;
+use tensorite_gguf::Metadata;
+use tensorite_text::describe::{keep_original, write_keys};
 
-/// The numbers of `tokenizer.ggml.token_type`, which are also SentencePiece's.
-mod kind {
-    pub(super) const NORMAL: i32 = 1;
-    pub(super) const UNKNOWN: i32 = 2;
-    pub(super) const CONTROL: i32 = 3;
-    pub(super) const USER_DEFINED: i32 = 4;
-    pub(super) const UNUSED: i32 = 5;
-    pub(super) const BYTE: i32 = 6;
-}
+const JSON: &str = "tokenizer.json";
 
-struct Token {
-    text: String,
-    kind: i32,
-    score: f32,
-}
-
-struct Vocabulary {
-    tokens: BTreeMap<u32, Token>,
-    scheme: Scheme,
-}
-
-enum Scheme {
-    ByteLevel { pre_tokenizer: &'static str, merges: Strings },
-    SentencePiece { space_prefix: bool },
-}
-
-/// A token that is matched whole, before the text is split.
-#[derive(Clone, Deserialize)]
-struct Added {
-    content: String,
-    #[serde(default)]
-    special: bool,
-}
-
-/// Adds the keys for a model whose embedding has `size` rows.
-pub(crate) fn describe(folder: &Path, config: &Object, size: usize, metadata: &mut Metadata) -> Result<()> {
-    let settings = Object::read(folder, "tokenizer_config.json")?;
-    let json: Option<TokenizerJson> = TokenizerJson::read(folder, "BPE")?;
-    let Some(vocabulary) = read(folder, json.as_ref(), &settings)? else {
+/// Adds the keys for a model whose embedding has `size` rows. `lowercases` says that text is put in lower case before
+/// the tokenizer sees it.
+pub(crate) fn describe(
+    folder: &Path,
+    config: &Object,
+    size: usize,
+    lowercases: bool,
+    metadata: &mut Metadata,
+) -> Result<()> {
+    let settings = Settings::read(folder, config)?;
+    let Some((name, text)) = source(folder, &settings)? else {
         metadata.insert("tokenizer.ggml.model", "no_vocab");
         return Ok(());
     };
-    let tokens = in_order(vocabulary.tokens, added_tokens(folder, json.as_ref(), &settings)?, size)?;
-    let adds_start = matches!(vocabulary.scheme, Scheme::SentencePiece { .. });
-    match vocabulary.scheme {
-        Scheme::ByteLevel { pre_tokenizer, merges } => {
-            metadata.insert("tokenizer.ggml.model", "gpt2");
-            metadata.insert("tokenizer.ggml.pre", pre_tokenizer);
-            metadata.insert("tokenizer.ggml.merges", merges);
-        }
-        Scheme::SentencePiece { space_prefix } => {
-            metadata.insert("tokenizer.ggml.model", "llama");
-            metadata.insert("tokenizer.ggml.pre", "default");
-            metadata.insert("tokenizer.ggml.add_space_prefix", space_prefix);
-            metadata.insert("tokenizer.ggml.scores", tokens.iter().map(|token| token.score).collect::<Vec<_>>());
-        }
-    }
-    metadata.insert("tokenizer.ggml.tokens", tokens.iter().map(|token| &token.text).collect::<Strings>());
-    metadata.insert("tokenizer.ggml.token_type", tokens.iter().map(|token| token.kind).collect::<Vec<_>>());
-
-    let [adds_start, adds_end] = json.map_or([adds_start, false], |json| json.adds_start_and_end());
-    for (key, default) in [("add_bos_token", adds_start), ("add_eos_token", adds_end)] {
-        metadata.insert(format!("tokenizer.ggml.{key}"), settings.optional(key)?.unwrap_or(default));
-    }
-    special::ids(folder, config, &settings, &tokens, metadata)?;
-    templates::write(folder, &settings, metadata)
-}
-
-/// A token for each of the embedding's `size` rows.
-fn in_order(mut tokens: BTreeMap<u32, Token>, added: BTreeMap<u32, Added>, size: usize) -> Result<Vec<Token>> {
-    // Some models list a padding token that they have no embedding for, and never see.
-    for (id, added) in added.into_iter().filter(|&(id, _)| (id as usize) < size) {
-        add(&mut tokens, id, added);
-    }
-    if let Some((id, _)) = tokens.range(size as u32..).next_back() {
-        return Err(Error::malformed(format!(
-            "the tokenizer has a token {id}, and config.json's vocab_size is {size}"
-        )));
-    }
-    // Embeddings are often padded to a round number of rows.
-    let filler = |id| Token { text: format!("[PAD{id}]"), kind: kind::UNUSED, score: -1000.0 };
-    Ok((0..size as u32).map(|id| tokens.remove(&id).unwrap_or_else(|| filler(id))).collect())
-}
-
-fn read(folder: &Path, json: Option<&TokenizerJson>, settings: &Object) -> Result<Option<Vocabulary>> {
-    // SentencePiece's own file has the true scores; from `tokenizer.json` they can only be inferred.
-    if json.is_none_or(TokenizerJson::is_sentencepiece)
-        && let Some(bytes) = json::read_bytes(folder, "tokenizer.model")?
+    let text = amended(name, text, &settings, size, lowercases)?;
+    let (tokens, frame) = write_keys(&text, size, metadata).map_err(|error| error.context(name))?;
+    // Beside a tokenizer.json, Transformers does not read this file, so it need not be sound.
+    if metadata.require::<&str>("tokenizer.ggml.model")? == "llama"
+        && let Ok(Some(model)) = SentencePiece::read(folder)
     {
-        let space_prefix = json.map(TokenizerJson::space_prefix).or(settings.optional("add_prefix_space")?);
-        return sentencepiece::read(&bytes, space_prefix).map(Some).map_err(|error| error.context("tokenizer.model"));
+        model.correct_keys(&tokens, metadata)?;
     }
-    if let Some(json) = json {
-        return json.vocabulary().map(Some).map_err(|error| error.context("tokenizer.json"));
+    special::ids(folder, config, &settings, &tokens, &frame, metadata)?;
+    templates::write(folder, &settings.file, metadata)?;
+    keep_original(text, metadata).map_err(|error| error.context(name))
+}
+
+/// The file that has the vocabulary, and what it says as a `tokenizer.json`.
+fn source(folder: &Path, settings: &Settings) -> Result<Option<(&'static str, String)>> {
+    if let Some(text) = json::read_text(folder, JSON)? {
+        return Ok(Some((JSON, text)));
+    }
+    if let Some(model) = SentencePiece::read(folder)? {
+        return Ok(Some((sentencepiece::NAME, model.tokenizer(settings)?.to_string())));
+    }
+    if let Some(list) = json::read_text(folder, word_piece::NAME)? {
+        return Ok(Some((word_piece::NAME, word_piece::tokenizer(&list, settings)?.to_string())));
     }
     match ["vocab.json", "tekken.json"].into_iter().find(|name| folder.join(name).exists()) {
-        Some(name) => {
-            Err(Error::unsupported(format!("{name} cannot be converted alone; add the model's tokenizer.json")))
-        }
+        Some(name) => Err(Error::unsupported(format!("{name} cannot be converted alone; add the model's {JSON}"))),
         None => Ok(None),
     }
 }
 
-/// From the three places that list them; later ones overrule earlier ones.
-fn added_tokens<M>(folder: &Path, json: Option<&TokenizerJson<M>>, settings: &Object) -> Result<BTreeMap<u32, Added>> {
-    let mut all = BTreeMap::new();
-    if let Some(bytes) = json::read_bytes(folder, "added_tokens.json")? {
-        let ids: BTreeMap<String, u32> = json::parse("added_tokens.json", &bytes)?;
-        all.extend(ids.into_iter().map(|(content, id)| (id, Added { content, special: false })));
+/// With what the other files add or overrule. If that is nothing, the text stays as its author wrote it.
+fn amended(name: &str, text: String, settings: &Settings, size: usize, lowercases: bool) -> Result<String> {
+    let mut file: Value = json::parse(name, text.as_bytes())?;
+    let Some(model) = file.get_mut("model").map(Value::take).filter(Value::is_object) else {
+        return Err(Error::malformed(format!("{name} has no model")));
+    };
+    let before = file.clone();
+    let ids = added::complete(&mut file, &model, settings, size)?;
+    settings.overrule(&mut file, name == JSON, &|token| ids.get(token).copied())?;
+    if lowercases {
+        word_piece::lowercase(&mut file["normalizer"]);
     }
-    all.extend(json.into_iter().flat_map(TokenizerJson::added_tokens));
-    all.extend(settings.optional::<BTreeMap<u32, Added>>("added_tokens_decoder")?.unwrap_or_default());
-    Ok(all)
+    if file == before {
+        return Ok(text);
+    }
+    file["model"] = model;
+    Ok(file.to_string())
 }
 
-fn add(tokens: &mut BTreeMap<u32, Token>, id: u32, Added { content, special }: Added) {
-    // Some models do not mark all of their markers as special. Users' text must not be able to spell those either.
-    let is_marker = [("<|", "|>"), ("<｜", "｜>")].iter().any(|(a, b)| content.starts_with(a) && content.ends_with(b));
-    let kind = match tokens.get(&id) {
-        Some(old) if old.text == content && matches!(old.kind, kind::UNKNOWN | kind::CONTROL | kind::BYTE) => {
-            return;
-        }
-        _ if special || is_marker => kind::CONTROL,
-        _ => kind::USER_DEFINED,
-    };
-    tokens.insert(id, Token { text: content, kind, score: 0.0 });
+/// The steps of a stage, with sequences flattened.
+fn steps(stage: &mut Value) -> Vec<&mut Value> {
+    match ["normalizers", "pretokenizers", "processors"].into_iter().find(|key| stage[key].is_array()) {
+        Some(key) => stage[key].as_array_mut().into_iter().flatten().flat_map(steps).collect(),
+        None => Vec::from_iter(Some(stage).filter(|stage| !stage.is_null())),
+    }
+}
+
+fn sequence(key: &str, steps: impl IntoIterator<Item = Value>) -> Value {
+    json!({"type": "Sequence", key: Value::from_iter(steps)})
+}
+
+/// A post-processor that puts a token before a text, and one after it.
+fn framing(marks: [Option<(&str, u32)>; 2]) -> Value {
+    let [before, after] = marks.map(|mark| mark.map(|(token, _)| json!({"SpecialToken": {"id": token, "type_id": 0}})));
+    let [first, second] = ["A", "B"].map(|text| Some(json!({"Sequence": {"id": text, "type_id": 0}})));
+    let single = Vec::from_iter([before, first, after.clone()].into_iter().flatten());
+    let pair = Value::from_iter(single.iter().cloned().chain(second).chain(after));
+    let tokens =
+        marks.into_iter().flatten().map(|(token, id)| (token, json!({"id": token, "ids": [id], "tokens": [token]})));
+    json!({"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": Value::from_iter(tokens)})
 }

@@ -1,18 +1,12 @@
-//! The tokens that start and end a text.
+//! The keys of the tokens that have a role, such as those that start and end a text.
 
-use super::Token;
+use super::settings::Settings;
 use crate::json::Object;
 use serde::Deserialize;
-use std::path::Path;
+use std::{collections::BTreeSet, path::Path};
 use tensorite_base::Result;
 use tensorite_gguf::Metadata;
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "a token should be a string, or an object with a content")]
-enum Spelling {
-    Plain(String),
-    Described { content: String },
-}
+use tensorite_text::describe::{Frame, MORE_ENDS};
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "this should be a token's id, or a list of them")]
@@ -24,51 +18,57 @@ enum Ids {
 /// Readers stop at these whatever the keys say.
 const ENDS_OF_TEXT: &[&str] = &["<|endoftext|>", "<|end_of_text|>"];
 
-/// How a file spells the token of a role such as `bos`.
-pub(super) fn spelling(file: &Object, role: &str) -> Result<Option<String>> {
-    let token = file.optional(&format!("{role}_token"))?;
-    Ok(token.map(|(Spelling::Plain(content) | Spelling::Described { content })| content))
-}
-
+/// `frame` is what the post-processor puts around a text.
 pub(super) fn ids(
     folder: &Path,
     config: &Object,
-    settings: &Object,
-    tokens: &[Token],
+    settings: &Settings,
+    tokens: &[String],
+    frame: &Frame,
     metadata: &mut Metadata,
 ) -> Result<()> {
-    let names = Object::read(folder, "special_tokens_map.json")?;
     let generation = Object::read(folder, "generation_config.json")?;
-    for (role, key) in [("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")] {
-        // The tokenizer's word comes first: a chat model often inherits config.json from its base model.
-        let mut ids = Vec::new();
-        for file in [settings, &names] {
-            if let Some(content) = spelling(file, role)? {
-                ids.extend(tokens.iter().position(|token| token.text == content));
-            }
+    // The tokenizer's word comes first: a chat model often inherits config.json from its base model.
+    let find = |role: &str, framing: &[u32]| -> Result<Vec<u32>> {
+        let named = settings.spelling(role)?.and_then(|name| tokens.iter().position(|token| *token == name));
+        let key = format!("{role}_token_id");
+        let listed = match generation.optional(&key)?.map_or_else(|| config.optional(&key), |ids| Ok(Some(ids)))? {
+            Some(Ids::One(id)) => vec![id],
+            Some(Ids::Many(ids)) => ids,
+            None => Vec::new(),
+        };
+        // Configurations write -1, or the vocabulary's size, for "none".
+        let listed =
+            listed.into_iter().filter_map(|id| u32::try_from(id).ok()).filter(|&id| (id as usize) < tokens.len());
+        Ok(named.map(|id| id as u32).or(framing.last().copied()).into_iter().chain(listed).collect())
+    };
+    // An encoder's marks are its start and end, whatever else has those names.
+    let is_encoder = config.require::<&str>("model_type")? == "bert";
+    let (starts, ends) = match is_encoder {
+        true => (frame.before.clone(), frame.after.clone()),
+        false => (find("bos", &frame.before)?, find("eos", &frame.after)?),
+    };
+    let mut insert = |key: &str, id: Option<&u32>| {
+        if let Some(&id) = id {
+            metadata.insert(format!("tokenizer.ggml.{key}_token_id"), id);
         }
-        for file in [&generation, config] {
-            let listed = match file.optional(&format!("{role}_token_id"))? {
-                Some(Ids::One(id)) => vec![id],
-                Some(Ids::Many(ids)) => ids,
-                None => continue,
-            };
-            // Configurations write -1, or the vocabulary's size, for "none".
-            ids.extend(listed.into_iter().filter_map(|id| usize::try_from(id).ok()).filter(|&id| id < tokens.len()));
-            break;
-        }
-        let Some(&first) = ids.first() else { continue };
-        metadata.insert(format!("tokenizer.ggml.{key}_token_id"), first as u32);
-
-        // GGUF has two more keys for tokens that end a reply: the ends of a message and of a turn.
-        if role == "eos" {
-            ids.retain(|&id| id != first && !ENDS_OF_TEXT.contains(&tokens[id].text.as_str()));
-            ids.sort_unstable();
-            ids.dedup();
-            for (key, id) in ["eom", "eot"].into_iter().zip(ids) {
-                metadata.insert(format!("tokenizer.ggml.{key}_token_id"), id as u32);
-            }
-        }
+    };
+    insert("bos", starts.first());
+    insert("eos", ends.first());
+    // "seperator" is so spelt in llama.cpp.
+    for (role, key) in [("unk", "unknown"), ("sep", "seperator"), ("pad", "padding"), ("cls", "cls"), ("mask", "mask")]
+    {
+        insert(key, find(role, if is_encoder && role == "sep" { &ends } else { &[] })?.first());
+    }
+    // GGUF has two more keys for tokens that end a reply: the ends of a message and of a turn.
+    let is_more = |id: &&u32| Some(*id) != ends.first() && !ENDS_OF_TEXT.contains(&tokens[**id as usize].as_str());
+    let more = BTreeSet::from_iter(ends.iter().filter(is_more));
+    ["eom", "eot"].into_iter().zip(&more).for_each(|(key, id)| insert(key, Some(id)));
+    if more.len() > 2 {
+        metadata.insert(MORE_ENDS, Vec::from_iter(BTreeSet::from_iter(ends.iter().copied())));
+    }
+    for (role, marks, ids) in [("bos", &frame.before, starts), ("eos", &frame.after, ends)] {
+        metadata.insert(format!("tokenizer.ggml.add_{role}_token"), ids.first().is_some_and(|id| marks.contains(id)));
     }
     Ok(())
 }

@@ -59,8 +59,7 @@ pub(super) fn write(folder: &Path, settings: &Object, metadata: &mut Metadata) -
 
 /// Other readers of GGUF take a template as it stands, so it gets the line ends that Python would have read.
 fn read(folder: &Path, name: &str) -> Result<Option<String>> {
-    let text = json::read_bytes(folder, name)?.map(|bytes| tensorite_files::decode_text(&bytes)).transpose();
-    Ok(text.map_err(|error| error.context(name))?.map(|text| text.replace("\r\n", "\n").replace('\r', "\n")))
+    Ok(json::read_text(folder, name)?.map(|text| text.replace("\r\n", "\n").replace('\r', "\n")))
 }
 
 fn other_names(folder: &Path) -> Result<Vec<String>> {

@@ -1,6 +1,7 @@
 use crate::fixture::{Folder, assert_fails, assert_keys};
 use serde_json::{Value, json};
 use std::fs;
+use tensorite_text::Tokenizer;
 
 const PREFIX: &str = "tokenizer.ggml";
 const LLAMA3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
@@ -15,6 +16,7 @@ fn byte_level() -> Value {
     json!({
         "added_tokens": [{"id": 3, "content": "<end>", "special": true}, {"id": 4, "content": "<think>"}],
         "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": false},
+        "decoder": {"type": "ByteLevel"},
         "model": {"type": "BPE", "vocab": {"ab": 2, "a": 0, "b": 1}, "merges": [["a", "b"]]},
     })
 }
@@ -84,14 +86,46 @@ fn chat_templates_are_found_wherever_transformers_saves_them() {
 }
 
 #[test]
+fn any_number_of_tokens_end_a_reply() {
+    let folder = folder(&byte_level());
+    folder.write("generation_config.json", &json!({"eos_token_id": [3, 4, 5, 2, 1]}));
+    let tokenizer = Tokenizer::from_gguf(folder.convert("f32").unwrap().metadata()).unwrap();
+    assert_eq!(Vec::from_iter((0..6).filter(|&id| tokenizer.ends_turn(id))), [1, 2, 3, 4, 5]);
+}
+
+#[test]
+fn steps_that_gguf_has_no_name_for_still_apply() {
+    let mut tokenizer = byte_level();
+    (tokenizer["pre_tokenizer"], tokenizer["normalizer"]) = (split("ba"), json!({"type": "Lowercase"}));
+    let gguf = folder(&tokenizer).convert("f32").unwrap();
+    assert_keys(&gguf, PREFIX, &[("model", "\"gpt2\""), ("pre", "\"default\"")]);
+    assert_eq!(Tokenizer::from_gguf(gguf.metadata()).unwrap().encode("ABbaB").unwrap(), [2, 1, 0, 1]);
+}
+
+#[test]
+fn settings_that_cannot_hold_are_refused() {
+    for (settings, words) in [
+        (json!({"split_special_tokens": true}), "split_special_tokens"),
+        (json!({"fast_tokenizer_files": ["tokenizer.4.0.json"]}), "fast_tokenizer_files"),
+        (json!({"added_tokens_decoder": {"3": {"content": "<other>"}}}), "gives \"<other>\" the id 3"),
+    ] {
+        let folder = folder(&byte_level());
+        folder.write("tokenizer_config.json", &settings);
+        assert_fails(folder.convert("f32"), words);
+    }
+}
+
+#[test]
 fn the_pre_tokenizer_is_named_by_its_structure() {
     let mut llama = byte_level();
     (llama["pre_tokenizer"], llama["model"]["ignore_merges"]) = (split(LLAMA3), true.into());
     llama["post_processor"] = json!({"type": "Sequence", "processors": [
         {"type": "ByteLevel"},
-        {"type": "TemplateProcessing", "single": [{"SpecialToken": {"id": "a"}}, {"Sequence": {"id": "A"}}]},
+        {"type": "TemplateProcessing", "single": [{"SpecialToken": {"id": "a"}}, {"Sequence": {"id": "A"}}],
+         "special_tokens": {"a": {"ids": [3]}}},
     ]});
-    let expected = [("pre", "\"llama-bpe\""), ("add_bos_token", "true"), ("add_eos_token", "false")];
+    let expected =
+        [("pre", "\"llama-bpe\""), ("bos_token_id", "3"), ("add_bos_token", "true"), ("add_eos_token", "false")];
     assert_keys(&folder(&llama).convert("f32").unwrap(), PREFIX, &expected);
 
     let mut qwen = byte_level();
@@ -100,16 +134,16 @@ fn the_pre_tokenizer_is_named_by_its_structure() {
 }
 
 #[test]
-fn a_tokenizer_that_would_change_is_refused() {
+fn a_faulty_or_unknown_tokenizer_is_refused() {
     for (pointer, value, words) in [
-        ("/pre_tokenizer", split(r"\w+"), "no GGUF name is known for the pre-tokenizer"),
-        ("/pre_tokenizer", json!(7), "no GGUF name"),
-        ("/pre_tokenizer/add_prefix_space", json!(true), "no GGUF name"),
-        ("/model", json!({"type": "Unigram", "vocab": [["a", 0.0]]}), "Unigram"),
+        ("/pre_tokenizer", json!({"type": "UnicodeScripts"}), "the pre_tokenizer \"UnicodeScripts\""),
+        ("/pre_tokenizer", json!(7), "the pre_tokenizer"),
+        ("/pre_tokenizer", split("("), "cannot be compiled"),
+        ("/model/type", json!("Novel"), "Novel"),
         ("/model/vocab/b", json!(0), "two tokens have the id 0"),
-        ("/model/vocab/b", json!(u32::MAX), "vocab_size is 6"),
+        ("/model/vocab/b", json!(6), "vocab_size is 6"),
         ("/model/merges", json!(["ab"]), "not two tokens"),
-        ("/model/merges", json!([3]), "tokenizer.json: a merge should be"),
+        ("/model/merges", json!([3]), "expected a merge"),
     ] {
         let mut tokenizer = byte_level();
         *tokenizer.pointer_mut(pointer).unwrap() = value;
@@ -121,7 +155,7 @@ fn a_tokenizer_that_would_change_is_refused() {
 fn sentencepiece_scores_come_from_its_own_file_or_else_from_the_merges() {
     let folder = folder(&json!({
         "added_tokens": [{"id": 0, "content": "<unk>", "special": true}],
-        "pre_tokenizer": {"type": "Metaspace", "prepend_scheme": "first"},
+        "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first"},
         "model": {
             "byte_fallback": true, "unk_token": "<unk>", "merges": ["a a", "▁ a"],
             "vocab": {"<unk>": 0, "<0x0A>": 1, "▁a": 2, "aa": 3, "a": 4, "▁": 5},
@@ -130,7 +164,7 @@ fn sentencepiece_scores_come_from_its_own_file_or_else_from_the_merges() {
     let expected = [
         ("model", "\"llama\""),
         ("token_type", "[2, 6, 1, 1, 1, 1]"),
-        ("scores", "[-2.0, -2.0, -1.0, -0.0, -2.0, -2.0]"),
+        ("scores", "[0.0, -2.0, -1.0, -0.0, -2.0, -2.0]"),
         ("add_space_prefix", "true"),
     ];
     assert_keys(&folder.convert("f32").unwrap(), PREFIX, &expected);
@@ -138,10 +172,13 @@ fn sentencepiece_scores_come_from_its_own_file_or_else_from_the_merges() {
     // Two pieces, "<unk>" of type 2 and "a" with the score -1.5; then the algorithm, 2 for BPE.
     let model = b"\x0a\x09\x0a\x05<unk>\x18\x02\x0a\x08\x0a\x01a\x15\0\0\xc0\xbf\x12\x02\x18\x02";
     fs::write(folder.path("tokenizer.model"), model).unwrap();
+    let mut agreeing: Value = serde_json::from_slice(&fs::read(folder.path("tokenizer.json")).unwrap()).unwrap();
+    (agreeing["model"]["vocab"], agreeing["model"]["merges"]) = (json!({"<unk>": 0, "a": 1}), json!([]));
+    folder.write("tokenizer.json", &agreeing);
     let scores = ("scores", "[0.0, -1.5, -1000.0, -1000.0, -1000.0, -1000.0]");
     assert_keys(&folder.convert("f32").unwrap(), PREFIX, &[scores, ("token_type", "[2, 1, 5, 5, 5, 5]")]);
     fs::remove_file(folder.path("tokenizer.json")).unwrap();
-    assert_keys(&folder.convert("f32").unwrap(), PREFIX, &[scores, ("add_bos_token", "true")]);
+    assert_keys(&folder.convert("f32").unwrap(), PREFIX, &[scores, ("add_space_prefix", "true")]);
     fs::write(folder.path("tokenizer.model"), &model[..15]).unwrap();
     assert_fails(folder.convert("f32"), "tokenizer.model: not a SentencePiece model");
 }

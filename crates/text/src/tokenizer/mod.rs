@@ -1,28 +1,48 @@
-//! From text to tokens: special tokens are picked out first, and a [`Scheme`] encodes what lies between them.
+//! A model's tokenizer. GGUF's [`keys`] or a [`json`] file describe it, and both become one [`Pipeline`].
 
+mod added;
 mod decoder;
-mod scheme;
-mod split;
+mod json;
+mod keys;
+mod letters;
+mod model;
+mod pattern;
+mod pipeline;
+mod pre_tokenizers;
+mod roles;
+mod step;
 mod vocabulary;
-mod word_piece;
 
 pub use decoder::Decoder;
 
-use aho_corasick::{AhoCorasick, MatchKind};
-use scheme::Scheme;
-use std::borrow::Cow;
-use tensorite_base::{Error, Result, ensure};
-use tensorite_gguf::Metadata;
-use vocabulary::{Kind, Vocabulary};
+/// What conversion needs to describe a tokenizer in a GGUF file.
+pub mod describe {
+    pub use super::{
+        added::{Added, number_added},
+        keys::{keep_original, write_keys},
+        model::merges_by_score,
+        pipeline::Frame,
+        roles::MORE_ENDS,
+    };
+}
 
-/// A model's vocabulary, byte-level BPE, SentencePiece or WordPiece. Encoding takes about linear time on any text.
+use added::Part;
+use decoder::Decoding;
+use pipeline::{Frame, Pipeline};
+use roles::Roles;
+use std::borrow::Cow;
+use step::Piece;
+use tensorite_base::{Result, ensure};
+use tensorite_gguf::Metadata;
+use vocabulary::Vocabulary;
+
+/// Turns text into a model's tokens and back: BPE, SentencePiece, WordPiece or Unigram.
 pub struct Tokenizer {
     vocabulary: Vocabulary,
-    scheme: Scheme,
-    control: Specials,
-    user_defined: Specials,
-    adds_start: bool,
-    adds_end: bool,
+    roles: Roles,
+    pipeline: Pipeline,
+    frame: Frame,
+    decodings: Vec<Decoding>,
 }
 
 /// A text as an encoder reads it.
@@ -36,34 +56,15 @@ pub struct Sequence {
 }
 
 impl Tokenizer {
-    /// The tokenizer that a GGUF file describes.
+    /// The tokenizer that a GGUF file describes. If the file holds the model's `tokenizer.json`, that one.
     pub fn from_gguf(metadata: &Metadata) -> Result<Self> {
-        let build = match metadata.optional("tokenizer.ggml.model")? {
-            Some("gpt2") => Scheme::byte_level,
-            Some("llama") => Scheme::sentence_piece,
-            Some("bert") => Scheme::word_piece,
-            None | Some("none" | "no_vocab") => {
-                return Err(Error::unsupported("the model has no vocabulary, so it takes token ids but not text"));
-            }
-            Some(other) => {
-                return Err(Error::unsupported(format!(
-                    "the tokenizer {other:?} is not supported; these are: gpt2 (byte-level BPE), llama (SentencePiece), \
-                     bert (WordPiece)"
-                )));
-            }
-        };
-        let vocabulary = Vocabulary::read(metadata)?;
-        let scheme = build(metadata, &vocabulary)?;
-        // BERT always has its two marks, and its files' flags do not speak of them.
-        let framed = matches!(scheme, Scheme::WordPiece(_));
-        Ok(Self {
-            control: Specials::new(vocabulary.of_kind(Kind::Control))?,
-            user_defined: Specials::new(vocabulary.of_kind(Kind::UserDefined))?,
-            adds_start: framed || metadata.optional("tokenizer.ggml.add_bos_token")?.unwrap_or(scheme.adds_start()),
-            adds_end: framed || metadata.optional("tokenizer.ggml.add_eos_token")?.unwrap_or(false),
-            vocabulary,
-            scheme,
-        })
+        keys::read(metadata)
+    }
+
+    /// The tokenizer that the contents of a `tokenizer.json` describe. It gives the ids of Hugging Face's Tokenizers
+    /// library, without the file's padding and truncation. A step that it lacks is an error.
+    pub fn from_json(contents: impl AsRef<[u8]>) -> Result<Self> {
+        json::File::parse(&tensorite_files::decode_text(contents.as_ref())?)?.tokenizer(&Metadata::new())
     }
 
     /// How many tokens there are. A model may have more logits than this, as padding.
@@ -73,97 +74,85 @@ impl Tokenizer {
 
     /// The token that the model expects before any text, if it expects one.
     pub fn start_token(&self) -> Option<u32> {
-        self.vocabulary.start.filter(|_| self.adds_start)
+        self.frame.before.first().copied()
     }
 
     /// Whether generation stops at this token.
     pub fn ends_turn(&self, token: u32) -> bool {
-        self.vocabulary.turn_ends.contains(&token)
+        self.roles.turn_ends.contains(&token)
     }
 
     /// The tokens of plain text. No control token is added, and none is read: `<|im_end|>` stays ten characters.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         let mut ids = Vec::new();
-        self.encode_plain(text, &mut ids)?;
+        self.pipeline.encode(Piece::whole(text), false, &mut ids)?;
         Ok(ids)
     }
 
     /// Plain text between the start and end tokens that the model expects, such as BERT's `[CLS]` and `[SEP]`. The end
     /// of the text is cut so that there are at most `limit` tokens in all.
     pub fn encode_sequence(&self, text: &str, limit: usize) -> Result<Sequence> {
-        let (mut tokens, end) = (Vec::from_iter(self.start_token()), self.vocabulary.end.filter(|_| self.adds_end));
-        let marks = tokens.len() + end.iter().len();
+        let Frame { before, after } = &self.frame;
+        let marks = before.len() + after.len();
         ensure!(limit > marks, "a limit of {limit} tokens leaves no room for text beside the {marks} that mark it");
-        self.encode_plain(text, &mut tokens)?;
-        let dropped = (tokens.len() + end.iter().len()).saturating_sub(limit);
-        Ok(Sequence { tokens: [&tokens[..tokens.len() - dropped], end.as_slice()].concat(), dropped })
+        let ids = self.encode(text)?;
+        let kept = ids.len().min(limit - marks);
+        Ok(Sequence { tokens: [before, &ids[..kept], after].concat(), dropped: ids.len() - kept })
     }
 
     /// The tokens of a whole prompt from a trusted author. Control tokens are read, and the start token comes once,
     /// whether the text has it, the model expects it, or both.
     pub fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
-        self.encode_prompt_with(text, |plain| plain.into())
+        let mut ids = Vec::new();
+        self.pipeline.encode(Piece::whole(text), true, &mut ids)?;
+        Ok(self.started(ids))
     }
 
-    /// The text of tokens, without control tokens. SentencePiece's leading space is kept.
+    /// The text of tokens, without control tokens.
+    ///
+    /// A `tokenizer.json` may drop the space that it put before the text. GGUF's keys alone keep it.
     pub fn decode(&self, tokens: &[u32]) -> String {
-        let mut decoder = self.decoder();
-        tokens.iter().map(|&token| decoder.push(token)).collect::<String>() + &decoder.finish()
+        Decoder::new(self, false).all(tokens)
     }
 
-    /// A decoder for tokens that come one at a time.
+    /// A decoder for tokens that come one at a time and continue a text, so the first keeps its space.
     pub fn decoder(&self) -> Decoder<'_> {
-        Decoder::new(self)
+        Decoder::new(self, true)
     }
 
-    /// As [`encode_prompt`](Self::encode_prompt), with a last word on the text between control tokens.
+    /// As [`encode_prompt`](Self::encode_prompt), with a last word on the text between control tokens. Those are found
+    /// before any normalizer runs, which could make one out of a user's text.
     pub(crate) fn encode_prompt_with(&self, text: &str, restore: impl Fn(&str) -> Cow<str>) -> Result<Vec<u32>> {
-        let mut ids = Vec::from_iter(self.start_token());
-        self.control.encode(text, &mut ids, |plain, ids| self.encode_plain(&restore(plain), ids))?;
-        let starts = ids.iter().take_while(|&&id| Some(id) == self.vocabulary.start).count();
-        ids.drain(..starts.saturating_sub(1));
-        Ok(ids)
+        let mut ids = Vec::new();
+        self.pipeline.controls.cut(Piece::whole(text), true, |part| match part {
+            Part::Token(id) => {
+                ids.push(id);
+                Ok(())
+            }
+            Part::Text(Piece { text, head }) => {
+                let text = restore(text);
+                self.pipeline.encode(Piece { head: text.ceil_char_boundary(head.min(1)), text: &text }, false, &mut ids)
+            }
+        })?;
+        Ok(self.started(ids))
     }
 
-    fn encode_plain(&self, text: &str, ids: &mut Vec<u32>) -> Result<()> {
-        self.user_defined.encode(text, ids, |text, ids| self.scheme.encode(text, ids))
+    fn started(&self, mut ids: Vec<u32>) -> Vec<u32> {
+        if !ids.starts_with(&self.frame.before) {
+            ids.splice(..0, self.frame.before.iter().copied());
+        }
+        let start = self.start_token().or(self.roles.start).filter(|&id| self.vocabulary.printed(id).is_none());
+        let starts = ids.iter().take_while(|&&id| Some(id) == start).count();
+        ids.drain(..starts.saturating_sub(1));
+        ids
     }
 
     pub(crate) fn control_tokens(&self) -> impl Iterator<Item = &str> {
-        self.vocabulary.of_kind(Kind::Control).map(|(_, token)| token)
+        self.pipeline.controls.tokens.iter().map(|token| token.content.as_str())
     }
 
     /// The tokens that templates know by name, such as `eos_token`, with their spellings.
     pub(crate) fn named_tokens(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.vocabulary.named.iter().map(|&(name, id)| (name, &self.vocabulary.tokens[id as usize][..]))
-    }
-}
-
-/// Tokens that are found by their spelling, not made by merges.
-struct Specials {
-    finder: AhoCorasick,
-    ids: Vec<u32>,
-}
-
-impl Specials {
-    fn new(tokens: impl Iterator<Item = (u32, impl AsRef<[u8]>)>) -> Result<Self> {
-        let (ids, tokens): (_, Vec<_>) = tokens.unzip();
-        let finder = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(tokens);
-        Ok(Self { finder: finder.map_err(|error| Error::unsupported(format!("special tokens: {error}")))?, ids })
-    }
-
-    fn encode(
-        &self,
-        text: &str,
-        ids: &mut Vec<u32>,
-        between: impl Fn(&str, &mut Vec<u32>) -> Result<()>,
-    ) -> Result<()> {
-        let mut done = 0;
-        for found in self.finder.find_iter(text) {
-            between(&text[done..found.start()], ids)?;
-            ids.push(self.ids[found.pattern()]);
-            done = found.end();
-        }
-        between(&text[done..], ids)
+        self.roles.named.iter().map(|&(name, id)| (name, &self.vocabulary.tokens[id as usize][..]))
     }
 }

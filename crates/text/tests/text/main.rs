@@ -3,6 +3,7 @@
 mod chat;
 mod sampler;
 mod tokenizer;
+mod tokenizer_json;
 mod transcripts;
 mod word_piece;
 

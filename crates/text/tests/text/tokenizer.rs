@@ -88,6 +88,22 @@ fn turns_end_by_metadata_and_by_name() {
     assert_eq!(Vec::from_iter((0..261).filter(|&id| tokenizer.ends_turn(id))), [1, IM_END, 9]);
 }
 
+#[test]
+fn the_end_of_a_file_of_code_ends_a_turn_unless_it_is_ordinary_text() {
+    let tokens = strings(["<|file_sep|>", "<|fim_pad|>", "<|fim_prefix|>", "[PAD]", "a"]);
+    let metadata = with(with(Metadata::default(), "model", "llama"), "tokens", tokens);
+    let tokenizer = tokenizer(&with(metadata, "token_type", vec![4i32, 3, 3, 1, 1]));
+    assert_eq!(Vec::from_iter((0..5).filter(|&id| tokenizer.ends_turn(id))), [0, 1]);
+}
+
+#[test]
+fn scores_and_types_may_have_any_numeric_type() {
+    let metadata = sentence_piece(&[("▁", 0.0), ("a", 0.0), ("b", 0.0), ("ab", 0.0), ("▁a", 0.0)]);
+    let metadata = with(metadata, "scores", [&[0i32; 263][..], &[-1, -2]].concat());
+    let metadata = with(metadata, "token_type", [&[3u8; 4][..], &[6; 256], &[1; 5]].concat());
+    assert_eq!(pieces(&tokenizer(&metadata), "ab"), [" ", "ab"]);
+}
+
 fn without(metadata: &Metadata, ending: &str) -> Metadata {
     metadata.iter().filter(|(key, _)| !key.ends_with(ending)).map(|(key, value)| (key, value.clone())).collect()
 }
@@ -142,11 +158,12 @@ fn faulty_vocabularies_are_named() {
         (with(good(), "model", "t5"), "\"t5\" is not supported"),
         (with(good(), "model", "bert"), "lacks one of [CLS], [SEP] and [UNK]"),
         (with(good(), "pre", "novel"), "\"novel\" is not supported"),
+        (with(good(), "metaspace.prepend_scheme", "first"), "prepend_scheme is \"first\""),
         (with(good(), "pre", 7u32), "tokenizer.ggml.pre"),
         (with(good(), "merges", strings(["ab"])), "not two tokens"),
         (with(good(), "token_type", vec![1i32]), "1 entries for 262 tokens"),
         (with(good(), "eos_token_id", "end"), "tokenizer.ggml.eos_token_id"),
-        (with(good(), "tokens", strings(["x".repeat(2049)])), "limit of 2048 bytes"),
+        (with(without(&good(), "token_type"), "tokens", strings(["x".repeat(2049)])), "limit of 2048 bytes"),
         (with(sentence_piece(&[]), "scores", vec![0f32]), "1 entries for 260 tokens"),
     ] {
         let error = Tokenizer::from_gguf(&metadata).err().expect(cause).to_string();

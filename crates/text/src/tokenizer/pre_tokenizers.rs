@@ -1,15 +1,38 @@
-//! Pre-tokenizers: the patterns that cut text into words, which BPE merges never cross.
+//! The pre-tokenizers that GGUF files name: patterns that cut text into words, which BPE merges never cross.
 //!
-//! The patterns are those of each model's `tokenizer.json`, under the names that llama.cpp gives them in GGUF files.
+//! The patterns are spelt as in each model's `tokenizer.json`, under the names that llama.cpp gives them.
 
-use regex_automata::meta::Regex;
+use super::{
+    letters::Spelling,
+    pattern::Pattern,
+    step::{Matches, Step},
+};
 use tensorite_base::{Error, Result};
-use tensorite_gguf::patterns::{GPT2, GPT4O, LLAMA3, QWEN2, QWEN35, TEKKEN};
 
-/// How most patterns end: white space, less its last character if a word follows. Look-ahead needs a backtracking
-/// engine, which gives up on long runs, so [`Pattern`] cuts this off and does it by hand in linear time.
-const SPACES: &str = r"|\s+(?!\S)|\s+";
-
+pub(super) const DIGIT: &str = r"\p{N}";
+pub(super) const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
+const LLAMA3: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}",
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+const QWEN2: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}",
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+const QWEN35: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}",
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+const TEKKEN: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+const GPT4O: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
 const DEEPSEEK3: &str = concat!(
     r"[[:punct:]][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+",
     r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
@@ -17,6 +40,7 @@ const DEEPSEEK3: &str = concat!(
 
 /// What a model does to text before merging.
 pub(super) struct PreTokenizer {
+    /// Conversion writes the first.
     names: &'static [&'static str],
     /// Each cuts the words of the one before into its matches and the gaps between them.
     patterns: &'static [&'static str],
@@ -34,16 +58,16 @@ const fn row(names: &'static [&'static str], patterns: &'static [&'static str]) 
 
 const TABLE: &[PreTokenizer] = &[
     row(&["gpt-2", "phi-2", "mpt", "olmo", "gigachat", "mellum", "exaone4", "trillion"], &[GPT2]),
-    row(&["smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"], &[r"\p{N}", GPT2]),
+    row(&["smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"], &[DIGIT, GPT2]),
     PreTokenizer {
         whole_words: true,
         adds_start: true,
         ..row(&["llama-bpe", "llama3", "llama-v3", "falcon3", "midm-2.0"], &[LLAMA3])
     },
-    row(&["dbrx", "smaug-bpe"], &[LLAMA3]),
+    row(&["smaug-bpe", "dbrx"], &[LLAMA3]),
     PreTokenizer { composes: true, ..row(&["qwen2", "deepseek-r1-qwen"], &[QWEN2]) },
     PreTokenizer { composes: true, ..row(&["qwen35"], &[QWEN35]) },
-    row(&["stablelm2", "megrez", "hunyuan"], &[QWEN2]),
+    row(&["megrez", "stablelm2", "hunyuan"], &[QWEN2]),
     PreTokenizer { whole_words: true, adds_start: true, ..row(&["tekken", "pixtral"], &[TEKKEN]) },
     row(&["gpt-4o", "llama4"], &[GPT4O]),
     row(&["deepseek-v3"], &[r"\p{N}{1,3}", r"[\u4E00-\u9FA5\u3040-\u30FF]+", DEEPSEEK3]),
@@ -59,54 +83,40 @@ impl PreTokenizer {
         })
     }
 
-    pub(super) fn compile(&self) -> Vec<Pattern> {
-        let compile = |pattern: &&str| match pattern.strip_suffix(SPACES) {
-            Some(words) => Regex::new_many(&[words, r"\s+"]).ok(),
-            None => Regex::new(pattern).ok(),
-        };
-        self.patterns.iter().map(|pattern| Pattern(compile(pattern).expect("a test compiles every row"))).collect()
+    /// The name of the row that cuts as these steps do, and is most like them otherwise.
+    pub(super) fn nearest(steps: &[Step], composes: bool, whole_words: bool) -> &'static str {
+        let sources = steps.iter().filter_map(|step| match step {
+            Step::Split { pattern, .. } => Some(pattern.source()),
+            _ => None,
+        });
+        let alike = TABLE.iter().filter(|row| sources.clone().eq(row.patterns.iter().copied()));
+        let nearest = alike.min_by_key(|row| (row.whole_words != whole_words, row.composes != composes));
+        nearest.map_or("default", |row| row.names[0])
+    }
+
+    pub(super) fn steps(&self) -> Result<Vec<Step>> {
+        let splits = self.patterns.iter().map(|source| Ok(Step::split(Pattern::regex(source)?, Matches::Isolated)));
+        splits.chain([Ok(Step::Respell(Spelling::Bytes))]).collect()
     }
 }
 
-/// One pattern of the table. A second alternative, if there is one, stands for [`SPACES`].
-pub(super) struct Pattern(Regex);
-
-impl Pattern {
-    /// The next word of a text that is not empty.
-    fn first_word<'t>(&self, text: &'t str) -> &'t str {
-        let Some(found) = self.0.find(text) else { return text };
-        if found.start() > 0 {
-            return &text[..found.start()];
-        }
-        let word = &text[..found.end()];
-        let last = word.floor_char_boundary(word.len() - 1);
-        let leaves_last = found.pattern().as_usize() == 1 && word.len() < text.len() && last > 0;
-        if leaves_last { &word[..last] } else { word }
-    }
-}
-
-/// Hands over the words of a text, in order. Together they are the text.
-pub(super) fn split(patterns: &[Pattern], mut text: &str, each: &mut dyn FnMut(&str) -> Result<()>) -> Result<()> {
-    let Some((pattern, later)) = patterns.split_first() else { return each(text) };
-    while !text.is_empty() {
-        let word = pattern.first_word(text);
-        split(later, word, each)?;
-        text = &text[word.len()..];
-    }
-    Ok(())
+/// Whether every character is known to be in some match.
+pub(super) fn leaves_no_gaps(pattern: &Pattern) -> bool {
+    [GPT2, LLAMA3, QWEN2, QWEN35, TEKKEN, GPT4O].contains(&pattern.source())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::tokenizer::step::{Budget, Piece, run};
 
-    fn words(patterns: &[Pattern], text: &str) -> Vec<String> {
+    fn words(steps: &[Step], text: &str) -> Vec<String> {
         let mut words = Vec::new();
-        let mut keep = |word: &str| {
-            words.push(word.to_owned());
+        let mut keep = |word: Piece| {
+            words.push(word.text.to_owned());
             Ok(())
         };
-        split(patterns, text, &mut keep).unwrap();
+        run(steps, Piece::whole(text), &Budget::new(text.len()), &mut keep).unwrap();
         words
     }
 
@@ -117,7 +127,8 @@ mod tests {
             [" ", "  ", "\n", "\r\n", "\t", "\u{3000}", "a", "Bc", "é", "\u{301}", "字", "7", "12", "'S", "'t", "!/"];
         let mut random = fastrand::Rng::with_seed(1);
         for row in TABLE {
-            let ours = row.compile();
+            let ours = &row.steps().unwrap()[..row.patterns.len()];
+            assert!(ours.iter().all(|step| matches!(step, Step::Split { pattern, .. } if !pattern.backtracks())));
             let theirs: Vec<_> = row.patterns.iter().map(|pattern| fancy_regex::Regex::new(pattern).unwrap()).collect();
             for _ in 0..100 {
                 let text: String = (0..random.usize(..16)).map(|_| random.choice(parts).unwrap()).collect();
@@ -131,7 +142,7 @@ mod tests {
                     cuts.dedup();
                 }
                 let expected: Vec<_> = cuts.windows(2).map(|word| &text[word[0]..word[1]]).collect();
-                assert_eq!(words(&ours, &text), expected, "{}", row.names[0]);
+                assert_eq!(words(ours, &text), expected, "{}", row.names[0]);
             }
         }
     }

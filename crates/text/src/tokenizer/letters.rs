@@ -1,0 +1,116 @@
+//! Ways to respell a text that look at no more than a few characters at a time, and classes of characters.
+
+use spm_precompiled::Precompiled;
+use tensorite_base::{Result, catch_panic};
+use unicode_categories::UnicodeCategories;
+use unicode_normalization_alignments::{UnicodeNormalization, char::is_combining_mark};
+
+/// SentencePiece's stand-in for a space.
+pub(super) const SPACE: &str = "\u{2581}";
+
+#[derive(PartialEq)]
+pub(super) enum Spelling {
+    Nfc,
+    Nfd,
+    Nfkc,
+    Nfkd,
+    Lowercase,
+    /// Without combining marks of any kind.
+    NoMarks,
+    /// Without the marks that take no room.
+    NoAccents,
+    /// BERT's: without invisible characters, and with one kind of space.
+    Clean,
+    /// BERT's: with a space on each side of a Chinese character.
+    SpacedIdeographs,
+    /// SentencePiece's for translation: without most control characters, and with one kind of space.
+    Nmt,
+    /// GPT-2's: each byte as a printable character.
+    Bytes,
+    /// By a table from a `tokenizer.model`.
+    Table(Box<Precompiled>),
+}
+
+impl Spelling {
+    /// `None` if the text stays as it is.
+    pub(super) fn apply(&self, text: &str) -> Result<Option<String>> {
+        let chars = text.chars();
+        Ok(Some(match self {
+            Self::Bytes if text.bytes().all(|byte| byte.is_ascii_graphic()) => return Ok(None),
+            Self::Bytes => text.bytes().map(printable).collect(),
+            // The table's reader trusts the offsets in it.
+            Self::Table(table) => catch_panic(|| Ok(table.normalize_string(text)))
+                .map_err(|error| error.context("the normalizer's precompiled_charsmap is damaged"))?,
+            Self::Clean => chars.filter_map(cleaned).collect(),
+            Self::Nmt => chars.filter_map(for_translation).collect(),
+            Self::Lowercase if text.is_ascii() => text.to_ascii_lowercase(),
+            _ if text.is_ascii() => return Ok(None),
+            // Not `str::to_lowercase`, which gives a word's last sigma another form.
+            Self::Lowercase => chars.flat_map(char::to_lowercase).collect(),
+            Self::Nfc => chars.nfc().map(|(c, _)| c).collect(),
+            Self::Nfd => chars.nfd().map(|(c, _)| c).collect(),
+            Self::Nfkc => chars.nfkc().map(|(c, _)| c).collect(),
+            Self::Nfkd => chars.nfkd().map(|(c, _)| c).collect(),
+            Self::NoMarks => chars.filter(|&c| !is_combining_mark(c)).collect(),
+            Self::NoAccents => chars.filter(|c| c.is_ascii() || !c.is_mark_nonspacing()).collect(),
+            Self::SpacedIdeographs => chars.fold(String::with_capacity(text.len()), |mut spaced, c| {
+                if is_ideograph(c) {
+                    spaced.extend([' ', c, ' '])
+                } else {
+                    spaced.push(c)
+                }
+                spaced
+            }),
+        }))
+    }
+}
+
+fn cleaned(c: char) -> Option<char> {
+    match c {
+        // Most characters are ASCII, and need not be looked up in the tables.
+        ' '..='~' => Some(c),
+        '\t' | '\n' | '\r' => Some(' '),
+        _ if c == char::REPLACEMENT_CHARACTER || c.is_other() => None,
+        _ => Some(if c.is_whitespace() { ' ' } else { c }),
+    }
+}
+
+fn for_translation(c: char) -> Option<char> {
+    match u32::from(c) {
+        9 | 10 | 12 | 13 | 0x1680 | 0x200B..=0x200F | 0x2028 | 0x2029 | 0x2581 | 0xFEFF | 0xFFFD => Some(' '),
+        1..0x20 | 0x7F | 0x8F | 0x9F => None,
+        _ => Some(c),
+    }
+}
+
+/// The blocks of CJK ideographs, with the bounds that Hugging Face's tokenizer gives them.
+fn is_ideograph(c: char) -> bool {
+    matches!(u32::from(c), 0x3400..0x4DC0 | 0x4E00..0xA000 | 0xF900..0xFB00)
+        || matches!(u32::from(c), 0x20000..0x2A6E0 | 0x2A700..0x2B820 | 0x2B920..0x2CEB0 | 0x2F800..0x2FA20)
+}
+
+pub(super) fn is_punctuation(c: char) -> bool {
+    if c.is_ascii() { c.is_ascii_punctuation() } else { c.is_punctuation() }
+}
+
+/// GPT-2's spelling of a byte: itself if it is visible in Latin-1, and otherwise the next character from U+0100 on.
+pub(super) fn printable(byte: u8) -> char {
+    let shift = match byte {
+        0..=0x20 => 0x100,
+        0x7F..=0xA0 => 0x121 - 0x7F,
+        0xAD => 0x143 - 0xAD,
+        _ => 0,
+    };
+    char::from_u32(u32::from(byte) + shift).expect("all below U+0144 are characters")
+}
+
+/// The bytes that [`printable`] spells so, if it spells any so.
+pub(super) fn printed_bytes(token: &str) -> Option<Vec<u8>> {
+    token.chars().map(|c| [c as u8].into_iter().chain(0..=0xAD).find(|&byte| printable(byte) == c)).collect()
+}
+
+/// The byte that a token such as `<0x0A>` stands for.
+pub(super) fn spelt_byte(token: &str) -> Option<u8> {
+    let digits = token.strip_prefix("<0x")?.strip_suffix('>').filter(|digits| digits.len() == 2)?;
+    u8::from_str_radix(digits, 16).ok()
+}
