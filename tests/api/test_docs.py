@@ -15,10 +15,8 @@ from pathlib import Path
 import pytest
 
 RELEASE = "17fdba9"
-PAGES = ["README.md", "docs/tokenizers.md"] + [
-    f"docs/{name}.md"
-    for name in "backends c-api cli debugging finetune formats gradients guide machines models plugins scheduler".split()
-]
+# Every page is for users but those on how Tensorite is built.
+PAGE = re.compile(r"README\.md|docs/(?!architecture|cpu)[\w-]+\.md")
 BLOCK = re.compile(r"(?ms)^```(\w*)[^\n]*\n(.*?)^```$")
 
 
@@ -35,12 +33,13 @@ def blocks(text, language):
 def docs(request, root):
     """The pages' text, and the words that need not work."""
     if request.param == "today":
-        return "\n".join((root / page).read_text() for page in PAGES), set()
+        names = ["README.md", *(f"docs/{file.name}" for file in sorted((root / "docs").iterdir()))]
+        return "\n".join((root / name).read_text() for name in names if PAGE.fullmatch(name)), set()
     if subprocess.run(["git", "cat-file", "-e", RELEASE], cwd=root, check=False).returncode:
         pytest.skip("this checkout lacks the release's commit")
     text = subprocess.check_output(["git", "archive", RELEASE, "README.md", "docs"], cwd=root)
     with tarfile.open(fileobj=io.BytesIO(text)) as archive:
-        pages = [archive.extractfile(page).read().decode() for page in PAGES if page in archive.getnames()]
+        pages = [archive.extractfile(name).read().decode() for name in archive.getnames() if PAGE.fullmatch(name)]
     return "\n".join(pages), set(spans((root / "CHANGELOG.md").read_text()))
 
 
@@ -80,11 +79,18 @@ def test_the_rust_examples_compile(docs, built, tmp_path):
 
 def test_the_rust_names_in_the_prose_exist(docs, built, tmp_path):
     (text, changed), flags = docs, [*built[1], "-Drustdoc::broken_intra_doc_links"]
-    names = {name for span in spans(text) for name in re.findall(r"\b(?:tensorite\w*|[A-Z]\w+)(?:::\w+)+", span)}
+    # A log's target only looks like a path.
+    prose = spans(re.sub(r"target `[^`]+`", "", text))
+    names = {name for span in prose for name in re.findall(r"\b(?:tensorite\w*|[A-Z]\w+)(?:::\w+)+", span)}
     assert len(names) > 30
-    links = "".join(f"/// [`{name}`]\n" for name in sorted(names - changed))
-    crates = "use tensorite::{backend::*, Device, train::*, *};\nuse tensorite_models::*;\nuse tensorite_text::*;\n"
-    errors = complaints("rustdoc", flags, f"{crates}{links}pub struct Names;", tmp_path)
+    missing = names - changed
+    # Applications and back ends each have a `Device`.
+    for device in ["tensorite::Device", "tensorite::backend::Device"]:
+        crates = f"use {{{device}, tensorite::{{backend::*, train::*, *}}, tensorite_models::*, tensorite_text::*}};\n"
+        links = "".join(f"/// [`{name}`]\n" for name in sorted(missing))
+        errors = complaints("rustdoc", flags, f"{crates}{links}pub struct Names;", tmp_path)
+        missing = set(re.findall(r"unresolved link to `(.*)`", errors))
+        assert missing or not errors, errors
     assert not errors, errors
 
 
@@ -100,18 +106,21 @@ def test_the_commands_take_the_flags(docs, built):
     (text, changed), flag = docs, r"(?<![\w-])--?[a-z][\w-]*"
 
     @functools.cache
-    def flags(*command):
-        return set(re.findall(flag, subprocess.check_output([built[0], *command, "--help"], text=True)))
+    def flags(command):
+        """A command that is gone has none."""
+        done = subprocess.run([built[0], command, "--help"], capture_output=True, text=True, check=False)
+        return set(re.findall(flag, done.stdout))
 
     lines = "\n".join(spans(text) + blocks(text, "sh"))
-    calls = re.findall(r"(?m)(?:^|[ /])(?<!-p )(?<!libs )tensorite ([a-z]+)\b([^|#:\n]*)", lines)
+    calls = re.findall(r"(?m)(?:^|[ /])(?<!-p )(?<!libs )tensorite ([a-z]+)(?!\S)([^|#:\n]*)", lines)
     assert len(calls) > 30
     for command, rest in calls:
-        assert command in changed or not set(re.findall(flag, rest)) - flags(command) - changed, (command, rest)
+        missing = set(re.findall(flag, rest)) - flags(command) if flags(command) else {command}
+        assert missing <= changed, (command, rest)
     # The tables of flags do not say whose they are.
     rows = " ".join(re.findall(r"(?m)^\| (`-[^|]*)", text))
-    known = set().union(*(flags(command) for command, _ in calls if command not in changed))
-    assert not set(re.findall(flag, rows)) - known - changed
+    known = set().union(*(flags(command) for command, _ in calls))
+    assert not (unknown := set(re.findall(flag, rows)) - known - changed), unknown
 
 
 def test_the_environment_variables_are_read(docs, root):
