@@ -3,7 +3,7 @@
 use crate::json::{self, Object};
 use serde::Deserialize;
 use std::{collections::BTreeMap, fs, path::Path};
-use tensorite_base::Result;
+use tensorite_base::{Result, ensure};
 use tensorite_gguf::Metadata;
 
 const KEY: &str = "tokenizer.chat_template";
@@ -59,7 +59,9 @@ pub(super) fn write(folder: &Path, settings: &Object, metadata: &mut Metadata) -
 
 /// Other readers of GGUF take a template as it stands, so it gets the line ends that Python would have read.
 fn read(folder: &Path, name: &str) -> Result<Option<String>> {
-    Ok(json::read_text(folder, name)?.map(|text| text.replace("\r\n", "\n").replace('\r', "\n")))
+    let Some(text) = json::read_text(folder, name)? else { return Ok(None) };
+    ensure!(!text.trim().is_empty(), "{name} is empty; fetch it again, or remove it");
+    Ok(Some(text.replace("\r\n", "\n").replace('\r', "\n")))
 }
 
 fn other_names(folder: &Path) -> Result<Vec<String>> {

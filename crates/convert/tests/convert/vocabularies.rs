@@ -73,6 +73,8 @@ fn chat_templates_are_found_wherever_transformers_saves_them() {
     folder.write("tokenizer_config.json", &json!({"chat_template": {"tool_use": "tools", "default": "plain"}}));
     assert_keys(&folder.convert("f32").unwrap(), "tokenizer", &expected);
 
+    fs::write(folder.path("chat_template.jinja"), "").unwrap();
+    assert_fails(folder.convert("f32"), "chat_template.jinja is empty");
     fs::write(folder.path("chat_template.jinja"), "\u{FEFF}a\r\nb").unwrap();
     fs::create_dir(folder.path("additional_chat_templates")).unwrap();
     fs::write(folder.path("additional_chat_templates/rag.jinja"), b"\xFF\xFEr\0").unwrap();

@@ -26,7 +26,8 @@ pub struct ChatTemplate {
 impl ChatTemplate {
     /// The template of a GGUF file, if it has one.
     pub fn from_gguf(metadata: &Metadata) -> Result<Option<Self>> {
-        let Some(source) = metadata.optional("tokenizer.chat_template")? else {
+        // Converters pass on the empty string that some configurations write for "none".
+        let Some(source) = metadata.optional::<&str>("tokenizer.chat_template")?.filter(|it| !it.is_empty()) else {
             let has_others = metadata.get("tokenizer.chat_templates").is_some();
             ensure!(!has_others, "the model has chat templates with names, and none of them is the default");
             return Ok(None);
@@ -37,6 +38,7 @@ impl ChatTemplate {
 
     /// Compiles a template written for the `transformers` library.
     pub fn new(source: &str) -> Result<Self> {
+        ensure!(!source.trim().is_empty(), "the chat template is empty");
         Ok(Self { usual: parse(source).map_err(|error| failed(&error))?, with_tools: None })
     }
 

@@ -111,6 +111,14 @@ fn named_templates_without_a_default_are_not_taken_for_none() {
 }
 
 #[test]
+fn an_empty_template_does_not_swallow_the_chat() {
+    assert_eq!(render(" \n").unwrap_err(), "the chat template is empty");
+    let mut metadata = Metadata::default();
+    metadata.insert("tokenizer.chat_template", "");
+    assert!(ChatTemplate::from_gguf(&metadata).unwrap().is_none());
+}
+
+#[test]
 fn a_faulty_template_fails_with_its_line_and_cause() {
     let error = render("\n{{ raise_exception('Roles must alternate') }}").unwrap_err();
     assert_eq!(error, "the chat template failed: line 2: Roles must alternate");
