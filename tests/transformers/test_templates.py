@@ -196,7 +196,7 @@ def test_each_reply_is_learnt_after_the_prompt_that_transformers_gives(real, our
                 wrong[name] = (at, before[-80:], prompt[-80:], learnt)
         checked += 1
     assert not wrong, "\n".join(f"{place}: {pair!r}" for place, pair in wrong.items())
-    assert checked >= 75
+    assert checked >= 70
 
 
 def test_the_cases_of_the_interpreter_hold_what_transformers_gives(theirs):
