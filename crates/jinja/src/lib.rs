@@ -15,7 +15,7 @@
 //!
 //! # Limits
 //!
-//! Past one of these, the result is an error that names it.
+//! Past one of these, the result is an error that names it. Parsing takes up to about 200 times the source's size.
 //!
 //! | What | Limit |
 //! |---|---|
