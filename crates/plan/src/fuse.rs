@@ -5,10 +5,10 @@
 //! at all times, so sorting by position gives a valid order.
 
 use crate::dependencies::Dependencies;
-use crate::pattern::{Flow, Path};
+use crate::pattern::{Flow, Link, Path};
 use crate::sweep::works_by_value;
 use crate::{Kernel, Step};
-use tensorite_base::{Op, Program};
+use tensorite_base::{DType, Op, Program};
 
 /// The most products in one step: room for queries, keys, values and a gate.
 const MAX_PRODUCTS: usize = 4;
@@ -50,7 +50,13 @@ impl Fuser<'_> {
     /// The widest acceptable step that starts with this instruction.
     fn widest(&self, index: usize) -> Step {
         let fused = if self.flow.is_product(index) {
-            self.products(None, self.siblings(index)).or_else(|| self.products(None, vec![index]))
+            let siblings = self.siblings(index);
+            // GPUs have other kernels for `f32` weights.
+            let has_floats = |product: usize| self.flow.instruction(product).inputs[1].dtype == DType::F32;
+            let alike = siblings.iter().copied().filter(|&sibling| has_floats(sibling) == has_floats(index)).collect();
+            let mut offers = vec![siblings, alike, vec![index]];
+            offers.dedup();
+            offers.into_iter().find_map(|heads| self.products(None, heads))
         } else if let Op::Recurrence(..) = self.flow.instruction(index).op {
             let states = self.flow.states_of(index).filter(|&states| self.free[states]);
             self.recurrent(index, states).or_else(|| self.recurrent(index, None))
@@ -90,8 +96,21 @@ impl Fuser<'_> {
             let path = self.flow.follow(head, |user| self.free[user]);
             self.narrow(path, |path| self.flow.products_step(None, std::slice::from_ref(path))).0
         };
-        let paths: Vec<_> = heads.into_iter().map(longest).collect();
+        let mut paths: Vec<_> = heads.into_iter().map(longest).collect();
+        self.drop_late_links(&mut paths);
         self.flow.products_step(prologue, &paths).filter(|step| self.is_acceptable(step))
+    }
+
+    /// Ends each path before a link whose operand comes after another path's result is needed: a gate, say, that
+    /// multiplies what a recurrence makes of its sibling.
+    fn drop_late_links(&self, paths: &mut [Path]) {
+        let members: Vec<_> = paths.iter().flat_map(Path::instructions).collect();
+        let needed = self.neighbours(&self.dependencies.after, &members, &members).min().unwrap_or(usize::MAX);
+        let latest = members.iter().copied().filter(|&member| member < needed).max();
+        let is_late = |&(link, _): &Link| self.neighbours(&self.dependencies.before, &[link], &members).max() > latest;
+        for path in paths {
+            path.links.truncate(path.links.iter().position(is_late).unwrap_or(usize::MAX));
+        }
     }
 
     /// Shortens a path until its step is acceptable, or it has no links left.
@@ -138,12 +157,14 @@ impl Fuser<'_> {
 
     /// The latest position at which these instructions can run together.
     fn position(&self, members: &[usize]) -> Option<usize> {
-        let outside = |edges: &[Vec<usize>]| -> Vec<usize> {
-            let neighbours = members.iter().flat_map(|&member| &edges[member]);
-            neighbours.filter(|other| !members.contains(other)).map(|&other| self.positions[other]).collect()
-        };
-        let after = outside(&self.dependencies.before).into_iter().max();
-        let before = outside(&self.dependencies.after).into_iter().min().unwrap_or(usize::MAX);
+        let after = self.neighbours(&self.dependencies.before, members, members).max();
+        let before = self.neighbours(&self.dependencies.after, members, members).min().unwrap_or(usize::MAX);
         members.iter().copied().rfind(|&position| Some(position) > after && position < before)
+    }
+
+    /// The positions to which edges lead from some instructions out of their group.
+    fn neighbours(&self, edges: &[Vec<usize>], some: &[usize], group: &[usize]) -> impl Iterator<Item = usize> {
+        let neighbours = some.iter().flat_map(|&member| &edges[member]);
+        neighbours.filter(|other| !group.contains(other)).map(|&other| self.positions[other])
     }
 }

@@ -88,6 +88,30 @@ fn offers_narrow_to_what_the_back_end_accepts() {
 }
 
 #[test]
+fn a_gate_that_waits_for_its_siblings_user_is_stored() {
+    let mut builder = Builder::default();
+    let x = builder.external(DType::F32, &[TOKENS, WIDTH]);
+    let normed = builder.norm(x);
+    let first = builder.linear(normed);
+    let mixed = builder.op(Op::Reduce { op: ReduceOp::Sum, axis: 0 }, &[first]).broadcast(x.shape).unwrap();
+    let gate = builder.linear(normed);
+    let gate = builder.op(Op::Unary(UnaryOp::Silu), &[gate]);
+    builder.op(Op::Binary(BinaryOp::Mul), &[mixed, gate]);
+    assert_eq!(sizes(&schedule(&builder.0, |_| true).unwrap()), [5, 1, 1]);
+}
+
+#[test]
+fn a_sibling_with_f32_weights_does_not_part_the_others() {
+    let mut builder = Builder::default();
+    let [x, floats] = [TOKENS, WIDTH].map(|rows| builder.external(DType::F32, &[rows, WIDTH]));
+    builder.linear(x);
+    builder.op(Op::MatMul, &[x, floats]);
+    builder.linear(x);
+    let no_floats = |kernel: &Kernel| kernel.views().iter().all(|view| *view != floats);
+    assert_eq!(sizes(&schedule(&builder.0, no_floats).unwrap()), [1, 2]);
+}
+
+#[test]
 fn a_sum_passes_its_result_along_a_chain_if_the_back_end_wants() {
     let mut builder = Builder::default();
     let [parts, x] = [4, 1].map(|count| builder.external(DType::F32, &[TOKENS, count, WIDTH]));
