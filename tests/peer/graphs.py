@@ -11,7 +11,6 @@ TYPES = {np.dtype("f4"): F32, np.dtype("f2"): F16, np.dtype("i4"): I32, np.dtype
 
 # ggml's objects are their addresses.
 Tensor = int
-Argument = int | float | bytes | None
 
 
 class Memory(ctypes.Structure):
@@ -30,6 +29,12 @@ def open_backends(peer: Path, plugin: Path) -> tuple[ctypes.CDLL, int, int]:
     base, cpu = (ctypes.CDLL(str(peer / "build" / "bin" / f"libggml-{name}.so")) for name in ("base", "cpu"))
     device = call(base, "backend_reg_dev_get", call(ctypes.CDLL(str(plugin)), "backend_init"), 0)
     return base, call(base, "backend_dev_init", device, None), call(cpu, "backend_cpu_init")
+
+
+def profiled_steps(profile: Path) -> list[list[str]]:
+    """The labels of each plan's steps, from the file that `TENSORITE_GGML_PROFILE` named."""
+    tables = [[row.split(maxsplit=3) for row in own.splitlines()[2:]] for own in profile.read_text().split("\n\n")[:-1]]
+    return [[label for count, _, _, label in rows for _ in range(int(count))] for rows in tables]
 
 
 class Graph:

@@ -2,12 +2,14 @@
 
 use crate::abi::BufferType;
 use crate::graph::Graph;
+use crate::profile::Profile;
+use crate::simplify::simplify;
 use crate::translate::{self, Question, Translation};
 use std::collections::HashMap;
 use std::num::NonZeroUsize;
 use std::rc::Rc;
 use std::sync::{Arc, Weak};
-use tensorite_base::{Binding, Buffer, Interrupt, Plan, Result, Stream, StreamOptions};
+use tensorite_base::{Binding, Buffer, ErrorKind, Interrupt, Plan, Program, Result, Stream, StreamOptions};
 
 /// The instructions and bindings that are remembered before all are forgotten: some dozens of a large model's graphs.
 /// Counting these and not graphs also suits a model that ggml has cut into hundreds of slices.
@@ -18,6 +20,7 @@ pub(crate) struct Queue {
     by_uid: HashMap<u64, Vec<Known>>,
     by_program: HashMap<Vec<u8>, Rc<dyn Plan>>,
     remembered: usize,
+    profile: Option<Profile>,
     buffer_type: &'static BufferType,
     stream: Box<dyn Stream>,
 }
@@ -43,9 +46,10 @@ impl Known {
 impl Queue {
     pub(crate) fn new(buffer_type: &'static BufferType, threads: Option<NonZeroUsize>) -> Result<Self> {
         let mut options = StreamOptions::default();
-        options.threads = threads;
+        let profile = Profile::if_wanted()?;
+        (options.threads, options.profile) = (threads, profile.is_some());
         let stream = buffer_type.device.context.device.open_stream(&options)?;
-        Ok(Self { by_uid: HashMap::new(), by_program: HashMap::new(), remembered: 0, buffer_type, stream })
+        Ok(Self { by_uid: HashMap::new(), by_program: HashMap::new(), remembered: 0, profile, buffer_type, stream })
     }
 
     pub(crate) fn run(&mut self, graph: &Graph, interrupt: Option<Interrupt>) -> Result<()> {
@@ -53,7 +57,21 @@ impl Queue {
         let (plan, bindings) = known.map_or_else(|| self.prepare(graph), Ok)?;
         self.stream.set_interrupt(interrupt);
         let started = self.stream.run(&*plan, &bindings);
-        started.and(self.stream.synchronize())
+        started.and(self.stream.synchronize())?;
+        self.profile.iter_mut().for_each(|profile| profile.record(&plan, self.stream.step_times()));
+        Ok(())
+    }
+
+    /// The device has promised to take the instructions of each node alone, and not what they are rewritten into.
+    fn compile(&mut self, program: &Program) -> Result<Box<dyn Plan>> {
+        match self.stream.compile(&simplify(program)?) {
+            Err(error) if error.kind() == ErrorKind::Unsupported => self.stream.compile(program),
+            compiled => compiled,
+        }
+    }
+
+    fn write_profile(&mut self) -> Result<()> {
+        self.profile.as_mut().map_or(Ok(()), Profile::write)
     }
 
     fn prepare(&mut self, graph: &Graph) -> Result<(Rc<dyn Plan>, Vec<Binding>)> {
@@ -61,13 +79,14 @@ impl Queue {
             self.by_uid.clear();
             self.by_program.clear();
             self.remembered = 0;
+            self.write_profile()?;
         }
         let Translation { program, mut bindings, constants, answers } = translate::graph(graph, self.buffer_type)?;
         let key = program.to_bytes();
         let plan = match self.by_program.get(&key) {
             Some(plan) => Rc::clone(plan),
             None => {
-                let plan = Rc::from(self.stream.compile(&program)?);
+                let plan = Rc::from(self.compile(&program)?);
                 self.remembered += 1 + program.instructions().len();
                 self.by_program.insert(key, Rc::clone(&plan));
                 plan
@@ -86,5 +105,11 @@ impl Queue {
             self.by_uid.entry(graph.uid).or_default().push(known);
         }
         Ok((plan, bindings))
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        self.write_profile().unwrap_or_else(|error| self.buffer_type.device.report(&error));
     }
 }

@@ -8,7 +8,6 @@ mod node;
 mod ops;
 mod recurrences;
 mod rope;
-mod routing;
 
 pub(crate) use builder::{slice, swap_axes};
 pub(crate) use in_cache::Question;
@@ -48,7 +47,7 @@ pub(crate) fn graph(graph: &Graph, buffer_type: &BufferType) -> Result<Translati
         append(&mut builder, node, found.recurrences.get(&index)).map_err(|error| error.context(node.tensor.name()))?;
     }
     let constants = builder.constants.into_iter().map(|(bytes, _)| bytes).collect();
-    Ok(Translation { program: routing::shorten(builder.program)?, bindings, constants, answers: found.answers })
+    Ok(Translation { program: builder.program, bindings, constants, answers: found.answers })
 }
 
 /// The program of one node, wherever its tensors come to lie.

@@ -36,7 +36,7 @@ pub(super) fn recipe(tensor: &Tensor) -> Option<Recipe> {
         op::MEAN => |s| s.get(0)?.mean(ROW),
         op::CUMSUM => |s| s.get(0)?.cumsum(ROW),
         op::NORM => |s| s.get(0)?.layer_norm(s.node.float(0)),
-        op::L2_NORM => |s| s.get(0)?.l2_norm(s.node.float(0)),
+        op::L2_NORM => rows::l2_norm,
         op::GROUP_NORM => rows::group_norm,
         op::ARGMAX => |s| s.get(0)?.argmax(),
         op::ARGSORT => |s| s.get(0)?.argsort(s.node.integer(0) != 0),

@@ -4,6 +4,13 @@ use super::{ROW, Sources, lengths};
 use tensorite_base::{DType, Error, Result, ensure};
 use tensorite_graph::Value;
 
+/// ggml divides by the greater of a row's length and `eps`, and an RMS norm by the root of their squares' sum. With the
+/// usual `eps`, the two differ only in rows that are shorter than a hundred-millionth.
+pub(super) fn l2_norm<'g>(s: &Sources<'g>) -> Result<Value<'g>> {
+    let (x, eps, width) = (s.get(0)?, s.node.float(0), s.node.output.shape[ROW] as f32);
+    if eps <= 1e-12 { x.rms_norm(eps * eps / width)? * width.sqrt().recip() } else { x.l2_norm(eps) }
+}
+
 /// Channels are outside space here, and the last group may be short.
 pub(super) fn group_norm<'g>(s: &Sources<'g>) -> Result<Value<'g>> {
     let (x, groups) = (s.get(0)?, s.node.size(0)?);

@@ -1,7 +1,7 @@
 //! Functions of each value.
 
 use super::{ROW, Sources, lengths};
-use crate::codes::{glu, unary};
+use crate::codes::{glu, op, unary};
 use tensorite_base::{DType, Error, Result};
 use tensorite_graph::{Padding, Value};
 
@@ -56,16 +56,27 @@ pub(super) fn gated<'g>(s: &Sources<'g>) -> Result<Value<'g>> {
         glu::GEGLU_QUICK => gate.gelu_quick() * up,
         glu::SWIGLU => gate.silu() * up,
         glu::SWIGLU_CLAMP => limited().and_then(|(gate, up)| gate.silu() * up),
-        glu::SWIGLU_OAI => limited().and_then(|(gate, up)| ((gate * node.float(2))?.sigmoid() * gate)? * (up + 1.0)),
+        glu::SWIGLU_OAI => {
+            let ((gate, up), slope) = (limited()?, node.float(2));
+            if !(slope.is_normal() && slope.recip().is_normal()) {
+                return ((gate * slope)?.sigmoid() * gate)? * (up + 1.0);
+            }
+            // `x · sigmoid(a x)` is `silu(a x) / a`, which needs each value once and so fuses with its product.
+            (gate * slope)?.silu() * up.affine(slope.recip(), slope.recip())?
+        }
         code => Err(Error::unsupported(format!("ggml's gated op {code} is not supported"))),
     }
 }
 
-/// Each expert's result, with that expert's bias. An id of -1 names none.
+/// Each expert's result, with that expert's bias. An id of -1 names none, but no sort gives one.
 pub(super) fn add_rows<'g>(s: &Sources<'g>) -> Result<Value<'g>> {
     let [x, biases, ids] = s.first()?;
-    let ids = ids.reshape(&lengths(ids)[2..])?.cast(DType::F32)?;
-    let rows = biases.reshape(&lengths(biases)[2..])?.take(0, ids.relu()?.cast(DType::I32)?)?;
+    let (ids, biases) = (ids.reshape(&lengths(ids)[2..])?, biases.reshape(&lengths(biases)[2..])?);
+    if s.node.tensor.sources[2].is_some_and(|ids| matches!(ids.root().op, op::ARGSORT | op::TOP_K)) {
+        return x + biases.take(0, ids);
+    }
+    let ids = ids.cast(DType::F32)?;
+    let rows = biases.take(0, ids.relu()?.cast(DType::I32)?)?;
     x + rows.keep((ids + 1.0)?.unsqueeze(2)?)
 }
 
