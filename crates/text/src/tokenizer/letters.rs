@@ -1,6 +1,7 @@
 //! Ways to respell a text that look at no more than a few characters at a time, and classes of characters.
 
 use spm_precompiled::Precompiled;
+use std::str::Chars;
 use tensorite_base::{Result, catch_panic};
 use unicode_categories::UnicodeCategories;
 use unicode_normalization_alignments::{UnicodeNormalization, char::is_combining_mark};
@@ -43,16 +44,19 @@ impl Spelling {
                 .map_err(|error| error.context("the normalizer's precompiled_charsmap is damaged"))?,
             Self::Clean => chars.filter_map(cleaned).collect(),
             Self::Nmt => chars.filter_map(for_translation).collect(),
-            Self::Lowercase if text.is_ascii() => text.to_ascii_lowercase(),
-            _ if text.is_ascii() => return Ok(None),
             // Not `str::to_lowercase`, which gives a word's last sigma another form.
-            Self::Lowercase => chars.flat_map(char::to_lowercase).collect(),
-            Self::Nfc => chars.nfc().map(|(c, _)| c).collect(),
-            Self::Nfd => chars.nfd().map(|(c, _)| c).collect(),
-            Self::Nfkc => chars.nfkc().map(|(c, _)| c).collect(),
-            Self::Nfkd => chars.nfkd().map(|(c, _)| c).collect(),
-            Self::NoMarks => chars.filter(|&c| !is_combining_mark(c)).collect(),
-            Self::NoAccents => chars.filter(|c| c.is_ascii() || !c.is_mark_nonspacing()).collect(),
+            Self::Lowercase => {
+                let mut lower = in_runs(text, |run, to| to.extend(run.flat_map(char::to_lowercase)));
+                lower.make_ascii_lowercase();
+                lower
+            }
+            _ if text.is_ascii() => return Ok(None),
+            Self::Nfc => in_runs(text, |run, to| to.extend(run.nfc().map(|(c, _)| c))),
+            Self::Nfd => in_runs(text, |run, to| to.extend(run.nfd().map(|(c, _)| c))),
+            Self::Nfkc => in_runs(text, |run, to| to.extend(run.nfkc().map(|(c, _)| c))),
+            Self::Nfkd => in_runs(text, |run, to| to.extend(run.nfkd().map(|(c, _)| c))),
+            Self::NoMarks => in_runs(text, |run, to| to.extend(run.filter(|&c| !is_combining_mark(c)))),
+            Self::NoAccents => in_runs(text, |run, to| to.extend(run.filter(|c| !c.is_mark_nonspacing()))),
             Self::SpacedIdeographs => chars.fold(String::with_capacity(text.len()), |mut spaced, c| {
                 if is_ideograph(c) {
                     spaced.extend([' ', c, ' '])
@@ -65,10 +69,27 @@ impl Spelling {
     }
 }
 
+/// Most of most texts: no mark, no decomposition, and no need to look in Unicode's tables.
+fn is_simple(c: char) -> bool {
+    c.is_ascii() || ('\u{4E00}'..='\u{9FA5}').contains(&c)
+}
+
+/// Copies simple characters, and respells each run of others with the one before it, which a mark may join.
+fn in_runs(mut text: &str, respell: impl Fn(Chars, &mut String)) -> String {
+    let mut respelt = String::with_capacity(text.len());
+    while let Some(first) = text.find(|c| !is_simple(c)) {
+        let start = text.floor_char_boundary(first.saturating_sub(1));
+        let end = text[first..].find(is_simple).map_or(text.len(), |length| first + length);
+        respelt += &text[..start];
+        respell(text[start..end].chars(), &mut respelt);
+        text = &text[end..];
+    }
+    respelt + text
+}
+
 fn cleaned(c: char) -> Option<char> {
     match c {
-        // Most characters are ASCII, and need not be looked up in the tables.
-        ' '..='~' => Some(c),
+        _ if is_simple(c) && !c.is_ascii_control() => Some(c),
         '\t' | '\n' | '\r' => Some(' '),
         _ if c == char::REPLACEMENT_CHARACTER || c.is_other() => None,
         _ => Some(if c.is_whitespace() { ' ' } else { c }),
@@ -90,7 +111,7 @@ fn is_ideograph(c: char) -> bool {
 }
 
 pub(super) fn is_punctuation(c: char) -> bool {
-    if c.is_ascii() { c.is_ascii_punctuation() } else { c.is_punctuation() }
+    if is_simple(c) { c.is_ascii_punctuation() } else { c.is_punctuation() }
 }
 
 /// GPT-2's spelling of a byte: itself if it is visible in Latin-1, and otherwise the next character from U+0100 on.
