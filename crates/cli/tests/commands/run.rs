@@ -42,6 +42,16 @@ fn control_tokens_are_read_only_in_raw_prompts() {
 }
 
 #[test]
+fn tokenize_decodes_and_takes_a_tokenizer_json() {
+    let sandbox = Sandbox::new();
+    let added = r#""added_tokens": [{"content": "<s>", "special": true}], "decoder": {"type": "Fuse"}"#;
+    sandbox.write("t.json", format!(r#"{{{added}, "model": {{"vocab": {{"a": 0, "aa": 1}}, "merges": ["a a"]}}}}"#));
+    assert_eq!(sandbox.succeeds("tokenize t.json -p <s>aaa --special").stdout, "[2,1,0]\n");
+    assert_eq!(sandbox.succeeds("tokenize t.json -p [2,1,0] --decode").stdout, "\"aaa\"\n");
+    sandbox.fails("tokenize t.json -p [3] --decode", 1, "there is no token 3");
+}
+
+#[test]
 fn a_prompt_file_loses_what_editors_add() {
     let sandbox = sandbox(Weights::Scripted);
     for text in ["hi", "hi\n", "\u{FEFF}hi\r\n"] {
