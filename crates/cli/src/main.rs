@@ -8,7 +8,6 @@ mod commands;
 mod compute;
 mod files;
 mod generate;
-mod hub;
 mod locate;
 #[cfg(feature = "mpi")]
 mod mpi;
@@ -80,7 +79,8 @@ fn exit_status(result: anyhow::Result<()>) -> u8 {
 }
 
 fn start_logging(verbose: u8) -> anyhow::Result<()> {
-    let default = ["warn", "debug", "trace"][usize::from(verbose.min(2))];
+    // hf-hub logs failures that it also returns.
+    let default = ["warn,hf_hub=off", "debug,h2=warn,hyper_util=warn", "trace"][usize::from(verbose.min(2))];
     let filter = EnvFilter::try_new(env::var("TENSORITE_LOG").unwrap_or_else(|_| default.into()))
         .map_err(|error| anyhow::anyhow!("{error}"))
         .context("TENSORITE_LOG is not a tracing filter")?;

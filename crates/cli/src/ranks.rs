@@ -1,8 +1,11 @@
 //! How the ranks of one job agree on what they work on, and how those above 0 serve `run` and `bench`.
 
-use crate::{compute::ComputeArgs, locate::ModelArg};
+use crate::{
+    compute::ComputeArgs,
+    locate::{ModelArg, Needs},
+};
 use anyhow::{Context, Result, ensure};
-use ring::digest;
+use aws_lc_rs::digest;
 use serde_json::json;
 use std::num::NonZeroUsize;
 use tensorite::{Source, gguf::Gguf};
@@ -23,7 +26,7 @@ pub(crate) fn order_loading(ranks: &Ranks, same: &[(&str, String)], options: &Co
 /// On a rank above 0, loads its layers when it is told to, and computes them until it is dismissed.
 pub(crate) fn serve(ranks: &Ranks, model: &ModelArg, compute: &ComputeArgs) -> Result<()> {
     let (length, batch, first): Order = serde_json::from_slice(&ranks.broadcast(&[])?).context(OTHER_PROGRAM)?;
-    let ((mut compute, _), gguf) = (compute.prepare()?, model.open()?);
+    let ((mut compute, _), gguf) = (compute.prepare()?, model.open_for(Needs::Logits)?);
     compare(&first, &compute.identity(&gguf)?)?;
     compute.set_batch(Some(batch));
     let model = compute.load(&gguf, length, Logits::Last)?;

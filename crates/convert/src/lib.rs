@@ -22,7 +22,7 @@ mod vocabulary;
 
 // For the hub, which asks before it downloads the weights.
 #[doc(hidden)]
-pub use folder::{SIDE_FILES, check_family};
+pub use folder::{SIDE_FILES, check_family, weight_files};
 #[doc(hidden)]
 pub use inputs::refuse_overwriting;
 pub use mix::Mix;

@@ -29,6 +29,17 @@ impl Gguf {
         Self::open_parts(path).map_err(|error| error.context(path.display()))
     }
 
+    /// The header of one file that has not all arrived, and will have `len` bytes. For the hub's downloads.
+    #[doc(hidden)]
+    pub fn preview(path: &Path, len: u64) -> Result<Self> {
+        let file = File::open(path)?;
+        let Header { version, metadata, tensors } = header::read(BufReader::new(&file), len)?;
+        let mut gguf = Self { version, metadata, parts: Vec::new(), tensors: Vec::new(), places: HashMap::new() };
+        let map = OnceLock::from(Err(Error::invalid("the tensors have not arrived yet")));
+        gguf.add(Part { path: path.to_owned(), file, map }, tensors)?;
+        Ok(gguf)
+    }
+
     fn open_parts(first: &Path) -> Result<Self> {
         let (part, Header { version, metadata, tensors }) = Part::open(first)?;
         let place = Place::of(&metadata)?;

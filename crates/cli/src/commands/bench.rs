@@ -1,6 +1,11 @@
 //! `tensorite bench`: times the same work as llama-bench.
 
-use crate::{Usage, compute::ComputeArgs, locate::ModelArg, profile::AllLimits};
+use crate::{
+    Usage,
+    compute::ComputeArgs,
+    locate::{ModelArg, Needs},
+    profile::AllLimits,
+};
 use anyhow::{Result, ensure};
 use serde_json::json;
 use std::{
@@ -117,7 +122,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     // One placement serves all tests, so that their speeds compare.
     let deepest = args.depth.iter().copied().fold(0, usize::max);
     let length = deepest.saturating_add(tests.iter().map(|test| test.tokens()).fold(0, usize::max));
-    let model = compute.load(&args.model.open()?, length, Logits::Last)?;
+    let model = compute.load(&args.model.open_for(Needs::Logits)?, length, Logits::Last)?;
     let devices = &compute.used;
     let bytes: f64 = devices.iter().map(|device| model.bytes_per_token(device) as f64).sum();
 

@@ -1,6 +1,7 @@
 //! `tensorite bench --train`: times steps of `finetune` on random tokens.
 
 use super::bench::{Args, spread};
+use crate::locate::Needs;
 use crate::tuning::USUAL_RANK;
 use anyhow::{Result, ensure};
 use serde_json::json;
@@ -19,7 +20,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
     ensure!(!lengths.is_empty(), crate::Usage("-p 0 leaves nothing to measure".into()));
     let longest = lengths.iter().copied().fold(0, usize::max);
     ensure!(longest <= 1 << 24, crate::Usage(format!("a step takes at most {} tokens", 1 << 24)));
-    let ((mut compute, mut profile), gguf) = (args.compute.prepare()?, args.model.open()?);
+    let ((mut compute, mut profile), gguf) = (args.compute.prepare()?, args.model.open_for(Needs::Logits)?);
 
     // The host's free memory also moves with its file cache, so it says little about one process.
     let free =

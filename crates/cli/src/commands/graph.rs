@@ -1,7 +1,11 @@
 //! `tensorite graph`: the steps that a model would run, without loading its weights.
 
 use super::embed;
-use crate::{Usage, compute::ComputeArgs, locate::ModelArg};
+use crate::{
+    Usage,
+    compute::ComputeArgs,
+    locate::{ModelArg, Needs},
+};
 use anyhow::{Result, ensure};
 use std::{
     io::{self, Write},
@@ -36,7 +40,7 @@ pub(crate) struct Args {
 pub(crate) fn run(args: Args) -> Result<()> {
     args.compute.common.refuse_watching("graph runs nothing")?;
     let (mut compute, _) = args.compute.prepare()?;
-    let (gguf, length) = (args.model.open()?, args.ctx_size.map(NonZeroUsize::get));
+    let (gguf, length) = (args.model.open_for(Needs::Logits)?, args.ctx_size.map(NonZeroUsize::get));
     let info = if gguf.metadata().optional("general.architecture")? == Some("bert") {
         let (device, mut options) = compute.for_encoder()?;
         options.batch = args.batch;

@@ -1,6 +1,9 @@
 //! `tensorite inspect`: lists a GGUF file's metadata and tensors.
 
-use crate::{locate::ModelArg, terminal};
+use crate::{
+    locate::{ModelArg, Needs},
+    terminal,
+};
 use anyhow::Result;
 use indicatif::{HumanBytes, HumanCount};
 use serde_json::json;
@@ -18,7 +21,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
-    let gguf = args.model.open()?;
+    let gguf = args.model.open_for(Needs::File)?;
     let mut out = BufWriter::new(io::stdout().lock());
     if args.json {
         write_json(&gguf, &mut out)?;

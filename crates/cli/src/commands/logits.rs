@@ -3,7 +3,7 @@
 use crate::{
     compute::{ComputeArgs, check_logits},
     files::Output,
-    locate::ModelArg,
+    locate::{ModelArg, Needs},
     npy,
 };
 use anyhow::Result;
@@ -35,7 +35,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let (output, (mut compute, mut profile)) = (Output::new(&args.output)?, args.compute.prepare()?);
     let count = args.tokens.len();
     compute.set_batch(args.batch.or(NonZeroUsize::new(count)));
-    let model = compute.load(&args.model.open()?, count, Logits::All)?;
+    let model = compute.load(&args.model.open_for(Needs::Logits)?, count, Logits::All)?;
     let mut context = compute.context(&model, count)?;
     let logits = context.feed(&args.tokens, Logits::All)?;
     check_logits(logits)?;

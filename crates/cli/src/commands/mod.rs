@@ -9,8 +9,11 @@ mod embed;
 mod finetune;
 mod graph;
 mod inspect;
+mod list;
 mod logits;
 mod perplexity;
+mod pull;
+mod remove;
 mod run;
 mod tokenize;
 
@@ -25,6 +28,12 @@ pub(crate) enum Command {
     Embed(embed::Args),
     /// Train a LoRA adapter on a text or on chats
     Finetune(finetune::Args),
+    /// Download a model or bring it up to date, check it, and print its path
+    Pull(pull::Args),
+    /// List the models in the cache
+    List(list::Args),
+    /// Delete a model from the cache
+    Remove(remove::Args),
     /// Measure how fast a model reads prompts and generates, or trains
     Bench(bench::Args),
     /// List the devices that can compute
@@ -83,6 +92,9 @@ impl Command {
             Self::Run(args) => run::run(args),
             Self::Embed(args) => embed::run(args),
             Self::Finetune(args) => finetune::run(args),
+            Self::Pull(args) => pull::run(args),
+            Self::List(args) => list::run(args),
+            Self::Remove(args) => remove::run(args),
             Self::Bench(args) => bench::run(args),
             Self::Logits(args) => logits::run(args),
             Self::Perplexity(args) => perplexity::run(args),

@@ -1,7 +1,7 @@
 //! A run's state between two steps, as a GGUF file, with all that must be the same for the run to go on from it.
 
 use anyhow::{Context, Result, ensure};
-use ring::digest;
+use aws_lc_rs::digest;
 use std::{fs, io, path::Path, path::PathBuf};
 use tensorite::gguf::{Gguf, Metadata};
 use tensorite::{Array, Source};

@@ -153,6 +153,22 @@ pub(crate) fn safetensors(weights: Weights) -> Vec<(String, Vec<u8>)> {
     vec![("config.json".into(), config.to_string().into()), ("model.safetensors".into(), file)]
 }
 
+/// The same with the weights in two shards, and their index.
+pub(crate) fn sharded_safetensors(weights: Weights) -> Vec<(String, Vec<u8>)> {
+    let (tensors, mut files, mut places) = (tensors(weights), safetensors(weights), Map::new());
+    files.pop();
+    for (number, shard) in (1..).zip(tensors.chunks(tensors.len() / 2)) {
+        let file = format!("model-{number:05}-of-00002.safetensors");
+        places.extend(shard.iter().map(|(_, name, ..)| (name.clone(), json!(file))));
+        files.push((
+            file,
+            safetensors_file(shard.iter().cloned().map(|(_, name, shape, values)| (name, shape, values))),
+        ));
+    }
+    files.push(("model.safetensors.index.json".into(), json!({"weight_map": places}).to_string().into()));
+    files
+}
+
 /// The bytes of a file with these names, shapes and values.
 pub(crate) fn safetensors_file(tensors: impl IntoIterator<Item = (String, Vec<usize>, Vec<f32>)>) -> Vec<u8> {
     let (mut header, mut data) = (Map::new(), Vec::new());

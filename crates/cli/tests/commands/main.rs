@@ -12,6 +12,8 @@ mod stored;
 mod terminal;
 
 use std::{
+    collections::BTreeMap,
+    ffi::OsString,
     fs,
     path::PathBuf,
     process::{Command, Output},
@@ -21,7 +23,8 @@ use tempfile::TempDir;
 /// A working folder, with its own cache and no way to the real hub.
 struct Sandbox {
     folder: TempDir,
-    endpoint: String,
+    /// Variables that differ from the usual ones. An empty one counts as not set.
+    variables: BTreeMap<&'static str, OsString>,
 }
 
 struct Done {
@@ -43,7 +46,11 @@ impl From<Output> for Done {
 
 impl Sandbox {
     fn new() -> Self {
-        Self { folder: TempDir::new().unwrap(), endpoint: "offline:".into() }
+        Self { folder: TempDir::new().unwrap(), variables: BTreeMap::new() }
+    }
+
+    fn set(&mut self, variable: &'static str, value: impl Into<OsString>) {
+        self.variables.insert(variable, value.into());
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -63,7 +70,12 @@ impl Sandbox {
         let mut command = Command::new(env!("CARGO_BIN_EXE_tensorite"));
         command.args(line.split(' ')).current_dir(self.folder.path()).env_remove("TENSORITE_LOG");
         command.env("TENSORITE_CACHE", self.path("cache")).env("NO_PROXY", "*");
-        command.env("HF_ENDPOINT", &self.endpoint).env("HF_TOKEN", "test-token");
+        for (name, _) in std::env::vars_os() {
+            if ["HF_", "HUGGING", "TRANSFORMERS_"].iter().any(|start| name.to_string_lossy().starts_with(start)) {
+                command.env_remove(name);
+            }
+        }
+        command.env("HF_ENDPOINT", "offline:").env("HF_HOME", self.path("huggingface")).envs(&self.variables);
         command
     }
 

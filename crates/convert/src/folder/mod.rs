@@ -11,7 +11,7 @@ mod shards;
 mod weights;
 mod window;
 
-pub(crate) use shards::file_names as weight_files;
+pub use shards::file_names as weight_files;
 
 use crate::{Model, Weight, json::Object, vocabulary};
 use bert::Bert;
@@ -51,9 +51,10 @@ pub const SIDE_FILES: &[&str] = &[
 ];
 
 /// Fails for all that would stop a folder's conversion and shows in its [`SIDE_FILES`]. The weights need not be there.
-pub fn check_family(folder: &Path) -> Result<()> {
+/// Gives the metadata, as far as those files tell it.
+pub fn check_family(folder: &Path) -> Result<Metadata> {
     let (kind, json) = configuration(folder)?;
-    model(folder, &kind, &json, Vec::new()).map(drop)
+    model(folder, &kind, &json, Vec::new()).map(|model| model.metadata)
 }
 
 enum Kind {
@@ -113,9 +114,17 @@ fn describe(folder: &Path, architecture: &str, keys: &Metadata) -> Result<Metada
     let mut metadata = Metadata::new();
     metadata.insert("general.architecture", architecture);
     metadata.insert("general.type", "model");
-    metadata.insert("general.name", folder.canonicalize()?.file_name().unwrap_or_default().to_string_lossy().as_ref());
+    metadata.insert("general.name", name(&folder.canonicalize()?).as_str());
     for (key, value) in keys.iter() {
         metadata.insert(format!("{architecture}.{key}"), value.clone());
     }
     Ok(metadata)
+}
+
+/// The folder's name. In the hub's cache that is a commit, so the repository's serves: `models--OWNER--NAME/snapshots/*`.
+fn name(folder: &Path) -> String {
+    let mut names = folder.iter().rev().map(|name| name.to_string_lossy());
+    let own = names.next().unwrap_or_default();
+    let repository = names.next().filter(|name| name == "snapshots").and(names.next()).unwrap_or_default();
+    repository.strip_prefix("models--").and_then(|id| id.rsplit("--").next()).unwrap_or(&own).into()
 }

@@ -95,7 +95,7 @@ pub(super) fn read(folder: &Path) -> Result<BTreeMap<String, Stored>> {
 }
 
 /// Repositories often hold a second copy of the weights under other names, so the usual names come first.
-pub(crate) fn file_names(folder: &Path) -> Result<BTreeSet<String>> {
+pub fn file_names(folder: &Path) -> Result<BTreeSet<String>> {
     let config = Object::read(folder, "config.json")?;
     let named = config.optional("transformers_weights")?;
     let is_beside = |file: &str| Path::new(file).file_name().is_some_and(|name| name == file);
