@@ -16,6 +16,10 @@ from programs import save
 LAYER = [f"blk.0.{name}" for name in ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]]
 
 
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "full: needs a slow emulator, so only .ci/full runs it")
+
+
 @pytest.fixture(scope="session")
 def dist() -> Path:
     if not os.environ.get("DIST"):

@@ -13,9 +13,10 @@ from test_command import listing, logits
 
 PLUGIN = "lib/tensorite/libtensorite_cuda.so"
 EMULATOR = Path(__file__).parents[2] / "backends/cuda/emulator"
+OLDER = ["ada", "turing"]
 
 
-@pytest.fixture(scope="module", params=["hopper", "ada", "turing"])
+@pytest.fixture(scope="module", params=["hopper", *(pytest.param(chip, marks=pytest.mark.full) for chip in OLDER)])
 def driver(request, dist):
     """The folder of an emulated chip's `libcuda.so.1`."""
     run("make", "-j", os.cpu_count(), "-C", EMULATOR, f"CHIP={request.param}", f"TARGET={dist.parent}")

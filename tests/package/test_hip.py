@@ -37,6 +37,7 @@ def test_with_no_runtime_it_says_so(dist):
     assert "there is no HIP runtime" in listing(dist / "bin/tensorite")[1][str(dist / PLUGIN)]
 
 
+@pytest.mark.full
 def test_its_devices_say_what_they_are_and_are_never_the_default(dist, runtime):
     devices = listing(dist / "bin/tensorite", LD_LIBRARY_PATH=runtime)[0]
     guid = re.search(r"HIP: Guid = .*0x(\w+)", (ROOT / "crates/tensorite/src/guids.rs").read_text())[1]
@@ -47,6 +48,7 @@ def test_its_devices_say_what_they_are_and_are_never_the_default(dist, runtime):
         assert int(own["guid"].replace("-", ""), 16) == int(guid, 16)
 
 
+@pytest.mark.full
 def test_a_gpu_without_kernels_is_passed_over_with_the_reason(dist, runtime):
     def with_chips(chips):
         return listing(dist / "bin/tensorite", LD_LIBRARY_PATH=runtime, EMULATED_CHIPS=chips)
@@ -57,6 +59,7 @@ def test_a_gpu_without_kernels_is_passed_over_with_the_reason(dist, runtime):
 
 
 # Only the shuffles' lanes differ between the two, so a sample does for the simpler.
+@pytest.mark.full
 @pytest.mark.parametrize(("device", "sample", "least"), [("hip1", [], 900), ("hip0", ["--op", "fusion"], 30)])
 def test_the_kernels_conform(dist, runtime, device, sample, least):
     flags = ("--quick", *sample, "--device", device, "--json")
@@ -65,6 +68,7 @@ def test_the_kernels_conform(dist, runtime, device, sample, least):
     assert all(re.search(NEEDS_SEARCH, case["reason"]) for case in others)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_model_runs_as_on_the_reference(dist, runtime, model, tmp_path, device):
     exact = logits(dist / "bin/tensorite", model, tmp_path, "--device", "reference")

@@ -68,6 +68,7 @@ def test_the_layers_are_loaded(dist, lavapipe):
     assert b'Insert instance layer "VK_LAYER_KHRONOS_validation"' in done.stderr
 
 
+@pytest.mark.full
 def test_every_tier_conforms_and_the_layers_are_silent(dist, lavapipe):
     program, jobs = dist / "bin/tensorite", []
     for (tier, subgroup), (off, ops) in DEVICES.items():
@@ -78,7 +79,6 @@ def test_every_tier_conforms_and_the_layers_are_silent(dist, lavapipe):
         jobs += [(share, {name: str(value) for name, value in variables.items()}) for share in shares]
 
     def check(job):
-        # CI runs this behind its other stages, so a job may wait for most of them.
         command = [program, "check", "--quick", "--json", "--device", "vulkan0", *job[0]]
         return subprocess.run(command, env=job[1], capture_output=True, text=True, timeout=4800, check=False)
 
