@@ -1,7 +1,7 @@
 """Fixtures for the checks against Transformers.
 
-The environment names the program under test (`TENSORITE`). Run the checks with a Python that has `torch`, `transformers`,
-`tokenizers`, `sentencepiece`, `gguf` and `pytest`.
+The environment names the program under test (`TENSORITE`). Run the checks with a Python that has `torch` and
+`requirements.txt`.
 """
 
 import os

@@ -1,6 +1,7 @@
 """Chat templates against Transformers: real ones, the cases of `crates/jinja`, and each operation on each kind of value.
 
-`PROMPT` names the example `prompt` of `tensorite-text`, built. `PEER` names llama.cpp's folder, for its templates.
+They run the example `prompt` of `tensorite-text`, which `cargo test --workspace` builds, or the one that `PROMPT` names.
+`PEER` names llama.cpp's folder, for its templates.
 `UPDATE_CASES=1` writes Transformers' results into the file of cases.
 """
 
@@ -17,7 +18,9 @@ import pytest
 import tokenizers
 import transformers
 
-CASES = Path(__file__).parents[2] / "crates/jinja/tests/jinja/cases.txt"
+ROOT = Path(__file__).parents[2]
+PROMPT = os.environ.get("PROMPT", ROOT / "target/debug/examples/prompt")
+CASES = ROOT / "crates/jinja/tests/jinja/cases.txt"
 CONTROL = r"<\|[\w:]+\|>|<｜[\w▁]+｜>|<(?:start|end)_of_turn>|\[/?INST\]"
 
 
@@ -124,7 +127,7 @@ def ours(tokenizer, tmp_path_factory):
 
     def run(chats):
         lines = "".join(json.dumps(chat) + "\n" for chat in chats).encode()
-        done = subprocess.run([os.environ["PROMPT"], path], input=lines, stdout=subprocess.PIPE, check=True)
+        done = subprocess.run([PROMPT, path], input=lines, stdout=subprocess.PIPE, check=True)
         return [json.loads(line) for line in done.stdout.splitlines()]
 
     return run

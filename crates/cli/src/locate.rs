@@ -24,7 +24,7 @@ impl ModelArg {
         &self.model
     }
 
-    /// Opens a model that is to run on text, after downloading and converting it if the cache lacks it.
+    /// Opens a decoder that is to run on text, after downloading and converting it if the cache lacks it.
     pub(crate) fn open(&self) -> Result<Gguf> {
         self.open_for(Needs::Text)
     }
@@ -51,12 +51,18 @@ impl ModelArg {
 pub(crate) enum Needs {
     /// Any GGUF file will do.
     File,
+    /// A tokenizer.
+    Tokens,
     /// A family that runs.
-    Logits,
+    Family,
     /// Its tokenizer too, if it has one.
     Whole,
-    /// A family that runs, and a tokenizer.
+    /// A decoder.
+    Logits,
+    /// A decoder and a tokenizer.
     Text,
+    /// An encoder and a tokenizer.
+    Vectors,
 }
 
 impl Observer for Needs {
@@ -70,14 +76,21 @@ impl Observer for Needs {
     }
 
     fn accept(&self, metadata: &Metadata, header: Option<&Gguf>) -> tensorite::Result<()> {
-        match header.filter(|_| *self != Self::File) {
-            Some(gguf) if metadata.optional("general.architecture")? == Some("bert") => {
-                EncoderConfig::from_gguf(gguf).map(drop)?;
-            }
-            Some(gguf) => Config::from_gguf(gguf).map(drop)?,
-            None => {}
+        let is_encoder = match self {
+            Self::File | Self::Tokens => None,
+            Self::Family | Self::Whole => Some(EncoderConfig::check_family(metadata).is_ok()),
+            Self::Logits | Self::Text => Some(false),
+            Self::Vectors => Some(true),
+        };
+        match (is_encoder, header) {
+            (Some(true), Some(gguf)) => EncoderConfig::from_gguf(gguf).map(drop)?,
+            (Some(true), None) => EncoderConfig::check_family(metadata)?,
+            (Some(false), Some(gguf)) => Config::from_gguf(gguf).map(drop)?,
+            (Some(false), None) => Config::check_family(metadata)?,
+            (None, _) => {}
         }
-        if *self == Self::Text || *self == Self::Whole && metadata.get("tokenizer.ggml.tokens").is_some() {
+        let has_tokenizer = metadata.get("tokenizer.ggml.tokens").is_some();
+        if matches!(self, Self::Tokens | Self::Text | Self::Vectors) || *self == Self::Whole && has_tokenizer {
             Tokenizer::from_gguf(metadata)?;
         }
         Ok(())

@@ -22,9 +22,9 @@ mod vocabulary;
 
 // For the hub, which asks before it downloads the weights.
 #[doc(hidden)]
-pub use folder::{SIDE_FILES, check_family, weight_files};
+pub use folder::{SIDE_FILES, check_family, named_files, named_weights};
 #[doc(hidden)]
-pub use inputs::refuse_overwriting;
+pub use inputs::{model_files, refuse_overwriting};
 pub use mix::Mix;
 
 use importance::Importance;

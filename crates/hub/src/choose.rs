@@ -3,14 +3,14 @@
 use crate::disk::is_inside;
 use std::path::Path;
 use tensorite_base::{Error, Result, ensure};
-use tensorite_convert::{SIDE_FILES, weight_files};
+use tensorite_convert::{SIDE_FILES, named_files, named_weights};
 
 /// The type of weights that have not been converted.
 pub(crate) const SAFETENSORS: &str = "safetensors";
 
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const WEIGHTS: &str = "model.safetensors";
-pub(crate) const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
+const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 
 #[derive(Clone, Copy)]
 pub(crate) enum Wanted<'a> {
@@ -26,15 +26,16 @@ pub(crate) struct Choice {
     pub(crate) is_gguf: bool,
     /// What conversion reads beside the weights.
     pub(crate) side_files: Vec<String>,
-    /// The parts of one model, in order; at least one.
+    /// The parts of one model, in order. Once the choice is [complete](Self::complete), there is at least one.
     pub(crate) weights: Vec<String>,
 }
 
 impl Choice {
     fn new(is_gguf: bool, side_files: Vec<&str>, mut weights: Vec<&str>) -> Result<Self> {
         weights.sort_unstable();
-        let (first, extension) = (weights[0], if is_gguf { ".gguf" } else { ".safetensors" });
-        let count = first.strip_suffix(extension).and_then(numbered).map_or(1, |(_, count)| count);
+        let (first, extension) =
+            (weights.first().copied().unwrap_or_default(), if is_gguf { ".gguf" } else { ".safetensors" });
+        let count = first.strip_suffix(extension).and_then(numbered).map_or(0, |(_, count)| count);
         ensure!(weights.len() >= count, "{first} is one of {count} parts, and there are only {}", weights.len());
         if let Some(name) = side_files.iter().chain(&weights).find(|name| !is_inside(name)) {
             return Err(Error::malformed(format!("the hub lists a file outside the repository: {name:?}")));
@@ -43,12 +44,20 @@ impl Choice {
         Ok(Self { is_gguf, side_files: owned(side_files), weights: owned(weights) })
     }
 
-    /// Takes the shards from the index in a folder, if conversion will. Their names alone are a guess.
-    pub(crate) fn follow_index(&mut self, folder: &Path) -> Result<()> {
-        if self.weights != [WEIGHTS] && self.side_files.iter().any(|name| name == WEIGHTS_INDEX) {
-            self.weights = shards(folder)?;
+    /// Has `get` put each small file into the folder. Those name more files, and overrule the guess at the weights.
+    pub(crate) fn complete(&mut self, folder: &Path, mut get: impl FnMut(&str) -> Result<()>) -> Result<()> {
+        if self.is_gguf {
+            return Ok(());
         }
-        Ok(())
+        self.side_files.iter().try_for_each(|name| get(name))?;
+        for name in named_files(folder) {
+            get(&name)?;
+            self.side_files.push(name);
+        }
+        if let Some(named) = named_weights(folder, self.weights == [WEIGHTS])? {
+            self.weights = Vec::from_iter(named);
+        }
+        if self.weights.is_empty() { Err(no_weights()) } else { Ok(()) }
     }
 
     pub(crate) fn files(&self) -> impl Iterator<Item = &String> {
@@ -56,11 +65,8 @@ impl Choice {
     }
 }
 
-/// The files that the index in a folder names.
-pub(crate) fn shards(folder: &Path) -> Result<Vec<String>> {
-    let names = Vec::from_iter(weight_files(folder)?);
-    ensure!(!names.is_empty(), "{WEIGHTS_INDEX} names no file");
-    Ok(names)
+fn no_weights() -> Error {
+    Error::unsupported(format!("the repository has neither GGUF files nor {WEIGHTS}"))
 }
 
 fn is_side_file(name: &str) -> bool {
@@ -120,7 +126,9 @@ pub(crate) fn choose<'a>(listing: impl Iterator<Item = &'a String> + Clone, want
         (Some(model), ..) => model,
         _ if has_safetensors => return safetensors(),
         (_, [only], Wanted::Usual | Wanted::MostPrecise) => only,
-        (_, [], _) => return Err(Error::unsupported(format!("the repository has neither GGUF files nor {WEIGHTS}"))),
+        // It may name them.
+        (_, [], _) if names().any(|name| name == CONFIG) => return safetensors(),
+        (_, [], _) => return Err(no_weights()),
         _ => {
             let mut found: Vec<_> = models.iter().map(|name| type_of(name).unwrap_or(name)).collect();
             found.sort_by_key(|ty| ty.to_lowercase());
@@ -204,7 +212,7 @@ mod tests {
         let copies = "consolidated-00001-of-00001.safetensors original/model-00001-of-00001.safetensors";
         assert_eq!(chosen(&format!("{shard} {copies}"), Wanted::Usual), shard);
         assert_eq!(chosen(&format!("{shard} {WEIGHTS}"), Wanted::Usual), WEIGHTS);
-        assert!(chosen("config.json pytorch_model.bin", Wanted::Usual).contains("neither"));
+        assert!(chosen("README.md pytorch_model.bin", Wanted::Usual).contains("neither"));
         assert!(chosen("config.json model-00002-of-00002.safetensors", Wanted::Usual).contains("only 1"));
         let templates = "additional_chat_templates/tool_use.jinja model.safetensors";
         assert_eq!(chosen(templates, Wanted::Usual), templates);

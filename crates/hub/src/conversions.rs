@@ -17,7 +17,7 @@ use crate::{
 };
 use std::path::{Path, PathBuf};
 use tensorite_base::{Result, ensure};
-use tensorite_convert::{Mix, Options, SIDE_FILES, weight_files};
+use tensorite_convert::{Mix, Options, model_files};
 
 const LOCK: &str = "lock";
 const SOURCE: &str = "source";
@@ -93,13 +93,7 @@ impl Source {
     pub(crate) fn of_folder(hub: &Hub, folder: &Path) -> Result<Self> {
         ensure!(folder.join(CONFIG).is_file(), "{} is a folder with no {CONFIG}", folder.display());
         let folder = resolved(folder)?;
-        // If the weights cannot be listed, conversion says why.
-        let mut names = Vec::from_iter(weight_files(&folder).unwrap_or_default());
-        for &name in SIDE_FILES {
-            names.extend(disk::files(&folder.join(name)).iter().map(|file| format!("{name}{file}")));
-            names.extend(Some(name.to_owned()).filter(|name| !name.ends_with('/')));
-        }
-        let states: Vec<_> = names.iter().map(|name| (name, State::of(&folder.join(name)).ok())).collect();
+        let states = Vec::from_iter(model_files(&folder).into_iter().map(|path| (State::of(&path).ok(), path)));
         let name = folder.file_name().unwrap_or_default().to_string_lossy().into();
         Ok(Self { name, home: Home::of_folder(hub, &folder)?, state: state(states), folder })
     }

@@ -2,7 +2,7 @@
 
 use crate::{
     Hub, Observer,
-    choose::{CONFIG, Choice, WEIGHTS, WEIGHTS_INDEX, Wanted, choose, shards},
+    choose::{CONFIG, Choice, WEIGHTS, Wanted, choose},
     client::{Client, Failure, io},
     disk,
     download::Download,
@@ -105,7 +105,7 @@ impl<'a> Fetch<'a> {
 
     fn whole(&self, commit: String, listing: Listing) -> Result<Fetched> {
         let (folder, mut choice) = (self.repository.snapshot(&commit), choose(listing.files.keys(), self.wanted)?);
-        let check = |name: &String| {
+        let check = |name: &str| {
             let path = folder.join(name);
             ensure!(path.symlink_metadata().is_ok(), "{name} has not been downloaded");
             // Another client may have added the file since the listing was saved.
@@ -114,9 +114,8 @@ impl<'a> Fetch<'a> {
             let is_sound = hash.map_or(Ok(path.is_file()), verify)?;
             if is_sound { Ok(()) } else { Err(Error::malformed(format!("{name} is damaged"))) }
         };
-        choice.side_files.iter().try_for_each(check)?;
-        choice.follow_index(&folder)?;
-        choice.weights.iter().try_for_each(check)?;
+        choice.complete(&folder, check)?;
+        choice.weights.iter().try_for_each(|name| check(name))?;
         ensure!(choice.is_gguf || listing.files.contains_key(CONFIG), "there is no {CONFIG}");
         Ok(Fetched { folder, commit: Some(commit), listing, choice })
     }
@@ -124,18 +123,15 @@ impl<'a> Fetch<'a> {
     fn online(&self) -> Result<Fetched> {
         let client = Client::new(self.hub, &self.remote.id, true, self.observer)?;
         let (commit, listing) = self.list(&client)?;
-        let mut listing = listing.map_or_else(|| self.list_by_name(&client, &commit), Ok)?;
+        let mut listing = listing.map_or_else(|| Self::list_by_name(&client, &commit), Ok)?;
         let (folder, mut choice) = (self.repository.snapshot(&commit), choose(listing.files.keys(), self.wanted)?);
         // A mistyped type, or a model that cannot be converted, must not cost a download of the weights.
         if !choice.is_gguf {
             if let Wanted::Type(ty) = self.wanted {
                 ty.parse::<Mix>()?;
             }
-            for name in &choice.side_files {
-                self.get(&client, &commit, name, false, &mut listing)?;
-            }
+            choice.complete(&folder, |name| self.get(&client, &commit, name, false, &mut listing))?;
             self.observer.accept(&check_family(&folder)?, None)?;
-            choice.follow_index(&folder)?;
         }
         for (part, name) in choice.weights.iter().enumerate() {
             self.get(&client, &commit, name, choice.is_gguf && part == 0, &mut listing)?;
@@ -161,7 +157,7 @@ impl<'a> Fetch<'a> {
     }
 
     /// Safetensors and what goes with them have standard names, so they can be asked for one by one.
-    fn list_by_name(&self, client: &Client, commit: &str) -> Result<Listing> {
+    fn list_by_name(client: &Client, commit: &str) -> Result<Listing> {
         let mut listing = Listing::default();
         for name in SIDE_FILES.iter().chain(&[WEIGHTS]).filter(|name| !name.ends_with('/')) {
             match client.describe(commit, name) {
@@ -169,10 +165,6 @@ impl<'a> Fetch<'a> {
                 Err(Failure::Refused(_)) => {}
                 Err(failure) => return Err(Error::from(failure).context(name)),
             }
-        }
-        if listing.files.contains_key(WEIGHTS_INDEX) && !listing.files.contains_key(WEIGHTS) {
-            self.get(client, commit, WEIGHTS_INDEX, false, &mut listing)?;
-            listing.files.extend(shards(&self.repository.snapshot(commit))?.into_iter().map(|name| (name, None)));
         }
         Ok(listing)
     }

@@ -39,7 +39,7 @@ impl OldDownload {
     pub(crate) fn model(&self, wanted: Wanted) -> Option<Fetched> {
         let names: Vec<String> = read_record(&self.folder.join(LISTING))?;
         let mut choice = choose(names.iter(), wanted).ok()?;
-        choice.follow_index(&self.folder).ok()?;
+        choice.complete(&self.folder, |_| Ok(())).ok()?;
         // That release fetched the side files first, and fewer of them.
         let is_whole = choice.weights.iter().all(|name| self.folder.join(name).is_file());
         is_whole.then(|| Fetched { folder: self.folder.clone(), commit: None, listing: Listing::default(), choice })

@@ -5,7 +5,7 @@ use crate::keys::{Keys, MAX_SIZE};
 use crate::masks::Window;
 use crate::weights::EMBEDDING;
 use std::ops::Range;
-use tensorite::gguf::{Gguf, Value};
+use tensorite::gguf::{Gguf, Metadata, Value};
 use tensorite::{Error, Result, RopeLayout};
 
 /// Tokens that llama.cpp never draws.
@@ -33,9 +33,9 @@ impl Family {
         FAMILIES.iter().find(|family| family.name == name)
     }
 
-    pub(crate) fn of(gguf: &Gguf) -> Result<&'static Self> {
-        let name: &str = gguf.metadata().require("general.architecture")?;
-        if gguf.metadata().optional("general.type")? == Some("adapter") {
+    pub(crate) fn of(metadata: &Metadata) -> Result<&'static Self> {
+        let name: &str = metadata.require("general.architecture")?;
+        if metadata.optional("general.type")? == Some("adapter") {
             return Err(Error::invalid("the file is an adapter, not a model: name its model, and give it to --lora"));
         }
         if name == encoder::ARCHITECTURE {
@@ -96,9 +96,15 @@ pub struct Experts {
 }
 
 impl Config {
+    /// Fails unless the metadata is a decoder's, which shows before there is a file.
+    #[doc(hidden)]
+    pub fn check_family(metadata: &Metadata) -> Result<()> {
+        Family::of(metadata).map(drop)
+    }
+
     /// The sizes that a file states, without loading it.
     pub fn from_gguf(gguf: &Gguf) -> Result<Self> {
-        Self::read(gguf, Family::of(gguf)?)
+        Self::read(gguf, Family::of(gguf.metadata())?)
     }
 
     pub(crate) fn read(gguf: &Gguf, family: &Family) -> Result<Self> {

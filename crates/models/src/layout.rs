@@ -24,7 +24,7 @@ pub(crate) struct Header<'a> {
 
 impl<'a> Header<'a> {
     pub(crate) fn read(gguf: &'a Gguf) -> Result<Self> {
-        let family = Family::of(gguf)?;
+        let family = Family::of(gguf.metadata())?;
         let config = Config::read(gguf, family)?;
         // The tensors vouch for the sizes, so nothing is allocated by a size before this.
         let inventory = Inventory::take(gguf, family, &config)?;

@@ -32,6 +32,8 @@ mod sampler;
 mod tokenizer;
 
 pub use chat::{Chat, ChatTemplate, Message, Transcript};
+#[doc(hidden)]
+pub use sampler::OTHER_SAMPLING;
 pub use sampler::{Sampler, SamplerOptions, SamplerStep};
 #[doc(hidden)]
 pub use tokenizer::describe;

@@ -4,7 +4,7 @@ use crate::{
     Usage,
     compute::{DeviceArgs, encoder_options},
     files::{Output, read_text},
-    locate::ModelArg,
+    locate::{ModelArg, Needs},
     npy,
     profile::Profile,
     progress::{Bar, note},
@@ -66,7 +66,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
         PoolingArg::Cls => Pooling::Cls,
     });
 
-    let gguf = args.model.open()?;
+    let gguf = args.model.open_for(Needs::Vectors)?;
     let config = EncoderConfig::from_gguf(&gguf)?;
     let (limit, EncoderConfig { positions, width, .. }) =
         (limit(&config, args.ctx_size.map(|it| it as usize))?, config);

@@ -40,7 +40,7 @@ pub(crate) struct Args {
 pub(crate) fn run(args: Args) -> Result<()> {
     args.compute.common.refuse_watching("graph runs nothing")?;
     let (mut compute, _) = args.compute.prepare()?;
-    let (gguf, length) = (args.model.open_for(Needs::Logits)?, args.ctx_size.map(NonZeroUsize::get));
+    let (gguf, length) = (args.model.open_for(Needs::Family)?, args.ctx_size.map(NonZeroUsize::get));
     let info = if gguf.metadata().optional("general.architecture")? == Some("bert") {
         let (device, mut options) = compute.for_encoder()?;
         options.batch = args.batch;

@@ -59,5 +59,5 @@ fn open(model: &ModelArg) -> Result<Tokenizer> {
     if path.is_file() && path.extension().is_some_and(|end| end.eq_ignore_ascii_case("json")) {
         return Tokenizer::from_json(read_text(path)?).with_context(|| path.display().to_string());
     }
-    Ok(Tokenizer::from_gguf(model.open_for(Needs::File)?.metadata())?)
+    Ok(Tokenizer::from_gguf(model.open_for(Needs::Tokens)?.metadata())?)
 }

@@ -15,7 +15,7 @@ fn config() -> Value {
 }
 
 /// The folder `bert`, which cuts lines to 6 tokens. Its tensors have the names of the first checkpoints.
-fn sandbox() -> Sandbox {
+pub(crate) fn sandbox() -> Sandbox {
     let mut shapes = vec![("pooler.dense.bias".to_owned(), vec![WIDTH])];
     for (name, rows) in [("word", PIECES.len()), ("position", 16), ("token_type", 2)] {
         shapes.push((format!("embeddings.{name}_embeddings.weight"), vec![rows, WIDTH]));

@@ -11,7 +11,8 @@ mod shards;
 mod weights;
 mod window;
 
-pub use shards::file_names as weight_files;
+pub(crate) use shards::file_names as weight_files;
+pub use shards::named_weights;
 
 use crate::{Model, Weight, json::Object, vocabulary};
 use bert::Bert;
@@ -42,7 +43,6 @@ pub const SIDE_FILES: &[&str] = &[
     "modules.json",
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
-    "1_Pooling/config.json",
     "embedding_config.json",
     // Signs that the weights are not the plain model's.
     "adapter_config.json",
@@ -50,7 +50,17 @@ pub const SIDE_FILES: &[&str] = &[
     "hf_quant_config.json",
 ];
 
-/// Fails for all that would stop a folder's conversion and shows in its [`SIDE_FILES`]. The weights need not be there.
+/// The further small files that a folder's [`SIDE_FILES`] name. What is damaged names none, and fails when it is read.
+pub fn named_files(folder: &Path) -> Vec<String> {
+    let Ok(json) = Object::read(folder, "config.json") else { return Vec::new() };
+    let is_encoder = json.require::<&str>("model_type").is_ok_and(|name| name == bert::NAME);
+    shards::own_index(&json)
+        .into_iter()
+        .chain(is_encoder.then(|| sentence::pooling_files(folder)).into_iter().flatten())
+        .collect()
+}
+
+/// Fails for all that would stop a folder's conversion and shows in its small files. The weights need not be there.
 /// Gives the metadata, as far as those files tell it.
 pub fn check_family(folder: &Path) -> Result<Metadata> {
     let (kind, json) = configuration(folder)?;
@@ -95,8 +105,8 @@ fn model(folder: &Path, kind: &Kind, json: &Object, mut weights: Vec<Weight<'sta
             weights.extend(rope::describe(json, config, &mut keys)?);
             window::describe(json, config, &mut keys)?;
             let mut metadata = describe(folder, config.family.architecture, &keys)?;
-            sampling::describe(folder, json, keys.require("context_length")?, &mut metadata)?;
             vocabulary::describe(folder, json, config.vocabulary as usize, false, &mut metadata)?;
+            sampling::describe(folder, json, keys.require("context_length")?, &mut metadata)?;
             Ok(Model { metadata, weights })
         }
         Kind::Encoder(bert) => {

@@ -1,9 +1,11 @@
 //! The model's own defaults for sampling, as the `general.sampling.*` keys that llama.cpp defines.
 
 use crate::json::Object;
+use serde_json::Value;
 use std::path::Path;
 use tensorite_base::Result;
 use tensorite_gguf::Metadata;
+use tensorite_text::{OTHER_SAMPLING, Tokenizer};
 
 const FILE: &str = "generation_config.json";
 
@@ -37,7 +39,7 @@ const OTHERS: &[(&str, f64)] = &[
     ("bad_words_ids", 0.0),
     ("force_words_ids", 0.0),
     ("sequence_bias", 0.0),
-    ("stop_strings", 0.0),
+    (STOPS, 0.0),
     ("token_healing", 0.0),
     ("suppress_tokens", 0.0),
     ("begin_suppress_tokens", 0.0),
@@ -49,12 +51,14 @@ const OTHER_FILTERS: [(&str, f64); 4] =
 /// A token's id, so 0 does not leave it off.
 const FORCED: &str = "forced_bos_token_id";
 
-/// `context` is the model's length.
+const STOPS: &str = "stop_strings";
+
+/// `context` is the model's length. `metadata` has its tokenizer.
 pub(super) fn describe(folder: &Path, config: &Object, context: u32, metadata: &mut Metadata) -> Result<()> {
     // Before they had a file of their own, these settings were in `config.json`.
     let own = folder.join(FILE).symlink_metadata().is_ok().then(|| Object::read(folder, FILE)).transpose()?;
     let settings = own.as_ref().unwrap_or(config);
-    refuse_others(settings)?;
+    record_others(settings, metadata)?;
     let key = |name| format!("general.sampling.{name}");
     for (name, gguf) in NUMBERS {
         if let Some(number) = settings.non_negative(name)? {
@@ -79,11 +83,27 @@ pub(super) fn describe(folder: &Path, config: &Object, context: u32, metadata: &
     Ok(())
 }
 
-fn refuse_others(settings: &Object) -> Result<()> {
+/// They change no logit, so the model converts, and is refused only by whoever samples with its defaults.
+fn record_others(settings: &Object, metadata: &mut Metadata) -> Result<()> {
     let filters = if settings.is_on("do_sample") { &OTHER_FILTERS[..] } else { &[] };
     let acts = |&&(key, off): &&(&str, f64)| settings.is_on(key) && settings.number(key).ok() != Some(Some(off));
     let forced = settings.number(FORCED)?.map(|_| FORCED);
-    OTHERS.iter().chain(filters).find(acts).map(|(key, _)| *key).or(forced).map_or(Ok(()), |key| {
-        Err(settings.unsupported(key, "tokens cannot be chosen that way: remove the key to do without it"))
-    })
+    for key in OTHERS.iter().chain(filters).filter(acts).map(|(key, _)| *key).chain(forced) {
+        let value: Value = settings.require(key)?;
+        if key != STOPS || !end_turns(&value, metadata) {
+            metadata.insert(format!("{OTHER_SAMPLING}{key}"), value.to_string());
+        }
+    }
+    Ok(())
+}
+
+/// Whether each string spells a token at which a reply ends anyway.
+fn end_turns(strings: &Value, metadata: &Metadata) -> bool {
+    let Ok(tokenizer) = Tokenizer::from_gguf(metadata) else { return false };
+    let is_end = |string: &Value| {
+        let tokens = string.as_str().and_then(|string| tokenizer.encode_prompt(string).ok()).unwrap_or_default();
+        let own = tokens.strip_prefix(tokenizer.start_token().as_slice()).unwrap_or(&tokens);
+        matches!(own, [token] if tokenizer.ends_turn(*token))
+    };
+    strings.as_array().map_or(std::slice::from_ref(strings), Vec::as_slice).iter().all(is_end)
 }

@@ -39,17 +39,40 @@ struct Module {
     path: String,
 }
 
+impl Module {
+    fn all(folder: &Path) -> Result<Vec<Self>> {
+        json::read_bytes(folder, MODULES)?.map_or(Ok(Vec::new()), |bytes| json::parse(MODULES, &bytes))
+    }
+
+    fn class(&self) -> &str {
+        self.r#type.rsplit('.').next().unwrap_or_default()
+    }
+
+    fn settings(&self) -> String {
+        format!("{}/config.json", self.path)
+    }
+}
+
+fn is_inside(name: &str) -> bool {
+    Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
+}
+
+/// Where the modules that pool keep their settings.
+pub(super) fn pooling_files(folder: &Path) -> Vec<String> {
+    let modules = Module::all(folder).unwrap_or_default();
+    modules.iter().filter(|it| it.class() == "Pooling").map(Module::settings).filter(|name| is_inside(name)).collect()
+}
+
 impl Pipeline {
     pub(super) fn read(folder: &Path) -> Result<Self> {
-        let modules = json::read_bytes(folder, MODULES)?.map(|bytes| json::parse::<Vec<Module>>(MODULES, &bytes));
         let mut pooling = None;
-        for Module { r#type, path } in modules.transpose()?.unwrap_or_default() {
-            match r#type.rsplit('.').next() {
-                Some("Transformer") if !["", "."].contains(&path.as_str()) => {
+        for module @ Module { r#type, path } in &Module::all(folder)? {
+            match module.class() {
+                "Transformer" if !["", "."].contains(&path.as_str()) => {
                     return Err(Error::unsupported(format!("{MODULES}: the model lies in {path:.80?}, and not here")));
                 }
-                Some("Transformer" | "Normalize") => {}
-                Some("Pooling") => pooling = Some(read_pooling(folder, &path)?),
+                "Transformer" | "Normalize" => {}
+                "Pooling" => pooling = Some(read_pooling(folder, &module.settings())?),
                 _ => {
                     let problem = format!("{MODULES}: GGUF has no place for a module of the type {type:.80?}");
                     return Err(Error::unsupported(problem));
@@ -106,13 +129,11 @@ fn refuse_default_prompt(settings: &Object) -> Result<()> {
     })
 }
 
-fn read_pooling(folder: &Path, path: &str) -> Result<u32> {
-    let name = format!("{path}/config.json");
-    let inside = Path::new(&name).components().all(|part| matches!(part, Component::Normal(_)));
-    if !inside || !folder.join(&name).exists() {
+fn read_pooling(folder: &Path, name: &str) -> Result<u32> {
+    if !is_inside(name) || !folder.join(name).exists() {
         return Err(Error::malformed(format!("{MODULES} names {name:.80?}, which is not a file in this folder")));
     }
-    let (settings, mut modes) = (Object::read(folder, &name)?, Vec::new());
+    let (settings, mut modes) = (Object::read(folder, name)?, Vec::new());
     let named = match settings.optional::<[&str; 1]>("pooling_mode") {
         Ok(list) => list.map(|[mode]| mode),
         Err(_) => settings.optional("pooling_mode")?,

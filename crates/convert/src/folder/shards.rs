@@ -13,6 +13,8 @@ use tensorite_base::{DType, Error, Result, Source, ensure};
 
 const INDEX: &str = "model.safetensors.index.json";
 const SINGLE: &str = "model.safetensors";
+/// The key of an index that gives each tensor's file.
+const MAP: &str = "weight_map";
 /// The bytes that are compared at a time.
 const PIECE: usize = 1 << 18;
 
@@ -94,27 +96,52 @@ pub(super) fn read(folder: &Path) -> Result<BTreeMap<String, Stored>> {
     Ok(tensors)
 }
 
-/// Repositories often hold a second copy of the weights under other names, so the usual names come first.
-pub fn file_names(folder: &Path) -> Result<BTreeSet<String>> {
+/// The file of weights, or their index, that `config.json` names in place of the usual ones.
+fn own_name(config: &Object) -> Result<Option<&str>> {
+    let key = "transformers_weights";
+    let is_known = |name: &str| name.strip_suffix(".index.json").unwrap_or(name).ends_with(".safetensors");
+    match config.optional(key)? {
+        Some(name) if !(is_beside(name) && is_known(name)) => {
+            Err(config.unsupported(key, "it must name safetensors, or their index, in this folder"))
+        }
+        name => Ok(name),
+    }
+}
+
+/// That name, if it is an index's.
+pub(super) fn own_index(config: &Object) -> Option<String> {
+    own_name(config).ok()?.filter(|name| name.ends_with(".json")).map(String::from)
+}
+
+fn is_beside(file: &str) -> bool {
+    Path::new(file).file_name().is_some_and(|name| name == file)
+}
+
+/// The files of weights that Transformers would read, if any. They need not be there yet: `has_single` tells whether the
+/// model has a `model.safetensors`.
+pub fn named_weights(folder: &Path, has_single: bool) -> Result<Option<BTreeSet<String>>> {
     let config = Object::read(folder, "config.json")?;
-    let named = config.optional("transformers_weights")?;
-    let is_beside = |file: &str| Path::new(file).file_name().is_some_and(|name| name == file);
-    if let Some(file) = named {
-        let is_there = is_beside(file) && folder.join(file).exists();
-        ensure!(is_there, "config.json: transformers_weights names {file:.80?}, which is not a file in this folder");
+    let own = own_name(&config)?;
+    let name = own.unwrap_or(if has_single { SINGLE } else { INDEX });
+    if !name.ends_with(".json") {
+        return Ok(Some([name.to_owned()].into()));
     }
-    let single = named.unwrap_or(SINGLE);
-    if !single.ends_with(".json") && folder.join(single).exists() {
-        return Ok([single.to_owned()].into());
+    let index = Object::read(folder, name)?;
+    if own.is_none() && !index.has(MAP) {
+        return Ok(None);
     }
-    let index = Object::read(folder, named.unwrap_or(INDEX))?;
-    if let Some(map) = index.optional::<BTreeMap<String, String>>("weight_map")? {
-        return match map.values().find(|file| !is_beside(file)) {
-            Some(file) => {
-                Err(index.fault("weight_map", format_args!("names {file:?}, which is not a file in this folder")))
-            }
-            None => Ok(map.into_values().collect()),
-        };
+    let files: BTreeSet<_> = index.require::<BTreeMap<String, String>>(MAP)?.into_values().collect();
+    match files.iter().find(|file| !is_beside(file)) {
+        Some(file) => Err(index.fault(MAP, format_args!("names {file:?}, which is not a file in this folder"))),
+        None if files.is_empty() => Err(index.fault(MAP, "names no file")),
+        None => Ok(Some(files)),
+    }
+}
+
+/// Repositories often hold a second copy of the weights under other names, so the usual names come first.
+pub(crate) fn file_names(folder: &Path) -> Result<BTreeSet<String>> {
+    if let Some(names) = named_weights(folder, folder.join(SINGLE).exists())? {
+        return Ok(names);
     }
     let mut names = BTreeSet::new();
     for entry in fs::read_dir(folder)? {

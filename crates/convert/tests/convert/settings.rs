@@ -3,6 +3,7 @@
 use crate::fixture::{Folder, assert_fails, assert_keys, values};
 use serde_json::{Value, json};
 use tensorite_convert::check_family;
+use tensorite_text::SamplerOptions;
 
 #[test]
 fn rope_settings_become_keys() {
@@ -95,7 +96,7 @@ fn a_window_becomes_keys_only_where_the_family_uses_it() {
 }
 
 #[test]
-fn sampling_defaults_become_keys_or_are_refused() {
+fn sampling_defaults_become_keys_or_are_refused_when_sampling() {
     let folder = Folder::new(json!({"top_p": 0.5}));
     let convert = |settings: Value| {
         folder.write("generation_config.json", &settings);
@@ -107,10 +108,13 @@ fn sampling_defaults_become_keys_or_are_refused() {
         json!({"do_sample": true, "top_k": 1, "temperature": 0.5, "min_p": null, "repetition_penalty": 1.25}),
         &[("top_k", "1"), ("temp", "0.5"), ("top_p", "absent"), ("min_p", "absent"), ("penalty_repeat", "1.25")],
     );
-    check(json!({"do_sample": false, "temperature": 0.5, "typical_p": 0.5}), &[("temp", "0.0")]);
+    check(
+        json!({"do_sample": false, "temperature": 0.5, "typical_p": 0.5}),
+        &[("temp", "0.0"), ("transformers.typical_p", "absent")],
+    );
     check(
         json!({"do_sample": true, "num_beams": 1, "typical_p": 1.0, "min_length": 0, "bad_words_ids": [], "stray": 3}),
-        &[("temp", "absent")],
+        &[("temp", "absent"), ("transformers.num_beams", "absent"), ("transformers.bad_words_ids", "absent")],
     );
     for (key, value) in [
         ("num_beams", json!(4)),
@@ -119,7 +123,9 @@ fn sampling_defaults_become_keys_or_are_refused() {
         ("stop_strings", json!("\n")),
         ("forced_bos_token_id", json!(0)),
     ] {
-        assert_fails(convert(json!({"do_sample": true, key: value})), key);
+        let gguf = convert(json!({"do_sample": true, key: value})).unwrap();
+        let message = SamplerOptions::from_gguf(gguf.metadata()).unwrap_err().to_string();
+        assert!(message.contains(&format!("{key} is {value}")), "{message}");
     }
 }
 

@@ -1,7 +1,7 @@
 use crate::fixture::{Folder, assert_fails, assert_keys};
 use serde_json::{Value, json};
 use std::fs;
-use tensorite_text::Tokenizer;
+use tensorite_text::{SamplerOptions, Tokenizer};
 
 const PREFIX: &str = "tokenizer.ggml";
 const LLAMA3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
@@ -93,6 +93,20 @@ fn any_number_of_tokens_end_a_reply() {
     folder.write("generation_config.json", &json!({"eos_token_id": [3, 4, 5, 2, 1]}));
     let tokenizer = Tokenizer::from_gguf(folder.convert("f32").unwrap().metadata()).unwrap();
     assert_eq!(Vec::from_iter((0..6).filter(|&id| tokenizer.ends_turn(id))), [1, 2, 3, 4, 5]);
+}
+
+#[test]
+fn stop_strings_that_spell_end_tokens_ask_for_nothing_more() {
+    let folder = folder(&byte_level());
+    for (stops, is_met) in [
+        (json!("<end>"), true),
+        (json!(["<end>"]), true),
+        (json!(["<end>", "<think>"]), false),
+        (json!("a<end>"), false),
+    ] {
+        folder.write("generation_config.json", &json!({"eos_token_id": 3, "stop_strings": stops}));
+        assert_eq!(SamplerOptions::from_gguf(folder.convert("f32").unwrap().metadata()).is_ok(), is_met, "{stops}");
+    }
 }
 
 #[test]

@@ -3,7 +3,8 @@
 use crate::config::{Family, vocabulary};
 use crate::keys::Keys;
 use crate::weights::{EMBEDDING, Inventory};
-use tensorite::{Error, Result, gguf::Gguf};
+use tensorite::gguf::{Gguf, Metadata};
+use tensorite::{Error, Result};
 
 pub(crate) const ARCHITECTURE: &str = "bert";
 
@@ -44,16 +45,23 @@ pub struct EncoderConfig {
 }
 
 impl EncoderConfig {
-    /// The sizes that a file states, without loading it.
-    pub fn from_gguf(gguf: &Gguf) -> Result<Self> {
-        let name: &str = gguf.metadata().require("general.architecture")?;
+    /// Fails unless the metadata is an encoder's, which shows before there is a file.
+    #[doc(hidden)]
+    pub fn check_family(metadata: &Metadata) -> Result<()> {
+        let name: &str = metadata.require("general.architecture")?;
         if name != ARCHITECTURE {
             return Err(Error::unsupported(match Family::named(name) {
                 Some(_) => format!("a {name} model is a decoder, for `tensorite run`; embedding needs a bert model"),
                 None => format!("cannot embed with the architecture {name:?}; the only family of encoders is bert"),
             }));
         }
-        let keys = Keys::new(gguf.metadata(), name);
+        Ok(())
+    }
+
+    /// The sizes that a file states, without loading it.
+    pub fn from_gguf(gguf: &Gguf) -> Result<Self> {
+        Self::check_family(gguf.metadata())?;
+        let keys = Keys::new(gguf.metadata(), ARCHITECTURE);
         keys.refuse_variants()?;
         let width = keys.required("embedding_length", Keys::size)?;
         let heads = keys.required("attention.head_count", Keys::size)?;
@@ -70,7 +78,7 @@ impl EncoderConfig {
             Some(2) => Pooling::Cls,
             Some(other) => {
                 return Err(Error::unsupported(format!(
-                    "the key {name}.pooling_type is {other}; only 1 (mean) and 2 (cls) are supported"
+                    "the key {ARCHITECTURE}.pooling_type is {other}; only 1 (mean) and 2 (cls) are supported"
                 )));
             }
         };

@@ -2,7 +2,7 @@
 
 mod options;
 
-pub use options::{SamplerOptions, SamplerStep};
+pub use options::{OTHER_SAMPLING, SamplerOptions, SamplerStep};
 
 use std::{cmp::Ordering, collections::HashSet};
 use tensorite_base::{Error, Result};

@@ -1,7 +1,10 @@
 //! How tokens are chosen, and the defaults that a model's file gives for it.
 
 use tensorite_base::{Error, Result, ensure};
-use tensorite_gguf::{Metadata, Value};
+use tensorite_gguf::{FromValue, Metadata, Value};
+
+/// Starts the keys that keep, as JSON, those of Transformers' ways to choose a token that GGUF has no key for.
+pub const OTHER_SAMPLING: &str = "general.sampling.transformers.";
 
 /// One of the things that a sampler does to the logits before it draws.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,8 +66,13 @@ impl Default for SamplerOptions {
 impl SamplerOptions {
     /// The defaults, with what a model's `general.sampling.*` keys change in them, as llama.cpp reads those.
     ///
-    /// A model that asks for Mirostat, XTC or the infill sampler is refused, with the key's name.
+    /// A model that asks for Mirostat, XTC, the infill sampler, or one of Transformers' other ways to choose a token, such
+    /// as beams, is refused, with the key's name.
     pub fn from_gguf(metadata: &Metadata) -> Result<Self> {
+        if let Some((key, value)) = metadata.iter().find(|(key, _)| key.starts_with(OTHER_SAMPLING)) {
+            let value = <&str>::from_value(value).unwrap_or_default();
+            return Err(Error::unsupported(format!("{key:.80} is {value:.80}, which is not supported")));
+        }
         let mut options = Self::default();
         let key = |name: &str| format!("general.sampling.{name}");
         // llama.cpp reads a number from any value's spelling, and passes over one that spells none.

@@ -94,6 +94,54 @@ fn safetensors_need_no_listing_and_convert_starts_from_them() {
     }
 }
 
+/// A `config.json` with one more key.
+fn configured(key: &str, value: serde_json::Value) -> (String, Vec<u8>) {
+    let (name, config) = safetensors(Weights::Scripted).swap_remove(0);
+    let mut config: serde_json::Value = serde_json::from_slice(&config).unwrap();
+    config[key] = value;
+    (name, config.to_string().into())
+}
+
+#[test]
+fn the_configuration_may_name_other_weights() {
+    let (single, shards) = (safetensors(Weights::Random(1)), sharded_safetensors(Weights::Random(1)));
+    let (right, decoy) = (expected(&single), safetensors(Weights::Random(2)).split_off(1));
+    for (name, mut files) in [("own.safetensors", single), ("own.safetensors.index.json", shards)] {
+        files[0] = configured("transformers_weights", json!(name));
+        files.last_mut().unwrap().0 = name.into();
+        for (hides_listing, others) in [(false, &decoy[..]), (false, &[]), (true, &decoy)] {
+            let (mut sandbox, mock) = serve([&files, others].concat());
+            mock.state().hides_listing = hides_listing;
+            assert_eq!(sandbox.logits_of("hf:o/r"), right);
+            assert_eq!(mock.sent().len(), files.len());
+            sandbox.disconnect();
+            assert_eq!(sandbox.succeeds(LOGITS).stderr, "");
+        }
+    }
+    let (sandbox, mock) = serve(vec![configured("transformers_weights", json!("w.bin")), ("w.bin".into(), vec![0])]);
+    sandbox.fails(LOGITS, 1, "transformers_weights");
+    assert_eq!(mock.sent(), ["config.json"]);
+}
+
+#[test]
+fn an_encoder_brings_the_files_that_its_modules_name_and_only_embed_takes_it() {
+    let local = embed::sandbox();
+    let names = ["config.json", "vocab.txt", "model.safetensors"];
+    let mut files = Vec::from(names.map(|name| (name.to_owned(), local.read(&format!("bert/{name}")))));
+    files.push(("modules.json".into(), json!([{"type": "Pooling", "path": "pool"}]).to_string().into()));
+    files.push(("pool/config.json".into(), json!({"pooling_mode": "cls"}).to_string().into()));
+    let (sandbox, mock) = serve(files);
+    sandbox.fails("run hf:o/r -p hi", 1, "is an encoder");
+    assert!(!mock.sent().contains(&names[2].into()));
+    assert!(sandbox.succeeds("inspect hf:o/r --json").stdout.contains(r#""bert.pooling_type":2"#));
+
+    let (sandbox, mock) = serve(safetensors(Weights::Random(1)));
+    sandbox.write("lines", "a");
+    sandbox.fails("embed hf:o/r -f lines -o out.npy", 1, "is a decoder");
+    sandbox.fails("tokenize hf:o/r -p a", 1, "no vocabulary");
+    assert_eq!(mock.sent(), ["config.json"]);
+}
+
 #[test]
 fn a_revision_is_a_branch_or_a_commit_and_only_pull_updates_it() {
     let [old, new, other] = [1, 2, 3].map(|seed| vec![gguf("m-Q8_0.gguf", &base(), seed)]);
@@ -147,16 +195,12 @@ fn offline_mode_makes_no_request() {
 #[test]
 fn safetensors_that_cannot_run_are_refused_before_the_weights() {
     let good = safetensors(Weights::Random(3));
-    let with = |key: &str, value| {
-        let mut config: serde_json::Value = serde_json::from_slice(&good[0].1).unwrap();
-        config[key] = value;
-        vec![("config.json".to_owned(), config.to_string().into_bytes())]
-    };
-    let tokenizer = json!({"model": {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "a"}}).to_string();
+    let with = |key, value| vec![configured(key, value)];
+    let tokenizer = json!({"model": {"type": "BPE", "vocab": {"a": 0}, "merges": [], "dropout": 0.5}}).to_string();
     for (side_files, cause) in [
         (with("model_type", json!("mamba")), "mamba"),
         (with("architectures", json!(["LlamaForSequenceClassification"])), "architectures"),
-        (vec![good[0].clone(), ("tokenizer.json".into(), tokenizer.into())], "tokenizer.json"),
+        (vec![good[0].clone(), ("tokenizer.json".into(), tokenizer.into())], "dropout"),
         (good[..1].to_vec(), "no vocabulary"),
     ] {
         for hides_listing in [false, true] {
