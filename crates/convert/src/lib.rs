@@ -22,7 +22,7 @@ mod vocabulary;
 
 // For the hub, which asks before it downloads the weights.
 #[doc(hidden)]
-pub use folder::{SIDE_FILES, check_family, named_files, named_weights};
+pub use folder::{SIDE_FILES, check_family, check_unlisted, named_files, named_weights};
 #[doc(hidden)]
 pub use inputs::{model_files, refuse_overwriting};
 pub use mix::Mix;

@@ -13,7 +13,7 @@ use crate::{
 };
 use std::{cell::OnceCell, fs::File, path::PathBuf};
 use tensorite_base::{Error, ErrorKind, Result, ensure};
-use tensorite_convert::{Mix, SIDE_FILES, check_family};
+use tensorite_convert::{Mix, SIDE_FILES, check_family, check_unlisted};
 
 /// A model whose files are all there.
 pub(crate) struct Fetched {
@@ -60,16 +60,16 @@ impl<'a> Fetch<'a> {
     pub(crate) fn run(self) -> Result<Fetched> {
         if self.hub.is_offline {
             let why = |error: Error| error.context("HF_HUB_OFFLINE is set, and the cache cannot serve it");
-            return self.cached().or_else(|error| self.unconfirmed(&error).ok_or_else(|| why(error)));
+            return self.cached().or_else(|lack| self.unconfirmed(lack)).map_err(why);
         }
         if self.care == Care::Thorough {
             return self.online();
         }
         let spare = match self.cached() {
             Ok(model) => return Ok(model),
-            Err(error) => self.unconfirmed(&error),
+            Err(lack) => self.unconfirmed(lack),
         };
-        let Some(spare) = spare else { return self.online() };
+        let Ok(spare) = spare else { return self.online() };
         // With a copy at hand, a hub that is away is not waited for.
         let answers = Client::new(self.hub, &self.remote.id, false, &()).is_ok_and(|client| self.list(&client).is_ok());
         if answers { self.online() } else { Ok(spare) }
@@ -93,14 +93,17 @@ impl<'a> Fetch<'a> {
 
     /// The model from files that only the hub could tell to be all of it: another client's, or an old release's.
     /// They stand in for a model that is missing, but not for one that is damaged.
-    fn unconfirmed(&self, lack: &Error) -> Option<Fetched> {
+    fn unconfirmed(&self, lack: Error) -> Result<Fetched> {
         if lack.kind() == ErrorKind::Malformed {
-            return None;
+            return Err(lack);
         }
-        let revision = self.remote.revision();
-        let commit = self.repository.commit_of(revision).filter(|commit| self.repository.listing(commit).is_none());
-        let shared = commit.and_then(|commit| self.whole(commit.clone(), self.repository.contents(&commit)).ok());
-        shared.or_else(|| self.old.model(self.wanted).filter(|_| revision == MAIN))
+        let (repository, revision) = (&self.repository, self.remote.revision());
+        let commit = repository.commit_of(revision).filter(|commit| repository.listing(commit).is_none());
+        let shared = commit.ok_or(lack).and_then(|commit| {
+            let model = self.whole(commit.clone(), repository.contents(&commit))?;
+            if model.choice.is_gguf { Ok(model) } else { check_unlisted(&model.folder).map(|()| model) }
+        });
+        shared.or_else(|lack| self.old.model(self.wanted).filter(|_| revision == MAIN).ok_or(lack))
     }
 
     fn whole(&self, commit: String, listing: Listing) -> Result<Fetched> {

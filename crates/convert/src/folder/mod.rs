@@ -53,11 +53,20 @@ pub const SIDE_FILES: &[&str] = &[
 /// The further small files that a folder's [`SIDE_FILES`] name. What is damaged names none, and fails when it is read.
 pub fn named_files(folder: &Path) -> Vec<String> {
     let Ok(json) = Object::read(folder, "config.json") else { return Vec::new() };
-    let is_encoder = json.require::<&str>("model_type").is_ok_and(|name| name == bert::NAME);
-    shards::own_index(&json)
-        .into_iter()
-        .chain(is_encoder.then(|| sentence::pooling_files(folder)).into_iter().flatten())
-        .collect()
+    let pooling = if is_encoder(&json) { sentence::pooling_files(folder) } else { Vec::new() };
+    shards::own_index(&json).into_iter().chain(pooling).collect()
+}
+
+/// Fails if a folder that holds only what Transformers fetches might convert to another model than the whole would.
+pub fn check_unlisted(folder: &Path) -> Result<()> {
+    let name = sentence::MODULES;
+    let is_known = !is_encoder(&Object::read(folder, "config.json")?) || folder.join(name).exists();
+    ensure!(is_known, "{name} has not been downloaded, and may say how the model pools; run once with the hub");
+    Ok(())
+}
+
+fn is_encoder(json: &Object) -> bool {
+    json.require::<&str>("model_type").is_ok_and(|name| name == bert::NAME)
 }
 
 /// Fails for all that would stop a folder's conversion and shows in its small files. The weights need not be there.

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::path::{Component, Path};
 use tensorite_base::{Error, Result};
 
-const MODULES: &str = "modules.json";
+pub(super) const MODULES: &str = "modules.json";
 
 /// The numbers of GGUF's `pooling_type`.
 const MEAN: u32 = 1;

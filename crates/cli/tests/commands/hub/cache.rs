@@ -56,6 +56,19 @@ fn the_standard_cache_is_shared_with_the_hubs_client() {
 }
 
 #[test]
+fn an_encoder_that_may_lack_its_pooling_is_not_guessed_at() {
+    let (mut sandbox, repository, commit) = (embed::sandbox(), "cache/hub/models--o--r", "a".repeat(40));
+    sandbox.set("HF_HUB_OFFLINE", "1");
+    sandbox.write_all(repository, &[("refs/main".into(), commit.clone().into())]);
+    let snapshot = sandbox.path(repository).join("snapshots").join(commit);
+    fs::create_dir(snapshot.parent().unwrap()).unwrap();
+    fs::rename(sandbox.path("bert"), &snapshot).unwrap();
+    sandbox.succeeds("inspect hf:o/r");
+    fs::remove_file(snapshot.join("modules.json")).unwrap();
+    sandbox.fails("inspect hf:o/r", 1, "modules.json has not been downloaded");
+}
+
+#[test]
 fn a_named_cache_keeps_everything() {
     let (sandbox, _mock) = serve(safetensors(Weights::Random(1)));
     assert!(PathBuf::from(pull(&sandbox, "hf:o/r")).starts_with(sandbox.path("cache")));
