@@ -15,9 +15,12 @@ import pipelines
 import pytest
 import sentencepiece
 import transformers
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 ORIGINAL = "tokenizer.huggingface.json"
+# SentencePiece and the Tokenizers library respell these differently, from the same table.
+MARKED = "\xa0\u200d Vie\u0323\u0302t \uff8a\uff9f \u1112\u1161\u11ab"
 CORPUS = [pipelines.text(Random(seed), 12).replace("\0", "") for seed in range(200)]
 
 
@@ -104,6 +107,7 @@ LLAMA2 = {"normalization_rule_name": "identity", "remove_extra_whitespaces": Fal
         {"normalization_rule_name": "nfkc_cf", "add_dummy_prefix": False},
         LLAMA2 | {"allow_whitespace_only_pieces": True, "split_by_whitespace": False},
         LLAMA2 | {"user_defined_symbols": ["<tool>", "at", "▁▁", "[x]"], "control_symbols": ["<mask>"]},
+        {"normalization_rule_name": "nfkc_cf", "user_defined_symbols": ["THE", "TH", "The\xa0", "½"]},
         {"byte_fallback": False, "character_coverage": 0.98, "bos_id": -1},
     ],
     ids=str,
@@ -111,12 +115,23 @@ LLAMA2 = {"normalization_rule_name": "identity", "remove_extra_whitespaces": Fal
 def test_sentencepiece_alone(tokenize, convert, tmp_path, options):
     theirs = train(tmp_path, **options)
     model = convert(theirs.vocab_size())
-    for text in ["  a   b ", " ", *(pipelines.text(Random(seed), 200) for seed in range(3))]:
+    for text in ["  a   b ", " ", MARKED, *(pipelines.text(Random(seed), 200) for seed in range(3))]:
         ids = theirs.encode(text)
         assert tokenize(model, text) == ids, repr(text)
         known = [token for token in ids if not theirs.is_unknown(token)]
         assert tokenize(model, known, "--decode") == theirs.decode(known), repr(text)
     assert tokenize(model, "a", "--special") == theirs.encode("a", add_bos=theirs.bos_id() >= 0)
+
+
+@pytest.mark.parametrize("rule", ["nmt_nfkc", "nfkc_cf"])
+def test_a_precompiled_table_is_read_as_the_library_reads_it(tokenize, tmp_path, rule):
+    model = ModelProto.FromString(train(tmp_path, normalization_rule_name=rule).serialized_model_proto())
+    theirs = Tokenizer(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True))
+    theirs.normalizer = normalizers.Precompiled(model.normalizer_spec.precompiled_charsmap)
+    theirs.save(str(tmp_path / "tokenizer.json"))
+    letters = "".join(map(chr, [*range(0xD800), *range(0xE000, 0x10000)]))
+    for text in [MARKED, letters, pipelines.text(Random(0), 2000)]:
+        assert tokenize(tmp_path / "tokenizer.json", text) == theirs.encode(text).ids
 
 
 @pytest.mark.parametrize(

@@ -104,11 +104,12 @@ impl SentencePiece {
 
         let has_prefix = settings.file.optional("add_prefix_space")?.unwrap_or(self.normalizer.add_dummy_prefix());
         let prefixes_all = has_prefix && settings.is_legacy()?;
-        let whole = whole_pieces(of_kind(USER_DEFINED).map(|piece| piece.0).collect());
+        let symbols = Vec::from_iter(of_kind(USER_DEFINED).map(|piece| piece.0));
+        let whole = whole_pieces(symbols.clone());
         let spaces = metaspace(if has_prefix && !prefixes_all { "first" } else { "never" });
         Ok(json!({
             "added_tokens": Vec::from_iter(of_kind(UNKNOWN).chain(of_kind(CONTROL)).map(control)),
-            "normalizer": self.normalizer.steps(prefixes_all),
+            "normalizer": self.normalizer.steps(prefixes_all, &symbols),
             "post_processor": self.post_processor(settings, &vocab)?,
             "decoder": decoder(has_prefix),
             "model": {
@@ -148,11 +149,11 @@ impl SentencePiece {
 }
 
 impl Normalizer {
-    fn steps(&self, has_prefix: bool) -> Value {
+    fn steps(&self, has_prefix: bool, symbols: &[&str]) -> Value {
         let replace = |regex, content| json!({"type": "Replace", "pattern": {"Regex": regex}, "content": content});
-        let table = &self.precompiled_charsmap;
+        let table = BASE64_STANDARD.encode(&self.precompiled_charsmap);
         let steps = [
-            (!table.is_empty(), json!({"type": "Precompiled", "precompiled_charsmap": BASE64_STANDARD.encode(table)})),
+            (!table.is_empty(), json!({"type": "Precompiled", "precompiled_charsmap": table, "symbols": symbols})),
             (self.remove_extra_whitespaces(), replace(r"\A +|[ ▁]+\z", "")),
             (self.remove_extra_whitespaces(), replace(" {2,}", " ")),
             (has_prefix, json!({"type": "Prepend", "prepend": " "})),

@@ -1,8 +1,8 @@
 //! Ways to respell a text that look at no more than a few characters at a time, and classes of characters.
 
-use spm_precompiled::Precompiled;
+use super::charsmap::Charsmap;
 use std::str::Chars;
-use tensorite_base::{Result, catch_panic};
+use tensorite_base::Result;
 use unicode_categories::UnicodeCategories;
 use unicode_normalization_alignments::{UnicodeNormalization, char::is_combining_mark};
 
@@ -29,7 +29,7 @@ pub(super) enum Spelling {
     /// GPT-2's: each byte as a printable character.
     Bytes,
     /// By a table from a `tokenizer.model`.
-    Table(Box<Precompiled>),
+    Table(Box<Charsmap>),
 }
 
 impl Spelling {
@@ -39,9 +39,7 @@ impl Spelling {
         Ok(Some(match self {
             Self::Bytes if text.bytes().all(|byte| byte.is_ascii_graphic()) => return Ok(None),
             Self::Bytes => text.bytes().map(printable).collect(),
-            // The table's reader trusts the offsets in it.
-            Self::Table(table) => catch_panic(|| Ok(table.normalize_string(text)))
-                .map_err(|error| error.context("the normalizer's precompiled_charsmap is damaged"))?,
+            Self::Table(table) => table.apply(text)?,
             Self::Clean => chars.filter_map(cleaned).collect(),
             Self::Nmt => chars.filter_map(for_translation).collect(),
             // Not `str::to_lowercase`, which gives a word's last sigma another form.

@@ -1,6 +1,7 @@
 //! A model's tokenizer. GGUF's [`keys`] or a [`json`] file describe it, and both become one [`Pipeline`].
 
 mod added;
+mod charsmap;
 mod decoder;
 mod json;
 mod keys;

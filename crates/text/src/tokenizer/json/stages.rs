@@ -2,6 +2,7 @@
 
 use super::oniguruma;
 use crate::tokenizer::{
+    charsmap::Charsmap,
     decoder::Decoding,
     letters::Spelling,
     pattern::Pattern,
@@ -11,9 +12,8 @@ use crate::tokenizer::{
 };
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
-use spm_precompiled::Precompiled;
-use std::collections::HashMap;
-use tensorite_base::{Error, Result, catch_panic};
+use std::collections::{BTreeSet, HashMap};
+use tensorite_base::{Error, Result};
 
 /// The most steps of one stage. Real ones have under ten.
 const MOST_STEPS: usize = 64;
@@ -114,6 +114,8 @@ enum Normalizer {
     Nmt,
     Precompiled {
         precompiled_charsmap: String,
+        /// Our addition, which the library ignores: the table is a `tokenizer.model`'s, which has these symbols.
+        symbols: Option<BTreeSet<String>>,
     },
     Replace {
         pattern: Sought,
@@ -139,22 +141,14 @@ pub(super) fn normalizers(description: &Value) -> Result<Vec<Step>> {
             Normalizer::Nfkd => Step::Respell(Spelling::Nfkd),
             Normalizer::Lowercase => Step::Respell(Spelling::Lowercase),
             Normalizer::Nmt => Step::Respell(Spelling::Nmt),
-            Normalizer::Precompiled { precompiled_charsmap } => Step::Respell(table(&precompiled_charsmap)?),
+            Normalizer::Precompiled { precompiled_charsmap, symbols } => {
+                Step::Respell(Spelling::Table(Charsmap::new(&precompiled_charsmap, symbols)?.into()))
+            }
             Normalizer::Replace { pattern, content } => Step::Replace(pattern.compile()?, content),
             Normalizer::Prepend { prepend } => Step::Prepend(prepend, When::Always),
             Normalizer::ByteLevel => Step::Respell(Spelling::Bytes),
         }])
     })
-}
-
-fn table(charsmap: &str) -> Result<Spelling> {
-    use base64::{Engine, prelude::BASE64_STANDARD};
-    let damaged = || Error::malformed("its precompiled_charsmap is damaged");
-    let bytes = BASE64_STANDARD.decode(charsmap).map_err(|_| damaged())?;
-    // The reader allocates by the length that comes first.
-    let fits = bytes.split_first_chunk().is_some_and(|(size, rest)| u32::from_le_bytes(*size) as usize <= rest.len());
-    let table = fits.then(|| catch_panic(|| Precompiled::from(&bytes).map_err(|_| damaged())).ok()).flatten();
-    Ok(Spelling::Table(table.ok_or_else(damaged)?.into()))
 }
 
 #[derive(Deserialize)]
