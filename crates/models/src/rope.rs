@@ -91,3 +91,14 @@ impl Yarn {
         }
     }
 }
+
+#[test]
+fn the_ramp_of_gpt_oss_is_not_rounded() {
+    let yarn = Yarn { stretch: 32.0, original_context: 4096, fast_turns: 32.0, slow_turns: 1.0, rounds: false };
+    let mut factors = [1.0; 32];
+    yarn.scale(&Rope::new(tensorite::RopeLayout::Halves, 64, 150_000.0), &mut factors);
+    for (pair, factor) in factors.into_iter().enumerate() {
+        let slowed = (1.0 - factor.recip()) / (1.0 - 1.0 / 32.0);
+        assert!((slowed - ((pair as f32 - 8.0928) / (17.3980 - 8.0928)).clamp(0.0, 1.0)).abs() < 1e-4, "{pair}");
+    }
+}
