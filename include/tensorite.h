@@ -320,7 +320,7 @@ tensorite_status tensorite_pool(int32_t op, tensorite_value *x, const size_t *ke
                                 const tensorite_window_options *options, tensorite_value **y);
 
 /* Pair i of a head is (2i, 2i + 1), as in llama's GGUF files, or (i, i + dims / 2), as in GPT-NeoX and Qwen. */
-enum { TENSORITE_ROPE_INTERLEAVED = 0, TENSORITE_ROPE_HALVES = 1 };
+enum { TENSORITE_ROPE_INTERLEAVED = 0, TENSORITE_ROPE_HALVES = 1, TENSORITE_ROPE_SECTIONED = 2 };
 
 /* Pair i turns by position * scale * base^(-2i / dims) / factors[i], and is multiplied by `magnitude`. */
 typedef struct tensorite_rope_options {
@@ -332,7 +332,8 @@ typedef struct tensorite_rope_options {
 
 #define TENSORITE_ROPE_DEFAULTS {sizeof(tensorite_rope_options), 0, TENSORITE_ROPE_INTERLEAVED, 10000.0f, 1.0f, 1.0f}
 
-/* `x` is [.., t, heads, d], and `positions` integers [t]. `factors` is F32 [dims / 2], or NULL. */
+/* `x` is [.., t, heads, d], and `positions` integers [t]. `factors` is F32 [dims / 2], or NULL.
+ * TENSORITE_ROPE_SECTIONED pairs halves too, and gives each pair a position: `positions` is then [t, dims / 2]. */
 tensorite_status tensorite_rope(tensorite_value *x, tensorite_value *positions, tensorite_value *factors,
                                 const tensorite_rope_options *options, tensorite_value **y);
 
@@ -341,9 +342,39 @@ tensorite_status tensorite_rotate(tensorite_value *x, int32_t layout, tensorite_
 
 /* Queries [.., t, heads, d], keys [.., s, kv_heads, d] and values [.., s, kv_heads, e] give [.., t, heads, e].
  * The mask is NULL; or floats [.., t, heads, s], which are added to the scaled scores; or integers [.., t], the last
- * key that each query sees, which in a causal model is its position. */
+ * key that each query sees, which in a causal model is its position; or integers [.., t, 2], the first and the last. */
 tensorite_status tensorite_attention(tensorite_value *queries, tensorite_value *keys, tensorite_value *values,
                                      tensorite_value *mask, float scale, tensorite_value **y);
+
+typedef struct tensorite_attention_options {
+    size_t size;
+    size_t page_length; /* The keys in a page of the cache. 0 is no pages. */
+    float soft_cap;     /* Unless it is 0, a scaled score x becomes soft_cap * tanh(x / soft_cap). */
+} tensorite_attention_options;
+
+#define TENSORITE_ATTENTION_DEFAULTS {sizeof(tensorite_attention_options), 0, 0.0f}
+
+/* tensorite_attention, and more. `sinks` is NULL, or floats [heads]: one more score a head, whose value is zeros.
+ * `pages` is NULL, or with a page length, integers [.., n]: the pages whose keys, in that order, the mask counts. */
+tensorite_status tensorite_attention_with(tensorite_value *queries, tensorite_value *keys, tensorite_value *values,
+                                          tensorite_value *mask, tensorite_value *sinks, tensorite_value *pages,
+                                          float scale, const tensorite_attention_options *options, tensorite_value **y);
+
+enum { TENSORITE_RECURRENCE_LINEAR = 0, TENSORITE_RECURRENCE_DELTA = 1, TENSORITE_RECURRENCE_CONVOLUTION = 2 };
+
+/* Carries F32 slots of states through sequences whose tokens lie end to end, in one step. `starts`, `from` and `to` are
+ * integers with an item for each sequence: its first token, the slot that it starts from or -1 for zeros, and the slot
+ * for its last state or -1 for none. No other sequence may name that slot.
+ *
+ * LINEAR, as in Mamba: `inputs` is queries, keys and log-decays, which broadcast to [t, heads.., d], values
+ * [t, heads.., e] and rates [t, heads..]; the states are [slots, heads.., e, d]. For each token a state becomes
+ * state * exp(log-decay) + rate * value * key', and `y` gets scale * state * query.
+ * DELTA, the gated delta rule: the same, but the decayed state gains rate * (value - state * key) * key'.
+ * CONVOLUTION: `inputs` is x [t, channels] and weights [channels, width], and the states [slots, channels, width - 1]
+ * hold the latest values of x. It has no scale. */
+tensorite_status tensorite_recurrence(int32_t op, tensorite_state *states, tensorite_value *const *inputs, size_t count,
+                                      tensorite_value *starts, tensorite_value *from, tensorite_value *to, float scale,
+                                      tensorite_value **y);
 
 /* The scan of state-space and linear-attention models, from the state `first`, [batch, heads, e, d], to `last`. For
  * each token it becomes state * decay + value * key', and `y` gets its product with the query. Queries and keys are

@@ -8,6 +8,7 @@ OPTIONAL = {
     ("tensorite_tokenizer_encode_chat", "jinja"),
     ("tensorite_rope", "factors"),
     ("tensorite_attention", "mask"),
+    *(("tensorite_attention_with", name) for name in ("mask", "sinks", "pages")),
     ("tensorite_linear_attention", "rates"),
 }
 

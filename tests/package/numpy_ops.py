@@ -129,7 +129,12 @@ def heads() -> dict[str, np.ndarray]:
     pairs = q.view(complex) * np.exp(1j * positions * 10000 ** (-np.arange(3) / 3))
     halves = 2 * (q[:, :2] + 1j * q[:, 2:4]) * np.exp(0.5j * positions * 9 ** (-np.arange(2) / 2) / wave((2,), 13))
     masks = {"": 0, "causal_": np.where(np.arange(3) > positions, -np.inf, 0), "biased_": wave((2, 3), 2)}
+    sections = 2 * (q[:, :2] + 1j * q[:, 2:4]) * np.exp(0.5j * np.array([[0, 1], [1, 2]]) * 9 ** (-np.arange(2) / 2))
+    pages, window = [2, 0, 1], np.array([[0, 0, -np.inf], [-np.inf, 0, 0]])
+    scores = np.hstack([2 * np.tanh(q @ k[pages].T / 20) + window, np.full((2, 1), -2.75)])
     results = {
+        "sectioned_rope": np.hstack([sections.real, sections.imag, q[:, 4:]]),
+        "paged_attention": softmax(scores)[:, :3] @ v[pages],
         **dict.fromkeys(["rope", "default_rope"], pairs.view(float)),
         "rotate": (q.view(complex) * np.exp(1j * wave((3,), 5))).view(float),
         "other_rope": np.hstack([halves.real, halves.imag, q[:, 4:]]),
@@ -148,7 +153,25 @@ def scan(name: str, rates: np.ndarray | None) -> dict[str, np.ndarray]:
     return {name: results, f"{name}_state": state[None, None]}
 
 
+def recurrences() -> dict[str, np.ndarray]:
+    first, values, rates = wave((2, 3), 2), wave((2, 2), 3), wave((2,), 9)
+    queries, keys, log_decays = (wave((2, 3), i) for i in (4, 5, 6))
+    history = np.hstack([first, values.T])
+    results = {
+        "short_conv": np.array([(history[:, t : t + 4] * wave((2, 4), 5)).sum(1) for t in range(2)]),
+        "short_conv_slots": np.array([first, history[:, 2:]]),
+    }
+    for name in ["linear_rule", "delta_rule"]:
+        state, rows = first, []
+        for t in range(2):
+            state = state * np.exp(log_decays[t])
+            state += rates[t] * np.outer(values[t] - (name == "delta_rule") * state @ keys[t], keys[t])
+            rows.append(state @ queries[t] / 2)
+        results |= {name: np.array(rows), f"{name}_slots": np.array([first, state])}
+    return results
+
+
 def expected() -> dict[str, np.ndarray]:
     x, row = wave((3, 4), 7), wave((4,), 5)
-    scans = scan("scan", None) | scan("delta", wave((2,), 9))
+    scans = scan("scan", None) | scan("delta", wave((2,), 9)) | recurrences()
     return elementwise(x, row) | rows(x) | layouts(x, row) | resized(x) | windows() | heads() | scans

@@ -8,6 +8,7 @@ static tensorite_graph *graph;
 static tensorite_value *y;
 static const char *names[128];
 static size_t name_count;
+static const char *slot_names[] = {"linear slots", "delta slots", "tails"};
 
 /* A constant whose values are (i * step % 23 - 11) / 4. */
 static tensorite_value *wave(const tensorite_type *type, int step) {
@@ -119,7 +120,10 @@ static void windows(void) {
 static void heads(void) {
     tensorite_value *q = wave(TYPE(F32, 2, 1, 6), 7), *k = wave(TYPE(F32, 3, 1, 6), 5);
     tensorite_value *v = wave(TYPE(F32, 3, 1, 2), 3), *positions = ids(TYPE(I32, 2), (int32_t[]){1, 2}, 2);
+    tensorite_value *ranges = ids(TYPE(I32, 2, 2), (int32_t[]){0, 1, 1, 2}, 4);
+    tensorite_value *pages = ids(TYPE(I32, 3), (int32_t[]){2, 0, 1}, 3);
     tensorite_rope_options rope = TENSORITE_ROPE_DEFAULTS;
+    tensorite_attention_options paged = TENSORITE_ATTENTION_DEFAULTS;
     OK(tensorite_rope(q, positions, NULL, NULL, &y));
     show("rope");
     OK(tensorite_rope(q, positions, NULL, &rope, &y));
@@ -127,6 +131,9 @@ static void heads(void) {
     rope.dims = 4, rope.layout = TENSORITE_ROPE_HALVES, rope.base = 9, rope.scale = 0.5f, rope.magnitude = 2;
     OK(tensorite_rope(q, positions, wave(TYPE(F32, 2), 13), &rope, &y));
     show("other_rope");
+    rope.layout = TENSORITE_ROPE_SECTIONED;
+    OK(tensorite_rope(q, ranges, NULL, &rope, &y));
+    show("sectioned_rope");
     OK(tensorite_rotate(q, TENSORITE_ROPE_INTERLEAVED, wave(TYPE(F32, 3), 5), &y));
     show("rotate");
     OK(tensorite_attention(q, k, v, NULL, 0.1f, &y));
@@ -135,6 +142,26 @@ static void heads(void) {
     show("causal_attention");
     OK(tensorite_attention(q, k, v, wave(TYPE(F32, 2, 1, 3), 2), 0.1f, &y));
     show("biased_attention");
+    paged.page_length = 1, paged.soft_cap = 2;
+    OK(tensorite_attention_with(q, k, v, ranges, wave(TYPE(F32, 1), 1), pages, 0.1f, &paged, &y));
+    show("paged_attention");
+}
+
+/* Two tokens of one sequence, which starts from the first slot and ends in the second. */
+static void recur(int32_t op, const char *name, const char *state_name) {
+    bool is_short = op == TENSORITE_RECURRENCE_CONVOLUTION;
+    tensorite_value *zero = ids(TYPE(I32, 1), (int32_t[]){0}, 1), *one = ids(TYPE(I32, 1), (int32_t[]){1}, 1);
+    tensorite_value *inputs[5];
+    tensorite_state *states;
+    for (int i = 0; i < 3; i++) inputs[i] = wave(TYPE(F32, 2, 3), 4 + i);
+    inputs[3] = wave(TYPE(F32, 2, 2), 3), inputs[4] = wave(TYPE(F32, 2), 9);
+    if (is_short) inputs[0] = inputs[3], inputs[1] = wave(TYPE(F32, 2, 4), 5);
+    OK(tensorite_graph_state(graph, slot_names[op], TYPE(F32, 2, 2, 3), &states));
+    OK(tensorite_state_assign(states, wave(TYPE(F32, 2, 2, 3), 2)));
+    OK(tensorite_recurrence(op, states, inputs, is_short ? 2 : 5, zero, zero, one, 0.5f, &y));
+    show(name);
+    OK(tensorite_state_read(states, &y));
+    show(state_name);
 }
 
 static void scan(const char *name, const char *state_name, tensorite_value *rates) {
@@ -179,7 +206,16 @@ int main(void) {
     heads();
     scan("scan", "scan_state", NULL);
     scan("delta", "delta_state", wave(TYPE(F32, 1, 2, 1, 1), 9));
+    recur(TENSORITE_RECURRENCE_LINEAR, "linear_rule", "linear_rule_slots");
+    recur(TENSORITE_RECURRENCE_DELTA, "delta_rule", "delta_rule_slots");
+    recur(TENSORITE_RECURRENCE_CONVOLUTION, "short_conv", "short_conv_slots");
     OK(tensorite_session_compile(session, graph, &executable));
+    for (int i = 0; i < 3; i++) {
+        tensorite_tensor *slots;
+        OK(tensorite_tensor_zeros(device, TYPE(F32, 2, 2, 3), &slots));
+        OK(tensorite_executable_bind(executable, slot_names[i], slots));
+        tensorite_tensor_free(slots);
+    }
     OK(tensorite_session_run(session, executable));
     for (size_t i = 0; i < name_count; i++) print(executable, names[i]);
     tensorite_registry_free(registry);

@@ -22,7 +22,7 @@ pub(crate) struct Lent<'g, T> {
 
 /// `tensorite_value *`.
 pub(crate) type ValueHandle<'g> = Option<&'g Lent<'g, Value<'g>>>;
-type StateHandle<'g> = Option<&'g Lent<'g, State<'g>>>;
+pub(crate) type StateHandle<'g> = Option<&'g Lent<'g, State<'g>>>;
 pub(crate) type ValueOut<'a, 'g> = Out<'a, &'g Lent<'g, Value<'g>>>;
 
 impl GraphHandle {

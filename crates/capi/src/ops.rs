@@ -1,10 +1,12 @@
 //! The functions that add a value to a graph.
 
 use crate::arguments::{Items, Versioned, choice, required};
-use crate::graph::{ValueHandle, ValueOut, operand};
+use crate::graph::{StateHandle, ValueHandle, ValueOut, operand};
 use crate::status::{Status, give, status};
 use crate::types::dtype;
-use tensorite::{Attention, Error, Mask, Padding, Resize, Result, Rope, RopeLayout, Value, Window};
+use tensorite::{
+    Attention, Error, Mask, Padding, Recurrence, Resize, Result, Rope, RopeLayout, Sequences, Value, Window,
+};
 
 /// The body of an op, given its first operand and that argument's name.
 fn apply<'g>(
@@ -272,7 +274,7 @@ extern "C" fn tensorite_pool<'g>(
 }
 
 fn rope_layout(number: i32) -> Result<RopeLayout> {
-    choice(&[RopeLayout::Interleaved, RopeLayout::Halves], number, "rope layout")
+    choice(&[RopeLayout::Interleaved, RopeLayout::Halves, RopeLayout::Sectioned], number, "rope layout")
 }
 
 #[unsafe(no_mangle)]
@@ -325,10 +327,64 @@ extern "C" fn tensorite_attention<'g>(
     scale: f32,
     y: ValueOut<'_, 'g>,
 ) -> Status {
+    tensorite_attention_with(queries, keys, values, mask, None, None, scale, None, y)
+}
+
+/// `tensorite_attention_options`.
+#[repr(C)]
+struct AttentionOptions {
+    size: usize,
+    page_length: usize,
+    soft_cap: f32,
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_attention_with<'g>(
+    queries: ValueHandle<'g>,
+    keys: ValueHandle<'g>,
+    values: ValueHandle<'g>,
+    mask: ValueHandle<'g>,
+    sinks: ValueHandle<'g>,
+    pages: ValueHandle<'g>,
+    scale: f32,
+    options: Option<Versioned<AttentionOptions>>,
+    y: ValueOut<'_, 'g>,
+) -> Status {
     apply(queries, "queries", y, |queries| {
-        let mask = mask.map(|mask| mask.item);
-        let kind = mask.map_or(Mask::None, |it| if it.dtype().is_integer() { Mask::Causal } else { Mask::Additive });
-        queries.attention(Attention::new(scale, kind), operand(keys, "keys")?, operand(values, "values")?, mask)
+        let [mask, sinks, pages] = [mask, sinks, pages].map(|handle| handle.map(|lent| lent.item));
+        let kind = match mask {
+            None => Mask::None,
+            Some(mask) if !mask.dtype().is_integer() => Mask::Additive,
+            Some(mask) if mask.rank() + 1 == queries.rank() => Mask::Ranges,
+            Some(_) => Mask::Causal,
+        };
+        let mut attention = Attention::new(scale, kind);
+        if let Some(options) = options {
+            let options = options.get("options")?;
+            (attention.page_len, attention.soft_cap) = (options.page_length, options.soft_cap);
+        }
+        queries.attention_with(attention, operand(keys, "keys")?, operand(values, "values")?, mask, sinks, pages)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_recurrence<'g>(
+    op: i32,
+    states: StateHandle<'g>,
+    inputs: Items<ValueHandle<'g>>,
+    count: usize,
+    starts: ValueHandle<'g>,
+    from: ValueHandle<'g>,
+    to: ValueHandle<'g>,
+    scale: f32,
+    y: ValueOut<'_, 'g>,
+) -> Status {
+    give(y, "y", || {
+        let (states, inputs) = (required(states, "states")?, inputs.handles(count, "inputs")?);
+        let all = [Recurrence::Linear { scale }, Recurrence::Delta { scale }, Recurrence::Convolution];
+        let sequences = Sequences::new(operand(starts, "starts")?, operand(from, "from")?, operand(to, "to")?);
+        let inputs = Vec::from_iter(inputs.iter().map(|input| input.item));
+        Ok(states.owner.lend(states.item.recurrence(choice(&all, op, "recurrence")?, &inputs, sequences)?))
     })
 }
 

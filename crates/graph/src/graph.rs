@@ -51,7 +51,7 @@ pub(crate) enum Kind {
     Read {
         port: usize,
     },
-    /// An op whose result goes into `part` of a state, which is also its last operand unless it is a copy. Nothing
+    /// An op whose result goes into `part` of a state, which is also an operand unless it is a copy. Nothing
     /// consumes it: its place in the list orders it.
     Write {
         port: usize,

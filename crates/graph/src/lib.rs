@@ -24,6 +24,8 @@
 
 mod constant;
 mod custom;
+mod expansion;
+mod function;
 mod gradient;
 mod graph;
 mod layout;
@@ -33,8 +35,9 @@ mod ops;
 mod state;
 
 pub use custom::{CustomOp, Operand};
+pub use expansion::{Expander, has_expansion};
 pub use graph::{Graph, Port, Role, Value};
 pub use lower::Target;
 pub use lowered::Lowered;
-pub use ops::{Padding, Resize, Window};
+pub use ops::{Padding, Resize, Sequences, Window};
 pub use state::State;

@@ -98,6 +98,7 @@ impl Emitter<'_> {
                 Some(view) => view,
                 None => *self.constants[index].insert(self.target.constant(ty, self.body.constants.bytes(index))?),
             },
+            Kind::Compute(op) if op.updates().is_some() => self.update(op, inputs, outputs.next())?,
             Kind::Compute(op) => {
                 if let Op::Custom(_) = op {
                     for input in inputs.iter_mut().filter(|input| !input.is_contiguous()) {
@@ -107,11 +108,7 @@ impl Emitter<'_> {
                 self.compute(op, &inputs, ty, outputs.next())?
             }
             Kind::Assemble(ref parts) => self.assemble(parts, &inputs, ty, outputs.next())?,
-            Kind::Scatter => {
-                inputs[2] = self.compute(Op::Copy, &inputs[2..], ty, outputs.next())?;
-                self.target.push(Op::SetRows, &inputs, inputs[2])?;
-                inputs[2]
-            }
+            Kind::Scatter => self.update(Op::SetRows, inputs, outputs.next())?,
             Kind::Layout(layout) => match layout.apply(inputs[0], ty.shape) {
                 Some(view) => view,
                 None => {
@@ -125,7 +122,9 @@ impl Emitter<'_> {
             }
             Kind::Write { port, part, op } => {
                 let part = within(self.target.port(port)?, part);
-                inputs.extend((op != Op::Copy).then_some(part));
+                if op != Op::Copy {
+                    inputs.insert(op.updates().unwrap_or(inputs.len()), part);
+                }
                 self.target.push(op, &inputs, part)?;
                 part
             }
@@ -139,6 +138,13 @@ impl Emitter<'_> {
     fn compute(&mut self, op: Op, inputs: &[View], ty: TensorType, output: Option<&usize>) -> Result<View> {
         let view = self.place(ty, output)?;
         self.target.push(op, inputs, view).map(|()| view)
+    }
+
+    /// An op that changes some of an operand, on a copy of that.
+    fn update(&mut self, op: Op, mut inputs: Vec<View>, output: Option<&usize>) -> Result<View> {
+        let at = op.updates().expect("the op changes an operand");
+        inputs[at] = self.compute(Op::Copy, &inputs[at..=at], inputs[at].ty(), output)?;
+        self.target.push(op, &inputs, inputs[at]).map(|()| inputs[at])
     }
 
     fn assemble(&mut self, parts: &[Part], inputs: &[View], ty: TensorType, output: Option<&usize>) -> Result<View> {

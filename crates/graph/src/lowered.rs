@@ -20,6 +20,15 @@ pub struct Lowered {
     pub customs: Vec<Arc<dyn CustomOp>>,
 }
 
+impl Lowered {
+    /// Gives the index of the new port.
+    pub(crate) fn add_constant(&mut self, ty: TensorType, bytes: Arc<[u8]>) -> usize {
+        self.constants.push((self.ports.len(), bytes));
+        self.ports.push(Port { name: String::new(), role: Role::Constant, ty });
+        self.ports.len() - 1
+    }
+}
+
 impl Graph {
     /// The program that computes the outputs and updates the states.
     #[doc(hidden)]
@@ -50,10 +59,8 @@ impl Target for OwnProgram {
     }
 
     fn constant(&mut self, ty: TensorType, bytes: &Arc<[u8]>) -> Result<View> {
-        let index = self.views.len();
+        let index = self.lowered.add_constant(ty, Arc::clone(bytes));
         self.views.push(None);
-        self.lowered.ports.push(Port { name: String::new(), role: Role::Constant, ty });
-        self.lowered.constants.push((index, Arc::clone(bytes)));
         self.port(index)
     }
 

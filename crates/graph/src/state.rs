@@ -108,7 +108,7 @@ impl<'g> State<'g> {
         })
     }
 
-    fn write(self, op: Op, inputs: &[Value<'g>]) -> Result<()> {
+    pub(crate) fn write(self, op: Op, inputs: &[Value<'g>]) -> Result<()> {
         self.graph.body.borrow_mut().reads.remove(&self.port);
         self.graph.add(Kind::Write { port: self.port, part: self.part(), op }, inputs, self.ty()).map(drop)
     }

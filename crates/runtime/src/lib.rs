@@ -11,6 +11,7 @@ mod device;
 #[allow(unsafe_code, reason = "loading a plug-in runs its code")]
 mod discovery;
 mod executable;
+mod expansion;
 mod host;
 mod info;
 mod listing;

@@ -1,5 +1,6 @@
 //! A graph's partition in the terms of its ports and devices.
 
+use crate::expansion::expand;
 use crate::host::HostStep;
 use crate::listing::{Outline, Part};
 use crate::partition::{Home, Partition, Task, partition};
@@ -17,7 +18,11 @@ pub(crate) struct Schedule {
 }
 
 impl Schedule {
-    pub(crate) fn new(lowered: Lowered, devices: &[Device], place: impl Fn(&Port) -> Option<Device>) -> Result<Self> {
+    pub(crate) fn new(
+        mut lowered: Lowered,
+        devices: &[Device],
+        place: impl Fn(&Port) -> Option<Device>,
+    ) -> Result<Self> {
         let home = |port: &Port| {
             let placed = if port.role == Role::Constant { None } else { place(port) };
             let Some(device) = placed else { return Ok(Home { device: 0, attracts: port.role == Role::State }) };
@@ -26,9 +31,14 @@ impl Schedule {
             })?;
             Ok(Home { device: index, attracts: port.role != Role::Output })
         };
-        let homes = lowered.ports.iter().map(home).collect::<Result<Vec<_>>>()?;
-        let used: Vec<_> = lowered.externals.iter().map(|&port| homes[port]).collect();
-        Ok(Self { partition: partition(&lowered.program, &used, devices)?, lowered, homes })
+        let mut homes = lowered.ports.iter().map(home).collect::<Result<Vec<_>>>()?;
+        let used =
+            |lowered: &Lowered, homes: &[Home]| Vec::from_iter(lowered.externals.iter().map(|&port| homes[port]));
+        let before = used(&lowered, &homes);
+        expand(&mut lowered, &before, devices)?;
+        // Expansions bring constants.
+        homes.resize(lowered.ports.len(), Home { device: 0, attracts: false });
+        Ok(Self { partition: partition(&lowered.program, &used(&lowered, &homes), devices)?, lowered, homes })
     }
 
     /// Describes a run, given a way to plan a slice on the device of an index. That is called for each slice but the

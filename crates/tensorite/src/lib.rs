@@ -54,12 +54,12 @@ pub use array::Array;
 pub use half::{bf16, f16};
 pub use registry::Registry;
 pub use tensorite_base::{
-    Attention, BinaryOp, DType, DeviceInfo, DeviceKind, DeviceMemory, Dims, Error, ErrorKind, Guid, Limits, MAX_RANK,
-    Mask, Op, ReduceOp, Result, Rope, RopeLayout, Source, StepInfo, StepTime, StreamOptions, TensorType, UnaryOp,
-    ensure,
+    Attention, BinaryOp, DType, DeviceInfo, DeviceKind, DeviceMemory, Dims, Error, ErrorKind, Gives, Guid, Limits,
+    MAX_RANK, Mask, Op, Recurrence, ReduceOp, Result, Rope, RopeLayout, Source, StepInfo, StepTime, StreamOptions,
+    TensorType, UnaryOp, ensure,
 };
 pub use tensorite_gguf as gguf;
-pub use tensorite_graph::{CustomOp, Graph, Operand, Padding, Port, Resize, Role, State, Value, Window};
+pub use tensorite_graph::{CustomOp, Graph, Operand, Padding, Port, Resize, Role, Sequences, State, Value, Window};
 pub use tensorite_runtime::{
     Device, Element, Executable, Fallback, MemoryUse, Origin, Profile, ProfiledStep, RunInfo, Session, Skipped, Step,
     Tensor,
@@ -76,7 +76,7 @@ struct Gradients;
 /// What a back end implements, and the programs that it is given.
 pub mod backend {
     pub use tensorite_base::{
-        Backend, Binding, Buffer, Device, ExtraFunction, Instruction, Interrupt, Plan, PlanInfo, Program, Storage,
-        StorageId, StorageKind, Stream, View,
+        AttentionInputs, Backend, Binding, Buffer, Device, ExtraFunction, Instruction, Interrupt, Plan, PlanInfo,
+        Program, Storage, StorageId, StorageKind, Stream, View,
     };
 }

@@ -6,7 +6,7 @@ mod built;
 use fastrand::Rng;
 use std::sync::Arc;
 use tensorite::{Attention, CustomOp, DType, DType::*, Device, ErrorKind, Executable, Graph, Mask, Operand, Registry};
-use tensorite::{Result, Rope, RopeLayout, Session, Tensor, TensorType, Value};
+use tensorite::{Recurrence, Result, Rope, RopeLayout, Sequences, Session, Tensor, TensorType, UnaryOp, Value};
 
 /// Operands are odd multiples of twice this, so no step crosses a kink or a tie, and `f16` holds them all.
 const STEP: f32 = 1.0 / 512.0;
@@ -141,10 +141,13 @@ fn functions_of_values_and_pairs() -> Result<()> {
     macro_rules! each {
         ($shapes:expr, |$x:ident| $($body:expr),+) => { $(check(stringify!($body), $shapes, &|$x| $body)?;)+ };
     }
-    each!(&[&[40]], |x| x[0].neg(), x[0].abs(), x[0].sqr(), x[0].exp(), x[0].sin(), x[0].cos(), x[0].tanh());
-    each!(&[&[40]], |x| x[0].sigmoid(), x[0].relu(), x[0].clamp(-0.5, 1.0), x[0].affine(3.0, 1.0), x[0].cast(F16));
-    each!(&[&[40]], |x| (x[0] * 3.0)?.silu(), (x[0] * 3.0)?.gelu(), (x[0] * 3.0)?.gelu_erf(), x[0].floor()? * x[0]);
-    each!(&[&[40]], |x| (x[0] + 2.5)?.sqrt(), (x[0] + 2.5)?.log(), (x[0] + 1.5)?.abs()?.log1p());
+    for &op in UnaryOp::ALL {
+        // Those that are not defined below zero get only positive values.
+        let (scale, bias) = if op.exact(-6.0).is_nan() { (1.0, 2.5) } else { (3.0, 0.0) };
+        let scale = if matches!(op, UnaryOp::Clamp { .. } | UnaryOp::Floor) { 1.0 } else { scale };
+        check(op.name(), &[&[40]], &|x| x[0].affine(scale, bias)?.unary(op))?;
+    }
+    each!(&[&[40]], |x| x[0].sqr(), x[0].cast(F16), x[0].floor()? * x[0]);
     for shapes in [[&[3, 4][..], &[3, 4]], [&[2, 1, 4], &[3, 1]], [&[], &[5]], [&[0, 3], &[3]]] {
         each!(&shapes, |x| x[0] + x[1], x[0] - x[1], x[0] * x[1], x[0] / (x[1] + 2.5), x[0].maximum(x[1]));
         each!(&shapes, |x| x[0].minimum(x[1]), x[0].keep(x[1].relu()?), (x[0] * x[1])? + x[0].sin()? * x[0]);
@@ -268,12 +271,81 @@ fn a_gather_from_70000_rows() -> Result<()> {
 
 #[test]
 fn rope() -> Result<()> {
-    for layout in [RopeLayout::Halves, RopeLayout::Interleaved] {
+    for layout in [RopeLayout::Halves, RopeLayout::Interleaved, RopeLayout::Sectioned] {
         let mut rope = Rope::new(layout, 6, 100.0);
         (rope.scale, rope.magnitude) = (0.5, 1.25);
+        let shape = &[3, 3][..if layout == RopeLayout::Sectioned { 2 } else { 1 }];
         check("rope", &[&[2, 3, 2, 8], &[3]], &|x| {
-            x[0].rope(rope, x[0].graph().indices(&[3], &[0, 7, 2])?, Some((x[1] + 3.0)?))
+            let positions = x[0].graph().indices(shape, &[0, 7, 2, 5, 5, 1, 9, 3, 4][..shape.iter().product()])?;
+            x[0].rope(rope, positions, Some((x[1] + 3.0)?))
         })?;
+    }
+    Ok(())
+}
+
+#[test]
+fn attention_with_sinks_a_cap_ranges_and_pages() -> Result<()> {
+    let shapes: [&[usize]; 5] = [&[2, 3, 4, 3], &[2, 6, 2, 3], &[2, 6, 2, 2], &[4], &[3, 1, 6]];
+    for (mask, soft_cap, has_sinks, page_len) in [
+        (Mask::Ranges, 0.0, false, 0),
+        (Mask::None, 0.0, true, 0),
+        (Mask::Additive, 1.5, true, 0),
+        (Mask::Causal, 0.0, false, 2),
+        (Mask::Ranges, 1.5, true, 2),
+    ] {
+        let mut attention = Attention::new(0.4, mask);
+        (attention.soft_cap, attention.page_len) = (soft_cap, page_len);
+        check(&format!("{attention:?}, sinks: {has_sinks}"), &shapes, &|x| {
+            let graph = x[0].graph();
+            let operand = match mask {
+                Mask::Ranges => Some(graph.indices(&[2, 3, 2], &[1, 3, 2, 2, 4, 3, -5, 1, 0, 9, 3, 5])?),
+                Mask::Causal => Some(graph.indices(&[2, 3], &[-1, 1, 5, 2, 0, 9])?),
+                Mask::Additive => Some(x[4].broadcast(&[2, 3, 4, 6])?),
+                _ => None,
+            };
+            // One page is listed twice, and one never.
+            let pages = (page_len > 0).then(|| graph.indices(&[2, 3], &[2, 0, 2, 1, 2, 0])).transpose()?;
+            x[0].attention_with(attention, x[1], x[2], operand, has_sinks.then_some(x[3]), pages)
+        })?;
+    }
+    // Two chunks of queries, of which the first skips keys.
+    let ranges = Vec::from_iter((0..70).flat_map(|query| [7 * query - 20, 7 * query + 1]));
+    check("chunks of windows", &[&[70, 8, 2], &[520, 2, 2], &[8]], &|x| {
+        let mut attention = Attention::new(0.4, Mask::Ranges);
+        attention.soft_cap = 2.0;
+        x[0].attention_with(attention, x[1], x[1], Some(x[0].graph().indices(&[70, 2], &ranges)?), Some(x[2]), None)
+    })
+}
+
+#[test]
+fn recurrences_with_their_results_and_states() -> Result<()> {
+    /// A sequence's start, and its two slots.
+    type Sequence = [i32; 3];
+    fn both<'g>(op: Recurrence, states: Value<'g>, inputs: &[Value<'g>], all: &[Sequence]) -> Result<Value<'g>> {
+        let field = |at: usize| states.graph().indices(&[all.len()], &Vec::from_iter(all.iter().map(|own| own[at])));
+        let (results, states) = states.recurrence(op, inputs, Sequences::new(field(0)?, field(1)?, field(2)?))?;
+        let flat = |x: Value<'g>| x.reshape(&[x.shape().elements()]);
+        flat(results)?.concat(0, &[flat(states)?])
+    }
+    let several: [(usize, &[Sequence]); 4] = [
+        (4, &[[0, 1, 1]]),
+        (0, &[[0, 1, 2]]),
+        (5, &[[0, 0, 0], [1, 1, 2], [1, -1, 3], [4, 1, -1]]),
+        (19, &[[0, 3, 3], [17, -1, 0]]),
+    ];
+    for (t, sequences) in several {
+        for width in [1, 3] {
+            check("convolution", &[&[4, 3, width - 1], &[t, 3], &[3, width]], &|x| {
+                both(Recurrence::Convolution, x[0], &x[1..], sequences)
+            })?;
+        }
+        for (op, decays) in [(Recurrence::Linear { scale: 0.7 }, 3), (Recurrence::Delta { scale: 0.7 }, 1)] {
+            // The heads share their keys, which are the queries too.
+            check(&format!("{op:?}"), &[&[4, 2, 2, 3], &[t, 1, 3], &[t, 2, decays], &[t, 2, 2], &[t, 2]], &|x| {
+                let keys = (x[1] * 0.3)?;
+                both(op, x[0], &[keys, keys, x[2].softplus()?.neg()?, x[3], x[4].sigmoid()?], sequences)
+            })?;
+        }
     }
     Ok(())
 }

@@ -10,6 +10,8 @@ mod rope;
 mod rules;
 mod sum;
 
+pub(crate) use elementwise::over;
+
 use crate::graph::{Graph, Kind, Node, Value};
 use crate::layout::Layout;
 use replay::Replay;
@@ -139,7 +141,7 @@ fn backward<'g>(result: Value<'g>, seed: Value<'g>, targets: &HashSet<usize>) ->
     Ok(found)
 }
 
-fn no_gradient(op: impl std::fmt::Display) -> Error {
+pub(crate) fn no_gradient(op: impl std::fmt::Display) -> Error {
     Error::unsupported(format!("{op} cannot be differentiated; to treat its result as a constant, detach it"))
 }
 

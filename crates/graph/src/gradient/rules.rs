@@ -1,9 +1,10 @@
 //! From a node's gradient to those of its inputs.
 
 use super::sum::Term;
-use super::{attention, elementwise, indexing, no_gradient, products, rope};
+use super::{attention, backward, elementwise, indexing, no_gradient, products, rope};
 use crate::graph::{Kind, Part, Value};
 use crate::layout::{Layout, unplaced};
+use crate::{expansion, function};
 use tensorite_base::{DType, Dims, Op, ReduceOp, Result, TensorType, View};
 
 /// A node, as the backward walk sees it.
@@ -38,17 +39,29 @@ impl<'g> Call<'_, 'g> {
                 })
             }
             Kind::Scatter => each(&|_| gradient.get_rows(inputs[1]).map(whole)),
+            Kind::Compute(op @ Op::Recurrence(..)) => self.through_expansion(op),
             // An empty sum does not depend on the other operands either.
             Kind::Compute(op) if !matches!(op, Op::Custom(_)) && inputs.iter().any(|x| x.shape().contains(&0)) => {
                 each(&zeros)
             }
             Kind::Compute(Op::Attention(params)) => {
                 let all = attention::gradients(params, self)?;
-                each(&|slot| Ok(whole(all[slot])))
+                each(&|slot| all[slot].map_or_else(|| zeros(slot), |value| Ok(whole(value))))
             }
             Kind::Compute(op) => each(&|slot| self.of_op(op, slot).map(whole)),
             Kind::Input { .. } | Kind::Constant(_) | Kind::Read { .. } | Kind::Write { .. } => Ok(Vec::new()),
         }
+    }
+
+    /// Computes the op again from simpler ones, and differentiates those.
+    fn through_expansion(self, op: Op) -> Result<Vec<Option<Term<'g>>>> {
+        let expand = expansion::of(op).ok_or_else(|| no_gradient(op.name()))?;
+        // Each input gets a node of its own, since one may be another, or depend on it.
+        let own = |input: &Value<'g>| input.graph.add(Kind::Layout(Layout::Reshape), &[*input], input.ty());
+        let inputs = self.inputs.iter().map(own).collect::<Result<Vec<_>>>()?;
+        let wanted = inputs.iter().zip(self.wanted).filter(|(_, is_wanted)| **is_wanted);
+        let found = backward(expand(&inputs)?, self.gradient, &wanted.map(|(input, _)| input.node).collect())?;
+        Ok(inputs.iter().map(|input| found.get(&input.node).map(|&value| Term { part: None, value })).collect())
     }
 
     fn of_layout(self, layout: Layout) -> Result<Term<'g>> {
@@ -76,7 +89,7 @@ impl<'g> Call<'_, 'g> {
         match op {
             Op::Copy if y.dtype().is_float() => Ok(gradient),
             Op::Copy => Err(no_gradient(format_args!("cast to {}", y.dtype()))),
-            Op::Unary(op) => elementwise::unary(op, x, y, gradient),
+            Op::Unary(op) => function::gradient(op, x, y, gradient),
             Op::Binary(op) => elementwise::binary(op, slot, self),
             Op::Reduce { op: ReduceOp::Sum, .. } => gradient.broadcast(&x.shape()),
             Op::Reduce { op: ReduceOp::Max, axis } => {

@@ -160,4 +160,4 @@ impl Value<'_> {
 }
 
 /// The most rounds of an op that is unrolled into the graph.
-pub(super) const MAX_ROUNDS: usize = 1 << 16;
+pub(crate) const MAX_ROUNDS: usize = 1 << 16;

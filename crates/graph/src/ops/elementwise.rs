@@ -1,4 +1,4 @@
-//! Functions of each value, and of each pair. They take any float type and give `f32`.
+//! Functions of each pair, and those of each value that are built from others. They take any float type and give `f32`.
 
 use crate::{Value, layout::common_shape};
 use tensorite_base::{BinaryOp, Op, Result, UnaryOp};
@@ -22,37 +22,11 @@ macro_rules! functions {
 const ALMOST_HALF: f32 = 0.5f32.next_down();
 
 functions! {
-    /// `-x`
-    neg(x) = x.unary(UnaryOp::Neg);
-    /// `|x|`
-    abs(x) = x.unary(UnaryOp::Abs);
     /// `x²`
     sqr(x) = x * x;
-    /// `√x`
-    sqrt(x) = x.unary(UnaryOp::Sqrt);
-    /// `eˣ`
-    exp(x) = x.unary(UnaryOp::Exp);
-    /// `eˣ - 1`, accurate near zero.
-    expm1(x) = x.unary(UnaryOp::Expm1);
-    /// `ln x`
-    log(x) = x.unary(UnaryOp::Log);
-    /// `ln(1 + x)`, accurate near zero.
-    log1p(x) = x.unary(UnaryOp::Log1p);
-    /// `sin x`
-    sin(x) = x.unary(UnaryOp::Sin);
-    /// `cos x`
-    cos(x) = x.unary(UnaryOp::Cos);
-    /// `x · scale + bias`
-    affine(x, scale: f32, bias: f32) = x.unary(UnaryOp::Affine { scale, bias });
-    /// `min(max(x, min), max)`
-    clamp(x, min: f32, max: f32) = x.unary(UnaryOp::Clamp { min, max });
 
-    /// 1 above zero, -1 below it, and otherwise 0.
-    sign(x) = x.unary(UnaryOp::Sign);
     /// 1 above zero, and otherwise 0.
     step(x) = x.sign()?.relu();
-    /// Rounded down.
-    floor(x) = x.unary(UnaryOp::Floor);
     /// Rounded up.
     ceil(x) = x.neg()?.floor()?.neg();
     /// Rounded toward zero.
@@ -60,26 +34,12 @@ functions! {
     /// Rounded to the nearest integer, and halves away from zero.
     round(x) = x.sign()? * (x.abs()? + ALMOST_HALF)?.floor();
 
-    /// `tanh x`
-    tanh(x) = x.unary(UnaryOp::Tanh);
-    /// `1 / (1 + e⁻ˣ)`
-    sigmoid(x) = x.unary(UnaryOp::Sigmoid);
-    /// `max(x, 0)`
-    relu(x) = x.unary(UnaryOp::Relu);
     /// `x` above zero, and `slope · x` below.
     leaky_relu(x, slope: f32) = x.relu()? + x.clamp(f32::NEG_INFINITY, 0.0)? * slope;
     /// `x` above zero, and `eˣ - 1` below.
     elu(x) = x.relu()? + x.clamp(f32::NEG_INFINITY, 0.0)?.expm1();
-    /// `x · sigmoid(x)`. A gated activation is a product, such as `gate.silu()? * up`, and runs as one step.
-    silu(x) = x.unary(UnaryOp::Silu);
-    /// GELU in its tanh form.
-    gelu(x) = x.unary(UnaryOp::Gelu);
-    /// GELU in its exact form, which is PyTorch's default.
-    gelu_erf(x) = x.unary(UnaryOp::GeluErf);
     /// GELU as `x · sigmoid(1.702 x)`.
     gelu_quick(x) = x * (x * 1.702)?.sigmoid();
-    /// `ln(1 + eˣ)`, with no overflow.
-    softplus(x) = x.unary(UnaryOp::Softplus);
     /// `clamp(x / 6 + 1 / 2, 0, 1)`
     hard_sigmoid(x) = x.affine(1.0 / 6.0, 0.5)?.clamp(0.0, 1.0);
     /// `x · hard_sigmoid(x)`

@@ -9,13 +9,16 @@ mod loss;
 mod operators;
 mod precise;
 mod products;
+mod recurrence;
 mod reductions;
 mod resize;
 mod rope;
 mod scan;
 
+pub(crate) use assemble::MAX_ROUNDS;
 pub use assemble::Padding;
 pub use convolution::Window;
+pub use recurrence::Sequences;
 pub use resize::Resize;
 
 use crate::graph::{Kind, Value};
@@ -31,7 +34,7 @@ pub(crate) fn check_conversion(from: TensorType, to: DType) -> Result<()> {
 impl Value<'_> {
     /// An op of this value and some others.
     #[track_caller]
-    fn compute(self, op: Op, others: impl IntoIterator<Item = Self>) -> Result<Self> {
+    pub(crate) fn compute(self, op: Op, others: impl IntoIterator<Item = Self>) -> Result<Self> {
         self.op(op.name(), || {
             let inputs: Vec<_> = [self].into_iter().chain(others).collect();
             let ty = op.infer(&inputs.iter().map(|input| input.ty()).collect::<Vec<_>>())?;

@@ -1,7 +1,7 @@
 //! Matrix products and attention.
 
 use crate::{Value, layout::common_shape};
-use tensorite_base::{Attention, Dims, Op, Result, ensure};
+use tensorite_base::{Attention, Dims, Mask, Op, Result, ensure};
 
 impl Value<'_> {
     /// `self · weightsᵀ`, as a linear layer: `[.., k]` and `[n, k]` give `[.., n]`. The weights may be quantized.
@@ -56,5 +56,30 @@ impl Value<'_> {
     #[track_caller]
     pub fn attention(self, attention: Attention, keys: Self, values: Self, mask: Option<Self>) -> Result<Self> {
         self.compute(Op::Attention(attention), [keys, values].into_iter().chain(mask))
+    }
+
+    /// [`attention`](Self::attention) with `sinks: [heads]`, or with a cache of which `pages: [.., n]` lists the pages
+    /// to use, or both. With pages, set `attention.page_len`.
+    #[track_caller]
+    pub fn attention_with(
+        self,
+        mut attention: Attention,
+        keys: Self,
+        values: Self,
+        mask: Option<Self>,
+        sinks: Option<Self>,
+        pages: Option<Self>,
+    ) -> Result<Self> {
+        self.op("attention", || {
+            ensure!(
+                mask.is_some() == (attention.mask != Mask::None),
+                "the mask is {:?}, so its operand must {}be given",
+                attention.mask,
+                if mask.is_some() { "not " } else { "" }
+            );
+            ensure!(pages.is_some() == (attention.page_len > 0), "a list of pages and a page length go together");
+            attention.has_sinks = sinks.is_some();
+            self.compute(Op::Attention(attention), [keys, values].into_iter().chain(mask).chain(sinks).chain(pages))
+        })
     }
 }

@@ -49,12 +49,14 @@ impl Value<'_> {
     /// This value is the state `[batch, heads, e, d]`. For each token it becomes `state · decay + value ⊗ key`, and
     /// the result is its product with the query. Queries and keys are `[batch, t, heads, d]`, and values
     /// `[batch, t, heads, e]`. The decays are like the keys, or have one value for each head.
+    ///
+    /// The tokens are unrolled. [`recurrence`](Self::recurrence) takes the decays' logarithms, and runs as one step.
     #[track_caller]
     pub fn linear_attention(self, queries: Self, keys: Self, values: Self, decays: Self) -> Result<(Self, Self)> {
         self.op("linear_attention", || {
             self.check_recurrence([queries, keys, values])?;
             self.scan(1, [queries, keys, values, decays], |state, [query, key, value, decay]| {
-                let state = ((state * decay.unsqueeze(2))? + value.unsqueeze(3)? * key.unsqueeze(2))?;
+                let state = state.remember(key, value, decay, None)?;
                 Ok((state.recall(query)?, state))
             })
         })
@@ -74,16 +76,21 @@ impl Value<'_> {
         self.op("delta_attention", || {
             self.check_recurrence([queries, keys, values])?;
             self.scan(1, [queries, keys, values, decays, rates], |state, [query, key, value, decay, rate]| {
-                let state = (state * decay.unsqueeze(2))?;
-                let change = ((value - state.recall(key))? * rate)?;
-                let state = (state + change.unsqueeze(3)? * key.unsqueeze(2))?;
+                let state = state.remember(key, value, decay, Some(rate))?;
                 Ok((state.recall(query)?, state))
             })
         })
     }
 
+    /// A state `[batch, heads, e, d]` after one more token. With a rate, it follows the delta rule.
+    pub(crate) fn remember(self, key: Self, value: Self, decay: Self, rate: Option<Self>) -> Result<Self> {
+        let state = (self * decay.unsqueeze(2))?;
+        let change = rate.map_or(Ok(value), |rate| (value - state.recall(key))? * rate)?;
+        state + change.unsqueeze(3)? * key.unsqueeze(2)
+    }
+
     /// What a state `[batch, heads, e, d]` holds for a key `[batch, heads, d]`.
-    fn recall(self, key: Self) -> Result<Self> {
+    pub(crate) fn recall(self, key: Self) -> Result<Self> {
         key.unsqueeze(2)?.linear(self)?.squeeze(2)
     }
 

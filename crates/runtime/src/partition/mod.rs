@@ -10,7 +10,7 @@ mod route;
 mod staging;
 mod stale;
 
-pub(crate) use route::{Move, Refusal};
+pub(crate) use route::{Move, Refusal, anchor};
 
 use route::Route;
 use staging::Staging;
@@ -56,12 +56,18 @@ pub(crate) struct Partition {
     pub(crate) refusals: Vec<Refusal>,
 }
 
-/// Partitions a program whose external storages, in order, lie at `homes`.
-pub(crate) fn partition(program: &Program, homes: &[Home], devices: &[impl Target]) -> Result<Partition> {
+/// For each storage that is external, its index among those, and its home.
+pub(crate) fn externals(program: &Program, homes: &[Home]) -> Vec<Option<(usize, Home)>> {
     let mut externals = vec![None; program.storages().len()];
     for (index, (storage, &home)) in program.externals().zip(homes).enumerate() {
         externals[storage.0] = Some((index, home));
     }
+    externals
+}
+
+/// Partitions a program whose external storages, in order, lie at `homes`.
+pub(crate) fn partition(program: &Program, homes: &[Home], devices: &[impl Target]) -> Result<Partition> {
+    let externals = externals(program, homes);
     let route = Route::find(program, &externals, devices)?;
     let staging = Staging::place(program, &externals, &route, devices.len());
 

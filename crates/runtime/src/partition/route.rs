@@ -111,7 +111,7 @@ fn reads(instruction: &Instruction) -> impl Iterator<Item = &View> {
 }
 
 /// The device of the largest weight or state that an instruction touches.
-fn anchor(instruction: &Instruction, externals: &Externals) -> Option<usize> {
+pub(crate) fn anchor(instruction: &Instruction, externals: &Externals) -> Option<usize> {
     let homes = instruction.views().filter_map(|view| Some((view.span().len(), externals[view.storage.0]?.1)));
     homes.filter(|(_, home)| home.attracts).max_by_key(|&(bytes, _)| bytes).map(|(_, home)| home.device)
 }
