@@ -50,7 +50,11 @@ impl<'a> Bench<'a> {
     pub(crate) fn check(&mut self, case: &Case) -> Result<()> {
         require_support(self.device, &case.program)?;
         let expected = Expected::compute(case, self.device).map_err(|error| failure(error.context("the reference")))?;
-        self.compare(case, &expected).map_err(failure)
+        let is_allowed = |error: &Error| {
+            error.kind() == ErrorKind::Unsupported
+                && case.allowed_limit.is_some_and(|limit| error.to_string().contains(limit))
+        };
+        self.compare(case, &expected).or_else(|error| if is_allowed(&error) { Ok(()) } else { Err(failure(error)) })
     }
 
     fn compare(&mut self, case: &Case, expected: &Expected) -> Result<()> {
@@ -58,10 +62,11 @@ impl<'a> Bench<'a> {
             let plan = stream.compile(&case.program)?;
             Memory::allocate(self.device, case)?.load()?.run(stream, &*plan)
         };
-        if case.program.instructions().len() > 1 {
-            let found = run_on(&mut *self.unfused);
-            found.and_then(|found| expected.compare(&found)).map_err(|error| error.context("unfused"))?;
-        }
+        let unfused = (case.program.instructions().len() > 1).then(|| {
+            let found = run_on(&mut *self.unfused)?;
+            expected.compare(&found).map(|()| found)
+        });
+        let unfused = unfused.transpose().map_err(|error| error.context("unfused"))?;
 
         // The plan first meets zeros at the same addresses, to show up anything that it keeps from one run to the next.
         let (plan, memory) = (self.main.compile(&case.program)?, Memory::allocate(self.device, case)?);
@@ -72,6 +77,9 @@ impl<'a> Bench<'a> {
         }
         let first = memory.load()?.run(&mut *self.main, &*plan)?;
         expected.compare(&first)?;
+        if let Some(unfused) = unfused.filter(|_| case.matches_unfused) {
+            crate::unfused::compare(&case.program, expected, &first, &unfused)?;
+        }
 
         let same_bits = |found: Result<Vec<Vec<u8>>>| {
             let found = found?;

@@ -46,6 +46,10 @@ pub(crate) struct Case {
     pub(crate) contents: Vec<Contents>,
     /// Whether an index is out of range, so that the run must fail.
     pub(crate) must_fail: bool,
+    /// A limit on values that a device may have. An `Unsupported` error that names it is as good as the right result.
+    pub(crate) allowed_limit: Option<&'static str>,
+    /// Whether its values are near 1, and its fused run is also held to its unfused one.
+    pub(crate) matches_unfused: bool,
     /// Where the case's data and choices come from.
     pub(crate) random: Random,
     /// A number that varies from case to case, for choices that the bench makes.
@@ -56,7 +60,15 @@ impl Case {
     pub(crate) fn build(name: &str, build: &dyn Fn(&mut Self) -> Result<()>) -> Result<Self> {
         let mut random = Random::named(name);
         let seed = random.below(1 << 16);
-        let mut case = Self { program: Program::new(), contents: Vec::new(), must_fail: false, random, seed };
+        let mut case = Self {
+            program: Program::new(),
+            contents: Vec::new(),
+            must_fail: false,
+            allowed_limit: None,
+            matches_unfused: false,
+            random,
+            seed,
+        };
         build(&mut case).map_err(|error| crate::failure(error.context("the case itself is wrong")))?;
         Ok(case)
     }

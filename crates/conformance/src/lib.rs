@@ -27,6 +27,7 @@ mod oracle;
 mod random;
 mod slack;
 mod tolerance;
+mod unfused;
 mod workers;
 
 // For the runtime's debug mode.

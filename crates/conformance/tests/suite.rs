@@ -3,6 +3,7 @@
 use std::{any::Any, sync::Arc};
 use tensorite_base::*;
 use tensorite_conformance::{Options, Outcome, Summary, run};
+use tensorite_graph::{Expander, Graph};
 use tensorite_reference::ReferenceBackend;
 
 fn reference() -> Arc<dyn Device> {
@@ -48,11 +49,11 @@ impl Run<'_> {
         self.instead(|instruction| Some(instruction.clone()))
     }
 
-    /// Runs the program with its instructions changed or left out.
-    fn instead(&self, change: impl FnMut(&Instruction) -> Option<Instruction>) -> Result<()> {
+    /// Runs the program with its instructions changed, left out or added to.
+    fn instead<I: IntoIterator<Item = Instruction>>(&self, change: impl FnMut(&Instruction) -> I) -> Result<()> {
         let mut program = Program::new();
         self.program.storages().iter().for_each(|storage| _ = program.add_storage(storage.kind, storage.bytes));
-        for Instruction { op, inputs, output } in self.program.instructions().iter().filter_map(change) {
+        for Instruction { op, inputs, output } in self.program.instructions().iter().flat_map(change) {
             program.push(op, &inputs, output)?;
         }
         let mut stream = reference().open_stream(self.options)?;
@@ -200,6 +201,20 @@ fn one_wrong_bit_of_one_weight_fails_in_every_format() {
 }
 
 #[test]
+fn only_weights_past_f16_may_be_refused_and_only_by_naming_the_limit() {
+    let faults: [(Fault, bool); 3] = [
+        (|_| Err(Error::unsupported("a weight is above 65,504")), true),
+        (|_| Err(Error::unsupported("no")), false),
+        (|_| Err(Error::invalid("a weight is above 65,504")), false),
+    ];
+    for (fault, is_clear) in faults {
+        let found = failures("matmul", fault);
+        assert_eq!(found.iter().all(|message| !message.contains("a loaded bf16 weight above")), is_clear);
+        assert!(found.iter().any(|message| message.contains("sums past the range of f16")));
+    }
+}
+
+#[test]
 fn a_fusion_that_loses_an_overwrite_fails() {
     let found = failures("fusion", |run| {
         let in_place = |i: &Instruction| matches!(i.op, Op::Unary(UnaryOp::Affine { .. })) && i.inputs[0] == i.output;
@@ -208,6 +223,66 @@ fn a_fusion_that_loses_an_overwrite_fails() {
     });
     assert!(found.iter().any(|message| message.contains("quantized, twisted")), "{found:#?}");
     assert!(found.iter().all(|message| !message.contains("unfused")), "{found:#?}");
+}
+
+/// The bounds alone would pass many of these.
+#[test]
+fn a_fusion_whose_products_are_one_percent_off_fails() {
+    let device = Faulty(reference().info().clone(), |run| {
+        run.instead(|own| {
+            let (op, output) = (Op::Unary(UnaryOp::Affine { scale: 1.01, bias: 0.0 }), own.output);
+            let is_hit = run.options.fuse && matches!(own.op, Op::MatMul | Op::ExpertMatMul);
+            [own.clone()].into_iter().chain(is_hit.then(|| Instruction { op, inputs: vec![output], output }))
+        })
+    });
+    let (mut options, mut outcomes) = (Options::default(), Vec::new());
+    (options.op, options.quick) = (Some("fusion".into()), true);
+    run(&device, &options, |case| outcomes.push((case.name.clone(), case.outcome.clone()))).unwrap();
+    // A chain need not have a product, and a norm undoes the error.
+    outcomes.retain(|(name, _)| name.contains("quantized") && !name.contains("chain") || name.contains("convolution"));
+    assert!(outcomes.len() > 20 && outcomes.iter().all(|own| matches!(own.1, Outcome::Failed(_))), "{outcomes:#?}");
+}
+
+#[test]
+fn a_fused_run_is_held_to_the_unfused_one_where_the_bounds_are_wide() {
+    let found = failures("fusion", |run| {
+        let last_product = run.program.instructions().iter().rfind(|own| own.op == Op::MatMul);
+        run.instead(|own| {
+            let (op, output) = (Op::Unary(UnaryOp::Affine { scale: 1.01, bias: 0.0 }), own.output);
+            let is_hit = run.options.fuse && Some(own) == last_product;
+            [own.clone()].into_iter().chain(is_hit.then(|| Instruction { op, inputs: vec![output], output }))
+        })
+    });
+    let caught = found.iter().filter(|message| message.contains("quantized") && message.contains("fusion changes it"));
+    assert!(caught.count() >= 3, "{found:#?}");
+}
+
+/// Runs each op that has an expansion as that, and its pieces likewise.
+fn by_expansions(run: &Run) -> Result<()> {
+    let (mut expander, mut lowered) = (Expander::new(run.program), Graph::new().lower()?);
+    let (mut waiting, mut pieces) = (Vec::from_iter(run.program.instructions().iter().rev().cloned()), Vec::new());
+    while let Some(instruction) = waiting.pop() {
+        match expander.expand(&instruction)? {
+            Some(own) => waiting.extend(own.into_iter().rev()),
+            None => pieces.push(instruction),
+        }
+    }
+    lowered.program = run.program.clone();
+    expander.finish(&mut lowered, &pieces)?;
+    let mut bindings = run.bindings.to_vec();
+    for (_, bytes) in &lowered.constants {
+        let buffer = reference().allocate(bytes.len())?;
+        buffer.write(0, bytes)?;
+        bindings.push(buffer.into());
+    }
+    Run { program: &lowered.program, bindings: &bindings, ..*run }.honestly()
+}
+
+#[test]
+fn expansions_pass_the_cases_of_their_ops() {
+    for op in ["softplus", "rope", "attention", "short_convolution", "linear_recurrence", "delta_rule"] {
+        assert_eq!(failures(op, by_expansions), [""; 0]);
+    }
 }
 
 /// Errors add up along a backward pass, and the bounds must still mean something at its end.

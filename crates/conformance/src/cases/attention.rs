@@ -199,6 +199,11 @@ fn add_ranges(cases: &mut Catalog) {
         let op = Op::Attention(Attention::new(0.125, Mask::Ranges));
         case.emit(op, &[inputs[2], inputs[0], inputs[1], inputs[3]]).map(drop)
     });
+    cases.add("attention", Always, "a window of 4 over a prompt of 11", |case| {
+        let setup = Setup { tokens: 11, keys: 11, mask: Mask::Ranges, ..USUAL };
+        let ranges = case.ids(&[11, 2], &Vec::from_iter((0..11).flat_map(|last| [last - 3, last])))?;
+        setup.attend(case, Some(ranges))
+    });
     for (each, size) in [1, 3, 20].into_iter().flat_map(|each| [64, 256].map(|size| (each, size))) {
         let name = format!("sequences of {each} tokens with NaN between their keys, heads of {size}");
         cases.add("attention", if size == 64 { Always } else { Never }, name, move |case| {

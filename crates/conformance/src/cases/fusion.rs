@@ -38,6 +38,7 @@ pub(super) fn add(cases: &mut Catalog) {
             );
             let tokens = [1, 3, 1, 5, 17, 2, 1, 7, 4, 16, 19, 1, 37][seed % 13];
             cases.add("fusion", if seed < 6 { Always } else { Never }, name, move |case| {
+                case.matches_unfused = true;
                 let mut writer = Writer::new(case, tokens, quantized, twisted);
                 // Rounded activations leave too much slack to judge a second pattern by.
                 let second = (!quantized).then(|| writer.case.random.pick(&PATTERNS).1);

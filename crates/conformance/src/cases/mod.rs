@@ -6,6 +6,7 @@ mod elementwise;
 mod fusion;
 mod gradients;
 mod indexing;
+mod layers;
 mod products;
 mod recurrences;
 mod rows;
@@ -73,6 +74,7 @@ impl Catalog {
             attention::add,
             recurrences::add,
             fusion::add,
+            layers::add,
             updates::add,
             gradients::add,
             device::add,

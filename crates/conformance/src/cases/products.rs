@@ -18,6 +18,9 @@ const DEPTHS: [usize; 11] = [1, 31, 64, 97, 224, 255, 256, 257, 512, 576, 1056];
 /// One token count for each kind of kernel.
 const KERNELS: [usize; 3] = [1, 5, 19];
 
+/// Matrix units multiply in `f16`. This is its limit, as an error must name it.
+const LARGEST_F16: &str = "65,504";
+
 pub(super) fn add(cases: &mut Catalog) {
     for dtype in weight_types() {
         sizes(cases, dtype);
@@ -39,6 +42,7 @@ pub(super) fn add(cases: &mut Catalog) {
     for m in [1, 19] {
         for dtype in [BF16, Q8_0, Q4_0, Q4_1, Q4_K, Q6_K, IQ4_XS, MXFP4] {
             cases.add("matmul", OneIn(2), format!("{dtype} weights past the range of f16, {m} tokens"), move |case| {
+                case.allowed_limit = Some(LARGEST_F16);
                 // One large block in each row of the first half. The other rows must keep their precision.
                 let w = case.input(dtype, &[32, 1024], Dense, Normal(0.02))?;
                 case.fill(slice(slice(w, 0, 0..16), 1, 512..768), Normal(5e4))?;
@@ -46,6 +50,15 @@ pub(super) fn add(cases: &mut Catalog) {
                 case.emit(Op::MatMul, &[x, w]).map(drop)
             });
         }
+    }
+    for m in [1, 5, 19, 70] {
+        cases.add("matmul", Always, format!("a loaded bf16 weight above 65,504, {m} tokens"), move |case| {
+            case.allowed_limit = Some(LARGEST_F16);
+            let mut values = Vec::from_iter((0..64 * 256).map(|_| case.random.normal() * 0.02));
+            (values[3], values[40 * 256 + 200]) = (70_000.0, -3e9);
+            let inputs = [case.floats(&[m, 256], Ternary)?, case.weight(BF16, &[64, 256], Loaded, Floats(&values))?];
+            case.emit(Op::MatMul, &inputs).map(drop)
+        });
     }
     for k in 1..=33 {
         cases.add("matmul", Never, format!("f16 of depth {k}, with all other sides from 1 to 33"), move |case| {

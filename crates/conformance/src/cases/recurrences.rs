@@ -133,7 +133,7 @@ pub(super) fn add(cases: &mut Catalog) {
     for usual in [MATRIX, linear] {
         let log_decays = Floats(&[-316.0, -0.01, -316.0, -316.0, 0.0, -1e-4, f32::NEG_INFINITY]);
         Setup { log_decays, ..usual }.add(cases, OneIn(2), "decays down to zero", &[(256, 0, 0)]);
-        Setup { log_decays: Floats(&[-316.0]), ..usual }.add(cases, Never, "a log-decay of -316", &[(256, 0, 0)]);
+        Setup { log_decays: Floats(&[-316.0]), ..usual }.add(cases, Always, "a log-decay of -316", &[(256, 0, 0)]);
         Setup { log_decays: Floats(&[0.0]), sizes: [128, 32], ..usual }.add(cases, Never, "no decay", &[(300, 0, 0)]);
     }
 }
