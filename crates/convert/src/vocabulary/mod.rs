@@ -44,7 +44,7 @@ pub(crate) fn describe(
         model.correct_keys(&tokens, metadata)?;
     }
     special::ids(folder, config, &settings, &tokens, &frame, metadata)?;
-    templates::write(folder, &settings.file, metadata)?;
+    templates::write(folder, &settings, metadata)?;
     keep_original(text, metadata).map_err(|error| error.context(name))
 }
 

@@ -133,18 +133,43 @@ impl Settings {
         for role in ROLES {
             tokens.extend(self.token(role)?);
         }
+        tokens.extend(self.extra_tokens()?.into_iter().map(|(_, token)| token));
+        Ok(tokens)
+    }
+
+    /// Those with no usual role, and their names if they have any.
+    fn extra_tokens(&self) -> Result<Vec<(Option<String>, Added)>> {
         let is_own = |key: &&str| key.strip_suffix("_token").is_some_and(|role| !ROLES.contains(&role));
         // Keys such as `add_bos_token` hold no token.
-        let own = self.file.keys().filter(is_own).filter_map(|key| self.file.optional::<Special>(key).ok()?);
-        tokens.extend(own.map(Added::from));
+        let own = |key: &str| Some((Some(key.to_owned()), self.file.optional::<Special>(key).ok()??.into()));
+        let mut tokens = Vec::from_iter(self.file.keys().filter(is_own).filter_map(own));
         for key in ["extra_special_tokens", "additional_special_tokens"] {
             match self.named(key)? {
-                Some(Extras::Listed(extras)) => tokens.extend(extras.into_iter().map(Added::from)),
-                Some(Extras::Named(extras)) => tokens.extend(extras.into_values().map(Added::from)),
+                Some(Extras::Listed(extras)) => tokens.extend(extras.into_iter().map(|token| (None, token.into()))),
+                Some(Extras::Named(extras)) => {
+                    tokens.extend(extras.into_iter().map(|(name, token)| (Some(name), token.into())))
+                }
                 None => {}
             }
         }
         Ok(tokens)
+    }
+
+    /// The names that a template gets beside the usual ones, and with no spelling, the usual ones that it does not get.
+    /// GGUF's keys may give those an id all the same, from `config.json`.
+    pub(super) fn template_tokens(&self) -> Result<BTreeMap<String, Option<String>>> {
+        let class = self.file.optional("tokenizer_class")?;
+        let has_defaults =
+            !matches!(class, Some("PreTrainedTokenizerFast" | "PreTrainedTokenizer" | "TokenizersBackend"));
+        let extras = self.extra_tokens()?.into_iter().filter_map(|(name, token)| Some((name?, Some(token.content))));
+        let mut names = BTreeMap::from_iter(extras);
+        for role in ROLES {
+            let name = format!("{role}_token");
+            if self.token(role)?.is_none() && (self.file.has(&name) || !has_defaults) {
+                names.entry(name).or_default();
+            }
+        }
+        Ok(names)
     }
 
     /// Whether SentencePiece's space comes after every added token too, and not only before the text.

@@ -1,10 +1,12 @@
 //! A folder's chat templates. Files of their own come first, as in Transformers.
 
+use super::settings::Settings;
 use crate::json::{self, Object};
 use serde::Deserialize;
 use std::{collections::BTreeMap, fs, path::Path};
 use tensorite_base::{Result, ensure};
 use tensorite_gguf::Metadata;
+use tensorite_text::describe::TEMPLATE_TOKENS;
 
 const KEY: &str = "tokenizer.chat_template";
 const DEFAULT: &str = "default";
@@ -24,13 +26,12 @@ struct Named {
     template: String,
 }
 
-/// `settings` is `tokenizer_config.json`.
-pub(super) fn write(folder: &Path, settings: &Object, metadata: &mut Metadata) -> Result<()> {
+pub(super) fn write(folder: &Path, settings: &Settings, metadata: &mut Metadata) -> Result<()> {
     let mut templates = BTreeMap::new();
     if let Some(template) = read(folder, "chat_template.jinja")? {
         templates.insert(DEFAULT.into(), template);
     } else {
-        let listed = match settings.optional("chat_template")? {
+        let listed = match settings.file.optional("chat_template")? {
             None => Object::read(folder, "chat_template.json")?.optional("chat_template")?,
             listed => listed,
         };
@@ -45,6 +46,10 @@ pub(super) fn write(folder: &Path, settings: &Object, metadata: &mut Metadata) -
         templates.extend(read(folder, &format!("{OTHERS}/{name}.jinja"))?.map(|template| (name, template)));
     }
 
+    let tokens = settings.template_tokens()?;
+    if !templates.is_empty() && !tokens.is_empty() {
+        metadata.insert(TEMPLATE_TOKENS, serde_json::json!(tokens).to_string());
+    }
     if let Some(template) = templates.remove(DEFAULT) {
         metadata.insert(KEY, template);
     }

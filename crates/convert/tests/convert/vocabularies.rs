@@ -1,7 +1,7 @@
 use crate::fixture::{Folder, assert_fails, assert_keys};
 use serde_json::{Value, json};
 use std::fs;
-use tensorite_text::{SamplerOptions, Tokenizer};
+use tensorite_text::{ChatTemplate, SamplerOptions, Tokenizer};
 
 const PREFIX: &str = "tokenizer.ggml";
 const LLAMA3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
@@ -85,6 +85,22 @@ fn chat_templates_are_found_wherever_transformers_saves_them() {
         ("chat_templates", r#"["rag"]"#),
     ];
     assert_keys(&folder.convert("f32").unwrap(), "tokenizer", &expected);
+}
+
+#[test]
+fn a_template_gets_the_tokens_that_the_tokenizer_names_and_not_the_models() {
+    let folder = folder(&byte_level());
+    fs::write(folder.path("chat_template.jinja"), "{{ bos_token }},{{ image_token }}").unwrap();
+    for (settings, prompt) in [
+        (json!({"bos_token": "<end>", "image_token": {"content": "<think>"}}), "<end>,<think>"),
+        (json!({"bos_token": null, "extra_special_tokens": {"image_token": "<think>"}}), ",<think>"),
+        (json!({"tokenizer_class": "PreTrainedTokenizerFast"}), ","),
+    ] {
+        folder.write("tokenizer_config.json", &settings);
+        let gguf = folder.convert("f32").unwrap();
+        let template = ChatTemplate::from_gguf(gguf.metadata()).unwrap().unwrap();
+        assert_eq!(template.render(&Tokenizer::from_gguf(gguf.metadata()).unwrap(), &[]).unwrap(), prompt);
+    }
 }
 
 #[test]

@@ -23,7 +23,7 @@ pub mod describe {
         keys::{keep_original, write_keys},
         model::merges_by_score,
         pipeline::Frame,
-        roles::MORE_ENDS,
+        roles::{MORE_ENDS, TEMPLATE_TOKENS},
     };
 }
 
@@ -154,6 +154,6 @@ impl Tokenizer {
 
     /// The tokens that templates know by name, such as `eos_token`, with their spellings.
     pub(crate) fn named_tokens(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.roles.named.iter().map(|&(name, id)| (name, &self.vocabulary.tokens[id as usize][..]))
+        self.roles.named.iter().filter_map(|(name, spelling)| Some((name.as_str(), spelling.as_deref()?)))
     }
 }

@@ -6,11 +6,15 @@ use super::{
     pipeline::Frame,
     vocabulary::{Kind, Vocabulary},
 };
-use tensorite_base::Result;
+use std::collections::BTreeMap;
+use tensorite_base::{Error, Result};
 use tensorite_gguf::{Array, Metadata};
 
 /// Every token that ends a reply, for models with more of them than GGUF has keys for.
 pub const MORE_ENDS: &str = "tokenizer.ggml.eos_token_ids";
+
+/// Where a template's names differ from the keys' roles: a JSON object of spellings, with null for an undefined name.
+pub const TEMPLATE_TOKENS: &str = "tokenizer.huggingface.template_tokens";
 
 /// Control tokens that end a turn, whatever type a file gives them.
 const TURN_ENDS: [&str; 8] = [
@@ -39,8 +43,8 @@ pub(super) struct Roles {
     pub(super) start: Option<u32>,
     pub(super) end: Option<u32>,
     pub(super) turn_ends: Vec<u32>,
-    /// By the names that chat templates use.
-    pub(super) named: Vec<(&'static str, u32)>,
+    /// The spellings, by the names that chat templates use.
+    pub(super) named: BTreeMap<String, Option<String>>,
 }
 
 impl Roles {
@@ -83,7 +87,12 @@ impl Roles {
             ("cls_token", id("cls")?),
             ("mask_token", id("mask")?),
         ];
-        let named = named.into_iter().filter_map(|(name, id)| Some((name, id?))).collect();
+        let mut named =
+            BTreeMap::from(named.map(|(name, id)| (name.into(), id.and_then(|id| tokens.get(id as usize).cloned()))));
+        if let Some(own) = metadata.optional(TEMPLATE_TOKENS)? {
+            let fault = |error| Error::malformed(format!("the key {TEMPLATE_TOKENS}: {error}"));
+            named.append(&mut serde_json::from_str(own).map_err(fault)?);
+        }
         Ok(Self { start, end, turn_ends, named })
     }
 }
