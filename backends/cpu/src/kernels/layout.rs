@@ -140,6 +140,22 @@ impl Layout {
         }
     }
 
+    /// Whether it is `f32`, and each piece of this length from the start on is one dense run.
+    pub(super) fn is_dense(&self, len: usize) -> bool {
+        self.dtype == DType::F32 && self.run.1 == size_of::<f32>() && self.run.0.is_multiple_of(len)
+    }
+
+    /// Vectors from the value `start` on, which lie in one [dense](Self::is_dense) run.
+    ///
+    /// # Safety
+    /// No other task of the step may touch these values.
+    pub(super) unsafe fn vectors_mut<'a>(&self, context: Context<'a>, start: usize, count: usize) -> &'a mut [Floats] {
+        let (offset, left) = self.locate(context.memory, start);
+        assert!(count * LANES <= left);
+        // SAFETY: the caller's promise.
+        cast_slice_mut(unsafe { context.memory.write(self.storage, offset, count * size_of::<Floats>()) })
+    }
+
     /// One value of an integer view.
     pub(super) fn integer(&self, memory: &Memory, index: usize) -> i64 {
         let bytes = memory.read(self.storage, self.locate(memory, index).0, self.dtype.block_bytes());

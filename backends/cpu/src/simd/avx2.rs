@@ -73,7 +73,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     binary!(Float: max = _mm256_max_ps, min = _mm256_min_ps);
     binary!(Int: and = _mm256_and_si256, or = _mm256_or_si256, shuffle = _mm256_shuffle_epi8);
     binary!(Int: xor = _mm256_xor_si256, add_words = _mm256_add_epi16, mul_words = _mm256_mullo_epi16);
-    binary!(Int: add_bytes = _mm256_add_epi8, add_lanes = _mm256_add_epi32);
+    binary!(Int: add_bytes = _mm256_add_epi8, add_lanes = _mm256_add_epi32, mul_words_upper = _mm256_mulhi_epu16);
     binary!(Int: sub_lanes = _mm256_sub_epi32, max_lanes = _mm256_max_epi32);
     shifts!(shift_left = _mm256_sllv_epi32, shift_right = _mm256_srlv_epi32, shift_right_signed = _mm256_srav_epi32);
 
@@ -128,6 +128,23 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 
     #[inline(always)]
+    fn transpose(self, rows: [Self::Float; 16]) -> [Self::Float; 16] {
+        let mut columns = rows;
+        for (down, across) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
+            let mut eight = [rows[0][0]; 8];
+            for row in 0..8 {
+                eight[row] = rows[8 * down + row][across];
+            }
+            // SAFETY: the token proves AVX.
+            let eight = unsafe { transpose_eights(eight) };
+            for column in 0..8 {
+                columns[8 * across + column][down] = eight[column];
+            }
+        }
+        columns
+    }
+
+    #[inline(always)]
     fn to_bits(self, a: Self::Float) -> Self::Int {
         both!(_mm256_castps_si256, a)
     }
@@ -161,14 +178,6 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     fn widen_bytes(self, from: &[u8; 16]) -> Self::Int {
         let halves: [__m128i; 2] = cast(cast::<_, [u64; 2]>(*from).map(|eight| [eight, 0]));
         both!(_mm256_cvtepu8_epi32, halves)
-    }
-
-    #[inline(always)]
-    fn negate_bytes(self, a: Self::Int, flags: Self::Int, bits: Self::Int) -> Self::Int {
-        let flags = self.and(flags, bits);
-        let set = both!(_mm256_cmpeq_epi8, flags, bits);
-        let flipped = self.xor(a, set);
-        both!(_mm256_sub_epi8, flipped, set)
     }
 
     #[inline(always)]
@@ -218,6 +227,29 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         }
         both!(opaque, a)
     }
+}
+
+/// Swaps the two far quarters of the square, and then transposes all four within the halves of their registers.
+#[inline]
+#[target_feature(enable = "avx")]
+fn transpose_eights(rows: [__m256; 8]) -> [__m256; 8] {
+    let mut all = rows;
+    for row in 0..4 {
+        all[row] = _mm256_permute2f128_ps::<0x20>(rows[row], rows[4 + row]);
+        all[4 + row] = _mm256_permute2f128_ps::<0x31>(rows[row], rows[4 + row]);
+    }
+    for four in all.as_chunks_mut::<4>().0 {
+        for _ in 0..2 {
+            let [a, b, c, d] = *four;
+            *four = [
+                _mm256_unpacklo_ps(a, c),
+                _mm256_unpackhi_ps(a, c),
+                _mm256_unpacklo_ps(b, d),
+                _mm256_unpackhi_ps(b, d),
+            ];
+        }
+    }
+    all
 }
 
 /// The sum of each register's eight lanes.

@@ -1,6 +1,6 @@
 //! AVX-512 with VNNI. A vector is one register.
 
-use super::{Bytes, Floats, Halves, Simd, avx2};
+use super::{Bytes, Floats, Halves, Pairs, Simd, Table, avx2};
 use bytemuck::cast;
 use std::arch::x86_64::*;
 
@@ -118,10 +118,9 @@ impl Simd for Avx512 {
         fn or(a: __m512i, b: __m512i) -> __m512i = _mm512_or_si512(a, b);
         fn add_bytes(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi8(a, b);
         fn xor(a: __m512i, b: __m512i) -> __m512i = _mm512_xor_si512(a, b);
-        fn negate_bytes(a: __m512i, flags: __m512i, bits: __m512i) -> __m512i =
-            _mm512_mask_sub_epi8(a, _mm512_test_epi8_mask(flags, bits), _mm512_setzero_si512(), a);
         fn add_words(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi16(a, b);
         fn mul_words(a: __m512i, b: __m512i) -> __m512i = _mm512_mullo_epi16(a, b);
+        fn mul_words_upper(a: __m512i, b: __m512i) -> __m512i = _mm512_mulhi_epu16(a, b);
         fn add_lanes(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi32(a, b);
         fn sub_lanes(a: __m512i, b: __m512i) -> __m512i = _mm512_sub_epi32(a, b);
         fn max_lanes(a: __m512i, b: __m512i) -> __m512i = _mm512_max_epi32(a, b);
@@ -141,11 +140,27 @@ impl Simd for Avx512 {
         fn dot_words(sum: __m512i, a: __m512i, b: __m512i) -> __m512i = _mm512_dpwssd_epi32(sum, a, b);
     }
 
+    /// Interleaving the first half of the rows with the second rotates the bits of a value's place by one.
+    #[inline(always)]
+    fn transpose(self, mut rows: [__m512; 16]) -> [__m512; 16] {
+        let lower = cast([0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23]);
+        let orders = [lower, self.add_lanes(lower, self.splat_int(8))];
+        for _ in 0..4 {
+            let old = rows;
+            for row in 0..16 {
+                // SAFETY: the token proves that the processor has the instruction.
+                rows[row] = unsafe { _mm512_permutex2var_ps(old[row / 2], orders[row % 2], old[8 + row / 2]) };
+            }
+        }
+        rows
+    }
+
     /// One permutation looks among 64 words. Making all of them and choosing is several times faster than gathering.
     #[inline(always)]
-    fn look_up<const N: usize>(self, table: &[u16; N], indices: __m512i) -> __m512i {
+    fn look_up<const N: usize, const FIELD: usize>(self, table: &Table<N, FIELD>, pairs: &Pairs) -> [__m512i; 2] {
+        let indices = pairs.words(self);
         let mut found = indices;
-        for (page, words) in table.as_chunks::<256>().0.iter().enumerate() {
+        for (page, words) in table.folded.as_chunks::<256>().0.iter().enumerate() {
             let [a, b, c, d, e, f, g, h]: [__m512i; 8] = cast(*words);
             // SAFETY: the token proves that the processor has the instructions.
             unsafe {
@@ -158,7 +173,7 @@ impl Simd for Avx512 {
                 found = _mm512_mask_blend_epi16(is_here, found, _mm512_mask_blend_epi16(upper, low, high));
             }
         }
-        found
+        Table::<N, FIELD>::unfold(self, found)
     }
 }
 

@@ -15,10 +15,12 @@ mod avx2;
 mod avx512;
 pub(crate) mod math;
 mod portable;
+mod table;
 
 #[cfg(target_arch = "aarch64")]
 pub(crate) use neon::Neon;
 pub(crate) use portable::Portable;
+pub(crate) use table::{Pairs, Table};
 #[cfg(target_arch = "x86_64")]
 pub(crate) use {amx::Amx, avx2::Avx2, avx512::Avx512, avx512::Avx512Bf16};
 
@@ -167,6 +169,13 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// The sum of each vector's lanes.
     fn sum_each(self, vectors: [Self::Float; 4]) -> [f32; 4];
 
+    /// Turns the rows of a square into its columns.
+    #[inline(always)]
+    fn transpose(self, rows: [Self::Float; LANES]) -> [Self::Float; LANES] {
+        let rows = array!(row < LANES => self.store(rows[row]));
+        array!(column < LANES => self.load(&array!(row < LANES => rows[row][column])))
+    }
+
     fn to_bits(self, a: Self::Float) -> Self::Int;
     fn as_float(self, bits: Self::Int) -> Self::Float;
     /// Each lane's signed value.
@@ -182,10 +191,10 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn or(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn xor(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn add_bytes(self, a: Self::Int, b: Self::Int) -> Self::Int;
-    /// Negates each byte of `a` whose byte in `flags` has the one bit of its byte in `bits`.
-    fn negate_bytes(self, a: Self::Int, flags: Self::Int, bits: Self::Int) -> Self::Int;
     fn add_words(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn mul_words(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    /// The upper halves of the products of unsigned words.
+    fn mul_words_upper(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn add_lanes(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn sub_lanes(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn max_lanes(self, a: Self::Int, b: Self::Int) -> Self::Int;
@@ -203,15 +212,10 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// Replaces each byte of `indices`, which is below 16, by that byte of the same 16 in `table`.
     fn shuffle(self, table: Self::Int, indices: Self::Int) -> Self::Int;
 
-    /// Replaces each word of `indices`, which is below `N`, by that word of `table`. `N` is a multiple of 256.
+    /// The entries that each lane's two indices name. Those are below `N`.
     #[inline(always)]
-    fn look_up<const N: usize>(self, table: &[u16; N], indices: Self::Int) -> Self::Int {
-        // Gathering instructions are no faster than this, and with some microcode far slower.
-        #[inline(never)]
-        fn one_by_one<const N: usize>(table: &[u16; N], indices: &[u16; 2 * LANES]) -> [u16; 2 * LANES] {
-            std::array::from_fn(|word| table[usize::from(indices[word]) % N])
-        }
-        self.load_int(&bytemuck::cast(one_by_one(table, &bytemuck::cast(self.store_int(indices)))))
+    fn look_up<const N: usize, const FIELD: usize>(self, table: &Table<N, FIELD>, pairs: &Pairs) -> [Self::Int; 2] {
+        [table.one_by_one(self, pairs, 0), table.one_by_one(self, pairs, 1)]
     }
 
     /// Adds to each lane of `sum` the products of its four `codes` with its four signed `values`, from -127 on.
@@ -284,6 +288,21 @@ fn dot_each_of_pairs<S: Simd>(s: S, mut sums: [S::Int; 2], codes: [S::Int; 2], v
         sums[token] = s.dot_bytes(sums[token], codes[group], s.splat_int(values[token][group]));
     }
     sums
+}
+
+/// Transposes a matrix of so many rows, square by square. Both of its sides are multiples of 16.
+pub(crate) fn transpose(token: Token, from: &[Floats], rows: usize, into: &mut [Floats]) {
+    let (down, across) = (rows / LANES, from.len() / rows.max(1));
+    with_simd!(token, |s| vectorized!(s, {
+        for (band, from) in from.chunks_exact((LANES * across).max(1)).enumerate() {
+            for (square, into) in into.chunks_exact_mut(rows).take(across).enumerate() {
+                let columns = s.transpose(array!(row < LANES => s.load(&from[row * across + square])));
+                for column in 0..LANES {
+                    into[column * down + band] = s.store(columns[column]);
+                }
+            }
+        }
+    }))
 }
 
 /// Asks for the cache line that holds an address, which need not be valid.

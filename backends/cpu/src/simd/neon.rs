@@ -103,9 +103,10 @@ impl<const DOTPROD: bool, const I8MM: bool> Simd for Neon<DOTPROD, I8MM> {
         fn or(a: Int, b: Int) -> Int = vorrq_s32(a, b);
         fn xor(a: Int, b: Int) -> Int = veorq_s32(a, b);
         fn add_bytes(a: Int, b: Int) -> Int = vaddq_s8(a, b);
-        fn negate_bytes(a: Int, flags: Int, bits: Int) -> Int = vbslq_s8(vtstq_u8(flags, bits), vnegq_s8(a), a);
         fn add_words(a: Int, b: Int) -> Int = vaddq_s16(a, b);
         fn mul_words(a: Int, b: Int) -> Int = vmulq_s16(a, b);
+        fn mul_words_upper(a: Int, b: Int) -> Int =
+            vuzp2q_u16(cast(vmull_u16(vget_low_u16(a), vget_low_u16(b))), cast(vmull_high_u16(a, b)));
         fn add_lanes(a: Int, b: Int) -> Int = vaddq_s32(a, b);
         fn sub_lanes(a: Int, b: Int) -> Int = vsubq_s32(a, b);
         fn max_lanes(a: Int, b: Int) -> Int = vmaxq_s32(a, b);

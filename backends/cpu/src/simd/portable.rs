@@ -53,9 +53,9 @@ impl Simd for Portable {
         fn or(a, b): Ints as Ints = a | b;
         fn add_bytes(a, b): Ints as Bytes = a.wrapping_add(b);
         fn xor(a, b): Ints as Ints = a ^ b;
-        fn negate_bytes(a, flags, bits): Ints as Bytes = if flags & bits == 0 { a } else { a.wrapping_neg() };
         fn add_words(a, b): Ints as [u16; 2 * LANES] = a.wrapping_add(b);
         fn mul_words(a, b): Ints as [u16; 2 * LANES] = a.wrapping_mul(b);
+        fn mul_words_upper(a, b): Ints as [u16; 2 * LANES] = ((u32::from(a) * u32::from(b)) >> 16) as u16;
         fn add_lanes(a, b): Ints as Ints = a.wrapping_add(b);
         fn sub_lanes(a, b): Ints as Ints = a.wrapping_sub(b);
         fn max_lanes(a, b): Ints as Ints = a.max(b);

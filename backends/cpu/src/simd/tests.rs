@@ -21,15 +21,18 @@ fn results<S: Simd>(s: S, seed: u32) -> Vec<Bytes> {
     let narrow = [s.bit_field(a, 1, 7, 0), s.bit_field(c, 0, 7, 0)];
     let values = bytemuck::cast(*noise(seed + 9).map(|byte| byte >> 1 ^ byte & 0x81 | 1).first_chunk::<16>().unwrap());
     let pairs = s.pair_sums(s.dot_pairs(s.pair_sums([b, c]), s.pair_codes(narrow), values));
+    let table = Table::<1024, 2>::new(std::array::from_fn(|i| (i as u32).wrapping_mul(0x9e37_79b9) & 0x3333_3333));
+    let found = s.look_up(&table, &Pairs::new(s, s.and(a, s.splat_int(0x03ff_03ff))));
     let ints = [
         s.and(a, b),
         s.or(a, b),
         s.xor(a, b),
         s.widen_bytes(noise(seed).first_chunk().unwrap()),
-        s.negate_bytes(a, b, s.splat_int(0x8004_2001_u32 as i32)),
         s.add_words(a, b),
         s.mul_words(a, b),
-        s.look_up::<1024>(&std::array::from_fn(|i| (i * i) as u16), s.and(a, s.splat_int(0x03ff_03ff))),
+        s.mul_words_upper(a, b),
+        found[0],
+        found[1],
         s.add_bytes(a, b),
         s.add_lanes(a, b),
         s.sub_lanes(a, b),
@@ -72,6 +75,17 @@ fn every_instruction_set_agrees_with_plain_rust() {
             let found = with_simd!(token, |s| results(s, seed));
             assert_eq!(found, results(Portable, seed)[..found.len()], "{isa}, seed {seed}");
         }
+    }
+}
+
+#[test]
+fn a_matrix_is_transposed() {
+    let values = Vec::from_iter((0..32 * 48).map(|index| index as f32));
+    let wanted = Vec::from_iter((0..32 * 48).map(|index| values[index % 32 * 48 + index / 32]));
+    for (isa, token) in tokens() {
+        let mut found = [Floats::default(); 96];
+        transpose(token, values.as_chunks().0, 32, &mut found);
+        assert_eq!(found.as_flattened(), wanted, "{isa}");
     }
 }
 

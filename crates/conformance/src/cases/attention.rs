@@ -220,6 +220,23 @@ fn add_ranges(cases: &mut Catalog) {
             case.emit(Op::Attention(Attention::new(0.125, Mask::Ranges)), &[q, k, v, ranges]).map(drop)
         });
     }
+    // Each sequence is its tokens and its keys. With many queries, a long cache is no longer split among tasks.
+    let mixed = vec![(1, 0..300), (35, 300..720), (3, 720..730), (1, 730..800)];
+    let crowd = Vec::from_iter([(1, 0..530), (1, 530..800)].into_iter().cycle().take(172));
+    for (sequences, heads, quick) in [(mixed, [4, 2], Always), (crowd, [12, 1], Never)] {
+        cases.add("attention", quick, format!("{} sequences of unlike lengths", sequences.len()), move |case| {
+            let own = |(tokens, keys): &(i64, Range<i64>)| {
+                Vec::from_iter((keys.end - tokens..keys.end).flat_map(|last| [keys.start, last]))
+            };
+            let ranges = Vec::from_iter(sequences.iter().flat_map(own));
+            let (tokens, sinks) = (ranges.len() / 2, Some(Normal(3.0)));
+            let ranges = case.ids(&[tokens, 2], &ranges)?;
+            Setup { tokens, keys: 800, heads, sizes: [16, 16], mask: Mask::Ranges, sinks, ..USUAL }
+                .attend(case, Some(ranges))
+        });
+    }
+    let latent = Setup { keys: 150, heads: [20, 1], sizes: [192, 128], is_latent: true, ..USUAL };
+    latent.add(cases, Always, "many heads of a latent cache");
     for tokens in [1, 6, 40] {
         cases.add("attention", Always, format!("{tokens} ranges that are empty or pass the cache"), move |case| {
             let setup = Setup { tokens, keys: 270, spare: 0, sizes: [16, 16], mask: Mask::Ranges, ..USUAL };

@@ -2,27 +2,25 @@
 //!
 //! The queries that share a key head are that head's *rows*: each token's, for each head of the group. With many
 //! rows, arithmetic is the bound, and [`prompt`] puts rows in lanes. With few, reading the cache is the bound, and
-//! [`decode`] puts a head's values in lanes and splits the keys among threads.
+//! [`decode`] puts a head's values in lanes. Each run looks at its [`mask`] and cuts the rows into [`jobs`] for the two.
 
 mod decode;
+mod jobs;
+mod mask;
 mod prompt;
 
-use super::layout::Layout;
-use super::{Context, CpuKernel, pieces};
-use crate::simd::{LANES, Simd, math};
+use super::layout::{self, Layout};
+use super::{Context, CpuKernel};
+use crate::simd::{Floats, LANES, Simd, math, prefetch};
+use mask::Sight;
 use std::ops::Range;
-use tensorite_base::{Attention, Error, Mask, Result, View, ensure};
+use tensorite_base::{Attention, DType, Error, Mask, Result, View, ensure};
 
 /// The most values in a head, of which each thread keeps a few hundred in scratch.
 const MAX_WIDTH: usize = 1 << 16;
 
 pub(crate) fn select(params: Attention, inputs: &[View], output: &View) -> Result<Box<dyn CpuKernel>> {
-    let problem = Problem::new(params, inputs, output)?;
-    Ok(if decode::Decode::suits(&problem) {
-        Box::new(decode::Decode(problem))
-    } else {
-        Box::new(prompt::Prompt(problem))
-    })
+    Ok(Box::new(Problem::new(params, inputs, output)?))
 }
 
 struct Problem {
@@ -56,47 +54,26 @@ struct Cache {
     width: usize,
 }
 
+/// Some rows of one key head, and some of the keys that they see.
+struct Task<'a> {
+    head: usize,
+    rows: Range<usize>,
+    keys: Range<usize>,
+    /// One for each row.
+    sights: &'a [Sight],
+}
+
+/// A row's softmax over some keys: its greatest score, and the sum of the weights relative to that.
+type Softmax = [f32; 2];
+
+/// Takes a row of a task with its softmax and its weighted sum of values, which it may overwrite.
+type Finish<'a> = &'a dyn Fn(usize, Softmax, &mut [f32]);
+
 enum Masking {
     None,
     Additive(Layout),
     Causal(Layout),
     Ranges(Layout),
-}
-
-/// The keys that one query sees.
-#[derive(Clone, Copy, Default)]
-struct Sight {
-    /// It sees none before this one,
-    first: usize,
-    /// and none from this one on.
-    reach: usize,
-    /// Whether the mask adds anything to the scores of those between, `-inf` included.
-    is_biased: bool,
-}
-
-impl Sight {
-    /// Takes in what the mask adds for the keys from `start` on, which follow all earlier ones.
-    #[inline(always)]
-    fn extend(&mut self, start: usize, biases: &[f32]) {
-        for (start, biases) in (start..).step_by(LANES).zip(biases.chunks(LANES)) {
-            // Folding, unlike `all`, compiles to vector code.
-            let all_are = |wanted: f32| biases.iter().fold(true, |all, &bias| all & (bias == wanted));
-            if all_are(0.0) {
-                self.add(start..start + biases.len(), false);
-            } else if !all_are(f32::NEG_INFINITY) {
-                for (key, &bias) in (start..).zip(biases).filter(|(_, bias)| **bias != f32::NEG_INFINITY) {
-                    self.add(key..key + 1, bias != 0.0);
-                }
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn add(&mut self, keys: Range<usize>, is_biased: bool) {
-        let is_first = self.reach == 0;
-        self.is_biased |= is_biased || !is_first && keys.start > self.reach;
-        (self.first, self.reach) = (if is_first { keys.start } else { self.first }, keys.end);
-    }
 }
 
 impl Cache {
@@ -105,6 +82,58 @@ impl Cache {
         by_head.shape.swap(axis, axis + 1);
         by_head.strides.swap(axis, axis + 1);
         Self { layout: Layout::of(&by_head), view: *view, width: view.shape.row_len() }
+    }
+
+    /// The vectors that hold a key.
+    fn vectors(&self) -> usize {
+        self.width.div_ceil(LANES)
+    }
+
+    /// One head's keys, which must have dense rows, and of which there must be some.
+    fn of_head<'a>(&self, context: Context<'a>, head: usize) -> Rows<'a> {
+        let (axis, dtype) = (self.view.rank() - 3, self.view.dtype);
+        let (count, stride) = (self.view.shape[axis], self.view.strides[axis]);
+        let (offset, _) = self.layout.locate(context.memory, head * count * self.width);
+        let row_bytes = self.width / dtype.block_len() * dtype.block_bytes();
+        let bytes = context.memory.read(self.view.storage, offset, (count - 1) * stride + row_bytes);
+        Rows { bytes, dtype, stride, row_bytes, vectors: self.vectors() }
+    }
+
+    /// Loads one head's keys in these slots as floats, each `stride` vectors after the last.
+    fn load(&self, context: Context, head: usize, slots: &[usize], into: &mut [Floats], stride: usize) {
+        let rows = (self.view.has_dense_rows() && self.width > 0).then(|| self.of_head(context, head));
+        let first = head * self.view.shape[self.view.rank() - 3];
+        for (&slot, into) in slots.iter().zip(into.chunks_mut(stride)) {
+            let into = &mut into.as_flattened_mut()[..self.width];
+            match rows {
+                Some(rows) => layout::decode(context.token, rows.dtype, rows.get(slot), into),
+                None => self.layout.load(context, (first + slot) * self.width, into),
+            }
+        }
+    }
+}
+
+/// One head's keys or values, as they lie in the cache.
+#[derive(Clone, Copy)]
+struct Rows<'a> {
+    bytes: &'a [u8],
+    dtype: DType,
+    stride: usize,
+    row_bytes: usize,
+    vectors: usize,
+}
+
+impl<'a> Rows<'a> {
+    #[inline(always)]
+    fn get(&self, slot: usize) -> &'a [u8] {
+        &self.bytes[slot * self.stride..][..self.row_bytes]
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, slot: usize) {
+        for line in 0..self.row_bytes.div_ceil(64) {
+            prefetch(self.bytes.as_ptr().wrapping_add(slot * self.stride + 64 * line));
+        }
     }
 }
 
@@ -147,9 +176,9 @@ impl Problem {
         })
     }
 
-    /// The rows of each key head.
-    fn rows(&self) -> usize {
-        self.tokens * self.group
+    /// The queries of all batches.
+    fn query_count(&self) -> usize {
+        self.all_heads * self.tokens * self.group
     }
 
     /// A row's index among all queries, `[.., token, head]`.
@@ -164,13 +193,10 @@ impl Problem {
         into.iter_mut().for_each(|value| *value *= self.scale);
     }
 
-    /// The score that a query's softmax starts with, and the sum of its weights relative to that.
-    fn sink(&self, context: Context, query: usize) -> (f32, f32) {
-        let mut score = [f32::NEG_INFINITY];
-        if let Some(sinks) = &self.sinks {
-            sinks.load(context, query % sinks.len, &mut score);
-        }
-        if score[0] == f32::NEG_INFINITY { (f32::MIN, 0.0) } else { (score[0], 1.0) }
+    /// Whether the values are the first columns of the keys.
+    fn is_latent(&self) -> bool {
+        let (keys, values) = (&self.keys, &self.values);
+        values.width <= keys.width && View { shape: keys.view.shape, ..values.view } == keys.view
     }
 
     fn check_pages(&self, context: Context) -> Result<()> {
@@ -182,72 +208,18 @@ impl Problem {
         Ok(())
     }
 
-    /// Splits some of a key head's keys into runs that lie together, and gives each with its first slot.
-    fn runs(
-        &self,
-        context: Context,
-        head: usize,
-        mut keys: Range<usize>,
-    ) -> impl Iterator<Item = (Range<usize>, usize)> {
-        std::iter::from_fn(move || {
-            let first = (!keys.is_empty()).then_some(keys.start)?;
-            let (len, slot) = self.pages.as_ref().map_or((keys.len(), first), |pages| {
+    /// Fills in where a key head's keys lie, from the `first` on.
+    fn find_slots(&self, context: Context, head: usize, mut first: usize, mut slots: &mut [usize]) {
+        while !slots.is_empty() {
+            let (len, slot) = self.pages.as_ref().map_or((slots.len(), first), |pages| {
                 let index = (head / self.kv_heads * self.key_count + first) / self.page_len;
                 let within = first % self.page_len;
                 (self.page_len - within, pages.integer(context.memory, index) as usize * self.page_len + within)
             });
-            keys.start = keys.end.min(first + len);
-            Some((first..keys.start, slot))
-        })
-    }
-
-    /// The keys that a query may see, or `0..0`.
-    fn range(&self, context: Context, query: usize) -> Range<usize> {
-        let (token, memory) = (query / (self.kv_heads * self.group), context.memory);
-        let (first, last) = match &self.mask {
-            Masking::Causal(positions) => (0, positions.integer(memory, token)),
-            Masking::Ranges(ranges) => (ranges.integer(memory, 2 * token), ranges.integer(memory, 2 * token + 1)),
-            Masking::None | Masking::Additive(_) => return 0..self.key_count,
-        };
-        let [first, reach] = [first, last.saturating_add(1)].map(|key| key.clamp(0, self.key_count as i64) as usize);
-        if first < reach { first..reach } else { 0..0 }
-    }
-
-    /// Finds each query's sight. Most additive masks only hide keys, and then need not be read again.
-    fn survey(&self, context: Context, queries: impl Iterator<Item = usize>, sights: &mut [Sight], spare: &mut [f32]) {
-        let mut previous = None;
-        for (query, sight) in queries.zip(sights) {
-            let Masking::Additive(mask) = &self.mask else {
-                let keys = self.range(context, query);
-                *sight = Sight { first: keys.start, reach: keys.end, is_biased: false };
-                continue;
-            };
-            // Neighbouring heads usually share their row of the mask.
-            let start = query * self.key_count;
-            let place = (self.key_count > 0).then(|| mask.locate(context.memory, start).0);
-            *sight = previous.filter(|&(known, _)| known == place).map_or_else(
-                || {
-                    let mut sight = Sight::default();
-                    for keys in pieces(0..self.key_count, spare.len()) {
-                        sight.extend(keys.start, mask.fetch(context, start + keys.start, &mut spare[..keys.len()]));
-                    }
-                    sight
-                },
-                |(_, sight)| sight,
-            );
-            previous = Some((place, *sight));
-        }
-    }
-
-    /// Fills in what the mask adds to a query's scores for some keys: `-inf` for those that it cannot see.
-    fn bias(&self, context: Context, query: usize, keys: Range<usize>, into: &mut [f32]) {
-        let Range { start, end } = self.range(context, query);
-        let [start, end] = [start, end].map(|key| key.clamp(keys.start, keys.end) - keys.start);
-        into.fill(f32::NEG_INFINITY);
-        let own = &mut into[start..end];
-        match &self.mask {
-            Masking::Additive(mask) => mask.load(context, query * self.key_count + keys.start, own),
-            _ => own.fill(0.0),
+            let run;
+            (run, slots) = slots.split_at_mut(len.min(slots.len()));
+            run.iter_mut().zip(slot..).for_each(|(own, slot)| *own = slot);
+            first += run.len();
         }
     }
 }

@@ -1,20 +1,18 @@
 //! Attention for many rows, bound by arithmetic.
 //!
-//! A task takes 64 rows and keeps them in lanes throughout: queries `[value][row]`, scores `[key][row]` and sums
-//! `[value][row]`. Both products then multiply a vector by one number of the cache, which is never transposed, and
+//! A task takes 64 rows and keeps them in lanes throughout: scores `[key][row]`, and for each 16 rows queries and
+//! sums `[value][row]`. Both products then multiply a vector by one number of the cache, which is never transposed, and
 //! the softmax needs no horizontal operation.
 
-use super::{Problem, Sight, biased, capped};
-use crate::kernels::{Context, CpuKernel, Needs, pieces};
-use crate::pool::Pool;
+use super::{Finish, Problem, Task, biased, capped};
+use crate::kernels::{Context, pieces};
 use crate::region::Scratch;
-use crate::simd::{Floats, LANES, Simd, math};
+use crate::simd::{Floats, LANES, Simd, math, transpose};
 use std::ops::Range;
-use tensorite_base::Result;
 
 /// Vectors of rows in a task.
 const VECTORS: usize = 4;
-const ROWS: usize = VECTORS * LANES;
+pub(super) const ROWS: usize = VECTORS * LANES;
 /// Keys in a tile.
 const KEYS: usize = 48;
 /// Results that the inner loop computes for each vector of rows: with AVX2, twelve of the sixteen registers.
@@ -25,19 +23,21 @@ const ROUND: usize = 4;
 /// One number for each row of a task.
 type Line = [Floats; VECTORS];
 
-pub(super) struct Prompt(pub Problem);
-
 /// A task's state.
 struct Tile<'a> {
     vectors: usize,
     soft_cap: f32,
-    queries: &'a mut [Line],
-    sums: &'a mut [Line],
+    /// Of a key, and of a value.
+    widths: [usize; 2],
+    queries: [&'a mut [Floats]; VECTORS],
+    sums: [&'a mut [Floats]; VECTORS],
     scores: &'a mut [Line],
     biases: &'a mut [Line],
-    keys: &'a mut [f32],
-    values: &'a mut [f32],
-    row: &'a mut [f32],
+    /// The tile's keys and values as floats, each row `stride` vectors after the last.
+    keys: &'a mut [Floats],
+    /// None if they are the keys.
+    values: Option<&'a mut [Floats]>,
+    stride: usize,
     /// Each row's greatest score so far, which its `sums` and `totals` are relative to.
     peaks: Line,
     totals: Line,
@@ -52,184 +52,174 @@ enum Masked<'a> {
     ByBiases,
 }
 
-impl CpuKernel for Prompt {
-    fn needs(&self) -> Needs {
-        let (d, e) = (self.0.keys.width, self.0.values.width);
-        let lines = [d, e + STEP, KEYS, KEYS].map(Scratch::size::<Line>);
-        let floats = [KEYS * d, KEYS * e + STEP, KEYS + d + e].map(Scratch::size::<f32>);
-        Needs { shared: 0, per_thread: lines.iter().chain(&floats).sum() }
-    }
-
-    fn run(&self, context: Context, pool: &mut Pool, _: Scratch) -> Result<()> {
-        self.0.check_pages(context)?;
-        let (heads, rows) = (self.0.all_heads, self.0.rows());
-        let blocks = rows.div_ceil(ROWS);
-        pool.run(heads * blocks, &|task, scratch| {
-            // Later tokens see more keys, and the longest tasks should start first.
-            let first = (blocks - 1 - task % blocks) * ROWS;
-            self.attend(context, task / blocks, first..rows.min(first + ROWS), scratch);
-        });
-        Ok(())
-    }
+/// The vectors from one row of scratch to the next: room for the last step's overshoot, and odd, so that the rows do
+/// not compete for a few sets of the cache.
+fn stride(problem: &Problem) -> usize {
+    problem.keys.width.max(problem.values.width.next_multiple_of(STEP)).div_ceil(LANES) | 1
 }
 
-impl Prompt {
-    fn attend(&self, context: Context, head: usize, rows: Range<usize>, mut scratch: Scratch) {
-        let problem = &self.0;
-        let (d, e) = (problem.keys.width, problem.values.width);
-        let mut tile = Tile {
-            vectors: rows.len().div_ceil(LANES),
-            soft_cap: problem.soft_cap,
-            queries: scratch.take(d),
-            sums: &mut scratch.take(e + STEP)[..e.next_multiple_of(STEP)],
-            scores: scratch.take(KEYS),
-            biases: scratch.take(KEYS),
-            keys: scratch.take(KEYS * d),
-            values: scratch.take(KEYS * e + STEP),
-            row: scratch.take(KEYS + d + e),
-            peaks: [[f32::MIN; LANES]; VECTORS],
-            totals: Line::default(),
-        };
-        tile.queries.fill(Line::default());
-        tile.sums.fill(Line::default());
-        let queries = || rows.clone().map(|row| problem.query(head, row));
-        for (lane, query) in queries().enumerate() {
-            problem.load_query(context, query, &mut tile.row[..d]);
-            set_lane(tile.queries, lane, tile.row);
-            (tile.peaks.as_flattened_mut()[lane], tile.totals.as_flattened_mut()[lane]) = problem.sink(context, query);
-        }
-        let mut sights = [Sight::default(); ROWS];
-        problem.survey(context, queries(), &mut sights, tile.scores.as_flattened_mut().as_flattened_mut());
-        let own = || sights[..rows.len()].iter();
-        let firsts = || own().filter(|sight| sight.reach > 0).map(|sight| sight.first);
-        let reaches = || own().map(|sight| sight.reach);
-        let (unmasked, reach) = (reaches().min().unwrap_or(0), reaches().max().unwrap_or(0));
-        // From this key on, rows differ only in where they stop.
-        let unbiased = if own().any(|sight| sight.is_biased) { reach } else { firsts().max().unwrap_or(0) };
+pub(super) fn scratch_bytes(problem: &Problem) -> usize {
+    Scratch::size::<Floats>(2 * (ROWS + KEYS) * stride(problem)) + 2 * Scratch::size::<Line>(KEYS)
+}
 
-        for keys in pieces(firsts().min().unwrap_or(0)..reach, KEYS) {
-            let padded = keys.len().next_multiple_of(STEP);
-            let mut seen = (1 << keys.len()) - 1;
-            let visible: Line;
-            let masked = if keys.start < unbiased {
-                seen = self.load_biases(context, queries(), keys.clone(), &mut tile);
-                Masked::ByBiases
-            } else if keys.start + padded > unmasked {
-                visible = bytemuck::cast(sights.map(|own| own.reach.saturating_sub(keys.start).min(KEYS) as f32));
-                Masked::After(&visible)
-            } else {
-                Masked::No
-            };
-            if seen == 0 {
-                continue;
+pub(super) fn attend(problem: &Problem, context: Context, task: Task, finish: Finish, mut scratch: Scratch) {
+    let (&Task { head, ref rows, sights, .. }, stride) = (&task, stride(problem));
+    let (d, e) = (problem.keys.width, problem.values.width);
+    let mut tile = Tile {
+        vectors: rows.len().div_ceil(LANES),
+        soft_cap: problem.soft_cap,
+        widths: [d, e],
+        queries: [(); VECTORS].map(|()| scratch.take(LANES * stride)),
+        sums: [(); VECTORS].map(|()| scratch.take(LANES * stride)),
+        scores: scratch.take(KEYS),
+        biases: scratch.take(KEYS),
+        keys: scratch.take(KEYS * stride),
+        values: (!problem.is_latent()).then(|| scratch.take(KEYS * stride)),
+        stride,
+        peaks: [[f32::MIN; LANES]; VECTORS],
+        totals: Line::default(),
+    };
+    // Stale values in the padding could be subnormal, and so slow.
+    tile.keys.fill(Floats::default());
+    tile.values.iter_mut().for_each(|values| values.fill(Floats::default()));
+    for (vector, own) in pieces(rows.clone(), LANES).enumerate() {
+        let by_rows = &mut tile.keys[..LANES * stride];
+        for (row, into) in own.zip(by_rows.chunks_mut(stride)) {
+            problem.load_query(context, problem.query(head, row), &mut into.as_flattened_mut()[..d]);
+        }
+        transpose(context.token, by_rows, LANES, tile.queries[vector]);
+        tile.sums[vector].fill(Floats::default());
+    }
+    // From the first of these keys on, rows differ only in where they stop. Before the second, none stops.
+    let plain = sights.iter().map(|sight| sight.plain).max().unwrap_or(0);
+    let unmasked = sights.iter().map(|sight| sight.reach).min().unwrap_or(0);
+    let reach = sights.iter().map(|sight| sight.reach).max().unwrap_or(0);
+
+    for keys in pieces(task.keys.start..task.keys.end.min(reach), KEYS) {
+        let padded = keys.len().next_multiple_of(STEP);
+        let (mut seen, mut visible) = ((1 << keys.len()) - 1, Line::default());
+        let masked = if keys.start < plain {
+            seen = tile.load_biases(problem, context, &task, keys.clone());
+            Masked::ByBiases
+        } else if keys.end > unmasked || keys.len() < padded {
+            for (count, sight) in visible.as_flattened_mut().iter_mut().zip(sights) {
+                *count = sight.reach.min(keys.end).saturating_sub(keys.start) as f32;
             }
-            for (run, slot) in problem.runs(context, head, keys.clone()) {
-                let (first, at) = (head * problem.slots + slot, run.start - keys.start);
-                problem.keys.layout.load(context, first * d, &mut tile.keys[at * d..][..run.len() * d]);
-                problem.values.layout.load(context, first * e, &mut tile.values[at * e..][..run.len() * e]);
-            }
+            Masked::After(&visible)
+        } else {
+            Masked::No
+        };
+        if seen == 0 {
+            continue;
+        }
+        let slots = &mut [0; KEYS][..keys.len()];
+        problem.find_slots(context, head, keys.start, slots);
+        for (cache, floats) in
+            [&problem.keys, &problem.values].into_iter().zip([&mut tile.keys].into_iter().chain(&mut tile.values))
+        {
+            cache.load(context, head, slots, floats, stride);
             // A weight of zero does not cancel a NaN in a slot that was never written.
             for key in (0..padded).filter(|key| seen >> key & 1 == 0) {
-                tile.keys[key * d..][..d].fill(0.0);
-                tile.values[key * e..][..e].fill(0.0);
+                floats[key * stride..][..stride].fill(Floats::default());
             }
-            with_simd!(context.token, |s| tile.absorb(s, padded, e, &masked));
         }
-
-        for (lane, query) in queries().enumerate() {
-            let total = tile.totals.as_flattened()[lane];
-            let scale = if total == 0.0 { 0.0 } else { 1.0 / total };
-            let row = &mut tile.row[..e];
-            row.iter_mut().zip(&*tile.sums).for_each(|(value, sums)| *value = sums.as_flattened()[lane] * scale);
-            // SAFETY: each task has queries of its own.
-            unsafe { problem.output.store(context, query * e, row) };
-        }
+        with_simd!(context.token, |s| tile.absorb(s, padded, &masked));
     }
 
-    /// Loads the mask for a tile, and gives a bit for each key that some row sees.
-    fn load_biases(
-        &self,
-        context: Context,
-        queries: impl Iterator<Item = usize>,
-        keys: Range<usize>,
-        tile: &mut Tile,
-    ) -> u64 {
-        let mut seen = 0;
-        tile.biases.fill([[f32::NEG_INFINITY; LANES]; VECTORS]);
-        for (lane, query) in queries.enumerate() {
-            let row = &mut tile.row[..KEYS];
-            self.0.bias(context, query, keys.clone(), row);
-            let own = row.iter().rev().fold(0, |bits, &bias| bits << 1 | u64::from(bias != f32::NEG_INFINITY));
-            if own != 0 {
-                set_lane(tile.biases, lane, row);
-            }
-            seen |= own;
+    for (vector, own) in pieces(rows.clone(), LANES).enumerate() {
+        transpose(context.token, tile.sums[vector], LANES * stride, tile.keys);
+        for ((lane, row), sums) in own.enumerate().zip(tile.keys.chunks_mut(stride)) {
+            finish(row, [tile.peaks[vector][lane], tile.totals[vector][lane]], &mut sums.as_flattened_mut()[..e]);
         }
-        seen
     }
-}
-
-fn set_lane(lines: &mut [Line], lane: usize, values: &[f32]) {
-    lines.iter_mut().zip(values).for_each(|(line, &value)| line.as_flattened_mut()[lane] = value);
 }
 
 impl Tile<'_> {
+    /// Loads the mask for some keys, and gives a bit for each that some row sees.
+    fn load_biases(&mut self, problem: &Problem, context: Context, task: &Task, keys: Range<usize>) -> u64 {
+        let (by_rows, mut seen) = (self.scores.as_flattened_mut(), [false; KEYS]);
+        by_rows.fill([f32::NEG_INFINITY; LANES]);
+        for (row, biases) in task.rows.clone().zip(by_rows.as_flattened_mut().as_chunks_mut::<KEYS>().0) {
+            problem.bias(context, problem.query(task.head, row), keys.clone(), biases);
+            for (seen, &bias) in seen.iter_mut().zip(&*biases) {
+                *seen |= bias != f32::NEG_INFINITY;
+            }
+        }
+        transpose(context.token, by_rows, ROWS, self.biases.as_flattened_mut());
+        seen.iter().rev().fold(0, |bits, &own| bits << 1 | u64::from(own))
+    }
+
     /// Adds the first `count` keys of the tile to the sums.
-    fn absorb<S: Simd>(&mut self, s: S, count: usize, e: usize, masked: &Masked) {
+    fn absorb<S: Simd>(&mut self, s: S, count: usize, masked: &Masked) {
         // More vectors at once load less for each product, if there are registers for their sums.
         if S::REGISTERS >= 32 && self.vectors == VECTORS {
-            return vectorized!(s, self.absorb_vectors::<S, VECTORS>(s, 0, count, e, masked));
+            return vectorized!(s, self.absorb_vectors::<S, VECTORS>(s, 0, count, masked));
         }
         let mut vector = 0;
         while S::REGISTERS >= 32 && vector + 2 <= self.vectors {
-            vectorized!(s, self.absorb_vectors::<S, 2>(s, vector, count, e, masked));
+            vectorized!(s, self.absorb_vectors::<S, 2>(s, vector, count, masked));
             vector += 2;
         }
         for vector in vector..self.vectors {
-            vectorized!(s, self.absorb_vectors::<S, 1>(s, vector, count, e, masked));
+            vectorized!(s, self.absorb_vectors::<S, 1>(s, vector, count, masked));
         }
     }
 
     #[inline(always)]
-    fn absorb_vectors<S: Simd, const V: usize>(&mut self, s: S, first: usize, count: usize, e: usize, masked: &Masked) {
+    fn absorb_vectors<S: Simd, const V: usize>(&mut self, s: S, first: usize, count: usize, masked: &Masked) {
         assert!(first + V <= VECTORS);
-        let d = self.queries.len();
+        let ([d, e], stride) = (self.widths, self.stride * LANES);
+        let queries = array!(vector < V => &self.queries[first + vector][..d]);
         for (step, scores) in self.scores[..count].as_chunks_mut::<STEP>().0.iter_mut().enumerate() {
-            let keys = array!(key < STEP => &self.keys[(step * STEP + key) * d..][..d]);
+            let keys = array!(key < STEP => &self.keys.as_flattened()[(step * STEP + key) * stride..][..d]);
             let mut sums = [[s.zero(); V]; STEP];
-            let (rounds, rest) = self.queries.as_chunks::<ROUND>();
-            let key_rounds = array!(key < STEP => &keys[key].as_chunks::<ROUND>().0[..rounds.len()]);
-            for round in 0..rounds.len() {
+            let rounds = array!(vector < V => &queries[vector].as_chunks::<ROUND>().0[..d / ROUND]);
+            let key_rounds = array!(key < STEP => &keys[key].as_chunks::<ROUND>().0[..d / ROUND]);
+            for round in 0..d / ROUND {
                 unroll!(value < ROUND => {
                     let numbers = array!(key < STEP => &key_rounds[key][round][value]);
-                    add_products(s, &mut sums, &rounds[round][value][first..], numbers);
+                    add_products(s, &mut sums, array!(vector < V => &rounds[vector][round][value]), numbers);
                 });
             }
-            for (value, line) in (d - rest.len()..).zip(rest) {
-                add_products(s, &mut sums, &line[first..], array!(key < STEP => &keys[key][value]));
+            for value in d / ROUND * ROUND..d {
+                let numbers = array!(key < STEP => &keys[key][value]);
+                add_products(s, &mut sums, array!(vector < V => &queries[vector][value]), numbers);
             }
-            store(s, sums, scores, first);
+            for key in 0..STEP {
+                for vector in 0..V {
+                    scores[key][first + vector] = s.store(sums[key][vector]);
+                }
+            }
         }
 
-        let mut shrinks = [s.zero(); V];
+        let mut shrinks = [Floats::default(); V];
         for vector in 0..V {
-            shrinks[vector] = self.soften(s, first + vector, count, masked);
+            shrinks[vector] = s.store(self.soften(s, first + vector, count, masked));
         }
 
-        for (step, results) in self.sums.as_chunks_mut::<STEP>().0.iter_mut().enumerate() {
+        let values = self.values.as_deref().unwrap_or(self.keys).as_flattened();
+        let results = self.sums[first..].first_chunk_mut::<V>().expect("these vectors are the task's");
+        for start in (0..e).step_by(STEP) {
+            let results =
+                results.each_mut().map(|own| own[start..].first_chunk_mut::<STEP>().expect("sums are padded"));
             let mut sums = [[s.zero(); V]; STEP];
             for value in 0..STEP {
                 for vector in 0..V {
-                    sums[value][vector] = s.mul(s.load(&results[value][first + vector]), shrinks[vector]);
+                    sums[value][vector] = s.mul(s.load(&results[vector][value]), s.load(&shrinks[vector]));
                 }
             }
             for (round, weights) in self.scores[..count].as_chunks::<STEP>().0.iter().enumerate() {
-                let values = array!(key < STEP => &self.values[(round * STEP + key) * e + step * STEP..][..STEP]);
+                let values = array!(key < STEP => &values[(round * STEP + key) * stride + start..][..STEP]);
                 unroll!(key < STEP => {
-                    add_products(s, &mut sums, &weights[key][first..], array!(value < STEP => &values[key][value]));
+                    let numbers = array!(value < STEP => &values[key][value]);
+                    add_products(s, &mut sums, array!(vector < V => &weights[key][first + vector]), numbers);
                 });
             }
-            store(s, sums, results, first);
+            for value in 0..STEP {
+                for vector in 0..V {
+                    results[vector][value] = s.store(sums[value][vector]);
+                }
+            }
         }
     }
 
@@ -267,26 +257,17 @@ impl Tile<'_> {
 fn add_products<S: Simd, const V: usize>(
     s: S,
     sums: &mut [[S::Float; V]; STEP],
-    line: &[Floats],
+    lines: [&Floats; V],
     numbers: [&f32; STEP],
 ) {
     let mut vectors = [s.zero(); V];
     for vector in 0..V {
-        vectors[vector] = s.load(&line[vector]);
+        vectors[vector] = s.load(lines[vector]);
     }
     for index in 0..STEP {
         let number = s.splat(*numbers[index]);
         for vector in 0..V {
             sums[index][vector] = s.pin_float(s.mul_add(vectors[vector], number, sums[index][vector]));
-        }
-    }
-}
-
-#[inline(always)]
-fn store<S: Simd, const V: usize>(s: S, sums: [[S::Float; V]; STEP], lines: &mut [Line; STEP], first: usize) {
-    for index in 0..STEP {
-        for vector in 0..V {
-            lines[index][first + vector] = s.store(sums[index][vector]);
         }
     }
 }

@@ -69,7 +69,7 @@ impl Cached<Avx512> for OnTiles<'_> {
 
     #[inline(always)]
     fn add<const P: usize, const R: usize>(&mut self, s: Avx512, round: Round<Pairs, P>, mut target: Target<P, R>) {
-        const { assert!(P == 2 && R == TOKENS) };
+        assert!(P == 2 && R == TOKENS);
         let panels = array!(p < 2 => &round.unpacked[p][..round.columns.div_ceil(2).next_multiple_of(LANES)]);
         self.0.multiply::<true>(&round.records[VALUES..], RECORD, panels, self.1);
         for r in 0..R {

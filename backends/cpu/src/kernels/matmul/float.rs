@@ -1,7 +1,7 @@
 //! Products with float weights: one multiply-add for each weight and token, converting in registers.
 
 use super::activations::{Form, VALUES};
-use super::formats::{Block, floats::Float};
+use super::formats::{Block, NO_INDICES, floats::Float};
 use super::panel::SLAB;
 use super::slab::PREFETCH_BYTES;
 use super::strip::{Strip, Sums, Target, Tokens};
@@ -41,7 +41,13 @@ impl<S: Simd, F: Float> Streamed<S> for Floats<F> {
     const RECORD: usize = RECORD;
 
     #[inline(always)]
-    fn multiply<const P: usize, const R: usize>(s: S, slabs: [&[u8]; P], records: &[i32]) -> [[S::Float; P]; R] {
+    fn multiply<const P: usize, const R: usize>(
+        s: S,
+        slabs: [&[u8]; P],
+        records: &[i32],
+        _: usize,
+    ) -> [[S::Float; P]; R] {
+        // These slabs are long, so the hints keep to a short distance of their own.
         multiply::<S, F, P, R>(s, slabs, records, true)
     }
 }
@@ -98,7 +104,7 @@ fn add_column<S: Simd, F: Float, const P: usize, const R: usize>(
     let size = LANES * F::BYTES;
     let mut vectors = [s.zero(); P];
     for p in 0..P {
-        vectors[p] = F::value(Block { s, bytes: &weights[p][column * size..][..size] });
+        vectors[p] = F::value(Block { s, bytes: &weights[p][column * size..][..size], indices: NO_INDICES });
     }
     for r in 0..R {
         let value = s.splat(bytemuck::cast(records[r * RECORD + VALUES + column % SLAB]));

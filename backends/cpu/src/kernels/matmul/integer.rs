@@ -4,9 +4,9 @@
 //! either packed weights, which it unpacks in registers, or weights that were unpacked for many tokens.
 
 use super::activations::{Form, SCALES, SLAB_START, STARTS, SUMS, VALUES};
-use super::formats::{Kind, Quantized};
+use super::formats::{Kind, NO_INDICES, Quantized};
 use super::panel::SLAB;
-use super::slab::{PREFETCH_BYTES, Packed, Slab, Unpacked, folds, in_words, is_centred, record_len, unpack};
+use super::slab::{Packed, Slab, Unpacked, folds, in_words, is_centred, record_len, unpack, widens_groups};
 use super::strip::{Strip, Sums, Target, Tokens};
 use super::walk::{Cached, Round, Streamed, gemm, stream};
 use crate::region::Scratch;
@@ -17,13 +17,24 @@ use std::marker::PhantomData;
 /// Up to this many tokens, unpacking again for each tile costs less than a trip through the cache.
 pub(super) const FEW_TOKENS: usize = 16;
 
+/// Where sums are words, unpacking takes the same units as they do, and pays sooner.
+const fn streamed_tokens<S: Simd>() -> usize {
+    if S::WIDE_SUMS { FEW_TOKENS } else { 4 }
+}
+
 pub(super) fn run<S: Simd, F: Quantized>(s: S, strip: &Strip, tokens: Tokens, tile: &mut [Sums], scratch: Scratch) {
-    if const { F::STREAMS && S::REGISTERS >= 8 } {
+    if const { F::IS_COSTLY && S::REGISTERS >= 8 } {
+        if tokens.count == 1 {
+            return stream::<S, InRegisters<F>, 1, 1>(s, strip, tokens, tile, scratch);
+        }
+    } else if const { S::REGISTERS >= 8 } {
         match tokens.count {
             // With four streams, the processor's own prefetcher helps, and hints overshoot the strip by less.
             1 => return stream::<S, InRegisters<F>, 4, 1>(s, strip, tokens, tile, scratch),
             2 => return stream::<S, InRegisters<F>, 1, 2>(s, strip, tokens, tile, scratch),
-            3..=FEW_TOKENS => return stream::<S, InRegisters<F>, 1, 4>(s, strip, tokens, tile, scratch),
+            count if count <= streamed_tokens::<S>() => {
+                return stream::<S, InRegisters<F>, 1, 4>(s, strip, tokens, tile, scratch);
+            }
             _ => {}
         }
     }
@@ -42,7 +53,7 @@ fn unpacked<S: Simd, F: Quantized, const FOLDED: bool>(
     scratch: Scratch,
 ) {
     // The largest tiles that fit the registers.
-    let walk = if const { S::REGISTERS < 8 } || const { !F::STREAMS } && tokens.count <= 2 {
+    let walk = if const { S::REGISTERS < 8 } || const { F::IS_COSTLY } && tokens.count <= 2 {
         gemm::<S, _, 2, 1>
     } else if const { S::REGISTERS >= 32 && FOLDED } {
         gemm::<S, _, 4, 6>
@@ -65,9 +76,17 @@ impl<S: Simd, F: Quantized> Streamed<S> for InRegisters<F> {
     const RECORD: usize = record_len::<S, F::Kind>();
 
     #[inline(always)]
-    fn multiply<const P: usize, const R: usize>(s: S, slabs: [&[u8]; P], records: &[i32]) -> [[S::Float; P]; R] {
-        let weights = array!(p < P => Packed::<S, F>::new(s, slabs[p]));
-        multiply::<S, F::Kind, _, P, R>(s, weights, records, weights[0].runs())
+    fn multiply<const P: usize, const R: usize>(
+        s: S,
+        slabs: [&[u8]; P],
+        records: &[i32],
+        ahead: usize,
+    ) -> [[S::Float; P]; R] {
+        let mut indices = *NO_INDICES;
+        let first = Packed::<S, F>::new(s, slabs[0], &mut indices);
+        assert!(P == 1 || !F::IS_COSTLY, "all panels have the first one's indices");
+        let weights = array!(p < P => first.with_bytes(slabs[p]));
+        multiply::<S, F::Kind, _, P, R>(s, weights, records, first.runs(), ahead)
     }
 }
 
@@ -76,6 +95,7 @@ struct InCache<K, const FOLDED: bool>(PhantomData<K>);
 impl<S: Simd, K: Kind, const FOLDED: bool> Cached<S> for InCache<K, FOLDED> {
     type Unpacked = Unpacked;
     const RECORD: usize = record_len::<S, K>();
+    const TAKES_PAIRS: bool = true;
 
     #[inline(always)]
     fn add<const P: usize, const R: usize>(&mut self, s: S, round: Round<Unpacked, P>, target: Target<P, R>) {
@@ -83,7 +103,7 @@ impl<S: Simd, K: Kind, const FOLDED: bool> Cached<S> for InCache<K, FOLDED> {
         if FOLDED {
             multiply_folded::<S, K, _, P, R>(s, weights, round.records, target);
         } else {
-            target.add(s, multiply::<S, K, _, P, R>(s, weights, round.records, round.columns / K::RUN));
+            target.add(s, multiply::<S, K, _, P, R>(s, weights, round.records, round.columns / K::RUN, 0));
         }
     }
 }
@@ -99,21 +119,31 @@ macro_rules! each {
     };
 }
 
-/// The products of `P` slabs of weights with `R` tokens' records.
+/// The products of `P` slabs of weights with `R` tokens' records. Packed ones are fetched so many bytes `ahead`.
 #[inline(always)]
 fn multiply<S: Simd, K: Kind, W: Slab<S>, const P: usize, const R: usize>(
     s: S,
     weights: [W; P],
     records: &[i32],
     runs: usize,
+    ahead: usize,
 ) -> [[S::Float; P]; R] {
     let len = const { record_len::<S, K>() };
     let runs = if K::HAS_RUN_SCALES { SLAB / K::RUN } else { runs.min(SLAB / K::RUN) };
     let float = |token: usize, at: usize| cast::<i32, f32>(records[token * len + at]);
     let mut totals = [[s.zero(); P]; R];
     let mut exact = [[s.splat_int(0); P]; R];
-    for run in 0..runs {
-        add_run::<S, K, W, P, R>(s, weights, records, run, &mut totals, &mut exact);
+    // Runs of 16 then know which half of their 32 values they are.
+    if const { R == 1 && P == 1 && K::HAS_RUN_SCALES } {
+        for part in 0..SLAB / 32 {
+            unroll!(run < 32 / K::RUN => {
+                add_run::<S, K, W, P, R>(s, weights, records, part * 32 / K::RUN + run, ahead, &mut totals, &mut exact);
+            });
+        }
+    } else {
+        for run in 0..runs {
+            add_run::<S, K, W, P, R>(s, weights, records, run, ahead, &mut totals, &mut exact);
+        }
     }
     if const { in_words::<S, K>() } {
         each!(r < R, p < P => totals[r][p] = s.mul(totals[r][p], s.splat(float(r, SCALES))));
@@ -154,9 +184,13 @@ pub(super) fn add_run_minimums<S: Simd, K: Kind, W: Slab<S>, const P: usize, con
     }
     let mut sums = [[s.splat_int(0); P]; R];
     unroll!(pair < SLAB / 2 / K::RUN => {
+        let mut minimums = [s.splat_int(0); P];
+        for p in 0..P {
+            minimums[p] = weights[p].run_minimums(pair);
+        }
         each!(r < R, p < P => {
             let values = s.splat_int(records[r * const { record_len::<S, K>() } + SUMS + pair]);
-            sums[r][p] = s.pin(s.dot_words(sums[r][p], weights[p].run_minimums(pair), values));
+            sums[r][p] = s.pin(s.dot_words(sums[r][p], minimums[p], values));
         });
     });
     each!(r < R, p < P => totals[r][p] = s.mul_add(s.to_float(sums[r][p]), weights[p].minimum(0), totals[r][p]));
@@ -198,12 +232,16 @@ fn add_run<S: Simd, K: Kind, W: Slab<S>, const P: usize, const R: usize>(
     weights: [W; P],
     records: &[i32],
     run: usize,
+    ahead: usize,
     totals: &mut [[S::Float; P]; R],
     exact: &mut [[S::Int; P]; R],
 ) {
     let len = const { record_len::<S, K>() };
     for slab in weights {
-        slab.prefetch(run, PREFETCH_BYTES / P);
+        slab.prefetch(run, ahead);
+    }
+    if const { widens_groups::<S, K>() } {
+        return add_groups::<S, K, W, P, R>(s, weights, records, run, exact);
     }
     let mut sums;
     if const { in_words::<S, K>() } {
@@ -218,17 +256,49 @@ fn add_run<S: Simd, K: Kind, W: Slab<S>, const P: usize, const R: usize>(
             each!(r < R, p < P => sums[r][p] = s.dot_words(s.splat_int(0), sums[r][p], s.splat_int(0x0001_0001)));
         }
     }
-    each!(r < R, p < P => if const { in_words::<S, K>() } {
-        totals[r][p] = s.mul_add(s.to_float(sums[r][p]), weights[p].scale(run), totals[r][p]);
-    } else if !K::HAS_RUN_SCALES {
-        let scale = s.mul(weights[p].scale(run), s.splat(cast(records[r * len + SCALES + run * K::RUN / 32])));
-        totals[r][p] = s.mul_add(s.to_float(sums[r][p]), scale, totals[r][p]);
-    } else if S::WIDE_SUMS {
-        totals[r][p] = s.mul_add(s.to_float(sums[r][p]), s.as_float(weights[p].run_scale(run)), totals[r][p]);
-    } else {
-        // One instruction both widens the sum and scales it.
-        exact[r][p] = s.pin(s.dot_words(exact[r][p], sums[r][p], weights[p].run_scale(run)));
-    });
+    for p in 0..P {
+        // Once for all tokens: no load is shared across a pin.
+        let (scale, run_scale) = (weights[p].scale(run), weights[p].run_scale(run));
+        for r in 0..R {
+            if const { in_words::<S, K>() } {
+                totals[r][p] = s.mul_add(s.to_float(sums[r][p]), scale, totals[r][p]);
+            } else if !K::HAS_RUN_SCALES {
+                let scale = s.mul(scale, s.splat(cast(records[r * len + SCALES + run * K::RUN / 32])));
+                totals[r][p] = s.mul_add(s.to_float(sums[r][p]), scale, totals[r][p]);
+            } else if S::WIDE_SUMS {
+                totals[r][p] = s.mul_add(s.to_float(sums[r][p]), s.as_float(run_scale), totals[r][p]);
+            } else {
+                // One instruction both widens the sum and scales it.
+                exact[r][p] = s.pin(s.dot_words(exact[r][p], sums[r][p], run_scale));
+            }
+        }
+    }
+}
+
+/// Adds one run to `exact` a group at a time, and takes off what the codes' offset adds.
+#[inline(always)]
+fn add_groups<S: Simd, K: Kind, W: Slab<S>, const P: usize, const R: usize>(
+    s: S,
+    weights: [W; P],
+    records: &[i32],
+    run: usize,
+    exact: &mut [[S::Int; P]; R],
+) {
+    let (len, zero) = (const { record_len::<S, K>() }, s.splat_int(0));
+    for p in 0..P {
+        let (scale, mut held) = (weights[p].run_scale(run), [zero; 3]);
+        let offset = s.mul_words(scale, weights[p].negated_offset());
+        for r in 0..R {
+            exact[r][p] = s.dot_words(exact[r][p], offset, s.splat_int(records[r * len + STARTS + run]));
+        }
+        unroll!(group < K::RUN / 4 => {
+            let codes = weights[p].bytes::<K>(run, group, &mut held);
+            for r in 0..R {
+                let values = s.splat_int(records[r * len + VALUES + run * (K::RUN / 4) + group]);
+                exact[r][p] = s.pin(s.dot_words(exact[r][p], s.dot_bytes(zero, codes, values), scale));
+            }
+        });
+    }
 }
 
 /// Adds one run's codes times 8-bit values to `sums`. In words they may wrap on the way, but the result fits.
@@ -244,10 +314,11 @@ fn dot_bytes<S: Simd, K: Kind, W: Slab<S>, const P: usize, const R: usize>(
     if const { W::IS_PAIRED } {
         return dot_pairs::<S, K, W, P, R>(s, weights, records, run, sums);
     }
+    let mut held = [[s.splat_int(0); 3]; P];
     unroll!(group < K::RUN / 4 => {
         let mut codes = [s.splat_int(0); P];
         for p in 0..P {
-            codes[p] = weights[p].bytes::<K>(run, group);
+            codes[p] = weights[p].bytes::<K>(run, group, &mut held[p]);
         }
         each!(r < R, p < P => {
             let values = s.splat_int(records[r * len + VALUES + run * (K::RUN / 4) + group]);
@@ -272,7 +343,8 @@ fn dot_pairs<S: Simd, K: Kind, W: Slab<S>, const P: usize, const R: usize>(
     each!(pair < count, p < P => pairs[pair][p] = s.pair_sums([sums[2 * pair][p], sums[partner(pair)][p]]));
     unroll!(step < K::RUN / 8 => {
         each!(pair < count, p < P => {
-            let codes = [weights[p].bytes::<K>(run, 2 * step), weights[p].bytes::<K>(run, 2 * step + 1)];
+            let held = &mut [s.splat_int(0); 3];
+            let codes = [weights[p].bytes::<K>(run, 2 * step, held), weights[p].bytes::<K>(run, 2 * step + 1, held)];
             let [a, b] = [2 * pair * len + first + 2 * step, partner(pair) * len + first + 2 * step];
             let both = s.dot_pairs(pairs[pair][p], codes, [[records[a], records[a + 1]], [records[b], records[b + 1]]]);
             pairs[pair][p] = [s.pin(both[0]), s.pin(both[1])];
@@ -290,10 +362,10 @@ fn dot_words<S: Simd, K: Kind, W: Slab<S>, const P: usize, const R: usize>(
     records: &[i32],
     run: usize,
 ) -> [[S::Int; P]; R] {
-    let mut sums = [[s.splat_int(0); P]; R];
+    let (mut sums, mut held) = ([[s.splat_int(0); P]; R], [[s.splat_int(0); 3]; P]);
     unroll!(group < K::RUN / 4 => {
         for p in 0..P {
-            for (half, codes) in weights[p].words::<K>(run, group).into_iter().enumerate() {
+            for (half, codes) in weights[p].words::<K>(run, group, &mut held[p]).into_iter().enumerate() {
                 for r in 0..R {
                     let values = records[r * Form::Words.record_len() + VALUES + K::RUN / 2 * run + 2 * group + half];
                     sums[r][p] = s.pin(s.dot_words(sums[r][p], codes, s.splat_int(values)));

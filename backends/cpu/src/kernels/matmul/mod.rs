@@ -12,6 +12,7 @@ mod activations;
 mod bf16;
 mod float;
 mod integer;
+mod nibbles;
 mod panel;
 mod routing;
 mod slab;
@@ -187,7 +188,10 @@ impl MatMul {
             }
         };
         if distinct {
-            return pool.run_by_node(|node| blocks * strips(node), &task);
+            let threads = pool.threads().div_ceil(topology.nodes());
+            return pool.run_by_node(|node| blocks * strips(node), &|node, turn, scratch| {
+                task(node, dealt(turn, blocks * strips(node), threads), scratch)
+            });
         }
         pool.run(1, &|_, scratch| {
             for node in 0..topology.nodes() {
@@ -237,6 +241,13 @@ impl MatMul {
             unsafe { product.sink.store(context, start, values) };
         }
     }
+}
+
+/// The task for a turn. Threads that claim turns in rotation each go through neighbouring tasks, so what one has
+/// fetched past the end of its strip is of use to it.
+fn dealt(turn: usize, tasks: usize, threads: usize) -> usize {
+    let each = tasks / threads;
+    if turn < each * threads { turn % threads * each + turn / threads } else { turn }
 }
 
 impl Product {

@@ -1,10 +1,10 @@
 //! The two states in which the integer kernel reads a slab of quantized weights: as packed, or unpacked once.
 
 use super::activations::Form;
-use super::formats::{Block, CENTRE, Kind, Quantized};
+use super::formats::{Block, CENTRE, Held, Indices, Kind, NO_INDICES, Quantized};
 use super::panel::SLAB;
 use crate::simd::{Bytes, Floats, LANES, Simd, prefetch};
-use bytemuck::{Pod, Zeroable};
+use bytemuck::{Pod, Zeroable, cast};
 use std::marker::PhantomData;
 
 /// How far ahead weights are fetched, in all streams together: a busy memory's latency times one core's bandwidth.
@@ -16,6 +16,8 @@ pub(super) const fn form<S: Simd, F: Quantized>() -> Form {
     let (block, run) = (if F::Kind::HAS_RUN_SCALES { SLAB } else { 32 }, F::Kind::RUN);
     match in_words::<S, F::Kind>() {
         true => Form::Words,
+        // Its starts are then the runs' sums.
+        false if widens_groups::<S, F::Kind>() => Form::Bytes { block, run, offset: -1 },
         false => Form::Bytes { block, run, offset: offset::<S, F>() },
     }
 }
@@ -31,6 +33,11 @@ const fn offset<S: Simd, F: Quantized>() -> i32 {
 
 pub(super) const fn is_centred<S: Simd, K: Kind>() -> bool {
     K::OVERFLOWS_WORDS && !S::WIDE_SUMS
+}
+
+/// Whether each group's sums are widened at once, since two groups' would overflow a word.
+pub(super) const fn widens_groups<S: Simd, K: Kind>() -> bool {
+    K::FILLS_WORDS && !S::WIDE_SUMS
 }
 
 pub(super) const fn in_words<S: Simd, K: Kind>() -> bool {
@@ -49,9 +56,9 @@ pub(super) trait Slab<S: Simd>: Copy {
     const IS_PAIRED: bool = false;
 
     /// A group's codes, with their offset.
-    fn bytes<K: Kind>(self, run: usize, group: usize) -> S::Int;
+    fn bytes<K: Kind>(self, run: usize, group: usize, held: &mut Held<S>) -> S::Int;
     /// A group's signed codes: the first and third, then the second and fourth.
-    fn words<K: Kind>(self, run: usize, group: usize) -> [S::Int; 2];
+    fn words<K: Kind>(self, run: usize, group: usize, held: &mut Held<S>) -> [S::Int; 2];
     /// The scale of the run's block; with words, times the run's own.
     fn scale(self, run: usize) -> S::Float;
     /// The run's own scale: a float's bits where sums are wide, and otherwise in both words.
@@ -62,6 +69,8 @@ pub(super) trait Slab<S: Simd>: Copy {
     fn run_minimums(self, pair: usize) -> S::Int;
     /// Likewise what centring took off their codes, times their scales.
     fn centres(self, pair: usize) -> S::Int;
+    /// Where each group is widened: the codes' offset, negated, in both words.
+    fn negated_offset(self) -> S::Int;
     /// Called as each run starts, with how many bytes ahead to fetch.
     #[inline(always)]
     fn prefetch(self, _run: usize, _ahead: usize) {}
@@ -71,6 +80,7 @@ pub(super) trait Slab<S: Simd>: Copy {
 pub(super) struct Packed<'a, S, F> {
     s: S,
     bytes: &'a [u8],
+    indices: &'a Indices,
     format: PhantomData<F>,
 }
 
@@ -86,8 +96,14 @@ impl<'a, S: Simd, F: Quantized> Packed<'a, S, F> {
     const RUNS_PER_BLOCK: usize = F::LEN / F::Kind::RUN;
 
     #[inline(always)]
-    pub(super) fn new(s: S, bytes: &'a [u8]) -> Self {
-        Self { s, bytes, format: PhantomData }
+    pub(super) fn new(s: S, bytes: &'a [u8], indices: &'a mut Indices) -> Self {
+        F::find_indices(Block { s, bytes: &bytes[..LANES * F::BYTES], indices: NO_INDICES }, indices);
+        Self { s, bytes, indices, format: PhantomData }
+    }
+
+    #[inline(always)]
+    pub(super) fn with_bytes(self, bytes: &'a [u8]) -> Self {
+        Self { bytes, ..self }
     }
 
     /// Fewer than a whole slab's where a row ends.
@@ -98,13 +114,17 @@ impl<'a, S: Simd, F: Quantized> Packed<'a, S, F> {
     }
 
     #[inline(always)]
-    fn block(self, run: usize) -> Block<'a, S> {
-        Block { s: self.s, bytes: &self.bytes[run / Self::RUNS_PER_BLOCK * LANES * F::BYTES..][..LANES * F::BYTES] }
+    pub(super) fn block(self, run: usize) -> Block<'a, S> {
+        Block {
+            s: self.s,
+            bytes: &self.bytes[run / Self::RUNS_PER_BLOCK * LANES * F::BYTES..][..LANES * F::BYTES],
+            indices: self.indices,
+        }
     }
 
     #[inline(always)]
-    fn codes(self, run: usize, group: usize) -> S::Int {
-        F::codes(self.block(run), run % Self::RUNS_PER_BLOCK, group)
+    fn codes(self, run: usize, group: usize, held: &mut Held<S>) -> S::Int {
+        F::codes(self.block(run), run % Self::RUNS_PER_BLOCK, group, held)
     }
 
     #[inline(always)]
@@ -114,7 +134,11 @@ impl<'a, S: Simd, F: Quantized> Packed<'a, S, F> {
 
     #[inline(always)]
     pub(super) fn run_codes(self, run: usize) -> [S::Int; 8] {
-        F::run_codes(self.block(run), run % Self::RUNS_PER_BLOCK)
+        let (mut codes, mut held) = ([self.s.splat_int(0); 8], [self.s.splat_int(0); 3]);
+        unroll!(group < F::Kind::RUN / 4 => {
+            codes[group] = self.codes(run, group, &mut held);
+        });
+        codes
     }
 
     /// Signed bytes as words: the first and third, then the second and fourth.
@@ -128,7 +152,7 @@ impl<'a, S: Simd, F: Quantized> Packed<'a, S, F> {
     pub(super) fn run_scale_words(self, run: usize) -> S::Int {
         let (s, four) = (self.s, F::run_scale(self.block(run), run));
         let lowest_byte = s.repeat([0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12]);
-        s.upper_bytes(s.shuffle(s.shift_right(four, 8 * (run % 4)), lowest_byte))
+        s.upper_bytes(s.shuffle(s.shift_right(four, 8 * (run % F::SCALES_AT_ONCE)), lowest_byte))
     }
 
     /// Stores all but the codes and the runs' own scales.
@@ -140,6 +164,9 @@ impl<'a, S: Simd, F: Quantized> Packed<'a, S, F> {
             if F::Kind::HAS_MINIMUM {
                 into.minimums[run] = s.store(self.minimum(run));
             }
+        }
+        if widens_groups::<S, F::Kind>() {
+            into.negated_offset = s.store_int(self.negated_offset());
         }
         if F::Kind::HAS_RUN_SCALES && F::Kind::HAS_MINIMUM {
             unroll!(pair < SLAB / 2 / F::Kind::RUN => {
@@ -155,7 +182,8 @@ impl<'a, S: Simd, F: Quantized> Packed<'a, S, F> {
 /// All that a format without kernels of its own adds to the library.
 pub(super) fn unpack<S: Simd, F: Quantized>(s: S, slab: &[u8], into: &mut Unpacked) {
     vectorized!(s, {
-        let (packed, in_words) = (Packed::<S, F>::new(s, slab), in_words::<S, F::Kind>());
+        let mut indices = *NO_INDICES;
+        let (packed, in_words) = (Packed::<S, F>::new(s, slab, &mut indices), in_words::<S, F::Kind>());
         packed.unpack_scales(into);
         for run in 0..packed.runs() {
             let mut codes = packed.run_codes(run);
@@ -208,20 +236,20 @@ impl<S: Simd, F: Quantized> Slab<S> for Packed<'_, S, F> {
     const IS_OFFSET: bool = offset::<S, F>() != 0;
 
     #[inline(always)]
-    fn bytes<K: Kind>(self, run: usize, group: usize) -> S::Int {
-        self.with_offset(self.codes(run, group))
+    fn bytes<K: Kind>(self, run: usize, group: usize, held: &mut Held<S>) -> S::Int {
+        self.with_offset(self.codes(run, group, held))
     }
 
     #[inline(always)]
-    fn words<K: Kind>(self, run: usize, group: usize) -> [S::Int; 2] {
-        self.widened(self.codes(run, group))
+    fn words<K: Kind>(self, run: usize, group: usize, held: &mut Held<S>) -> [S::Int; 2] {
+        self.widened(self.codes(run, group, held))
     }
 
     #[inline(always)]
     fn scale(self, run: usize) -> S::Float {
         let (s, scale) = (self.s, F::scale(self.block(run), run % Self::RUNS_PER_BLOCK));
         if const { F::Kind::HAS_RUN_SCALES && in_words::<S, F::Kind>() } {
-            return s.mul(scale, s.byte_to_float(F::run_scale(self.block(run), run), run % 4));
+            return s.mul(scale, s.byte_to_float(F::run_scale(self.block(run), run), run % F::SCALES_AT_ONCE));
         }
         scale
     }
@@ -229,7 +257,7 @@ impl<S: Simd, F: Quantized> Slab<S> for Packed<'_, S, F> {
     #[inline(always)]
     fn run_scale(self, run: usize) -> S::Int {
         if S::WIDE_SUMS {
-            return self.s.to_bits(self.s.byte_to_float(F::run_scale(self.block(run), run), run % 4));
+            return self.s.to_bits(self.s.byte_to_float(F::run_scale(self.block(run), run), run % F::SCALES_AT_ONCE));
         }
         self.run_scale_words(run)
     }
@@ -248,6 +276,11 @@ impl<S: Simd, F: Quantized> Slab<S> for Packed<'_, S, F> {
     fn centres(self, pair: usize) -> S::Int {
         let scales = pair_of(self.s, F::run_scale(self.block(0), pair / 2 * 4), pair);
         self.s.shift_left(scales, CENTRE.ilog2() as usize)
+    }
+
+    #[inline(always)]
+    fn negated_offset(self) -> S::Int {
+        self.s.splat_int(cast([-F::OFFSET as i16; 2]))
     }
 
     #[inline(always)]
@@ -270,6 +303,7 @@ pub(super) struct Unpacked {
     minimums: [Floats; 8],
     run_minimums: [Bytes; 8],
     centres: [Bytes; 8],
+    negated_offset: Bytes,
 }
 
 // SAFETY: it is arrays of bytes and floats whose sizes are multiples of 64, so it has no padding.
@@ -282,12 +316,12 @@ impl<S: Simd> Slab<S> for (S, &Unpacked) {
     const IS_PAIRED: bool = S::PAIRS_TOKENS;
 
     #[inline(always)]
-    fn bytes<K: Kind>(self, run: usize, group: usize) -> S::Int {
+    fn bytes<K: Kind>(self, run: usize, group: usize, _: &mut Held<S>) -> S::Int {
         self.0.load_int(&self.1.codes[K::RUN / 4 * run + group])
     }
 
     #[inline(always)]
-    fn words<K: Kind>(self, run: usize, group: usize) -> [S::Int; 2] {
+    fn words<K: Kind>(self, run: usize, group: usize, _: &mut Held<S>) -> [S::Int; 2] {
         let words = &self.1.codes[K::RUN / 2 * run + 2 * group..];
         [self.0.load_int(&words[0]), self.0.load_int(&words[1])]
     }
@@ -315,5 +349,10 @@ impl<S: Simd> Slab<S> for (S, &Unpacked) {
     #[inline(always)]
     fn centres(self, pair: usize) -> S::Int {
         self.0.load_int(&self.1.centres[pair])
+    }
+
+    #[inline(always)]
+    fn negated_offset(self) -> S::Int {
+        self.0.load_int(&self.1.negated_offset)
     }
 }

@@ -64,12 +64,15 @@ impl<'a> Strip<'a> {
 
     fn panel(&'a self, column: usize) -> Panel<'a> {
         let index = column.min((self.rows - 1) / LANES);
-        let View { storage, dtype, shape, .. } = self.view;
-        let (offset, bytes) =
-            (self.row_offset(index * LANES), LANES * (shape.row_len() / dtype.block_len()) * dtype.block_bytes());
+        let (storage, offset, bytes) = (&self.view.storage, self.row_offset(index * LANES), self.panel_bytes());
         let packed =
             if self.memory.is_packed(*storage, offset) { self.memory.read(*storage, offset, bytes) } else { &[] };
         Panel { strip: self, index, column, packed }
+    }
+
+    pub(super) fn panel_bytes(&self) -> usize {
+        let View { dtype, shape, .. } = self.view;
+        LANES * (shape.row_len() >> dtype.block_len().trailing_zeros()) * dtype.block_bytes()
     }
 
     fn row_offset(&self, row: usize) -> usize {
@@ -90,12 +93,16 @@ impl<'a> Panel<'a> {
         }
     }
 
-    /// Asks for one of `shares` equal parts of a slab, so that it reaches the cache while another is multiplied.
+    /// Asks for one of `shares` equal parts of a slab, so that it reaches the cache while another is multiplied. After
+    /// the last comes the first of this panel's place in the next strip.
     #[inline(always)]
     pub(super) fn prefetch(&self, slab: usize, bytes: usize, share: usize, shares: usize) {
-        let mut offset = 64 * share;
-        while offset < bytes {
-            prefetch(self.packed.as_ptr().wrapping_add(slab * bytes + offset));
+        let (len, start) = (self.packed.len(), slab * bytes);
+        let (start, left) =
+            if start < len { (start, len - start) } else { (self.strip.rows.div_ceil(LANES) * len, len) };
+        let (mut offset, end) = (start + 64 * share, start + left.min(bytes));
+        while offset < end {
+            prefetch(self.packed.as_ptr().wrapping_add(offset));
             offset += 64 * shares;
         }
     }

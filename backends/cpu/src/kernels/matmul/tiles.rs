@@ -5,7 +5,7 @@
 //! go in two *planes*, and a slab is then two sums. Where runs have float scales, each run is a sum.
 
 use super::activations::{SCALES, SUMS, VALUES};
-use super::formats::{Kind, Quantized};
+use super::formats::{Kind, NO_INDICES, Quantized};
 use super::integer::{self, FEW_TOKENS, add_run_minimums};
 use super::panel::SLAB;
 use super::slab::{Packed, Slab, Unpacked, record_len};
@@ -48,7 +48,8 @@ fn walk<F: Quantized, const GROUPS: usize>(
 /// Leaves signed bytes: the codes, or their products with the runs' scales as `first plane + 256 · second plane`.
 fn unpack<S: Simd, F: Quantized>(s: S, slab: &[u8], into: &mut Unpacked) {
     vectorized!(s, {
-        let packed = Packed::<S, F>::new(s, slab);
+        let mut indices = *NO_INDICES;
+        let packed = Packed::<S, F>::new(s, slab, &mut indices);
         packed.unpack_scales(into);
         for run in 0..packed.runs() {
             let codes = packed.run_codes(run);
@@ -89,7 +90,7 @@ impl<K: Kind, const GROUPS: usize> Cached<Avx512> for OnTiles<'_, K, GROUPS> {
 
     #[inline(always)]
     fn add<const P: usize, const R: usize>(&mut self, s: Avx512, round: Round<Unpacked, P>, target: Target<P, R>) {
-        const { assert!(P == 2 && R == TOKENS) };
+        assert!(P == 2 && R == TOKENS);
         if K::HAS_RUN_SCALES { self.by_planes(s, round, target) } else { self.by_runs(s, round, target) }
     }
 }

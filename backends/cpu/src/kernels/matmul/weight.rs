@@ -3,7 +3,7 @@
 use super::activations::Form;
 use super::panel::SLAB_BYTES;
 use super::strip::{PANELS, Strip, Sums, Tokens};
-use super::{float, integer, slab};
+use super::{float, integer, nibbles, slab};
 use crate::kernels::Context;
 use crate::region::Scratch;
 use crate::simd::{Simd, Token};
@@ -29,7 +29,10 @@ fn bind<T: Copy + Send + Sync + 'static>(token: T, kernel: fn(T, &Strip, Tokens,
     Box::new(move |strip, tokens, tile, scratch| kernel(token, strip, tokens, tile, scratch))
 }
 
-fn select<S: Simd>(s: S, dtype: DType) -> Option<(Form, Kernel)> {
+fn select<S: Simd>(s: S, dtype: DType, tokens: usize) -> Option<(Form, Kernel)> {
+    if let Some((form, kernel)) = nibbles::select(dtype).filter(|_| tokens <= 1) {
+        return Some((form, bind(s, kernel)));
+    }
     with_format!(
         dtype,
         |F| (Form::Floats, bind(s, float::run::<S, F>)),
@@ -60,8 +63,8 @@ fn select_extension(_: Token, _: DType, _: usize) -> Option<(Form, Kernel)> {
 impl Weight {
     /// Each of its matrices meets `tokens` rows of the input, on average.
     pub(super) fn new(view: &View, batches: &[usize], tokens: usize, token: Token) -> Result<Self> {
-        let found =
-            select_extension(token, view.dtype, tokens).or_else(|| with_simd!(token, |s| select(s, view.dtype)));
+        let found = select_extension(token, view.dtype, tokens)
+            .or_else(|| with_simd!(token, |s| select(s, view.dtype, tokens)));
         let (form, kernel) = found.ok_or_else(|| {
             Error::unsupported(format!("the CPU back end has no product with {} weights", view.dtype))
         })?;

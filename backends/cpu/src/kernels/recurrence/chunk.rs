@@ -6,7 +6,7 @@
 //! that underflows is harmless, and each column may have its own.
 
 use crate::region::Scratch;
-use crate::simd::{Floats, LANES, Simd, math};
+use crate::simd::{Floats, LANES, Simd, math, prefetch};
 
 /// Tokens in a chunk: with AVX2, their sums take twelve of the sixteen registers.
 pub(super) const TOKENS: usize = 6;
@@ -113,10 +113,13 @@ impl<'a> Chunk<'a> {
         }
     }
 
+    /// It asks for the second half of the strip that follows.
     #[inline(always)]
     fn write_rows<S: Simd>(&self, s: S, strip: &mut [Floats], rows: usize, changes: &ByToken) {
-        let vectors = self.decay.len();
+        let (vectors, next) = (self.decay.len(), strip.as_ptr_range().end.cast::<u8>());
         for row in 0..rows {
+            (0..vectors.div_ceil(2))
+                .for_each(|line| prefetch(next.wrapping_add(32 * (LANES + row) * vectors + 64 * line)));
             let own = &mut strip[row * vectors..][..vectors];
             let change = s.splat(changes[0][row]);
             for ((state, decay), keys) in own.iter_mut().zip(&*self.decay).zip(&*self.written_keys) {
@@ -157,14 +160,16 @@ fn combine<S: Simd>(s: S, start: &Floats, vectors: &[Floats], factors: &[f32]) -
     sum
 }
 
-/// The product of each row with each token's vector.
+/// The product of each row with each token's vector. It asks for the first half of the strip that follows.
 #[inline(always)]
 fn read_rows<S: Simd>(s: S, strip: &[Floats], rows: usize, vectors: &[ByToken], products: &mut [Floats]) {
+    let next = strip.as_ptr_range().end.cast::<u8>();
     for (token, products) in products.iter_mut().enumerate().take(TOKENS) {
         for (group, products) in products.as_chunks_mut::<4>().0.iter_mut().enumerate().take(rows.div_ceil(4)) {
             let own = array!(row < 4 => &strip[(4 * group + row).min(rows - 1) * vectors.len()..][..vectors.len()]);
             let mut sums = [s.zero(); 4];
             for (index, vector) in vectors.iter().enumerate() {
+                (0..2).for_each(|line| prefetch(next.wrapping_add(64 * (2 * (group * vectors.len() + index) + line))));
                 for row in 0..4 {
                     sums[row] = s.mul_add(s.load(&own[row][index]), s.load(&vector[token]), sums[row]);
                 }

@@ -1,7 +1,8 @@
 //! The gated delta rule and Mamba: a matrix for each head, taken through a sequence a [`Chunk`] at a time.
 //!
 //! The matrix is cut into strips of 16 rows, each of which stays in the first-level cache for a chunk. For one token,
-//! reading and writing the states is the bound. For a prompt it is arithmetic: three products for each value of a
+//! reading and writing the states is the bound, so a few tokens work on them where they lie.
+//! For a prompt it is arithmetic: three products for each value of a
 //! state and each token with the delta rule, and two without.
 
 use super::chunk::{ByToken, Chunk, Order, TOKENS, exponentiate};
@@ -10,7 +11,7 @@ use crate::kernels::layout::Layout;
 use crate::kernels::{Context, CpuKernel, Needs, VALUES_PER_TASK, for_each_piece, pieces};
 use crate::pool::Pool;
 use crate::region::Scratch;
-use crate::simd::{Floats, LANES};
+use crate::simd::{Floats, LANES, transpose};
 use std::ops::Range;
 use tensorite_base::Result;
 use tensorite_plan::Recurrent;
@@ -30,6 +31,8 @@ pub(super) struct Matrix {
     is_delta: bool,
     /// Whether a head's columns have one decay.
     shares_decay: bool,
+    /// Whether a head's matrix lies in memory as whole vectors, one after another.
+    has_dense_states: bool,
     heads: usize,
     rows: usize,
     columns: usize,
@@ -51,7 +54,7 @@ struct Work<'a> {
 impl Matrix {
     pub(super) fn new(kernel: &Recurrent, scale: f32, is_delta: bool) -> Result<Self> {
         let [queries, keys, log_decays, values, rates] = std::array::from_fn(|index| &kernel.inputs[index]);
-        let rows = values.shape.row_len();
+        let (rows, columns) = (values.shape.row_len(), keys.shape.row_len());
         Ok(Self {
             queries: Layout::of(queries),
             keys: Layout::of(keys),
@@ -63,9 +66,12 @@ impl Matrix {
             scale,
             is_delta,
             shares_decay: log_decays.strides[log_decays.rank() - 1] == 0,
+            has_dense_states: columns > 0
+                && columns.is_multiple_of(LANES)
+                && Layout::of(&kernel.states).is_dense(rows * columns),
             heads: rates.shape[1..].iter().product(),
             rows,
-            columns: keys.shape.row_len(),
+            columns,
         })
     }
 
@@ -78,21 +84,29 @@ impl Matrix {
         let ((vectors, strips), tokens) = (self.sizes(), &sequence.tokens);
         let order =
             if tokens.len() >= MANY_TOKENS && self.rows >= LANES / 2 { Order::ByColumns } else { Order::ByRows };
+        // The slot in which the work is done, unless that is scratch.
+        let home = sequence.to.filter(|_| order == Order::ByRows && self.has_dense_states);
         // A sequence with no tokens still moves its state.
         for first in (tokens.start..tokens.end.max(tokens.start + 1)).step_by(TOKENS) {
             let own = first..tokens.end.min(first + TOKENS);
             self.load_chunk(context, head, own.clone(), work);
             for (index, rows) in pieces(0..self.rows, LANES).enumerate() {
                 let place = if tokens.len() <= TOKENS { 0 } else { index };
-                let strip = &mut work.strips[place * LANES * vectors..][..LANES * vectors];
                 let start = |slot: usize| ((slot * self.heads + head) * self.rows + rows.start) * self.columns;
-                if own.start == tokens.start {
+                let strip = match home {
+                    // SAFETY: each task has heads of its own.
+                    Some(slot) => unsafe {
+                        self.sequences.states.vectors_mut(context, start(slot), rows.len() * vectors)
+                    },
+                    None => &mut work.strips[place * LANES * vectors..][..LANES * vectors],
+                };
+                if own.start == tokens.start && (home.is_none() || home != sequence.from) {
                     match (sequence.from, order) {
                         (None, _) => strip.fill(Floats::default()),
                         (Some(slot), Order::ByRows) => self.load_rows(context, start(slot), rows.len(), strip),
                         (Some(slot), Order::ByColumns) => {
                             self.load_rows(context, start(slot), rows.len(), work.by_rows);
-                            transpose(work.by_rows.as_flattened(), LANES, strip.as_flattened_mut());
+                            transpose(context.token, work.by_rows, LANES, strip);
                         }
                     }
                 }
@@ -105,9 +119,9 @@ impl Matrix {
                     ));
                     (0..own.len()).for_each(|token| work.values[token * strips + index] = values[token]);
                 }
-                if let Some(slot) = sequence.to.filter(|_| own.end == tokens.end) {
+                if let Some(slot) = sequence.to.filter(|_| own.end == tokens.end && home.is_none()) {
                     if order == Order::ByColumns {
-                        transpose(strip.as_flattened(), LANES * vectors, work.by_rows.as_flattened_mut());
+                        transpose(context.token, strip, LANES * vectors, work.by_rows);
                     }
                     let by_rows = if order == Order::ByRows { &*strip } else { &*work.by_rows };
                     for (offset, values) in self.spans(rows.len()) {
@@ -166,13 +180,6 @@ impl Matrix {
                 chunk.push(s, [query, key, decays], rate[0]);
             }));
         }
-    }
-}
-
-/// Turns so many rows into columns.
-fn transpose(from: &[f32], rows: usize, into: &mut [f32]) {
-    for (column, into) in into.chunks_exact_mut(rows.max(1)).enumerate() {
-        into.iter_mut().zip(from.chunks_exact(from.len() / rows)).for_each(|(value, row)| *value = row[column]);
     }
 }
 

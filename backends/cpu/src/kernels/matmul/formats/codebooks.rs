@@ -1,143 +1,179 @@
 //! The formats whose indices name four or eight values at once in a codebook, with the signs kept apart.
 //!
-//! An entry is kept as one word of levels, so each lane looks up two neighbouring entries at a time: a *pair*. Vectors
-//! of indices and of signs likewise hold a pair in each lane's two words.
+//! Looking up bounds their speed. Each lane looks up two neighbouring entries at a time, a *pair*, and an entry gives
+//! each of its values the number of a level. With the value's sign as its fourth bit, one shuffle turns that into the code.
+//!
+//! Packing moves the signs of each 32 values so that one shift puts a group's in place: the sign of value `8e + 4h + i`
+//! is bit `e + 4h` of byte `i`. Where the eighth of each eight follows from the others, its four bits hold another field.
 
-use super::{Block, Fields, Kind, Quantized, RUN_SCALES, Runs, SIGNED};
-use crate::simd::{Halves, Simd};
+use super::{Block, FILLS_WORDS, Fields, Held, Indices, Kind, Quantized, RUN_SCALES, Runs};
+use crate::simd::{Halves, Pairs, Simd, Table};
 use bytemuck::{cast, must_cast};
 use tensorite_quant::codebooks;
 
 formats! {
     IQ1_S: 0..2, None;
     IQ1_M: 0..0, None;
-    IQ2_XXS: 0..2, None;
-    IQ2_XS: 0..2, None;
-    IQ2_S: 0..2, None;
-    IQ3_XXS: 0..2, None;
-    IQ3_S: 0..2, None;
+    IQ2_XXS: 0..2, Some([move_signs::<7, 6, 8, false>, move_signs::<7, 6, 8, true>]);
+    IQ2_XS: 0..2, Some([separate_signs, join_signs]);
+    IQ2_S: 0..2, Some([move_signs::<8, 34, 4, false>, move_signs::<8, 34, 4, true>]);
+    IQ3_XXS: 0..2, Some([move_signs::<7, 66, 4, false>, move_signs::<7, 66, 4, true>]);
+    IQ3_S: 0..2, Some([move_signs::<8, 74, 4, false>, move_signs::<8, 74, 4, true>]);
 }
 
-/// A codebook of `N` entries. Nibble 0, 2, 1, 3 of a word has the level of value 0, 1, 2, 3; or in an entry of eight,
-/// that in its lower half and the level of the value four further on in its upper.
-struct Book<const N: usize> {
-    words: [u16; N],
-    /// What a nibble stands for, among the first four values and among the second.
-    levels: [[u8; 16]; 2],
-    width: usize,
+/// A word with four runs of `SIGNS` signs in the packed order, or back in the standard one.
+fn moved<const SIGNS: usize, const BACK: bool>(word: u32) -> u32 {
+    let by_byte = const {
+        let (mut by_byte, mut bit) = ([[0u32; 256]; 4], 0);
+        while bit < 32 {
+            let (entry, value) = (bit / SIGNS, bit % SIGNS);
+            let packed = if entry < 4 { value % 4 * 8 + value / 4 * 4 + entry } else { bit };
+            let ((from, to), mut byte) = (if BACK { (packed, bit) } else { (bit, packed) }, 0);
+            while byte < 256 {
+                by_byte[from / 8][byte] |= (byte as u32 >> (from % 8) & 1) << to;
+                byte += 1;
+            }
+            bit += 1;
+        }
+        &{ by_byte }
+    };
+    word.to_le_bytes().iter().zip(by_byte).fold(0, |all, (&byte, bits)| all | bits[usize::from(byte)])
 }
 
-impl<const N: usize> Book<N> {
+/// Moves the signs in eight words, which lie `STEP` bytes apart from `START` on.
+fn move_signs<const SIGNS: usize, const START: usize, const STEP: usize, const BACK: bool>(from: &[u8], to: &mut [u8]) {
+    to.copy_from_slice(from);
+    for word in to[START..].as_chunks_mut().0.iter_mut().step_by(STEP / 4).take(8) {
+        *word = moved::<SIGNS, BACK>(u32::from_le_bytes(*word)).to_le_bytes();
+    }
+}
+
+/// IQ2_XS has nine bits of index and seven signs in each half of a word. They become as IQ2_XXS has them, with the
+/// ninth bits as the other field.
+fn separate_signs(from: &[u8], to: &mut [u8]) {
+    to.copy_from_slice(from);
+    for part in to[2..66].as_chunks_mut::<8>().0 {
+        let (mut low, mut rest) = (0, 0);
+        for (entry, field) in cast::<_, [u16; 4]>(*part).map(u32::from).into_iter().enumerate() {
+            low |= (field & 0xff) << (8 * entry);
+            rest |= (field >> 8 & 1) << (28 + entry) | field >> 9 << (7 * entry);
+        }
+        *part = cast([low, moved::<7, false>(rest)]);
+    }
+}
+
+fn join_signs(from: &[u8], to: &mut [u8]) {
+    to.copy_from_slice(from);
+    for part in to[2..66].as_chunks_mut::<8>().0 {
+        let [low, rest]: [u32; 2] = cast(*part);
+        let rest = moved::<7, true>(rest);
+        let field = |entry: u32| low >> (8 * entry) & 0xff | (rest >> (28 + entry) & 1) << 8 | rest >> (7 * entry) << 9;
+        *part = cast([0, 1, 2, 3].map(|entry| field(entry) as u16));
+    }
+}
+
+/// Byte `i` of an entry has the level of value `i`, and in an entry of eight its upper nibble has that of value `4 + i`.
+pub(in super::super) struct Book<const N: usize, const FIELD: usize> {
+    table: Table<N, FIELD>,
+    /// What each level stands for, and then each with the sign.
+    values: [u8; 16],
+}
+
+impl<const N: usize, const FIELD: usize> Book<N, FIELD> {
     const fn new<const WIDTH: usize>(entries: &[[u8; WIDTH]; N]) -> Self {
-        let (mut book, mut known, mut count) = (Self { words: [0; N], levels: [[0; 16]; 2], width: WIDTH }, [0; 16], 0);
-        let mut index = 0;
+        assert!(WIDTH * FIELD == 16);
+        let (mut levels, mut values, mut count, mut index) = ([0; N], [0; 16], 0, 0);
         while index < N * WIDTH {
             let (value, place, mut level) = (entries[index / WIDTH][index % WIDTH], index % WIDTH, 0);
-            while level < count && known[level] != value {
+            while level < count && values[level] != value {
                 level += 1;
             }
-            (known[level], count) = (value, if level == count { count + 1 } else { count });
-            book.words[index / WIDTH] |= (level as u16) << (place % 2 * 8 + place % 4 / 2 * 4 + place / 4 * 2);
+            (values[level], values[8 + level]) = (value, value.wrapping_neg());
+            count = if level == count { count + 1 } else { count };
+            levels[index / WIDTH] |= (level as u32) << (place % 4 * 8 + place / 4 * 4);
             index += 1;
         }
-        let mut nibble = 0;
-        while nibble < 16 {
-            book.levels[0][nibble] = known[if WIDTH == 8 { nibble % 4 } else { nibble }];
-            book.levels[1][nibble] = known[nibble / 4];
-            nibble += 1;
-        }
-        book
+        Self { table: Table::new(levels), values }
     }
 
-    /// The four groups of 16 values, from one pair of eight or two pairs of four.
+    const fn pairs(&self) -> usize {
+        FIELD
+    }
+
+    /// The codes of group `group` among the eight of `part`.
     #[inline(always)]
-    fn look_up<S: Simd>(&self, s: S, pairs: [S::Int; 2]) -> [S::Int; 4] {
-        let [a, b] = split(s, s.look_up(&self.words, pairs[0]));
-        let [first, second] = [s.repeat(self.levels[0]), s.repeat(self.levels[1])];
-        if self.width == 8 {
-            return [s.shuffle(first, a), s.shuffle(second, a), s.shuffle(first, b), s.shuffle(second, b)];
+    fn codes<S: Simd, F: Codebook>(&self, block: Block<S>, part: usize, group: usize, held: &mut Held<S>) -> S::Int {
+        let (s, entry) = (block.s, group * FIELD / 4);
+        if group.is_multiple_of(F::Kind::RUN / 4) {
+            held[2] = F::signs(block, part);
         }
-        let [c, d] = split(s, s.look_up(&self.words, pairs[1]));
-        [s.shuffle(first, a), s.shuffle(first, b), s.shuffle(first, c), s.shuffle(first, d)]
-    }
-}
-
-/// Each word's nibbles, as four bytes.
-#[inline(always)]
-fn split<S: Simd>(s: S, words: S::Int) -> [S::Int; 2] {
-    let [lower, upper] = [s.splat_int(0x0f0f), s.splat_int(0x0f0f_0000)];
-    [
-        s.or(s.and(words, lower), s.and(s.shift_left(words, 12), upper)),
-        s.or(s.and(s.shift_right(words, 16), lower), s.and(s.shift_right(words, 4), upper)),
-    ]
-}
-
-/// A pair of fields of `width` bits, `stride` apart, from `bit` bits after the word at `offset`.
-#[inline(always)]
-fn pair<S: Simd>(block: Block<S>, offset: usize, bit: usize, [width, stride]: [usize; 2]) -> S::Int {
-    let (s, both) = (block.s, block.number(offset, bit, stride + width));
-    s.and(s.or(both, s.shift_left(both, 16 - stride)), s.splat_int(((1 << width) - 1) * 0x0001_0001))
-}
-
-/// The pair of indices with their low bytes from `offset` on, and these further bits.
-#[inline(always)]
-fn indices<S: Simd>(block: Block<S>, offset: usize, index: usize, high: S::Int) -> S::Int {
-    block.s.or(pair(block, offset, 16 * index, [8, 8]), block.s.shift_left(high, 8))
-}
-
-/// Adds to a pair of seven signs the eighth, which makes their number even.
-#[inline(always)]
-fn with_parity<S: Simd>(s: S, signs: S::Int) -> S::Int {
-    let odd = s.repeat([0, 128, 128, 0, 128, 0, 0, 128, 128, 0, 0, 128, 0, 128, 128, 0]);
-    s.or(signs, s.shuffle(odd, s.and(s.xor(signs, s.shift_right(signs, 4)), s.splat_int(0x000f_000f))))
-}
-
-/// The lower byte of one word of each lane, four times.
-#[inline(always)]
-fn spread<S: Simd>(s: S, pair: S::Int, word: u8) -> S::Int {
-    let lanes = s.repeat([0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12]);
-    s.shuffle(pair, s.add_bytes(lanes, s.repeat([2 * word; 16])))
-}
-
-/// Applies a pair of eight signs.
-#[inline(always)]
-fn signed<S: Simd>(s: S, mut groups: [S::Int; 4], signs: S::Int) -> [S::Int; 4] {
-    for (index, group) in groups.iter_mut().enumerate() {
-        let bits = s.splat_int(0x0804_0201 << (index % 2 * 4));
-        *group = s.negate_bytes(*group, spread(s, signs, index as u8 / 2), bits);
-    }
-    groups
-}
-
-/// The 1-bit formats' values in eighths: a level, and one more, or for a pair's flags one less.
-#[inline(always)]
-fn shifted<S: Simd>(s: S, indices: S::Int, flags: S::Int) -> [S::Int; 4] {
-    const BOOK: Book<2048> = {
-        let mut book = Book::new::<8>(&must_cast(codebooks::IQ1));
-        let mut index = 0;
-        while index < 32 {
-            book.levels[index / 16][index % 16] <<= 3;
-            index += 1;
+        if group.is_multiple_of(8 / FIELD) {
+            [held[0], held[1]] = s.look_up(&self.table, &block.indices[part % 8][entry / 2 % 4]);
         }
-        book
-    };
-    let (mut groups, ones) = (const { &BOOK }.look_up(s, [indices; 2]), s.repeat([1; 16]));
-    for (index, group) in groups.iter_mut().enumerate() {
-        *group = s.add_bytes(*group, s.negate_bytes(ones, spread(s, flags, index as u8 / 2), ones));
+        let (levels, signs) = (held[entry % 2], s.shift_left(held[2], 3 - group / 2));
+        let nibbles = if FIELD == 2 {
+            s.bit_field(s.or(levels, s.and(signs, s.repeat([0x88; 16]))), group % 2 * 4, 4, 0)
+        } else {
+            s.or(levels, s.and(s.shift_right(signs, group % 2 * 4), s.repeat([8; 16])))
+        };
+        s.shuffle(s.add_bytes(s.repeat(self.values), s.repeat([F::OFFSET as u8; 16])), nibbles)
     }
-    groups
 }
 
-/// What sets one of these formats apart.
+/// The 1-bit formats' values in eighths: a level and one more, or with the sign one less.
+const IQ1: &Book<2048, 2> = &{
+    let (mut book, mut level) = (Book::new::<8>(&must_cast(codebooks::IQ1)), 0);
+    while level < 8 {
+        let eighths = book.values[level] << 3;
+        (book.values[level], book.values[8 + level]) = (eighths.wrapping_add(1), eighths.wrapping_sub(1));
+        level += 1;
+    }
+    book
+};
+
+/// Pair `pair` of the bytes from `offset` on.
+#[inline(always)]
+fn low_bits<S: Simd>(block: Block<S>, offset: usize, pair: usize) -> S::Int {
+    let (s, first) = (block.s, block.s.repeat([0, 0, 1, 1, 4, 4, 5, 5, 8, 8, 9, 9, 12, 12, 13, 13]));
+    let order = s.add_bytes(first, s.repeat([pair as u8 % 2 * 2; 16]));
+    s.and(s.shuffle(block.word(offset + pair / 2 * 4), order), s.splat_int(0x00ff_00ff))
+}
+
+/// Pair `pair` of indices, each a byte from `offset` on below `width` bits of `high`. Those lie `stride` apart.
+#[inline(always)]
+fn indices<S: Simd>(block: Block<S>, offset: usize, high: S::Int, [width, stride]: [usize; 2], pair: usize) -> S::Int {
+    let (s, start) = (block.s, 2 * stride * pair);
+    let both = s.shift_left(s.or(high, s.shift_left(high, 16 - stride)), 8 - start);
+    s.or(low_bits(block, offset, pair), s.and(both, s.splat_int(((1 << width) - 1) * 0x0100_0100)))
+}
+
+/// Replaces the other field by the eighth signs, which make each entry's number of signs even.
+#[inline(always)]
+fn with_parity<S: Simd>(s: S, word: S::Int) -> S::Int {
+    let signs = s.and(word, s.splat_int(0x0fff_ffff));
+    let mut parity = signs;
+    for distance in [16, 8, 4] {
+        parity = s.xor(parity, s.shift_left(parity, distance));
+    }
+    s.or(signs, s.and(parity, s.splat_int(!0x0fff_ffff)))
+}
+
+/// What sets one of these formats apart. A *part* is 32 values of a block.
 pub(in super::super) trait Codebook: Fields {
     type Kind: Kind;
-    /// For a kind that is not signed: the greatest magnitude.
-    const OFFSET: i32 = 0;
+    /// The greatest magnitude.
+    const OFFSET: i32;
+    /// The pairs in a part.
+    const PAIRS: usize;
     /// What the block's scale is multiplied by.
     const UNIT: f32;
 
-    /// The signed groups of values `16 * part..`.
-    fn sixteen<S: Simd>(block: Block<S>, part: usize) -> [S::Int; 4];
+    /// [`Book::codes`], with its book.
+    fn look_up<S: Simd>(block: Block<S>, part: usize, group: usize, held: &mut Held<S>) -> S::Int;
+    /// A pair of indices, as each lane's two words.
+    fn indices<S: Simd>(block: Block<S>, part: usize, pair: usize) -> S::Int;
+    /// All 32, in the packed order.
+    fn signs<S: Simd>(block: Block<S>, part: usize) -> S::Int;
     /// The run's scale is one more than twice this.
     fn step<S: Simd>(block: Block<S>, run: usize) -> S::Int;
 
@@ -150,24 +186,22 @@ pub(in super::super) trait Codebook: Fields {
 impl<F: Codebook> Quantized for F {
     type Kind = <F as Codebook>::Kind;
     const OFFSET: i32 = <F as Codebook>::OFFSET;
-    const STREAMS: bool = false;
+    const IS_COSTLY: bool = true;
+    const SCALES_AT_ONCE: usize = 1;
 
     #[inline(always)]
-    fn codes<S: Simd>(block: Block<S>, run: usize, group: usize) -> S::Int {
-        Self::run_codes(block, run)[group]
+    fn find_indices<S: Simd>(block: Block<S>, into: &mut Indices) {
+        unroll!(part < 8 => {
+            unroll!(pair < F::PAIRS => {
+                into[part][pair] = Pairs::new(block.s, F::indices(block, part, pair));
+            });
+        });
     }
 
     #[inline(always)]
-    fn run_codes<S: Simd>(block: Block<S>, run: usize) -> [S::Int; 8] {
-        let (s, parts) = (block.s, <F as Codebook>::Kind::RUN / 16);
-        let mut codes = [s.repeat([<F as Codebook>::OFFSET as u8; 16]); 8];
-        unroll!(part < <F as Codebook>::Kind::RUN / 16 => {
-            let groups = F::sixteen(block, run * parts + part);
-            for group in 0..4 {
-                codes[4 * part + group] = s.add_bytes(codes[4 * part + group], groups[group]);
-            }
-        });
-        codes
+    fn codes<S: Simd>(block: Block<S>, run: usize, group: usize, held: &mut Held<S>) -> S::Int {
+        let in_part = 32 / <F as Codebook>::Kind::RUN;
+        F::look_up(block, run / in_part, run % in_part * 4 + group, held)
     }
 
     #[inline(always)]
@@ -178,8 +212,35 @@ impl<F: Codebook> Quantized for F {
     #[inline(always)]
     fn run_scale<S: Simd>(block: Block<S>, run: usize) -> S::Int {
         let s = block.s;
-        s.shift_left(s.or(s.shift_left(F::step(block, run), 1), s.splat_int(1)), 8 * (run % 4))
+        s.or(s.shift_left(F::step(block, run), 1), s.splat_int(1))
     }
+}
+
+/// Implements [`Codebook`]: its book, and expressions for its indices, its signs and its step.
+macro_rules! codebook {
+    ($book:expr, |$block:ident, $part:ident, $pair:ident| $indices:expr, $signs:expr, |$run:ident| $step:expr) => {
+        const PAIRS: usize = $book.pairs();
+
+        #[inline(always)]
+        fn look_up<S: Simd>(block: Block<S>, part: usize, group: usize, held: &mut Held<S>) -> S::Int {
+            const { $book }.codes::<S, Self>(block, part, group, held)
+        }
+
+        #[inline(always)]
+        fn indices<S: Simd>($block: Block<S>, $part: usize, $pair: usize) -> S::Int {
+            $indices
+        }
+
+        #[inline(always)]
+        fn signs<S: Simd>($block: Block<S>, $part: usize) -> S::Int {
+            $signs
+        }
+
+        #[inline(always)]
+        fn step<S: Simd>($block: Block<S>, $run: usize) -> S::Int {
+            $step
+        }
+    };
 }
 
 impl Codebook for IQ1_S {
@@ -187,17 +248,21 @@ impl Codebook for IQ1_S {
     const OFFSET: i32 = 9;
     const UNIT: f32 = 0.125;
 
-    #[inline(always)]
-    fn sixteen<S: Simd>(block: Block<S>, part: usize) -> [S::Int; 4] {
-        let (s, run) = (block.s, 16 * (part / 2));
-        let (high, flag) = (pair(block, 34, run + 6 * (part % 2), [3, 3]), block.number(34, run + 15, 1));
-        shifted(s, indices(block, 2, part, high), s.or(flag, s.shift_left(flag, 16)))
+    codebook! {
+        IQ1,
+        |block, part, pair| indices(block, 2 + 4 * part, block.number(34, 16 * part, 12), [3, 3], pair),
+        block.s.sub_lanes(block.s.splat_int(0), block.number(34, 16 * part + 15, 1)),
+        |run| block.number(34, 16 * run + 12, 3)
     }
+}
 
-    #[inline(always)]
-    fn step<S: Simd>(block: Block<S>, run: usize) -> S::Int {
-        block.number(34, 16 * run + 12, 3)
-    }
+/// The top bit of each of four nibbles, as the signs of all eight values of its entry.
+#[inline(always)]
+fn shared_signs<S: Simd>(s: S, nibbles: S::Int) -> S::Int {
+    // The product moves bits 0, 4, 8 and 12 to the top nibble.
+    let four =
+        s.shift_right(s.mul_words(s.and(s.shift_right(nibbles, 3), s.splat_int(0x1111)), s.splat_int(0x1248)), 12);
+    s.mul_words(s.or(four, s.shift_left(four, 16)), s.splat_int(0x1111_1111))
 }
 
 impl Codebook for IQ1_M {
@@ -205,15 +270,11 @@ impl Codebook for IQ1_M {
     const OFFSET: i32 = 9;
     const UNIT: f32 = 0.125;
 
-    #[inline(always)]
-    fn sixteen<S: Simd>(block: Block<S>, part: usize) -> [S::Int; 4] {
-        let (high, flags) = (pair(block, 32, 8 * part, [3, 4]), pair(block, 32, 8 * part + 3, [1, 4]));
-        shifted(block.s, indices(block, 0, part, high), flags)
-    }
-
-    #[inline(always)]
-    fn step<S: Simd>(block: Block<S>, run: usize) -> S::Int {
-        block.number(48, 16 * (run / 4) + 3 * (run % 4), 3)
+    codebook! {
+        IQ1,
+        |block, part, pair| indices(block, 4 * part, block.number(32, 16 * part, 16), [3, 4], pair),
+        shared_signs(block.s, block.number(32, 16 * part, 16)),
+        |run| block.number(48, 16 * (run / 4) + 3 * (run % 4), 3)
     }
 
     /// Its nibbles lie above each four steps.
@@ -229,71 +290,54 @@ impl Codebook for IQ1_M {
 }
 
 impl Codebook for IQ2_XXS {
-    type Kind = Runs<32, { RUN_SCALES | SIGNED }>;
+    type Kind = Runs<32, { RUN_SCALES | FILLS_WORDS }>;
+    const OFFSET: i32 = 43;
     const UNIT: f32 = 0.125;
 
-    #[inline(always)]
-    fn sixteen<S: Simd>(block: Block<S>, part: usize) -> [S::Int; 4] {
-        let (s, run) = (block.s, 2 + 8 * (part / 2));
-        let groups =
-            const { &Book::new(&codebooks::IQ2_XXS) }.look_up(s, [pair(block, run, 16 * (part % 2), [8, 8]); 2]);
-        signed(s, groups, with_parity(s, pair(block, run + 4, 14 * (part % 2), [7, 7])))
-    }
-
-    #[inline(always)]
-    fn step<S: Simd>(block: Block<S>, run: usize) -> S::Int {
-        block.number(6 + 8 * run, 28, 4)
+    codebook! {
+        &Book::<256, 2>::new(&codebooks::IQ2_XXS),
+        |block, part, pair| low_bits(block, 2 + 8 * part, pair),
+        with_parity(block.s, block.word(6 + 8 * part)),
+        |run| block.number(6 + 8 * run, 28, 4)
     }
 }
 
 impl Codebook for IQ2_XS {
-    type Kind = Runs<16, { RUN_SCALES | SIGNED }>;
+    type Kind = Runs<16, { RUN_SCALES | FILLS_WORDS }>;
+    const OFFSET: i32 = 43;
     const UNIT: f32 = 0.125;
 
-    #[inline(always)]
-    fn sixteen<S: Simd>(block: Block<S>, part: usize) -> [S::Int; 4] {
-        let (s, word) = (block.s, block.word(2 + 4 * part));
-        let groups = const { &Book::new(&codebooks::IQ2_XS) }.look_up(s, [s.and(word, s.splat_int(0x01ff_01ff)); 2]);
-        signed(s, groups, with_parity(s, s.and(s.shift_right(word, 9), s.splat_int(0x007f_007f))))
-    }
-
-    #[inline(always)]
-    fn step<S: Simd>(block: Block<S>, run: usize) -> S::Int {
-        block.number(66, 4 * run, 4)
+    codebook! {
+        &Book::<512, 2>::new(&codebooks::IQ2_XS),
+        |block, part, pair| indices(block, 2 + 8 * part, block.number(6 + 8 * part, 28, 4), [1, 1], pair),
+        with_parity(block.s, block.word(6 + 8 * part)),
+        |run| block.number(66, 4 * run, 4)
     }
 }
 
 impl Codebook for IQ2_S {
-    type Kind = Runs<16, { RUN_SCALES | SIGNED }>;
+    type Kind = Runs<16, { RUN_SCALES | FILLS_WORDS }>;
+    const OFFSET: i32 = 43;
     const UNIT: f32 = 0.125;
 
-    #[inline(always)]
-    fn sixteen<S: Simd>(block: Block<S>, part: usize) -> [S::Int; 4] {
-        let own = indices(block, 2, part, pair(block, 66, 4 * part, [2, 2]));
-        let groups = const { &Book::new(&codebooks::IQ2_S) }.look_up(block.s, [own; 2]);
-        signed(block.s, groups, pair(block, 34, 16 * part, [8, 8]))
-    }
-
-    #[inline(always)]
-    fn step<S: Simd>(block: Block<S>, run: usize) -> S::Int {
-        block.number(74, 4 * run, 4)
+    codebook! {
+        &Book::<1024, 2>::new(&codebooks::IQ2_S),
+        |block, part, pair| indices(block, 2 + 4 * part, block.number(66, 8 * part, 8), [2, 2], pair),
+        block.word(34 + 4 * part),
+        |run| block.number(74, 4 * run, 4)
     }
 }
 
 impl Codebook for IQ3_XXS {
-    type Kind = Runs<32, { RUN_SCALES | SIGNED }>;
+    type Kind = Runs<32, { RUN_SCALES | FILLS_WORDS }>;
+    const OFFSET: i32 = 62;
     const UNIT: f32 = 0.25;
 
-    #[inline(always)]
-    fn sixteen<S: Simd>(block: Block<S>, part: usize) -> [S::Int; 4] {
-        let (s, pairs) = (block.s, [pair(block, 2, 32 * part, [8, 8]), pair(block, 2, 32 * part + 16, [8, 8])]);
-        let signs = with_parity(s, pair(block, 66 + 4 * (part / 2), 14 * (part % 2), [7, 7]));
-        signed(s, const { &Book::new(&codebooks::IQ3_XXS) }.look_up(s, pairs), signs)
-    }
-
-    #[inline(always)]
-    fn step<S: Simd>(block: Block<S>, run: usize) -> S::Int {
-        block.number(66 + 4 * run, 28, 4)
+    codebook! {
+        &Book::<256, 4>::new(&codebooks::IQ3_XXS),
+        |block, part, pair| low_bits(block, 2 + 8 * part, pair),
+        with_parity(block.s, block.word(66 + 4 * part)),
+        |run| block.number(66 + 4 * run, 28, 4)
     }
 }
 
@@ -302,16 +346,10 @@ impl Codebook for IQ3_S {
     const OFFSET: i32 = 15;
     const UNIT: f32 = 1.0;
 
-    #[inline(always)]
-    fn sixteen<S: Simd>(block: Block<S>, part: usize) -> [S::Int; 4] {
-        let first = indices(block, 2, 2 * part, pair(block, 66, 4 * part, [1, 1]));
-        let second = indices(block, 2, 2 * part + 1, pair(block, 66, 4 * part + 2, [1, 1]));
-        let groups = const { &Book::new(&codebooks::IQ3_S) }.look_up(block.s, [first, second]);
-        signed(block.s, groups, pair(block, 74, 16 * part, [8, 8]))
-    }
-
-    #[inline(always)]
-    fn step<S: Simd>(block: Block<S>, run: usize) -> S::Int {
-        block.number(106, 4 * run, 4)
+    codebook! {
+        &Book::<512, 4>::new(&codebooks::IQ3_S),
+        |block, part, pair| indices(block, 2 + 8 * part, block.number(66, 8 * part, 8), [1, 1], pair),
+        block.word(74 + 4 * part),
+        |run| block.number(106, 4 * run, 4)
     }
 }

@@ -1,6 +1,6 @@
 //! The K-quants up to five bits: blocks of 256 values, with a small integer scale for each run.
 
-use super::{Block, MINIMUM, OVERFLOWS_WORDS, Quantized, RUN_SCALES, Runs};
+use super::{Block, Held, MINIMUM, OVERFLOWS_WORDS, Quantized, RUN_SCALES, Runs};
 use crate::simd::Simd;
 
 formats! {
@@ -63,7 +63,7 @@ impl Quantized for Q2_K {
     const FOLDS: bool = true;
 
     #[inline(always)]
-    fn codes<S: Simd>(block: Block<S>, run: usize, group: usize) -> S::Int {
+    fn codes<S: Simd>(block: Block<S>, run: usize, group: usize, _: &mut Held<S>) -> S::Int {
         two_bits(block, 16, run, group)
     }
 
@@ -89,7 +89,7 @@ impl Quantized for Q3_K {
     const FOLDS: bool = true;
 
     #[inline(always)]
-    fn codes<S: Simd>(block: Block<S>, run: usize, group: usize) -> S::Int {
+    fn codes<S: Simd>(block: Block<S>, run: usize, group: usize, _: &mut Held<S>) -> S::Int {
         let (part, byte) = in_thirty_two(run, group);
         block.s.or(two_bits(block, 46, run, group), block.bits(14 + byte, part, 1, 2))
     }
@@ -106,7 +106,7 @@ impl Quantized for Q4_K {
     type Kind = Runs<32, { RUN_SCALES | MINIMUM }>;
 
     #[inline(always)]
-    fn codes<S: Simd>(block: Block<S>, run: usize, group: usize) -> S::Int {
+    fn codes<S: Simd>(block: Block<S>, run: usize, group: usize, _: &mut Held<S>) -> S::Int {
         nibbles(block, 16, run, group)
     }
 
@@ -130,7 +130,7 @@ impl Quantized for Q5_K {
     type Kind = Runs<32, { RUN_SCALES | MINIMUM | OVERFLOWS_WORDS }>;
 
     #[inline(always)]
-    fn codes<S: Simd>(block: Block<S>, run: usize, group: usize) -> S::Int {
+    fn codes<S: Simd>(block: Block<S>, run: usize, group: usize, _: &mut Held<S>) -> S::Int {
         block.s.or(nibbles(block, 48, run, group), block.bits(16 + 4 * group, run, 1, 4))
     }
 

@@ -1,6 +1,6 @@
 //! The formats with two to four levels, from -1 on, and one scale for a block.
 
-use super::{Block, Quantized, RUN_SCALES, Runs};
+use super::{Block, Held, Quantized, RUN_SCALES, Runs};
 use crate::simd::Simd;
 
 formats! {
@@ -48,7 +48,7 @@ impl Quantized for Q1_0 {
     const OFFSET: i32 = 1;
 
     #[inline(always)]
-    fn codes<S: Simd>(block: Block<S>, run: usize, group: usize) -> S::Int {
+    fn codes<S: Simd>(block: Block<S>, run: usize, group: usize, _: &mut Held<S>) -> S::Int {
         block.bits(2 + 4 * run, group, 1, 1)
     }
 }
@@ -58,7 +58,7 @@ impl Quantized for Q2_0 {
     const OFFSET: i32 = 1;
 
     #[inline(always)]
-    fn codes<S: Simd>(block: Block<S>, run: usize, group: usize) -> S::Int {
+    fn codes<S: Simd>(block: Block<S>, run: usize, group: usize, _: &mut Held<S>) -> S::Int {
         block.bits(2 + 8 * run + group / 4 * 4, 2 * (group % 4), 2, 0)
     }
 }
@@ -67,23 +67,30 @@ impl Quantized for TQ1_0 {
     type Kind = Runs<32, RUN_SCALES>;
     const OFFSET: i32 = 1;
     const FOLDS: bool = true;
-    const STREAMS: bool = false;
+    const IS_COSTLY: bool = true;
 
     /// A byte is a fraction in base 3. Multiplying drops the digits before the wanted one, and then carries it out.
     #[inline(always)]
-    fn codes<S: Simd>(block: Block<S>, run: usize, group: usize) -> S::Int {
-        const POWERS: [i32; 5] = [1, 3, 9, 27, 81];
-        let (offset, digit) = match 32 * run + 4 * group {
-            index @ ..160 => (index % 32, index / 32),
-            index @ ..240 => (32 + index % 16, (index - 160) / 16),
-            index => (48, index % 16 / 4),
+    fn codes<S: Simd>(block: Block<S>, run: usize, group: usize, _: &mut Held<S>) -> S::Int {
+        /// For each group: its word, and the multipliers of each lower and each upper byte.
+        const PLACES: [(u8, [i32; 2]); 64] = {
+            let (mut places, mut group) = ([(0, [0; 2]); 64], 0);
+            while group < 64 {
+                let (word, digit) = match group {
+                    ..40 => (group % 8, group / 8),
+                    40..60 => (8 + group % 4, (group - 40) / 4),
+                    _ => (12, group % 4),
+                };
+                let power = 3i32.pow(digit as u32) * 0x0001_0001;
+                (places[group], group) = ((word as u8, [power << 8, power]), group + 1);
+            }
+            places
         };
-        let (s, word) = (block.s, block.word(offset));
-        let (power, three) = (s.splat_int(POWERS[digit] * 0x0001_0001), s.splat_int(0x0003_0003));
-        let (low_bytes, carries) = (s.splat_int(0x00ff_00ff), s.splat_int(0x0300_0300));
-        let even = s.mul_words(s.and(s.mul_words(word, power), low_bytes), three);
-        let odd = s.mul_words(s.and(s.mul_words(s.shift_right(word, 8), power), low_bytes), three);
-        s.or(s.shift_right(s.and(even, carries), 8), s.and(odd, carries))
+        let (s, (word, [lower, upper])) = (block.s, const { &PLACES }[(8 * run + group) % 64]);
+        let (word, three) = (block.word(4 * usize::from(word)), s.splat_int(0x0003_0003));
+        let even = s.mul_words_upper(s.mul_words(word, s.splat_int(lower)), three);
+        let odd = s.mul_words_upper(s.mul_words(s.and(word, s.splat_int(!0x00ff_00ff)), s.splat_int(upper)), three);
+        s.or(even, s.shift_left(odd, 8))
     }
 }
 
@@ -93,7 +100,7 @@ impl Quantized for TQ2_0 {
     const FOLDS: bool = true;
 
     #[inline(always)]
-    fn codes<S: Simd>(block: Block<S>, run: usize, group: usize) -> S::Int {
+    fn codes<S: Simd>(block: Block<S>, run: usize, group: usize, _: &mut Held<S>) -> S::Int {
         block.bits(32 * (run / 4) + 4 * group, 2 * (run % 4), 2, 0)
     }
 }

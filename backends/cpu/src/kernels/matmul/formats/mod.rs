@@ -26,7 +26,7 @@ pub(super) mod q6_k;
 pub(super) mod simple;
 pub(super) mod tables;
 
-use crate::simd::{LANES, Simd};
+use crate::simd::{LANES, Pairs, Simd};
 use std::ops::Range;
 use tensorite_base::DType;
 
@@ -82,6 +82,7 @@ pub(super) trait Kind {
     const IS_SIGNED: bool;
     const HAS_MINIMUM: bool;
     const OVERFLOWS_WORDS: bool;
+    const FILLS_WORDS: bool;
 }
 
 /// The runs of a block of 256 share one scale, and each has a small integer one too.
@@ -93,6 +94,8 @@ const MINIMUM: u8 = 4;
 /// With both of those: the codes have no offset, but where sums are words they fit only if the kernel takes off
 /// [`CENTRE`], and puts it back later.
 const OVERFLOWS_WORDS: u8 = 8;
+/// With [`RUN_SCALES`]: codes take seven bits, so where sums are words each group's must be widened at once.
+const FILLS_WORDS: u8 = 16;
 
 pub(super) const CENTRE: i32 = 16;
 
@@ -104,37 +107,43 @@ impl<const RUN: usize, const FLAGS: u8> Kind for Runs<RUN, FLAGS> {
     const IS_SIGNED: bool = FLAGS & SIGNED != 0;
     const HAS_MINIMUM: bool = FLAGS & MINIMUM != 0;
     const OVERFLOWS_WORDS: bool = FLAGS & OVERFLOWS_WORDS != 0;
+    const FILLS_WORDS: bool = FLAGS & FILLS_WORDS != 0;
 }
+
+/// What one group of a run leaves for the next, in a format whose groups share work.
+pub(super) type Held<S> = [<S as Simd>::Int; 3];
+
+/// A block's indices into a codebook: up to four pairs for each 32 values.
+pub(super) type Indices = [[Pairs; 4]; 8];
+
+pub(super) const NO_INDICES: &Indices = &[[Pairs::ZEROS; 4]; 8];
 
 /// A format whose products are computed in integers.
 pub(super) trait Quantized: Fields {
     type Kind: Kind;
-    /// Subtracted from each unsigned code. The centred codes of a run, times 127, must sum to less than 2¹⁶ in
-    /// magnitude, as AVX2 keeps half of that sum in each of two words.
+    /// Subtracted from each unsigned code. Without [`FILLS_WORDS`], the centred codes of a run, times 127, must sum to
+    /// less than 2¹⁶ in magnitude, as AVX2 keeps half of that sum in each of two words.
     const OFFSET: i32 = 0;
-    /// Whether it has kernels of its own for few tokens, which unpack in registers. They pay if that is cheap.
-    const STREAMS: bool = true;
+    /// Whether unpacking costs more than a trip through the cache, so that only a lone token unpacks in registers.
+    const IS_COSTLY: bool = false;
     /// With [`RUN_SCALES`]: whether every centred code times its run's scale lies within `-127..=128`.
     const FOLDS: bool = false;
+    /// How many runs share what [`run_scale`](Self::run_scale) gives.
+    const SCALES_AT_ONCE: usize = 4;
 
-    fn codes<S: Simd>(block: Block<S>, run: usize, group: usize) -> S::Int;
-
-    /// All groups of a run, for a format whose groups share work.
+    /// Finds what [`Block::indices`] holds. Finding each just before its use would stall the loads that follow.
     #[inline(always)]
-    fn run_codes<S: Simd>(block: Block<S>, run: usize) -> [S::Int; 8] {
-        let mut codes = [block.s.splat_int(0); 8];
-        unroll!(group < Self::Kind::RUN / 4 => {
-            codes[group] = Self::codes(block, run, group);
-        });
-        codes
-    }
+    fn find_indices<S: Simd>(_block: Block<S>, _into: &mut Indices) {}
+
+    /// A run's groups are asked for in order.
+    fn codes<S: Simd>(block: Block<S>, run: usize, group: usize, held: &mut Held<S>) -> S::Int;
 
     #[inline(always)]
     fn scale<S: Simd>(block: Block<S>, _run: usize) -> S::Float {
         block.half(Self::NARROW.start)
     }
 
-    /// With [`RUN_SCALES`]: the run's, as signed byte `run % 4` of each lane.
+    /// With [`RUN_SCALES`]: the run's, as signed byte `run % SCALES_AT_ONCE` of each lane.
     #[inline(always)]
     fn run_scale<S: Simd>(block: Block<S>, _run: usize) -> S::Int {
         block.s.splat_int(0x0101_0101)
@@ -158,6 +167,7 @@ pub(super) trait Quantized: Fields {
 pub(super) struct Block<'a, S> {
     pub s: S,
     pub bytes: &'a [u8],
+    pub indices: &'a Indices,
 }
 
 impl<S: Simd> Block<'_, S> {

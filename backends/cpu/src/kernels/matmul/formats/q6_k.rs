@@ -9,7 +9,7 @@
 //! | 2..18 | The runs' scales |
 //! | 12 for each run | Its first 12 codes. The top two bits of bytes `i`, `4 + i` and `8 + i` make up code `12 + i` |
 
-use super::{Block, Quantized, RUN_SCALES, Runs};
+use super::{Block, Held, Quantized, RUN_SCALES, Runs};
 use crate::simd::Simd;
 use std::ops::Range;
 
@@ -69,7 +69,7 @@ impl Quantized for Q6_K {
     const OFFSET: i32 = 32;
 
     #[inline(always)]
-    fn codes<S: Simd>(block: Block<S>, run: usize, group: usize) -> S::Int {
+    fn codes<S: Simd>(block: Block<S>, run: usize, group: usize, _: &mut Held<S>) -> S::Int {
         let (s, at) = (block.s, CODES + RUN_BYTES * run);
         if group < 3 {
             return block.bits(at + 4 * group, 0, 6, 0);

@@ -1,7 +1,7 @@
 //! The formats whose block is one run of 32 values.
 
 use super::low_bits::{sort, unsort};
-use super::{Block, MINIMUM, Quantized, Runs, SIGNED};
+use super::{Block, Held, MINIMUM, Quantized, Runs, SIGNED};
 use crate::simd::Simd;
 
 formats! {
@@ -29,7 +29,7 @@ impl Quantized for Q4_0 {
     const OFFSET: i32 = 8;
 
     #[inline(always)]
-    fn codes<S: Simd>(block: Block<S>, _: usize, group: usize) -> S::Int {
+    fn codes<S: Simd>(block: Block<S>, _: usize, group: usize, _: &mut Held<S>) -> S::Int {
         nibbles(block, 2, group)
     }
 }
@@ -38,7 +38,7 @@ impl Quantized for Q4_1 {
     type Kind = Runs<32, MINIMUM>;
 
     #[inline(always)]
-    fn codes<S: Simd>(block: Block<S>, _: usize, group: usize) -> S::Int {
+    fn codes<S: Simd>(block: Block<S>, _: usize, group: usize, _: &mut Held<S>) -> S::Int {
         nibbles(block, 4, group)
     }
 
@@ -53,7 +53,7 @@ impl Quantized for Q5_0 {
     const OFFSET: i32 = 16;
 
     #[inline(always)]
-    fn codes<S: Simd>(block: Block<S>, _: usize, group: usize) -> S::Int {
+    fn codes<S: Simd>(block: Block<S>, _: usize, group: usize, _: &mut Held<S>) -> S::Int {
         five_bits(block, 2, group)
     }
 }
@@ -64,7 +64,7 @@ impl Quantized for Q5_1 {
     const OFFSET: i32 = 16;
 
     #[inline(always)]
-    fn codes<S: Simd>(block: Block<S>, _: usize, group: usize) -> S::Int {
+    fn codes<S: Simd>(block: Block<S>, _: usize, group: usize, _: &mut Held<S>) -> S::Int {
         five_bits(block, 4, group)
     }
 
@@ -78,7 +78,7 @@ impl Quantized for Q8_0 {
     type Kind = Runs<32, SIGNED>;
 
     #[inline(always)]
-    fn codes<S: Simd>(block: Block<S>, _: usize, group: usize) -> S::Int {
+    fn codes<S: Simd>(block: Block<S>, _: usize, group: usize, _: &mut Held<S>) -> S::Int {
         block.word(2 + 4 * group)
     }
 }
