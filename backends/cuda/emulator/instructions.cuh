@@ -187,15 +187,37 @@ template <u32 TILES> void warpgroup_wait(f32 (&)[TILES][4]) {
     __syncwarp();
 }
 
+inline void publish_shared_memory() {}
+template <u32 TILES> void warpgroup_hold(f32 (&)[TILES][4]) {}
+
+inline f32 described(const u8 *memory, u64 matrix, u32 row, u32 column) {
+    const u32 address = 16 * matrix + 128 * row + 2 * column;
+    return from_f16(*reinterpret_cast<const u16 *>(memory + (address ^ (address >> 3 & 0x70)) - 1024));
+}
+
+template <bool IS_TRANSPOSED, u32 TILES> void add_described(f32 (&sums)[TILES][4], const Rows &rows, u64 b) {
+    const u8 *memory = shared_memory();
+    for (u32 tile = 0; tile < TILES; tile++) {
+        accumulate(sums[tile], rows, [&](u32 k, u32 column) {
+            return IS_TRANSPOSED ? described(memory, b, k, 8 * tile + column) : described(memory, b, 8 * tile + column, k);
+        });
+    }
+}
+
 template <u32 TILES> OUT_OF_LINE void warpgroup_mma(f32 (&sums)[TILES][4], const u32 (&a)[4], u64 b) {
-    emulator::pending().open_products.push_back([&sums, rows = own_rows(a), b] {
-        const u8 *memory = shared_memory();
-        for (u32 tile = 0; tile < TILES; tile++) {
-            accumulate(sums[tile], rows, [&](u32 k, u32 column) {
-                const u32 address = 16 * b + 128 * (8 * tile + column) + 2 * k;
-                return from_f16(*reinterpret_cast<const u16 *>(memory + (address ^ (address >> 3 & 0x70)) - 1024));
-            });
-        }
+    emulator::pending().open_products.push_back([&sums, rows = own_rows(a), b] { add_described<false>(sums, rows, b); });
+}
+
+OUT_OF_LINE void warpgroup_mma_transposed(f32 (&sums)[8][4], const u32 (&a)[4], u64 b) {
+    emulator::pending().open_products.push_back([&sums, rows = own_rows(a), b] { add_described<true>(sums, rows, b); });
+}
+
+template <u32 TILES> OUT_OF_LINE void warpgroup_mma(f32 (&sums)[TILES][4], u64 a, u64 b) {
+    emulator::pending().open_products.push_back([&sums, a, b] {
+        const u32 first = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
+        Rows rows;
+        for (u32 at = 0; at < 32; at++) rows[at / 16][at % 16] = described(shared_memory(), a, first + at / 16 * 8, at % 16);
+        add_described<false>(sums, rows, b);
     });
 }
 

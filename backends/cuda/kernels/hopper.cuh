@@ -58,12 +58,19 @@ DEVICE u64 describe_matrix(const void *matrix) {
 DEVICE void warpgroup_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void warpgroup_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
+// Comes between a thread's writes to shared memory, its copies too, and the barrier after which products read them.
+DEVICE void publish_shared_memory() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Keeps the compiler from moving work on the sums past this point.
+template <u32 TILES> DEVICE void warpgroup_hold(f32 (&sums)[TILES][4]) {
+#pragma unroll
+    for (u32 index = 0; index < 4 * TILES; index++) asm volatile("" : "+f"(sums[index / 4][index % 4]));
+}
+
 // Waits for all products that were committed.
 template <u32 TILES> DEVICE void warpgroup_wait(f32 (&sums)[TILES][4]) {
     asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-    // Otherwise the compiler might read the sums before the wait.
-#pragma unroll
-    for (u32 index = 0; index < 4 * TILES; index++) asm volatile("" : "+f"(sums[index / 4][index % 4]));
+    warpgroup_hold(sums);
 }
 
 #define TILE(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
@@ -88,6 +95,33 @@ DEVICE void warpgroup_mma(f32 (&sums)[16][4], const u32 (&a)[4], u64 b) {
                  "{%64, %65, %66, %67}, %68, 1, 1, 1, 0;"
                  : SUMS(0), SUMS(4), SUMS(8), SUMS(12)
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}
+
+// The same where the described rows are the 16 terms, each with 64 columns.
+DEVICE void warpgroup_mma_transposed(f32 (&sums)[8][4], const u32 (&a)[4], u64 b) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16"
+                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15,"
+                 " %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31},"
+                 "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;"
+                 : SUMS(0), SUMS(4)
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}
+
+// The same for 64 described rows of `a`, and 32 or 64 of `b`.
+DEVICE void warpgroup_mma(f32 (&sums)[4][4], u64 a, u64 b) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16"
+                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, %16, %17, 1, 1, 1, 0, 0;"
+                 : SUMS(0)
+                 : "l"(a), "l"(b));
+}
+
+DEVICE void warpgroup_mma(f32 (&sums)[8][4], u64 a, u64 b) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16"
+                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15,"
+                 " %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31},"
+                 "%32, %33, 1, 1, 1, 0, 0;"
+                 : SUMS(0), SUMS(4)
+                 : "l"(a), "l"(b));
 }
 
 #undef SUMS

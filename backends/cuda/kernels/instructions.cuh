@@ -6,7 +6,8 @@
 #define OUT_OF_LINE static __device__ __noinline__
 
 DEVICE u8 *shared_memory() {
-    extern __shared__ __align__(128) u8 memory[];
+    // Hopper's swizzle repeats after so many bytes.
+    extern __shared__ __align__(1024) u8 memory[];
     return memory;
 }
 

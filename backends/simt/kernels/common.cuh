@@ -12,12 +12,13 @@ using f32 = float;
 #include <args.cuh>
 #include <instructions.cuh>
 
-// GGUF's numbers for the plain types.
+// GGUF's numbers for types.
 constexpr u32 TYPE_F32 = 0, TYPE_F16 = 1, TYPE_Q8_0 = 8, TYPE_I32 = 26, TYPE_I64 = 27, TYPE_BF16 = 30;
+constexpr u32 TYPE_MXFP4 = 39;
 
 constexpr u32 LANES = 32;
 constexpr u32 ALL_LANES = 0xffffffff;
-constexpr f32 LOG2_E = 1.4426950408889634f;
+constexpr f32 LOG2_E = 1.4426950408889634f, LARGEST_F16 = 65504.0f;
 
 #define KERNEL(name, ...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(const Launch launch)
 
@@ -72,6 +73,9 @@ template <class Args> struct Job {
         if (clock && blockIdx.x == 0 && threadIdx.x == 0) *global<u64>(clock) = clock_ticks();
     }
 
+    // Only a task of a sequence may read some of its operands sooner than the others.
+    DEVICE void wait_for_weights() const { wait_for_previous_launch(); }
+
     DEVICE u64 thread() const { return grid_index(); }
     DEVICE u8 *scratch() const { return shared_memory() + BYTES; }
 };
@@ -120,3 +124,20 @@ DEVICE bool is_last_block(u32 *counter, u32 count) {
     if (is_last) __threadfence();
     return __syncthreads_or(is_last);
 }
+
+// The powers of two that bring a greatest magnitude to between 2^13 and 2^14, and back. So scaled, activations of any
+// size keep 11 bits as f16, down to 2^-27 of the greatest.
+struct Scaling {
+    f32 up, down;
+
+    DEVICE explicit Scaling(f32 peak) {
+        const u32 exponent = greatest(__float_as_uint(peak) >> 23, 14u);
+        up = __uint_as_float((267 - exponent) << 23);
+        down = __uint_as_float((exponent - 13) << 23);
+    }
+};
+
+#ifndef HOPPER_PATH
+// Only warp-group products need to be told of writes to shared memory.
+DEVICE void publish_shared_memory() {}
+#endif

@@ -44,7 +44,7 @@ struct Scales {
     u32 factors;
 };
 
-enum class Codes { Unsigned, Signed, Table, Found, F16, BF16, E4M3 };
+enum class Codes { Unsigned, Signed, Table, Found, E2M1, F16, BF16, E4M3 };
 
 template <class T> DEVICE T field(const u8 *head, u32 at) { return *reinterpret_cast<const T *>(head + at); }
 
@@ -124,13 +124,13 @@ DEVICE u32 from_e4m3(u32 bytes) {
     return multiply_pairs((sizes | not_numbers) << 7 | (bytes & 0x00800080) << 8, 0x5c005c00);
 }
 
+// Four 4-bit floats from the low halves of bytes, each as the high byte of an f16 that is 2^14 times smaller.
+DEVICE u32 from_e2m1(u32 bytes) { return mask_and_flip(bytes << 4, 0x80808080, bytes << 1 & 0x0e0e0e0e); }
+
 // The levels are twice those of a 4-bit float, so the scales are halved.
 struct Fp4 : Format {
-    static constexpr Codes CODES = Codes::Table;
-    static constexpr u32 BIAS = 12;
+    static constexpr Codes CODES = Codes::E2M1;
     static constexpr bool HAS_OWN_SCALE = true;
-
-    static DEVICE u32 levels(u32 codes) { return choose_levels(codes, 0x0f0e0d0c, 0x18141210, 0x090a0b0c, 0x00040608); }
 };
 
 struct MXFP4 : Fp4 {
@@ -244,14 +244,16 @@ template <Codes CODES_, u32 BYTES_ = 2> struct Floats : Format {
 enum class Formats { Common, All };
 
 template <class Body> DEVICE void with_common_format(u32 dtype, Body body) {
-    const Choice type(dtype);
+    const Choice type(dtype % 32);
     if (type.is(12)) return body(Q4_K{});
+    if (dtype == TYPE_MXFP4) return body(MXFP4{});
     if (type.is(14)) return body(Q6_K{});
     if (type.is(8)) return body(Q8_0{});
     if (type.is(2)) return body(Q4_0{});
     if (type.is(13)) return body(Q5_K{});
     if (type.is(1)) return body(Floats<Codes::F16>{});
     if (type.is(30)) return body(Floats<Codes::BF16>{});
+    if (type.is(23)) return body(IQ4_XS{});
     if (type.is(11)) return body(Q3_K{});
     if (type.is(10)) return body(Q2_K{});
     if (type.is(20)) return body(IQ4_NL{});
@@ -262,7 +264,6 @@ template <class Body> DEVICE void with_common_format(u32 dtype, Body body) {
 
 template <class Body> DEVICE void with_rare_format(u32 dtype, Body body) {
     const Choice type(dtype < 32 ? dtype : 0);
-    if (type.is(23)) return body(IQ4_XS{});
     if (type.is(21)) return body(IQ3_S{});
     if (type.is(18)) return body(IQ3_XXS{});
     if (type.is(22)) return body(IQ2_S{});
@@ -271,7 +272,6 @@ template <class Body> DEVICE void with_rare_format(u32 dtype, Body body) {
     if (type.is(29)) return body(IQ1_M{});
     if (type.is(19)) return body(IQ1_S{});
     const Choice later(dtype - 32);
-    if (later.is(39 - 32)) return body(MXFP4{});
     if (later.is(40 - 32)) return body(NVFP4{});
     if (later.is(43 - 32)) return body(Floats<Codes::E4M3, 1>{});
     if (later.is(35 - 32)) return body(TQ2_0{});
@@ -283,7 +283,8 @@ template <class Body> DEVICE void with_rare_format(u32 dtype, Body body) {
 // Calls `body` with the format that has this number in GGUF. The commonest are tried first.
 template <Formats FORMATS = Formats::All, class Body> DEVICE void with_format(u32 dtype, Body body) {
     if constexpr (FORMATS == Formats::All) {
-        if (dtype > 14 && dtype != 20 && dtype != TYPE_BF16) return with_rare_format(dtype, body);
+        const bool is_common = dtype <= 14 || dtype == 20 || dtype == 23 || dtype == TYPE_BF16 || dtype == TYPE_MXFP4;
+        if (!is_common) return with_rare_format(dtype, body);
     }
     with_common_format(dtype, body);
 }
@@ -292,6 +293,7 @@ template <Formats FORMATS = Formats::All, class Body> DEVICE void with_format(u3
 template <class F> DEVICE f32 exact_value(const u8 *head, u32 index, u32 code) {
     if constexpr (F::CODES == Codes::E4M3) return from_f16(from_e4m3(code));
     if constexpr (F::CODES == Codes::Signed) code ^= 0x80;
+    if constexpr (F::CODES == Codes::E2M1) code = i32(32768.0f * from_f16(from_e2m1(code) << 8));
     if constexpr (F::CODES == Codes::Table) code = F::levels(code) & 0xff;
     if constexpr (F::CODES == Codes::Found)
         code = F::sixteen(head, index / 16).at[index / 4 % 4] >> index % 4 * 8 & 0xff;

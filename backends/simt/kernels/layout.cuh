@@ -32,17 +32,22 @@ DEVICE u64 locate(const Layout &layout, u64 index) {
     return address + index * layout.strides[last];
 }
 
-DEVICE i64 load_integer(const Layout &layout, u64 index) {
-    const u64 address = locate(layout, index);
-    return layout.dtype == TYPE_I32 ? *global<i32>(address) : *global<i64>(address);
+DEVICE i64 integer_at(u64 address, u32 dtype) { return dtype == TYPE_I32 ? *global<i32>(address) : *global<i64>(address); }
+DEVICE i64 load_integer(const Layout &layout, u64 index) { return integer_at(locate(layout, index), layout.dtype); }
+
+// Tells the host what went wrong, unless it has been told of something else.
+DEVICE void report(u64 fault, i64 value, u64 limit, u32 kind = FAULT_ID) {
+    if (!global<Fault>(fault)->kind) *global<Fault>(fault) = {value, limit, kind};
 }
 
-// An id from `lowest` on. One that is out of range is reported to the host, and gives -1.
-DEVICE i64 load_id(const Ids &ids, u64 index, i64 lowest) {
-    const i64 id = load_integer(ids.layout, index);
+// An id from `lowest` on. One that is out of range is reported, and gives -1.
+DEVICE i64 checked_id(const Ids &ids, i64 id, i64 lowest) {
     if (id >= lowest && id < i64(ids.count)) return id;
-    if (!global<Fault>(ids.fault)->raised) *global<Fault>(ids.fault) = {id, ids.count, 1};
-    return -1;
+    return report(ids.fault, id, ids.count), -1;
+}
+
+DEVICE i64 load_id(const Ids &ids, u64 index, i64 lowest) {
+    return checked_id(ids, load_integer(ids.layout, index), lowest);
 }
 
 // The address of a table's value or block, or 0 if its row's id is bad.

@@ -3,6 +3,7 @@
 #include "map.cuh"
 
 KERNEL(map, 256) { map_quads(Job<MapArgs>(launch)); }
+KERNEL(map_held, 512, 2) { map_held_rows(Job<MapArgs>(launch)); }
 KERNEL(map_rows, 1024) { map_whole_rows(Job<MapArgs>(launch)); }
 
 // Passes take turns on a warp's values, so all but the first find them in the cache.
@@ -51,7 +52,8 @@ KERNEL(rope_table, 256) {
         const u64 token = divide(index, pairs);
         const u32 pair = index - token * pairs;
         // Positions reach the millions, so whole turns are taken off in f64.
-        double turns = double(load_integer(args.positions, token)) * global<double>(args.frequencies)[pair];
+        const i64 position = load_integer(args.positions, args.is_sectioned ? index : token);
+        double turns = double(position) * global<double>(args.frequencies)[pair];
         if (args.factors.rank) turns /= *global<f32>(locate(args.factors, pair));
         f32 sine, cosine;
         sincospif(2.0f * f32(turns - rint(turns)), &sine, &cosine);

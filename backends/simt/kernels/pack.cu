@@ -53,6 +53,27 @@ template <class F> struct Packer {
         }
     }
 
+    // Products turn weights into f16. A tile in which that loses a finite one is reported.
+    DEVICE void check(const u8 *tile) const {
+        if constexpr (F::CODES == Codes::F16 || F::CODES == Codes::E4M3) return;
+        u32 overflows = 0;
+        __syncwarp();
+#pragma unroll 1
+        for (u32 chunk = 0; chunk < T::CHUNKS; chunk++) {
+            u32 a[4][4];
+            T::unpack(a, tile, chunk);
+            EACH(pair, 16) overflows |= (a[pair / 4][pair % 4] & 0x7c007c00) + 0x04000400;
+        }
+        if (!greatest_of_lanes(overflows & 0x80008000)) return;
+#pragma unroll 1
+        for (u32 index = lane(); index < PANEL * T::COLUMNS; index += LANES) {
+            const u32 down = index / T::COLUMNS, across = index % T::COLUMNS;
+            const u8 *head = tile + T::head_at(down, across / F::LENGTH);
+            const f32 value = exact_value<F>(head, across % F::LENGTH, T::code(tile, down, across));
+            if (fabsf(value) > LARGEST_F16 && value - value == 0.0f) report(args.fault, __float_as_uint(value), 0, FAULT_WEIGHT);
+        }
+    }
+
     DEVICE void unpack(const u8 *tile) const {
         for (u32 index = lane(); index < PANEL * T::BLOCKS; index += LANES) {
             const u32 down = index / T::BLOCKS, across = index % T::BLOCKS * F::LENGTH;
@@ -81,10 +102,11 @@ template <bool PACKS> DEVICE void move_bits(const Launch &launch) {
         using P = Packer<decltype(format)>;
         for (u64 index = grid_index() / LANES; index < P::tiles(args); index += grid_size() / LANES) {
             u8 *tile = global<u8>(args.packed + index * P::T::BYTES);
+            const P packer(args, index);
             if constexpr (PACKS)
-                P(args, index).pack(tile);
+                packer.pack(tile), packer.check(tile);
             else
-                P(args, index).unpack(tile);
+                packer.unpack(tile);
         }
     });
 }

@@ -6,6 +6,7 @@
 // that run, so nobody waits for a block that has no multiprocessor yet, however many streams share the GPU.
 #pragma once
 
+#include "convolution.cuh"
 #include "dot.cuh"
 #include "map.cuh"
 #include "reduce.cuh"
@@ -23,6 +24,9 @@ template <class Tokens> OUT_OF_LINE void run_small(u32 task, u32 part) {
     if (kind.is(TASK_TOP_K)) return rank_short_rows(Turn<TopKArgs>(task, part));
     if (kind.is(TASK_REDUCE)) return fold_axis(Turn<ReduceArgs>(task, part));
     if (kind.is(TASK_MAP)) return map_quads(Turn<MapArgs>(task, part));
+    if (kind.is(TASK_HELD_ROWS)) return map_held_rows(Turn<MapArgs>(task, part));
+    if (kind.is(TASK_CONVOLVE)) return convolve<1>(Turn<ConvolutionArgs>(task, part));
+    if (kind.is(TASK_REMEMBER)) return remember_few(Turn<RecurrenceArgs>(task, part));
     map_whole_rows(Turn<MapArgs>(task, part));
 }
 

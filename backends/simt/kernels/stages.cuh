@@ -23,6 +23,7 @@ DEVICE f32 sigmoid(f32 x) { return __fdividef(1.0f, 1.0f + exponential(-x)); }
 OUT_OF_LINE f32 rare_function(u32 kind, f32 x) {
     const Choice choice(kind);
     if (choice.is(STAGE_GELU_ERF)) return 0.5f * x * (1.0f + erff(0.70710678f * x));
+    if (choice.is(STAGE_SOFTPLUS)) return fmaxf(x, 0.0f) + log1pf(expf(-fabsf(x)));
     if (choice.is(STAGE_SQRT)) return sqrtf(x);
     if (choice.is(STAGE_LOG)) return logf(x);
     if (choice.is(STAGE_TANH)) return tanhf(x);
@@ -186,4 +187,30 @@ template <u32 N> DEVICE void finish(const Chain &chain, Values<N> &values, Quad 
     run_stages(chain, values, gates,
                [&](u32 stage, u32 n) { return gather(chain.stages[stage], values.index[n], values.count[n]); });
     store(chain.sink, values);
+}
+
+// The same with no gate. Each stage's operands are on their way while the one before it runs.
+template <u32 N> DEVICE void finish_alone(const Chain &chain, Values<N> &values) {
+    Quad no_gate[N]{};
+    if constexpr (N > 1) return finish(chain, values, no_gate);
+    const auto operands_of = [&](u32 stage) {
+        return stage < chain.count ? gather(chain.stages[stage], values.index[0], values.count[0]) : Operands{};
+    };
+    Operands next{};
+#pragma unroll 1
+    for (u32 stage = 0; stage <= chain.count; stage++) {
+        Operands own[N] = {next};
+        next = operands_of(stage);
+        if (stage > 0) apply(chain.stages[stage - 1], values, no_gate, own);
+    }
+    store(chain.sink, values);
+}
+
+// Asks for a quad's operands to be in the cache. Weights were last read a token ago, and are no longer there.
+DEVICE void expect(const Chain &chain, u64 index, u32 count) {
+    if (count == 0) return;
+#pragma unroll 1
+    for (u32 stage = 0; stage < chain.count; stage++) {
+        if (const Layout &operand = chain.stages[stage].operand; operand.rank) prefetch(locate(operand, index));
+    }
 }

@@ -73,11 +73,15 @@ template <class F> struct Tile {
             if constexpr (HIGH > 0) load_words(high, tile + HIGH_AT, chunk % CHUNKS);
         }
 
-        // A pair of codes, made unsigned, from bit `shift` of each half of `base` up.
+        // A pair of codes, made unsigned, from bit `shift` of each half of `base` up. Small floats keep their signs.
         DEVICE u32 codes(u32 pair, u32 shift, u32 base) const {
             if constexpr (F::CODES == Codes::Found)
                 return __byte_perm(found[pair % 2].at[pair / 4], base, pair / 2 % 2 ? 0x7352 : 0x7150);
             const u32 word = low[pair * LOW / 16], at = pair * LOW % 16;
+            if constexpr (F::CODES == Codes::E2M1) {
+                const u32 bytes = pair % 2 ? mask_and_flip(word, 0x80808080, word >> 3 & 0x0e0e0e0e) : from_e2m1(word);
+                return __byte_perm(bytes, 0, pair / 2 % 2 ? 0x3414 : 0x2404);
+            }
             if constexpr (F::CODES == Codes::Table) {
                 const u32 both = __byte_perm(F::levels(word), F::levels(word >> 16), 0x0400 + 0x0101 * (pair % 4));
                 return mask_and_flip(both, 0x00ff00ff, base);
@@ -126,7 +130,9 @@ template <class F> struct Tile {
             EACH(half, 2) lines[half] = line(tiles, lane() / 4 + 8 * half, chunk, lane() % 4);
             EACH(pair, 16) {
                 const u32 shift = shift_of(pair), own = lines[pair % 2];
-                const u32 code = subtract_pairs(words.codes(pair, shift, magic(shift, 0)), magic(shift, F::BIAS));
+                const u32 bits = words.codes(pair, shift, magic(shift, 0));
+                const u32 code = F::CODES == Codes::E2M1 ? multiply_pairs(bits, 0x78007800)
+                                                         : subtract_pairs(bits, magic(shift, F::BIAS));
                 a[pair / 4][pair % 4] = F::MINIMUM ? multiply_add_pairs(code, first_twice(own), second_twice(own))
                                                    : multiply_pairs(code, first_twice(own));
             }
@@ -181,7 +187,9 @@ template <class F> struct Tile {
         }
     }
 
-    static DEVICE constexpr f32 unit(u32 half) { return f32(1 << shift_of(half)) / (1 << 24); }
+    static DEVICE constexpr f32 unit(u32 half) {
+        return F::CODES == Codes::E2M1 ? 0x1p-15f : f32(1 << shift_of(half)) / (1 << 24);
+    }
 };
 
 // A warp's own queue of weights in shared memory. No other warp touches it, so it needs no barrier of the block's.
@@ -241,16 +249,4 @@ struct Ring {
         front = front + 1 == stages ? 0 : front + 1;
     }
 #endif
-};
-
-// The powers of two that bring a greatest magnitude to between 2^13 and 2^14, and back. So scaled, activations of any
-// size keep 11 bits as f16, down to 2^-27 of the greatest.
-struct Scaling {
-    f32 up, down;
-
-    DEVICE explicit Scaling(f32 peak) {
-        const u32 exponent = greatest(__float_as_uint(peak) >> 23, 14u);
-        up = __uint_as_float((267 - exponent) << 23);
-        down = __uint_as_float((exponent - 13) << 23);
-    }
 };

@@ -38,7 +38,9 @@ template <class Args> struct Turn {
         }
     }
 
-    // Every thread calls this once, before it touches a tensor.
+    DEVICE void wait_for_weights() const { watch(task.weights_need), __syncthreads(); }
+
+    // Every thread calls this once, before it touches any other tensor.
     DEVICE void wait() const { wait(task.needs); }
 
     DEVICE void wait(u32 unwatched) const {

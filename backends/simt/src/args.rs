@@ -47,10 +47,10 @@ shared! {
         const STREAM_WARPS = 16;
         /// The shared memory before a block's rings: a barrier for each of eight stages of each.
         const RING_HEAD_BYTES = 1024;
-        /// The keys that attention takes at a time.
-        const KEYS = 64;
-        /// Fewer keys than this for each block, and merging their results costs more than it saves.
-        const SPLIT_KEYS = 256;
+        /// The warps of a recurrence's block that hold its state. As many fetch and store for them.
+        const STATE_WARPS = 4;
+        /// What a block of flash attention keeps before its queries.
+        const DESK_BYTES = 832;
         /// The longest row that is sorted by counting.
         const SHORT_ROW = 1024;
 
@@ -63,6 +63,9 @@ shared! {
         const TASK_REDUCE = 4;
         const TASK_TOP_K = 5;
         const TASK_SLABS = 6;
+        const TASK_HELD_ROWS = 7;
+        const TASK_CONVOLVE = 8;
+        const TASK_REMEMBER = 9;
         /// Of 256 columns of a few tokens, once they are ready for a streamed product.
         const SLAB_BYTES = 4224;
 
@@ -97,15 +100,21 @@ shared! {
         const STAGE_LESS = 28;
         const STAGE_EQUAL = 29;
         const STAGE_KEEP = 30;
+        const STAGE_SOFTPLUS = 31;
 
         /// How a layout's quads lie: anyhow, each as four aligned neighbours, or all as one array of `f32`.
         const QUADS_SCATTERED = 0;
         const QUADS_WHOLE = 1;
         const QUADS_FLAT = 2;
 
+        /// An id that is not below its limit, and the bits of a weight that is too large for `f16`.
+        const FAULT_ID = 1;
+        const FAULT_WEIGHT = 2;
+
         const MASK_NONE = 0;
         const MASK_ADDITIVE = 1;
         const MASK_CAUSAL = 2;
+        const MASK_RANGES = 3;
     }
 
     /// Every kernel's one parameter. The rest lies in the device's memory, so a recorded graph outlives its bindings.
@@ -120,11 +129,12 @@ shared! {
         tickets: u32,
     }
 
-    /// The first bad index of a run. It lies in the host's memory.
+    /// The first thing that went wrong in a run. It lies in the host's memory.
     struct Fault {
-        id: i64,
-        count: u64,
-        raised: u64,
+        value: i64,
+        limit: u64,
+        /// With 0 there is none.
+        kind: u64,
     }
 
     /// Where each of a tensor's values lies, by its index in row-major order. Axes are merged, innermost first.
@@ -187,6 +197,8 @@ shared! {
         magnitude: f32,
         /// The floats of a token's cosines.
         pitch: u32,
+        /// Whether each pair has a position of its own.
+        is_sectioned: u64,
     }
 
     struct Chain {
@@ -200,8 +212,9 @@ shared! {
     struct MapArgs {
         source: Table,
         length: u64,
-        /// The stage that needs a whole row, for the kernel that gives a row to each block.
-        wide_stage: u64,
+        /// The first stage that needs more than a warp holds, and the threads that hold one of its rows if any can.
+        wide_stage: u32,
+        holders: u32,
         chain: Chain,
     }
 
@@ -254,6 +267,7 @@ shared! {
         depth: u64,
         row_stride: u64,
         block_stride: u64,
+        fault: u64,
     }
 
     /// A product's input: rows of `x`, perhaps normalised, perhaps times `factor`.
@@ -414,12 +428,14 @@ shared! {
         are_plain: u64,
     }
 
-    /// What a row of an additive mask lets its queries see.
+    /// The keys that a query sees: two runs, since a window may wrap around its cache. One run is given twice.
     struct Span {
-        /// The keys from here on are all hidden.
+        first: u32,
+        first_end: u32,
+        second: u32,
         reach: u32,
-        /// The keys before this have a bias of zero. If all before the reach have, it is the greatest number.
-        unbiased: u32,
+        /// Whether only the additive mask can tell more than that the keys lie in the one run.
+        is_biased: u32,
     }
 
     struct SpansArgs {
@@ -429,32 +445,137 @@ shared! {
         stride: u64,
     }
 
+    /// What a block of flash attention keeps of each of its queries.
+    struct Query {
+        /// Where it is, its result, and its row of an additive mask.
+        values: u64,
+        output: u64,
+        biases: u64,
+        span: Span,
+        /// Of its scores.
+        scale: f32,
+        /// As an exponent of 2.
+        sink: f32,
+        unused: u32,
+    }
+
+    /// Keys or values.
+    struct Cache {
+        /// Ordered `[.., head, slot, value]`.
+        layout: Layout,
+        /// In bytes, from one slot to the next.
+        stride: u64,
+        width: u32,
+        /// Where a block of flash attention has them in shared memory.
+        place: u32,
+    }
+
+    /// How flash attention is shared out, and how a block divides its shared memory.
+    struct Tiling {
+        partials: u64,
+        /// With 0, a launch of its own merges the splits, and so many lanes share each result.
+        counters: u64,
+        mergers: u32,
+        /// A block's rows, and the floats of one among the partial results.
+        rows: u32,
+        pitch: u32,
+        /// The blocks of each split, and the most splits. Each takes at least so many tiles of keys.
+        blocks: u32,
+        splits: u32,
+        least_share: u32,
+        stages: u32,
+        stage_bytes: u32,
+        queries_place: u32,
+        /// Where the weights of the first stage are exchanged, and how much further those of the next.
+        weights_place: u32,
+        weights_step: u32,
+        unused: u32,
+    }
+
     /// The queries that share a key head are its rows: each token's, for each head of the group.
     struct AttentionArgs {
         queries: Layout,
-        /// Ordered `[.., head, key, value]`.
-        keys: Layout,
-        values: Layout,
+        /// Keys, and then values.
+        caches: Cache[2],
         mask: Layout,
         /// With an additive mask, each query's `Span`.
         spans: Layout,
-        sink: Layout,
-        /// Bytes from one key to the next.
-        key_stride: u64,
-        value_stride: u64,
+        /// With a rank of 0 there are none.
+        sinks: Layout,
+        pages: Ids,
+        output: Layout,
+        /// In bytes, along the last axis.
         mask_stride: u64,
-        partials: u64,
-        counters: u64,
+        page_stride: u64,
+        tiling: Tiling,
         mask_kind: u32,
         scale: f32,
+        soft_cap: f32,
         tokens: u32,
+        /// Of the cache: in one batch, and in all.
         kv_heads: u32,
+        heads: u32,
         group: u32,
+        /// The keys that masks count, and those that the cache holds.
         key_count: u32,
-        key_width: u32,
-        value_width: u32,
-        splits: u32,
-        stages: u32,
+        slots: u32,
+        page_len: u32,
+    }
+
+    /// An operand of a recurrence, as a matrix for each head. Strides are in bytes.
+    struct Matrices {
+        /// Where each starts.
+        heads: Layout,
+        row_stride: u64,
+        column_stride: u64,
+        /// Whether its rows are aligned quads of `f32`.
+        is_plain: u64,
+    }
+
+    /// What all recurrences have in common.
+    struct Sequences {
+        starts: Layout,
+        from: Ids,
+        to: Ids,
+        states: Matrices,
+        slot_stride: u64,
+        count: u32,
+        tokens: u32,
+        has_results: u32,
+        stores_states: u32,
+        chain: Chain,
+    }
+
+    /// A state is `[heads][rows][columns]`. In the other operands, a row is a token.
+    struct RecurrenceArgs {
+        sequences: Sequences,
+        queries: Matrices,
+        keys: Matrices,
+        log_decays: Matrices,
+        values: Matrices,
+        rates: Matrices,
+        heads: u32,
+        rows: u32,
+        columns: u32,
+        is_delta: u32,
+        scale: f32,
+        /// The rows that a block takes, and the tokens that it keeps in shared memory at a time.
+        block_rows: u32,
+        chunk: u32,
+        unused: u32,
+    }
+
+    struct ConvolutionArgs {
+        sequences: Sequences,
+        x: Matrices,
+        weights: Matrices,
+        channels: u32,
+        width: u32,
+        /// A sequence is cut into runs of tokens, and so many warps take turns with them.
+        run: u32,
+        sharers: u32,
+        /// Whether the width is 4 and all operands are dense, aligned `f32`.
+        is_usual: u64,
     }
 
     struct ProbeArgs {

@@ -107,7 +107,14 @@ impl Buffer for GpuBuffer {
         let packing = Packing::of_weight(ty).filter(|_| offset.is_multiple_of(Binding::ALIGNMENT));
         let range = self.range(offset, ty.bytes()?)?;
         self.repack(range.clone(), packing)?;
-        // SAFETY: the range was checked, and a weight has a packing only if it is whole panels.
-        self.couriers.with(|courier| unsafe { courier.send(source, self.address(offset), range.len(), packing) })
+        let mut is_usable = true;
+        self.couriers.with(|courier| {
+            // SAFETY: the range was checked, and a weight has a packing only if it is whole panels.
+            let sent = unsafe { courier.send(source, self.address(offset), range.len(), packing) };
+            is_usable = courier.has_packed_well()?;
+            sent
+        })?;
+        // Its rows can still be read. A product packs it again, and then fails with the reason.
+        if is_usable { Ok(()) } else { self.repack(range, None) }
     }
 }

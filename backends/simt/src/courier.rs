@@ -1,6 +1,6 @@
 //! Moves bytes between the host and a GPU through pinned memory, packing and unpacking weights on the way.
 
-use crate::args::PackArgs;
+use crate::args::{Fault, PackArgs};
 use crate::gpu::{Gpu, lock};
 use crate::kernels::{Function, Launch};
 use crate::mailbox::Mailbox;
@@ -13,6 +13,7 @@ use tensorite_base::{Result, Source};
 
 /// What moves at once: enough to reach the bus's speed.
 const PIECE: usize = LARGEST_PANEL;
+const FAULT_AT: usize = PIECE + size_of::<PackArgs>();
 /// The bus is about so many times as fast as one thread can fill pinned memory.
 const WRITERS: usize = 4;
 /// A new thread may wait some milliseconds for a core, as when a host's own threads spin. So it must have more to do.
@@ -30,7 +31,7 @@ pub(crate) struct Courier([Lane; 2]);
 
 struct Lane {
     queue: Queue,
-    /// A piece, then a kernel's arguments.
+    /// A piece, a kernel's arguments, and its fault.
     host: Pinned,
     /// A piece in the standard layout, once there was one to pack or unpack.
     device: Option<Allocation>,
@@ -44,7 +45,7 @@ impl Couriers {
     /// Lends a courier, and waits for all that it was sent to do.
     pub(crate) fn with(&self, body: impl FnOnce(&mut Courier) -> Result<()>) -> Result<()> {
         let lane = || -> Result<_> {
-            let (queue, host) = (Queue::new(&self.gpu)?, Pinned::new(&self.gpu, PIECE + size_of::<PackArgs>())?);
+            let (queue, host) = (Queue::new(&self.gpu)?, Pinned::new(&self.gpu, FAULT_AT + size_of::<Fault>())?);
             Ok(Lane { queue, host, device: None })
         };
         self.mailbox.deliver()?;
@@ -105,7 +106,8 @@ impl Lane {
     /// # Safety
     /// Those are whole panels, at most a piece, and stay valid. The lane has no other kernel in flight.
     unsafe fn convert(&mut self, function: Function, packing: Packing, packed: u64, bytes: usize) -> Result<()> {
-        let (args, at) = (packing.args(self.device()?, packed, bytes), self.host.address() + PIECE as u64);
+        let [at, fault] = [PIECE, FAULT_AT].map(|offset| self.host.address() + offset as u64);
+        let args = packing.args(self.device()?, packed, bytes, fault);
         let launch = Launch::new::<PackArgs>(function, packing.blocks(bytes) as u32, PACK_THREADS, 0, at);
         // SAFETY: the caller's promises. The arguments have their own part of the pinned memory.
         unsafe {
@@ -124,6 +126,13 @@ fn pieces(bytes: usize, packing: Option<Packing>) -> impl Iterator<Item = (usize
 impl Courier {
     pub(crate) fn clear(&self, memory: &Allocation) -> Result<()> {
         self.0[0].queue.clear(memory)
+    }
+
+    /// Whether products can read all that was packed since the last call.
+    pub(crate) fn has_packed_well(&mut self) -> Result<bool> {
+        let is_well =
+            |lane: &mut Lane| Ok(bytemuck::from_bytes_mut::<Fault>(&mut lane.host()?[FAULT_AT..]).take().is_ok());
+        self.0.iter_mut().map(is_well).try_fold(true, |all, own: Result<bool>| Ok(all & own?))
     }
 
     /// # Safety

@@ -10,6 +10,7 @@ pub mod build;
 mod courier;
 mod device;
 mod driver;
+mod fault;
 mod gpu;
 mod hardware;
 mod kernels;

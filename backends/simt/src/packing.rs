@@ -12,9 +12,10 @@ pub(crate) const PACK_THREADS: u32 = 256;
 pub(crate) const LARGEST_PANEL: usize = 2 << 20;
 
 /// The types of `kernels/formats.cuh`: those that every product's kernel has, and the others.
-const COMMON: [DType; 13] = [F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL];
-const RARE: [DType; 15] =
-    [F8_E4M3, Q1_0, Q2_0, IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, IQ4_XS, TQ1_0, TQ2_0, MXFP4, NVFP4];
+const COMMON: [DType; 15] =
+    [F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4];
+const RARE: [DType; 13] =
+    [F8_E4M3, Q1_0, Q2_0, IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, TQ1_0, TQ2_0, NVFP4];
 
 /// What one panel holds.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -87,7 +88,7 @@ impl Packing {
     }
 
     /// For whole panels with no gaps.
-    pub(crate) fn args(self, standard: u64, packed: u64, bytes: usize) -> PackArgs {
+    pub(crate) fn args(self, standard: u64, packed: u64, bytes: usize, fault: u64) -> PackArgs {
         PackArgs {
             matrices: layout_of_axes(standard, self.dtype, &[]),
             packed,
@@ -96,6 +97,7 @@ impl Packing {
             depth: self.depth as u64,
             row_stride: self.row_bytes() as u64,
             block_stride: self.dtype.block_bytes() as u64,
+            fault,
         }
     }
 }

@@ -10,9 +10,6 @@ use std::sync::Arc;
 use tensorite_base::{Binding, Error, PlanInfo, Program, Result, StorageKind};
 use tensorite_plan::Schedule;
 
-/// A temporary of at most this size shares its bytes with no other, which would make independent steps take turns.
-const TINY: usize = 1024;
-
 pub(crate) struct Compiled {
     pub info: PlanInfo,
     /// The bytes of the arguments, and of the workspace, if the weights that can be packed are.
@@ -33,12 +30,8 @@ pub(crate) enum Resolved<'a> {
 
 impl Compiled {
     pub(crate) fn new(program: &Program, hardware: &Hardware, fuse: bool, profiles: bool) -> Result<Self> {
-        let mut schedule = tensorite_plan::schedule(program, |kernel| fuse && steps::check(kernel, hardware).is_ok())?;
-        for (offset, _) in schedule.offsets.iter_mut().zip(program.storages()).filter(|(_, own)| own.bytes <= TINY) {
-            if let Some(offset) = offset {
-                (*offset, schedule.arena) = (schedule.arena, schedule.arena.saturating_add(TINY));
-            }
-        }
+        let accepts = |kernel: &_| fuse && steps::check(kernel, hardware).is_ok();
+        let schedule = tensorite_plan::schedule_side_by_side(program, accepts)?;
         let mut info = PlanInfo::default();
         info.steps = schedule.steps.iter().map(|step| step.describe(program)).collect();
         let mut plan = Self {

@@ -14,7 +14,7 @@ use std::any::Any;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 use tensorite_base::{
-    Binding, Buffer, Error, ErrorKind, Limits, Plan, PlanInfo, Program, Result, StepTime, Stream, StreamOptions, ensure,
+    Binding, Buffer, Error, ErrorKind, Limits, Plan, PlanInfo, Program, Result, StepTime, Stream, StreamOptions,
 };
 
 /// After this many runs with no wait, the stream waits, so that what it keeps alive is bounded.
@@ -214,14 +214,7 @@ impl Stream for GpuStream {
             self.read_times(&last)?;
         }
         // SAFETY: the queue is idle.
-        let fault: &mut Fault = bytemuck::from_bytes_mut(unsafe { self.fault.bytes() });
-        ensure!(
-            std::mem::take(&mut fault.raised) == 0,
-            "id {} names none of {} rows or experts",
-            fault.id,
-            fault.count
-        );
-        Ok(())
+        bytemuck::from_bytes_mut::<Fault>(unsafe { self.fault.bytes() }).take()
     }
 
     fn step_times(&self) -> &[StepTime] {

@@ -17,7 +17,7 @@ pub(crate) struct Profile {
 struct Runs {
     plan: Rc<dyn Plan>,
     count: u32,
-    /// Of each step, over all runs.
+    /// Of each step, over all runs but the first, unless that is the only one.
     times: Vec<Duration>,
 }
 
@@ -40,6 +40,10 @@ impl Profile {
         });
         let runs = &mut self.plans[index];
         runs.count += 1;
+        // The first run also loads kernels.
+        if runs.count == 2 {
+            runs.times.fill(Duration::ZERO);
+        }
         runs.times.iter_mut().zip(steps).for_each(|(time, step)| *time += step.duration);
     }
 
@@ -54,6 +58,7 @@ impl Runs {
     /// The mean run, with a row for each kind of step in the order in which they first come.
     fn table(&self) -> String {
         let (steps, mut rows) = (&self.plan.info().steps, Vec::<(&str, usize, f64, u64)>::new());
+        let runs = self.count.max(2) - 1;
         for (step, time) in steps.iter().zip(&self.times) {
             let index = rows.iter().position(|row| row.0 == step.label).unwrap_or_else(|| {
                 rows.push((&step.label, 0, 0.0, 0));
@@ -61,10 +66,10 @@ impl Runs {
             });
             let (_, count, micros, bytes) = &mut rows[index];
             (*count, *bytes) = (*count + 1, bytes.saturating_add(step.bytes));
-            *micros += time.as_secs_f64() * 1e6 / f64::from(self.count);
+            *micros += time.as_secs_f64() * 1e6 / f64::from(runs);
         }
         let total: f64 = rows.iter().map(|row| row.2).sum();
-        let mut text = format!("{} steps in {total:.0} us, the mean of {} runs\n", steps.len(), self.count);
+        let mut text = format!("{} steps in {total:.0} us, the mean of {runs} runs\n", steps.len());
         text += "count         us        MB  step\n";
         for (label, count, micros, bytes) in rows {
             _ = writeln!(text, "{count:5} {micros:10.1} {:9.2}  {label}", bytes as f64 / 1e6);

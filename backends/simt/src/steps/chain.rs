@@ -11,6 +11,8 @@ use tensorite_plan::{Chain, Pass, Stage};
 
 /// The values that a warp holds.
 pub(super) const WARP_VALUES: usize = 128;
+/// The values that a thread holds of a row that is wider than that.
+const HELD: usize = 8;
 /// Far above any model's, and it bounds the table of frequencies.
 const MOST_ROPE_DIMS: usize = 1 << 16;
 /// Passes over fewer values stay in the cache anyway, and are quicker as tasks of a sequence.
@@ -24,7 +26,8 @@ pub(super) fn granule(stage: &Stage) -> Option<usize> {
         Stage::Rope { rope: Rope { layout: RopeLayout::Interleaved, .. }, width, .. } => {
             width.is_multiple_of(4).then_some(4)
         }
-        Stage::Rope { rope, width, .. } => by_shuffles(width).filter(|_| rope.dims.is_multiple_of(8)),
+        Stage::Rope { rope, width, .. } => by_shuffles(rope.dims.next_power_of_two())
+            .filter(|&turning| width.is_multiple_of(turning) && rope.dims.is_multiple_of(8)),
         Stage::RmsNorm { width, .. } | Stage::Softmax { width } => by_shuffles(width),
     }
 }
@@ -67,6 +70,7 @@ impl Encoder<'_> {
             Stage::Unary(UnaryOp::Sign) => args::STAGE_SIGN,
             Stage::Unary(UnaryOp::Expm1) => args::STAGE_EXPM1,
             Stage::Unary(UnaryOp::Log1p) => args::STAGE_LOG1P,
+            Stage::Unary(UnaryOp::Softplus) => args::STAGE_SOFTPLUS,
             Stage::Binary { op: BinaryOp::Add, .. } => args::STAGE_ADD,
             Stage::Binary { op: BinaryOp::Sub, .. } => args::STAGE_SUB,
             Stage::Binary { op: BinaryOp::Mul, .. } => args::STAGE_MUL,
@@ -79,7 +83,12 @@ impl Encoder<'_> {
             Stage::RmsNorm { .. } => args::STAGE_RMS_NORM,
             Stage::Softmax { .. } => args::STAGE_SOFTMAX,
             Stage::Rope {
-                rope: Rope { layout: RopeLayout::Interleaved | RopeLayout::Halves, dims: ..=MOST_ROPE_DIMS, .. },
+                rope:
+                    Rope {
+                        layout: RopeLayout::Interleaved | RopeLayout::Halves | RopeLayout::Sectioned,
+                        dims: ..=MOST_ROPE_DIMS,
+                        ..
+                    },
                 ..
             } => args::STAGE_ROPE,
             _ => return Err(no_kernel(format_args!("{stage:?}"))),
@@ -96,7 +105,7 @@ impl Encoder<'_> {
             Stage::Rope { rope, heads, width, positions, factors } => {
                 own.table = self.rope_table(RopeTable { rope, positions, factors })?;
                 (own.variant, own.tokens) =
-                    ((rope.layout == RopeLayout::Halves).into(), positions.shape.elements() as u64);
+                    ((rope.layout != RopeLayout::Interleaved).into(), positions.shape[0] as u64);
                 (own.dims, own.token_length) = (rope.dims as u64, (heads * width) as u64);
             }
             Stage::Unary(_) | Stage::Softmax { .. } => {}
@@ -113,8 +122,16 @@ pub(super) fn run_of(chain: &Chain, length: usize) -> usize {
 /// Runs a chain over `length` floats.
 pub(super) fn map(encoder: &mut Encoder, source: args::Table, length: usize, chain: &Chain) -> Result<()> {
     let (wide, run) = (chain.stages.iter().position(|stage| granule(stage).is_none()), run_of(chain, length));
-    let wide_stage = wide.unwrap_or(0) as u64;
-    let args = MapArgs { source, length: length as u64, wide_stage, chain: encoder.chain(&[], chain, run)? };
+    let holders = run.div_ceil(HELD).next_power_of_two().max(32);
+    let (wide_stage, encoded) = (wide.unwrap_or(0) as u32, encoder.chain(&[], chain, run)?);
+    let args = MapArgs { source, length: length as u64, wide_stage, holders: holders as u32, chain: encoded };
+    let is_held = |stage: &Stage| match stage {
+        Stage::RmsNorm { width, .. } | Stage::Rope { width, .. } if *width == run => true,
+        _ => stage.width() != run && granule(stage).is_some_and(|own| run.is_multiple_of(own)),
+    };
+    if wide.is_some() && holders <= sequence::THREADS && chain.stages.iter().all(is_held) {
+        return held_rows(encoder, args, length / run);
+    }
     let others_are_elementwise = chain.stages.iter().filter(|stage| granule(stage) != Some(1)).count() == 1;
     match wide.map(|wide| &chain.stages[wide]) {
         None if encoder.join(args::TASK_MAP, sequence::parts_for(length.div_ceil(4)), 0, &args) => Ok(()),
@@ -131,6 +148,22 @@ pub(super) fn map(encoder: &mut Encoder, source: args::Table, length: usize, cha
         }
         Some(_) => Err(no_kernel("a chain that needs whole rows more than once")),
     }
+}
+
+fn held_rows(encoder: &mut Encoder, args: MapArgs, rows: usize) -> Result<()> {
+    let blocks = |threads: usize| rows.div_ceil(threads / args.holders as usize);
+    // A value from each warp, and the rows.
+    let shared = |threads: usize| (32 + threads * HELD) * size_of::<f32>();
+    if encoder.join(args::TASK_HELD_ROWS, blocks(sequence::THREADS), shared(sequence::THREADS), &args) {
+        return Ok(());
+    }
+    let threads = (args.holders as usize).max(256);
+    let resident = encoder.hardware.multiprocessors * 1024 / threads;
+    encoder.launch(
+        Block(Function("map", c"map_held"), threads as u32, shared(threads)),
+        blocks(threads).min(resident),
+        args,
+    )
 }
 
 pub(super) fn sweep(encoder: &mut Encoder, passes: &[Pass]) -> Result<()> {

@@ -5,9 +5,11 @@ mod attention;
 mod chain;
 mod copy;
 mod encoder;
+mod flash;
 mod gemm;
 pub(crate) mod layout;
 mod product;
+mod recurrence;
 mod reduce;
 mod rope;
 mod sequence;
@@ -57,7 +59,7 @@ fn select(encoder: &mut Encoder, kernel: &Kernel) -> Result<()> {
         Kernel::Sweep(passes) => return chain::sweep(encoder, passes),
         Kernel::Products(products) => return product::encode(encoder, products),
         Kernel::Reduce { op, axis, input, chain } => return reduce::fold(encoder, *op, *axis, input, chain),
-        Kernel::Recurrent(_) => return Err(no_kernel("a recurrence")),
+        Kernel::Recurrent(recurrent) => return recurrence::encode(encoder, recurrent),
         Kernel::Single(instruction) => instruction,
     };
     let x = &inputs[0];
@@ -71,9 +73,7 @@ fn select(encoder: &mut Encoder, kernel: &Kernel) -> Result<()> {
             reduce::fold(encoder, op, axis, x, &Chain { stages: Vec::new(), sink: Sink { view: *output, rows: None } })
         }
         Op::TopK { .. } => reduce::top_k(encoder, x, output),
-        Op::Attention(params) if params == tensorite_base::Attention::new(params.scale, params.mask) => {
-            attention::encode(encoder, params, inputs, output)
-        }
+        Op::Attention(params) => attention::encode(encoder, params, params.inputs(inputs)?, output),
         _ => Err(no_kernel(op.name())),
     }
 }

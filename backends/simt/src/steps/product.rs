@@ -74,6 +74,7 @@ impl Groups {
             depth: self.depth as u64,
             row_stride: weight.strides[outer] as u64,
             block_stride: weight.strides[outer + 1] as u64,
+            fault: encoder.fault(),
         };
         encoder.launch(Block(PACK, PACK_THREADS, 0), packing.blocks(count.saturating_mul(matrix_bytes)), args)?;
         let stride = |axis: usize| matrix_bytes.saturating_mul(weight.shape[axis + 1..outer].iter().product());

@@ -19,7 +19,7 @@ impl Encoder<'_> {
     /// Where the table is. Unless an earlier step left it there, a launch makes it.
     pub(super) fn rope_table(&mut self, wanted: RopeTable) -> Result<u64> {
         let RopeTable { rope, positions, factors } = wanted;
-        let (tokens, pairs, pitch) = (positions.shape.elements(), rope.dims / 2, rope.dims.next_multiple_of(4));
+        let (tokens, pairs, pitch) = (positions.shape[0], rope.dims / 2, rope.dims.next_multiple_of(4));
         let turns = |pair| f64::from(rope.scale) * f64::from(rope.base).powf(-(pair as f64) / pairs as f64) / TAU;
         self.derive(Derived::Rope(wanted), &[tokens, 2 * pitch, size_of::<f32>()], |encoder, table| {
             let args = RopeTableArgs {
@@ -29,7 +29,8 @@ impl Encoder<'_> {
                 table,
                 tokens: tokens as u64,
                 dims: rope.dims as u32,
-                has_halves: (rope.layout == RopeLayout::Halves).into(),
+                has_halves: (rope.layout != RopeLayout::Interleaved).into(),
+                is_sectioned: (rope.layout == RopeLayout::Sectioned).into(),
                 magnitude: rope.magnitude,
                 pitch: pitch as u32,
             };

@@ -133,16 +133,25 @@ impl Encoder<'_> {
 
     /// Adds a step to the open sequence, if there is one and this many blocks of [`THREADS`] can all run at once.
     pub(super) fn join<Args: Pod>(&mut self, kind: u32, parts: usize, scratch: usize, args: &Args) -> bool {
+        self.join_early(kind, parts, scratch, args, &[])
+    }
+
+    /// The same for a step that reads some views while it waits for the rest.
+    pub(super) fn join_early<Args: Pod>(
+        &mut self,
+        kind: u32,
+        parts: usize,
+        scratch: usize,
+        args: &Args,
+        early: &[View],
+    ) -> bool {
+        let early = Footprint { touched: early.iter().map(|view| self.range(view)).collect(), written: Vec::new() };
         let is_small = (1..=self.hardware.multiprocessors).contains(&parts);
         let fits = |own: &&mut Sequence| is_small && own.has_room::<Args>(1, scratch, self.hardware.shared_per_block);
         let Some(sequence) = self.sequence.as_mut().filter(fits) else { return false };
-        let (needs, clock) = (sequence.needed_by(&self.footprint), std::mem::take(&mut self.clock));
-        sequence.add(
-            Task { kind, parts: parts as u32, needs, clock, ..Task::zeroed() },
-            &self.footprint,
-            scratch,
-            args,
-        );
+        let (needs, weights_need) = (sequence.needed_by(&self.footprint), sequence.needed_by(&early));
+        let task = Task { kind, parts: parts as u32, needs, weights_need, ..Task::zeroed() };
+        sequence.add(Task { clock: std::mem::take(&mut self.clock), ..task }, &self.footprint, scratch, args);
         true
     }
 

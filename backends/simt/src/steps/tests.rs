@@ -48,7 +48,9 @@ fn only_rare_formats_take_the_kernels_that_have_them() {
         let product = launches(&Hardware::made_up()[4].1, Op::MatMul, &[(F32, &[tokens, 256]), (dtype, &[64, 256])]);
         product.last().unwrap().function.0
     };
-    assert_eq!([1, 8, 64].map(|tokens| file(tokens, Q4_K)), ["sequence", "sequence", "gemm"]);
+    for common in [Q4_K, MXFP4, IQ4_XS] {
+        assert_eq!([1, 8, 64].map(|tokens| file(tokens, common)), ["sequence", "sequence", "gemm"]);
+    }
     assert_eq!([1, 8, 64].map(|tokens| file(tokens, IQ2_S)), ["sequence_all", "sequence_all", "gemm_all"]);
 }
 
@@ -77,16 +79,29 @@ fn weights_that_fill_no_whole_tiles_are_packed_for_each_run() {
 }
 
 #[test]
-fn every_card_splits_a_long_cache_for_one_token_and_not_for_a_prompt() {
+fn every_card_splits_a_long_cache_for_one_token_and_hardly_for_a_prompt() {
     for (card, hardware) in Hardware::made_up() {
         let attention = |tokens, cache| {
             let (op, cache) = (Op::Attention(Attention::new(1.0, Mask::Causal)), (cache, &[8192, 8, 128][..]));
             launches(&hardware, op, &[(F32, &[tokens, 32, 128]), cache, cache, (I32, &[tokens])])
         };
         let (one, many) = (attention(1, F16), attention(512, F16));
-        assert_eq!([names(&one), names(&many)], [["flash_few_128"], ["flash_many_128"]], "{card}");
-        assert!(one[0].blocks as usize >= hardware.multiprocessors && many[0].blocks == 8 * 32, "{card}");
+        assert_eq!([names(&one)[0], names(&many)[0]], ["flash_few_128", "flash_many_128"], "{card}");
+        assert!(one[0].blocks as usize >= hardware.multiprocessors * 3 / 4, "{card}");
+        assert!(many[0].blocks as usize <= 16 * hardware.multiprocessors, "{card}");
         assert_eq!(names(&attention(1, F32)), ["attend_plainly"], "{card}");
+    }
+}
+
+#[test]
+fn wide_heads_stay_on_the_tensor_cores_where_shared_memory_allows() {
+    for (card, hardware) in Hardware::made_up() {
+        for (width, tokens) in [256, 512].into_iter().flat_map(|width| [(width, 1), (width, 512)]) {
+            let (op, cache) = (Op::Attention(Attention::new(1.0, Mask::Causal)), (F16, &[8192, 2, width][..]));
+            let own = launches(&hardware, op, &[(F32, &[tokens, 16, width]), cache, cache, (I32, &[tokens])]);
+            let has_room = width == 256 || hardware.shared_per_block > 64 << 10;
+            assert_eq!(own[0].function.0 == "flash", has_room, "{card}, {width}, {tokens}");
+        }
     }
 }
 

@@ -1,0 +1,151 @@
+// Recurrences over many tokens.
+//
+// Each token waits for the one before it, so the warps that hold the state do nothing else. As many others serve them:
+// while one chunk of tokens is worked on, they bring the next into shared memory, and finish the results of the last.
+
+#include "convolution.cuh"
+
+constexpr u32 HOLDERS = STATE_WARPS * LANES;
+
+// One of two in shared memory. The host follows its sizes.
+template <u32 SHARERS> struct Chunk {
+    using Own = State<SHARERS>;
+    // The spare four keep the lanes of a store in different banks.
+    static constexpr u32 QUADS = Own::COLUMNS / 4, ROWS = 2 * HOLDERS / SHARERS, PITCH = ROWS + 4;
+
+    // For each token: its key, query and decays; its values; each sharer's terms of its results; its decay and rate.
+    Quad *vectors;
+    f32 *values, *terms;
+    float2 *scalars;
+    u32 kinds;
+
+    DEVICE Chunk(const Job<RecurrenceArgs> &job, u32 index) : kinds(job.args.log_decays.column_stride ? 3 : 2) {
+        const u32 tokens = job.args.chunk, floats = kinds * Own::COLUMNS + ROWS + SHARERS * PITCH + 4;
+        vectors = scratch_of<Quad>(job) + index % 2 * tokens * floats / 4;
+        values = vectors[tokens * kinds * QUADS].at, terms = values + tokens * ROWS;
+        scalars = reinterpret_cast<float2 *>(terms + tokens * SHARERS * PITCH);
+    }
+
+    template <bool IS_DELTA, bool BY_COLUMN> DEVICE void absorb(Own &state, u32 tokens) const {
+        constexpr u32 KINDS = BY_COLUMN ? 3 : 2;
+        const auto read = [&](typename Own::Vector &vector, u32 token, u32 kind) {
+            EACH(n, 4) vector[n] = vectors[(token * KINDS + kind) * QUADS + Own::column(n) / 4];
+        };
+        // A token's operands are read before the last token's results are stored, which the compiler may not do.
+        typename Own::Vector key, query, decays;
+        float2 scalar, value;
+        const auto read_next = [&](u32 token) {
+            read(key, token, 0);
+            scalar = scalars[token], value = *reinterpret_cast<float2 *>(values + token * ROWS + Own::row());
+        };
+        read_next(0);
+#pragma unroll 4
+        for (u32 token = 0; token < tokens; token++) {
+            read(query, token, 1);
+            if constexpr (BY_COLUMN) read(decays, token, 2), state.decay(decays);
+            state.learn(IS_DELTA, key, BY_COLUMN ? 1.0f : scalar.x, scalar.y, value);
+            read_next(least(token + 1, tokens - 1));
+            f32 *own = terms + (token * SHARERS + threadIdx.x % SHARERS) * PITCH + Own::row();
+            *reinterpret_cast<float2 *>(own) = {state.dot(0, query), state.dot(1, query)};
+        }
+    }
+};
+
+// What the other half of a block does.
+template <u32 SHARERS> struct Server {
+    using C = Chunk<SHARERS>;
+    const RecurrenceArgs &args;
+    const Portion &portion;
+    Matrix keys{args.keys, portion.head}, queries{args.queries, portion.head}, values{args.values, portion.head};
+    Matrix log_decays{args.log_decays, portion.head}, rates{args.rates, portion.head};
+    u32 thread = threadIdx.x - HOLDERS;
+
+    // Copies the columns from `first` up to `end`, as `quads` for each token, of which there are `pitch` apart.
+    DEVICE void copy(Quad *to, u32 pitch, u32 quads, const Matrix &from, u32 start, u32 tokens, u32 first, u32 end) const {
+#pragma unroll 1
+        for (u32 item = thread; item < tokens * quads; item += HOLDERS) {
+            const u32 token = item / quads, column = first + item % quads * 4;
+            Quad *own = to + token * pitch + item % quads;
+            if (from.all.is_plain)
+                start_copy(own, from.at(start + token, column), column < end);
+            else
+                *own = from.quad(start + token, column, end);
+        }
+    }
+
+    DEVICE void fetch(const C &chunk, u32 start, u32 tokens) const {
+        const u32 pitch = chunk.kinds * C::QUADS;
+        copy(chunk.vectors, pitch, C::QUADS, keys, start, tokens, 0, args.columns);
+        copy(chunk.vectors + C::QUADS, pitch, C::QUADS, queries, start, tokens, 0, args.columns);
+        copy(reinterpret_cast<Quad *>(chunk.values), C::ROWS / 4, C::ROWS / 4, values, start, tokens, portion.first_row,
+             portion.end_row);
+        commit_copies();
+#pragma unroll 1
+        for (u32 item = thread; chunk.kinds == 3 && item < tokens * C::QUADS; item += HOLDERS) {
+            Quad quad = log_decays.quad(start + item / C::QUADS, item % C::QUADS * 4, args.columns);
+            EACH(i, 4) quad[i] = expf(quad[i]);
+            chunk.vectors[item / C::QUADS * pitch + 2 * C::QUADS + item % C::QUADS] = quad;
+        }
+        if (thread < tokens) {
+            const f32 log_decay = args.columns ? log_decays.value(start + thread, 0) : 0.0f;
+            const f32 rate = rates.value(start + thread, 0);
+            chunk.scalars[thread] = {expf(log_decay), rate};
+        }
+    }
+
+    DEVICE void finish(const C &chunk, u32 start, u32 tokens) const {
+        constexpr u32 QUADS = C::ROWS / 4;
+#pragma unroll 1
+        for (u32 item = thread; item - lane() < tokens * QUADS; item += HOLDERS) {
+            const u32 token = least(item / QUADS, tokens - 1), row = item % QUADS * 4;
+            const u32 count = item < tokens * QUADS ? quad_count(portion.first_row + row, portion.end_row) : 0;
+            Values<1> results{{}, {portion.result(args, start + token) + row}, {count}};
+            EACH(sharer, SHARERS) {
+                const Quad own = *reinterpret_cast<Quad *>(chunk.terms + (token * SHARERS + sharer) * C::PITCH + row);
+                EACH(i, 4) results.quads[0][i] += own[i];
+            }
+            EACH(i, 4) results.quads[0][i] *= args.scale;
+            finish_alone(args.sequences.chain, results);
+        }
+    }
+};
+
+template <u32 SHARERS> DEVICE void remember_many(const Launch &launch) {
+    const Job<RecurrenceArgs> job(launch);
+    const RecurrenceArgs &args = job.args;
+    const Portion portion(args, job.block);
+    const Server<SHARERS> server{args, portion};
+    const bool holds = warp() < STATE_WARPS;
+    job.wait();
+    const Sequence sequence(args.sequences, portion.sequence);
+    const u32 chunks = divide_up(sequence.tokens, args.chunk);
+    const auto start = [&](u32 index) { return sequence.start + index * args.chunk; };
+    const auto length = [&](u32 index) { return least(args.chunk, sequence.tokens - index * args.chunk); };
+    State<SHARERS> state{};
+    if (holds) state.load(args, portion, sequence);
+    // In each round, chunk `round` is fetched, the one before it absorbed, and the one before that finished.
+#pragma unroll 1
+    for (u32 round = 0; round < chunks + 2; round++) {
+        const Chunk<SHARERS> chunk(job, round - holds);
+        if (!holds) {
+            if (round < chunks) server.fetch(chunk, start(round), length(round));
+            if (round >= 2 && args.sequences.has_results) server.finish(chunk, start(round - 2), length(round - 2));
+            wait_for_copies(0);
+        } else if (round - 1 < chunks) {
+            const u32 tokens = length(round - 1);
+            if (chunk.kinds == 3)
+                args.is_delta ? chunk.template absorb<true, true>(state, tokens) : chunk.template absorb<false, true>(state, tokens);
+            else
+                args.is_delta ? chunk.template absorb<true, false>(state, tokens) : chunk.template absorb<false, false>(state, tokens);
+        } else if (round > 0) {
+            state.store(args, portion, sequence);
+        }
+        __syncthreads();
+    }
+}
+
+KERNEL(remember_32, 2 * HOLDERS) { remember_many<2>(launch); }
+KERNEL(remember_128, 2 * HOLDERS) { remember_many<8>(launch); }
+KERNEL(remember_512, 2 * HOLDERS) { remember_many<32>(launch); }
+KERNEL(remember_few_128, 512) { remember_few(Job<RecurrenceArgs>(launch)); }
+KERNEL(convolution, 256, 2) { convolve<4>(Job<ConvolutionArgs>(launch)); }
