@@ -83,8 +83,13 @@ impl Buffer for GpuBuffer {
     fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
         let range = self.range(offset, bytes.len())?;
         let _unchanged = self.memory.gpu.packing_epoch.read().unwrap_or_else(PoisonError::into_inner);
+        let packed = self.packed_in(&range);
+        if let Some(to) = self.couriers.lender.address_of(&raw mut *bytes).filter(|_| packed.is_empty()) {
+            // SAFETY: the range was checked.
+            return unsafe { self.couriers.copy(to, self.address(offset), range.len()) };
+        }
         // All is read as it lies, and then the panels that it touches are read again, unpacked.
-        let panels = self.packed_in(&range).into_iter().map(|(own, packing)| {
+        let panels = packed.into_iter().map(|(own, packing)| {
             let size = packing.panel_bytes();
             let (start, end) = (offset.saturating_sub(own.start), range.end.min(own.end) - own.start);
             (own.start + start - start % size..own.start + end.next_multiple_of(size), Some(packing))

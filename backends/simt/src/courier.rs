@@ -2,6 +2,7 @@
 
 use crate::args::{Fault, PackArgs};
 use crate::gpu::{Gpu, lock};
+use crate::host_memory::Lender;
 use crate::kernels::{Function, Launch};
 use crate::mailbox::Mailbox;
 use crate::objects::{Allocation, Pinned, Queue};
@@ -23,6 +24,7 @@ const LEAST_SHARE: usize = 32 << 20;
 pub(crate) struct Couriers {
     pub gpu: Arc<Gpu>,
     pub mailbox: Mailbox,
+    pub lender: Lender,
     idle: Mutex<Vec<Courier>>,
 }
 
@@ -39,7 +41,7 @@ struct Lane {
 
 impl Couriers {
     pub(crate) fn new(gpu: &Arc<Gpu>) -> Self {
-        Self { gpu: Arc::clone(gpu), mailbox: Mailbox::new(gpu), idle: Mutex::default() }
+        Self { gpu: Arc::clone(gpu), mailbox: Mailbox::new(gpu), lender: Lender::new(gpu), idle: Mutex::default() }
     }
 
     /// Lends a courier, and waits for all that it was sent to do.
@@ -60,12 +62,25 @@ impl Couriers {
         result
     }
 
+    /// One copy between memories that the GPU reaches. It has ended when this returns.
+    ///
+    /// # Safety
+    /// Both have this many bytes.
+    pub(crate) unsafe fn copy(&self, to: u64, from: u64, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.with(|courier| unsafe { courier.0[0].queue.copy(to, from, bytes) })
+    }
+
     /// # Safety
     /// There is room for the bytes at `to` until the mail is delivered.
     pub(crate) unsafe fn write(&self, to: u64, bytes: &[u8]) -> Result<()> {
         if (1..=Mailbox::LARGEST).contains(&bytes.len()) {
             // SAFETY: the caller's promise.
             return unsafe { self.mailbox.send(to, bytes) };
+        }
+        if let Some(from) = self.lender.address_of(bytes) {
+            // SAFETY: the caller's promise.
+            return unsafe { self.copy(to, from, bytes.len()) };
         }
         let share = bytes.len().div_ceil(WRITERS).max(LEAST_SHARE);
         let send = |(index, part): (usize, &[u8])| {

@@ -7,7 +7,9 @@ use crate::stream::GpuStream;
 use crate::{Driver, Hardware, steps};
 use std::ffi::c_int;
 use std::sync::Arc;
-use tensorite_base::{Buffer, Device, DeviceInfo, DeviceMemory, Error, Instruction, Result, Stream, StreamOptions};
+use tensorite_base::{
+    Buffer, Device, DeviceInfo, DeviceMemory, Error, HostMemory, Instruction, Result, Stream, StreamOptions,
+};
 use tensorite_plan::Kernel;
 
 struct GpuDevice {
@@ -63,6 +65,10 @@ impl Device for GpuDevice {
     fn allocate(&self, bytes: usize) -> Result<Arc<dyn Buffer>> {
         let buffer = GpuBuffer::new(&self.couriers, bytes).map_err(|error| error.context(&self.info.name))?;
         Ok(Arc::new(buffer))
+    }
+
+    fn host_memory(&self) -> Option<&dyn HostMemory> {
+        Some(&self.couriers.lender)
     }
 
     fn open_stream(&self, options: &StreamOptions) -> Result<Box<dyn Stream>> {

@@ -13,6 +13,7 @@ mod driver;
 mod fault;
 mod gpu;
 mod hardware;
+mod host_memory;
 mod kernels;
 pub mod library;
 mod limits;

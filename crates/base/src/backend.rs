@@ -1,7 +1,7 @@
 //! What a back end implements.
 
 use crate::{Error, Guid, Instruction, Program, Result, TensorType};
-use std::{any::Any, num::NonZeroUsize, sync::Arc, time::Duration};
+use std::{any::Any, num::NonZeroUsize, ops::DerefMut, sync::Arc, time::Duration};
 
 /// A family of devices that share kernels, such as the CPU or CUDA.
 pub trait Backend: Send + Sync {
@@ -128,9 +128,23 @@ pub trait Device: Send + Sync {
     /// A buffer of zeros. They are in place, for every stream, when it returns.
     fn allocate(&self, bytes: usize) -> Result<Arc<dyn Buffer>>;
 
+    /// Where to get memory of the host that the device reaches directly, if that makes copies faster.
+    fn host_memory(&self) -> Option<&dyn HostMemory> {
+        None
+    }
+
     /// A new queue of work. Streams of one device may be used from different threads at once.
     fn open_stream(&self, options: &StreamOptions) -> Result<Box<dyn Stream>>;
 }
+
+/// Gives out memory of the host that [`Buffer::read`] and [`Buffer::write`] reach with no copy in between.
+pub trait HostMemory {
+    /// Zeros, which may outlive the device. Such memory is scarce, so use ordinary memory after an error.
+    fn allocate(&self, bytes: usize) -> Result<HostBytes>;
+}
+
+/// Bytes that stay at one address until they are dropped.
+pub type HostBytes = Box<dyn DerefMut<Target = [u8]> + Send>;
 
 /// Bytes that can be fetched piece by piece, so that loading a weight never needs a whole second copy of it.
 pub trait Source: Sync {

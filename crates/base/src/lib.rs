@@ -19,8 +19,8 @@ mod signature;
 mod view;
 
 pub use backend::{
-    Backend, Binding, Buffer, Device, DeviceInfo, DeviceKind, DeviceMemory, ExtraFunction, Interrupt, Limits, Plan,
-    PlanInfo, Source, StepInfo, StepTime, Stream, StreamOptions,
+    Backend, Binding, Buffer, Device, DeviceInfo, DeviceKind, DeviceMemory, ExtraFunction, HostBytes, HostMemory,
+    Interrupt, Limits, Plan, PlanInfo, Source, StepInfo, StepTime, Stream, StreamOptions,
 };
 #[doc(hidden)]
 pub use cgroup::cgroup_memory;

@@ -57,7 +57,8 @@ pub(crate) struct Device {
     pub properties: unsafe extern "C" fn(&Self, *mut Properties),
     pub open: extern "C" fn(&'static Self, *const c_char) -> Option<Box<Stream>>,
     pub buffer_type: extern "C" fn(&'static Self) -> &'static BufferType,
-    pub host_buffers: [Absent; 2],
+    pub host_buffer_type: extern "C" fn(&'static Self) -> Option<&'static BufferType>,
+    pub buffer_from_pointer: Absent,
     pub supports_op: extern "C" fn(&Self, &Tensor) -> bool,
     pub supports_buffer_type: extern "C" fn(&'static Self, *const BufferType) -> bool,
     pub offload_op: Absent,
@@ -91,7 +92,7 @@ pub(crate) struct BufferType {
     pub alignment: extern "C" fn(&Self) -> usize,
     pub largest: extern "C" fn(&Self) -> usize,
     pub sizes: [Absent; 2],
-    pub is_host: Absent,
+    pub is_host: Option<extern "C" fn(&Self) -> bool>,
     pub device: &'static Device,
     pub context: usize,
 }
@@ -101,7 +102,7 @@ pub(crate) struct BufferType {
 #[derive(Default)]
 pub(crate) struct BufferFunctions {
     pub free: Option<unsafe extern "C" fn(&Buffer)>,
-    pub base: Option<extern "C" fn(&Buffer) -> usize>,
+    pub base: Option<unsafe extern "C" fn(&Buffer) -> usize>,
     pub init_tensor: Absent,
     pub fill_tensor: Absent,
     pub set_tensor: Option<unsafe extern "C" fn(&Buffer, &Tensor, *const u8, usize, usize)>,
@@ -118,7 +119,7 @@ pub(crate) struct BufferFunctions {
 pub(crate) struct Buffer {
     pub functions: BufferFunctions,
     pub buffer_type: *const BufferType,
-    pub context: *mut crate::buffer::Context,
+    pub context: *mut c_void,
     pub size: usize,
     pub usage: c_int,
 }

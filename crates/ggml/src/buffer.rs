@@ -14,7 +14,7 @@ const ALIGNMENT: usize = 128;
 /// How much is cleared at once.
 const PIECE: usize = 1 << 20;
 
-pub(crate) struct Context {
+struct Context {
     device: &'static abi::Device,
     buffer: Arc<dyn Buffer>,
     /// Why a weight in it is not whole. Nobody writes weights again, so every use must fail from then on.
@@ -40,7 +40,7 @@ pub(crate) fn new_type(device: &'static abi::Device) -> BufferType {
 pub(crate) fn locate(tensor: &Tensor, buffer_type: &BufferType) -> Result<Binding> {
     let own = tensor.buffer.filter(|buffer| ptr::eq(buffer.buffer_type, buffer_type));
     // SAFETY: `allocate` made the buffers of our type, but for the host's empty ones, whose context is null.
-    let context = own.and_then(|buffer| unsafe { buffer.context.as_ref() });
+    let context = own.and_then(|buffer| unsafe { buffer.context.cast::<Context>().as_ref() });
     let context = context.ok_or_else(|| Error::invalid(format!("{} is not in this device's memory", tensor.name())))?;
     if let Some(error) = context.damage.get() {
         return Err(error.clone().context("a weight could not be loaded"));
@@ -80,7 +80,7 @@ extern "C" fn allocate(buffer_type: &'static BufferType, size: usize) -> *mut ab
     };
     let context = Box::into_raw(Box::new(Context { device, buffer, damage: OnceLock::new() }));
     // SAFETY: the host was checked, and only stores these.
-    unsafe { (device.registry.context.host.new_buffer)(buffer_type, functions, context, size) }
+    unsafe { (device.registry.context.host.new_buffer)(buffer_type, functions, context.cast(), size) }
 }
 
 extern "C" fn base(_: &abi::Buffer) -> usize {
@@ -91,7 +91,7 @@ extern "C" fn base(_: &abi::Buffer) -> usize {
 /// [`allocate`] made the buffer, and this is its last use.
 unsafe extern "C" fn free(buffer: &abi::Buffer) {
     // SAFETY: the caller's promise.
-    let Context { device, buffer, .. } = *unsafe { Box::from_raw(buffer.context) };
+    let Context { device, buffer, .. } = *unsafe { Box::from_raw(buffer.context.cast()) };
     device.copy(|| {
         drop(buffer);
         Ok(())
@@ -102,7 +102,7 @@ unsafe extern "C" fn free(buffer: &abi::Buffer) {
 /// [`allocate`] made the buffer, and `data` holds `len` bytes.
 unsafe extern "C" fn set_tensor(buffer: &abi::Buffer, tensor: &Tensor, data: *const u8, offset: usize, len: usize) {
     // SAFETY: the caller's promises. ggml makes no call for zero bytes.
-    let (context, bytes) = unsafe { (&*buffer.context, slice::from_raw_parts(data, len)) };
+    let (context, bytes) = unsafe { (&*buffer.context.cast::<Context>(), slice::from_raw_parts(data, len)) };
     let write = || match as_weight(tensor, buffer.usage) {
         Some(ty) if offset == 0 && ty.bytes()? == len => context.buffer.load_weight(offset_of(tensor, 0), ty, &bytes),
         _ => context.buffer.write(offset_of(tensor, offset), bytes),
@@ -125,7 +125,7 @@ fn as_weight(tensor: &Tensor, buffer_usage: i32) -> Option<TensorType> {
 /// [`allocate`] made the buffer, and `data` has room for `len` bytes.
 unsafe extern "C" fn get_tensor(buffer: &abi::Buffer, tensor: &Tensor, data: *mut u8, offset: usize, len: usize) {
     // SAFETY: the caller's promises. ggml makes no call for zero bytes, and the bytes are only written.
-    let (context, bytes) = unsafe { (&*buffer.context, slice::from_raw_parts_mut(data, len)) };
+    let (context, bytes) = unsafe { (&*buffer.context.cast::<Context>(), slice::from_raw_parts_mut(data, len)) };
     // In every float type these bytes are NaN, which will not be taken for a result.
     context.device.copy(|| context.buffer.read(offset_of(tensor, offset), bytes).inspect_err(|_| bytes.fill(0xff)));
 }
@@ -134,7 +134,7 @@ unsafe extern "C" fn get_tensor(buffer: &abi::Buffer, tensor: &Tensor, data: *mu
 /// [`allocate`] made the buffer.
 unsafe extern "C" fn clear(buffer: &abi::Buffer, value: u8) {
     // SAFETY: the caller's promise.
-    let (context, size) = (unsafe { &*buffer.context }, buffer.size);
+    let (context, size) = (unsafe { &*buffer.context.cast::<Context>() }, buffer.size);
     context.device.copy(|| {
         let piece = vec![value; PIECE.min(size)];
         (0..size).step_by(PIECE).try_for_each(|start| context.buffer.write(start, &piece[..PIECE.min(size - start)]))

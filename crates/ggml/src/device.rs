@@ -3,7 +3,7 @@
 use crate::abi::{self, BufferType, Properties, device_type};
 use crate::graph::Tensor;
 use crate::host::c_string;
-use crate::{buffer, stream, translate};
+use crate::{buffer, host_buffer, stream, translate};
 use std::ffi::{CString, c_char, c_int};
 use std::ptr;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
@@ -12,10 +12,12 @@ use tensorite_base::{Device, DeviceKind, Error, Result, catch_panic};
 pub(crate) struct Context {
     pub device: Arc<dyn Device>,
     pub name: CString,
+    pub host_name: CString,
     description: CString,
     /// llama.cpp passes over a device whose id it has seen, so that one card is not used as two.
     pci_bus_id: Option<CString>,
     buffer_type: OnceLock<BufferType>,
+    host_buffer_type: OnceLock<BufferType>,
     faults: Mutex<Faults>,
 }
 
@@ -32,9 +34,11 @@ pub(crate) fn new(registry: &'static abi::Registry, device: Arc<dyn Device>) -> 
     let info = device.info();
     let context = Context {
         name: c_string(&format!("tensorite-{}", info.name)),
+        host_name: c_string(&format!("tensorite-{}-host", info.name)),
         description: c_string(&info.description),
         pci_bus_id: info.capability("pci_bus_id").map(c_string),
         buffer_type: OnceLock::new(),
+        host_buffer_type: OnceLock::new(),
         faults: Mutex::default(),
         device,
     };
@@ -46,7 +50,8 @@ pub(crate) fn new(registry: &'static abi::Registry, device: Arc<dyn Device>) -> 
         properties,
         open: stream::open,
         buffer_type,
-        host_buffers: [None; 2],
+        host_buffer_type,
+        buffer_from_pointer: None,
         supports_op,
         supports_buffer_type,
         offload_op: None,
@@ -129,7 +134,7 @@ unsafe extern "C" fn properties(device: &abi::Device, into: *mut Properties) {
         kind: kind(device),
         id: device.context.pci_bus_id.as_deref().map_or(ptr::null(), |id| id.as_ptr()),
         asynchronous: false,
-        host_buffers: false,
+        host_buffers: device.context.device.host_memory().is_some(),
         buffers_from_pointers: false,
         events: false,
         // Where the device's memory is the host's, a mapped file would be a second copy of the model in it.
@@ -143,8 +148,16 @@ pub(crate) extern "C" fn buffer_type(device: &'static abi::Device) -> &'static B
     device.context.buffer_type.get_or_init(|| buffer::new_type(device))
 }
 
+extern "C" fn host_buffer_type(device: &'static abi::Device) -> Option<&'static BufferType> {
+    device.context.device.host_memory()?;
+    Some(device.context.host_buffer_type.get_or_init(|| host_buffer::new_type(device)))
+}
+
 /// The answer comes from the translation that would run.
 extern "C" fn supports_op(device: &abi::Device, node: &Tensor) -> bool {
+    if device.context.host_buffer_type.get().is_some_and(|own| host_buffer::is_offer_of_weight(node, own)) {
+        return false;
+    }
     let can_compute = |node: &Tensor| {
         let supported = || {
             let program = translate::alone(node, device.context.device.info())?;

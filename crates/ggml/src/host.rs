@@ -4,7 +4,7 @@ use crate::abi::{Buffer, BufferFunctions, BufferType};
 use crate::codes::{glu, op, unary};
 use crate::graph::Tensor;
 use libloading::Library;
-use std::ffi::{CStr, CString, c_char, c_int};
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::fmt::Display;
 use std::io::Write;
 use tensorite_base::{DType, Error, Result};
@@ -18,7 +18,7 @@ const LOG_ERROR: c_int = 4;
 type Log = unsafe extern "C" fn(c_int, *const c_char, ...);
 type Name = unsafe extern "C" fn(c_int) -> *const c_char;
 pub(crate) type NewBuffer =
-    unsafe extern "C" fn(&'static BufferType, BufferFunctions, *mut crate::buffer::Context, usize) -> *mut Buffer;
+    unsafe extern "C" fn(&'static BufferType, BufferFunctions, *mut c_void, usize) -> *mut Buffer;
 
 /// The host's functions. It outlives its plug-ins, so they stay valid.
 #[derive(Clone, Copy)]

@@ -16,6 +16,7 @@ mod codes;
 mod device;
 mod graph;
 mod host;
+mod host_buffer;
 mod import;
 mod profile;
 mod queue;

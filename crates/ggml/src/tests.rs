@@ -1,6 +1,9 @@
 //! Drives the bridge through its tables as ggml would, on the reference back end. What each op means is checked
 //! against ggml itself, in `tests/peer`.
 
+mod host_buffers;
+mod watched;
+
 use crate::abi::{self, Buffer, BufferFunctions, BufferType, status, usage};
 use crate::buffer::{self, BASE};
 use crate::codes::op;
@@ -9,7 +12,7 @@ use crate::host::Host;
 use crate::{registry, stream, translate};
 use std::ptr;
 use std::sync::Arc;
-use tensorite_base::StorageKind;
+use tensorite_base::{Backend, StorageKind};
 use tensorite_reference::ReferenceBackend;
 
 type Ref = &'static Tensor<'static>;
@@ -24,7 +27,7 @@ struct Ggml {
 extern "C" fn new_buffer(
     buffer_type: &'static BufferType,
     functions: BufferFunctions,
-    context: *mut buffer::Context,
+    context: *mut std::ffi::c_void,
     size: usize,
 ) -> *mut Buffer {
     Box::into_raw(Box::new(Buffer { functions, buffer_type, context, size, usage: 0 }))
@@ -36,7 +39,11 @@ impl Ggml {
     }
 
     fn with_usage(usage: i32) -> Self {
-        let registry = registry::new(Box::new(ReferenceBackend::new()), Host { new_buffer, log: None }).unwrap();
+        Self::on(ReferenceBackend::new(), usage)
+    }
+
+    fn on(backend: impl Backend + 'static, usage: i32) -> Self {
+        let registry = registry::new(Box::new(backend), Host { new_buffer, log: None }).unwrap();
         let device = (registry.device)(registry, 0).unwrap();
         let buffer_type = (device.buffer_type)(device);
         // SAFETY: `new_buffer` never frees what it makes.
