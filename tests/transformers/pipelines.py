@@ -15,7 +15,8 @@ the The THE cat cats isn't I'M a ab abc do not naïve e\u0301 ﬁ Ａ ½ İ ΟΔ
 <s> </s> <tool> <mask> [x] </w> \x00 \x1c \u200b \u200d \ufffd
 """.replace("\n", " ").split(" ")
 SPACES = [" ", " ", " ", " ", "", "", "  ", "     ", "\n", "\n\n", "\r\n", "\t", "\u00a0", "\u3000", "\u0085"]
-ADDED = ["<tool>", "<mask>", "[x]", "cat", "The", "ab", "42", "  ", "\n", "é", "a a", "▁"]
+MARKERS = ["<tool>", "<mask>", "[x]"]
+ADDED = [*MARKERS, "cat", "The", "ab", "42", "  ", "\n", "é", "a a", "▁"]
 BEHAVIOURS = ["removed", "isolated", "merged_with_previous", "merged_with_next", "contiguous"]
 PATTERNS = [
     r"\s+",
@@ -124,15 +125,16 @@ def tokenizer(random: Random) -> Tokenizer:
         word for _ in range(30) for word, _ in splits.pre_tokenize_str(steps.normalize_str(text(random, 4))) if word
     ]
     # The library would let these spell a control token in plain text. We never do.
-    words = [word for word in words if not any(control in word for control in ["<s>", "</s>", "<mask>", "[x]"])]
+    words = [word for word in words if not any(control in word for control in ["<s>", "</s>", *MARKERS])]
     made = Tokenizer(model(random, words, pre_tokenizers.ByteLevel.alphabet() * is_bytes))
     made.normalizer, made.pre_tokenizer = steps, splits
     made.decoder = decoders.ByteLevel() if is_bytes else decoder(random)
 
     made.add_special_tokens(["<s>", "</s>"])
-    for content in random.sample(ADDED, random.randrange(5)):
+    # Of two that are normalized alike, the library takes either, by chance.
+    for content in {steps.normalize_str(it): it for it in random.sample(ADDED, random.randrange(5))}.values():
         options = {name: flag(random, 0.35) for name in ["single_word", "lstrip", "rstrip", "normalized"]}
-        made.add_tokens([AddedToken(content, special=content[0] in "<[" and flag(random), **options)])
+        made.add_tokens([AddedToken(content, special=content in MARKERS and flag(random), **options)])
     start, end = [(token, made.token_to_id(token)) for token in ["<s>", "</s>"]]
     single = random.choice(["<s> $A", "<s> $A", "$A </s>", "<s> $A </s>", "</s> $A", "<s> </s> $A"])
     template = processors.TemplateProcessing(single=single, special_tokens=[start, end])
