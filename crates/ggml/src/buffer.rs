@@ -3,6 +3,7 @@
 use crate::abi::{self, BufferFunctions, BufferType, usage};
 use crate::graph::Tensor;
 use std::ffi::c_char;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::{ptr, slice};
 use tensorite_base::{Binding, Buffer, Error, Result, StorageId, TensorType, catch_panic};
@@ -14,7 +15,10 @@ const ALIGNMENT: usize = 128;
 /// How much is cleared at once.
 const PIECE: usize = 1 << 20;
 
+static NEXT_SERIAL: AtomicU64 = AtomicU64::new(1);
+
 struct Context {
+    serial: u64,
     device: &'static abi::Device,
     buffer: Arc<dyn Buffer>,
     /// Why a weight in it is not whole. Nobody writes weights again, so every use must fail from then on.
@@ -36,11 +40,21 @@ pub(crate) fn new_type(device: &'static abi::Device) -> BufferType {
     }
 }
 
+/// A buffer's, if it is of this type and not empty.
+fn context_of<'a>(buffer: &'a abi::Buffer, buffer_type: &BufferType) -> Option<&'a Context> {
+    let own = Some(buffer).filter(|buffer| ptr::eq(buffer.buffer_type, buffer_type))?;
+    // SAFETY: `allocate` made the buffers of our type, but for the host's empty ones, whose context is null.
+    unsafe { own.context.cast::<Context>().as_ref() }
+}
+
+/// Tells a buffer of this type from all others, even from a freed one that had its address. It is 0 for any other.
+pub(crate) fn serial(buffer: &abi::Buffer, buffer_type: &BufferType) -> u64 {
+    context_of(buffer, buffer_type).map_or(0, |context| context.serial)
+}
+
 /// Where a tensor starts. It must lie in a buffer of this type.
 pub(crate) fn locate(tensor: &Tensor, buffer_type: &BufferType) -> Result<Binding> {
-    let own = tensor.buffer.filter(|buffer| ptr::eq(buffer.buffer_type, buffer_type));
-    // SAFETY: `allocate` made the buffers of our type, but for the host's empty ones, whose context is null.
-    let context = own.and_then(|buffer| unsafe { buffer.context.cast::<Context>().as_ref() });
+    let context = tensor.buffer.and_then(|buffer| context_of(buffer, buffer_type));
     let context = context.ok_or_else(|| Error::invalid(format!("{} is not in this device's memory", tensor.name())))?;
     if let Some(error) = context.damage.get() {
         return Err(error.clone().context("a weight could not be loaded"));
@@ -78,7 +92,8 @@ extern "C" fn allocate(buffer_type: &'static BufferType, size: usize) -> *mut ab
         clear: Some(clear),
         ..BufferFunctions::default()
     };
-    let context = Box::into_raw(Box::new(Context { device, buffer, damage: OnceLock::new() }));
+    let serial = NEXT_SERIAL.fetch_add(1, Ordering::Relaxed);
+    let context = Box::into_raw(Box::new(Context { serial, device, buffer, damage: OnceLock::new() }));
     // SAFETY: the host was checked, and only stores these.
     unsafe { (device.registry.context.host.new_buffer)(buffer_type, functions, context.cast(), size) }
 }

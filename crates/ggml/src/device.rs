@@ -3,7 +3,8 @@
 use crate::abi::{self, BufferType, Properties, device_type};
 use crate::graph::Tensor;
 use crate::host::c_string;
-use crate::{buffer, host_buffer, stream, translate};
+use crate::support::Support;
+use crate::{buffer, host_buffer, stream};
 use std::ffi::{CString, c_char, c_int};
 use std::ptr;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
@@ -18,6 +19,7 @@ pub(crate) struct Context {
     pci_bus_id: Option<CString>,
     buffer_type: OnceLock<BufferType>,
     host_buffer_type: OnceLock<BufferType>,
+    support: Mutex<Support>,
     faults: Mutex<Faults>,
 }
 
@@ -39,6 +41,7 @@ pub(crate) fn new(registry: &'static abi::Registry, device: Arc<dyn Device>) -> 
         pci_bus_id: info.capability("pci_bus_id").map(c_string),
         buffer_type: OnceLock::new(),
         host_buffer_type: OnceLock::new(),
+        support: Mutex::default(),
         faults: Mutex::default(),
         device,
     };
@@ -153,20 +156,17 @@ extern "C" fn host_buffer_type(device: &'static abi::Device) -> Option<&'static 
     Some(device.context.host_buffer_type.get_or_init(|| host_buffer::new_type(device)))
 }
 
-/// The answer comes from the translation that would run.
 extern "C" fn supports_op(device: &abi::Device, node: &Tensor) -> bool {
     if device.context.host_buffer_type.get().is_some_and(|own| host_buffer::is_offer_of_weight(node, own)) {
         return false;
     }
-    let can_compute = |node: &Tensor| {
-        let supported = || {
-            let program = translate::alone(node, device.context.device.info())?;
-            program.instructions().iter().try_for_each(|instruction| device.context.device.supports(instruction))
-        };
-        !node.has_work() || catch_panic(supported).is_ok()
-    };
+    if !node.has_work() {
+        return true;
+    }
+    let mut support = device.context.support.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut can_compute = |node| support.can_compute(&*device.context.device, node);
     // An op that works in place writes into its owner's memory, which will be on the device that computes the owner.
-    let unplaced_owner = node.owner.filter(|owner| node.has_work() && owner.buffer.is_none());
+    let unplaced_owner = node.owner.filter(|owner| owner.has_work() && owner.buffer.is_none());
     can_compute(node) && unplaced_owner.is_none_or(can_compute)
 }
 

@@ -13,6 +13,7 @@
 mod abi;
 mod buffer;
 mod codes;
+mod content;
 mod device;
 mod graph;
 mod host;
@@ -24,6 +25,7 @@ mod registry;
 mod simplify;
 mod storages;
 mod stream;
+mod support;
 mod translate;
 
 #[cfg(test)]

@@ -1,28 +1,43 @@
-//! Runs ggml's graphs on a stream, and remembers their plans: by a graph's uid, and failing that by its structure.
+//! Runs ggml's graphs on a stream, and remembers their plans: by a graph's uid, its content, or its program.
 
 use crate::abi::BufferType;
+use crate::content::Speller;
 use crate::graph::Graph;
 use crate::profile::Profile;
 use crate::simplify::simplify;
 use crate::translate::{self, Question, Translation};
-use std::collections::HashMap;
+use rustc_hash::FxHashMap;
+use std::collections::hash_map::Entry;
 use std::num::NonZeroUsize;
 use std::rc::Rc;
 use std::sync::{Arc, Weak};
-use tensorite_base::{Binding, Buffer, ErrorKind, Interrupt, Plan, Program, Result, Stream, StreamOptions};
+use tensorite_base::{Binding, Buffer, Device, ErrorKind, Interrupt, Plan, Program, Result, Stream, StreamOptions};
 
-/// The instructions and bindings that are remembered before all are forgotten: some dozens of a large model's graphs.
-/// Counting these and not graphs also suits a model that ggml has cut into hundreds of slices.
-const CAPACITY: usize = 1 << 15;
+/// About the bytes that are remembered before all are forgotten: a dozen or two of a large model's graphs. Counting
+/// these and not graphs also suits a model that ggml has cut into hundreds of slices.
+const CAPACITY: usize = 64 << 20;
+/// Roughly what a plan keeps for each instruction, and what any other entry costs beside its key.
+const ENTRY_BYTES: usize = 1 << 10;
 
 pub(crate) struct Queue {
-    /// A graph has a plan for each set of answers that its inputs have given.
-    by_uid: HashMap<u64, Vec<Known>>,
-    by_program: HashMap<Vec<u8>, Rc<dyn Plan>>,
-    remembered: usize,
+    memory: Memory,
+    speller: Speller,
     profile: Option<Profile>,
     buffer_type: &'static BufferType,
     stream: Box<dyn Stream>,
+}
+
+#[derive(Default)]
+struct Memory {
+    /// A graph has a plan for each set of answers that its inputs have given.
+    graphs: Vec<Vec<Known>>,
+    /// These two give indices of graphs.
+    by_uid: FxHashMap<u64, usize>,
+    by_content: FxHashMap<Box<[u64]>, usize>,
+    by_program: FxHashMap<Vec<u8>, Rc<dyn Plan>>,
+    /// Plans only read them, so all graphs share them.
+    constants: FxHashMap<Vec<u8>, Arc<dyn Buffer>>,
+    bytes: usize,
 }
 
 struct Known {
@@ -30,7 +45,39 @@ struct Known {
     /// A buffer that the host frees must not live on here.
     bindings: Vec<(Weak<dyn Buffer>, usize)>,
     answers: Vec<(Question, bool)>,
-    _constants: Vec<Arc<dyn Buffer>>,
+}
+
+impl Memory {
+    fn current(&self, graph: usize) -> Option<(Rc<dyn Plan>, Vec<Binding>)> {
+        self.graphs[graph].iter().find_map(Known::current)
+    }
+
+    /// The index of the graph with this content, which a uid other than 0 stands for from now on.
+    fn index(&mut self, uid: u64, content: &[u64]) -> usize {
+        let index = self.by_content.get(content).copied().unwrap_or_else(|| {
+            self.bytes += ENTRY_BYTES + size_of_val(content);
+            self.by_content.insert(content.into(), self.graphs.len());
+            self.graphs.push(Vec::new());
+            self.graphs.len() - 1
+        });
+        if uid != 0 && self.by_uid.insert(uid, index).is_none() {
+            self.bytes += 2 * size_of::<(u64, usize)>();
+        }
+        index
+    }
+
+    fn constant(&mut self, device: &dyn Device, bytes: Vec<u8>) -> Result<Binding> {
+        let buffer = match self.constants.entry(bytes) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                let buffer = device.allocate(new.key().len())?;
+                buffer.write(0, new.key())?;
+                self.bytes += ENTRY_BYTES + 2 * buffer.size();
+                new.insert(buffer)
+            }
+        };
+        Ok(Arc::clone(buffer).into())
+    }
 }
 
 impl Known {
@@ -49,11 +96,11 @@ impl Queue {
         let profile = Profile::if_wanted()?;
         (options.threads, options.profile) = (threads, profile.is_some());
         let stream = buffer_type.device.context.device.open_stream(&options)?;
-        Ok(Self { by_uid: HashMap::new(), by_program: HashMap::new(), remembered: 0, profile, buffer_type, stream })
+        Ok(Self { memory: Memory::default(), speller: Speller::default(), profile, buffer_type, stream })
     }
 
     pub(crate) fn run(&mut self, graph: &Graph, interrupt: Option<Interrupt>) -> Result<()> {
-        let known = self.by_uid.get(&graph.uid).and_then(|known| known.iter().find_map(Known::current));
+        let known = self.memory.by_uid.get(&graph.uid).and_then(|&index| self.memory.current(index));
         let (plan, bindings) = known.map_or_else(|| self.prepare(graph), Ok)?;
         self.stream.set_interrupt(interrupt);
         let started = self.stream.run(&*plan, &bindings);
@@ -75,35 +122,31 @@ impl Queue {
     }
 
     fn prepare(&mut self, graph: &Graph) -> Result<(Rc<dyn Plan>, Vec<Binding>)> {
-        if self.remembered > CAPACITY {
-            self.by_uid.clear();
-            self.by_program.clear();
-            self.remembered = 0;
+        if self.memory.bytes > CAPACITY {
+            self.memory = Memory::default();
             self.write_profile()?;
+        }
+        let index = self.memory.index(graph.uid, self.speller.graph(graph, self.buffer_type));
+        if let Some(known) = self.memory.current(index) {
+            return Ok(known);
         }
         let Translation { program, mut bindings, constants, answers } = translate::graph(graph, self.buffer_type)?;
         let key = program.to_bytes();
-        let plan = match self.by_program.get(&key) {
+        let plan = match self.memory.by_program.get(&key) {
             Some(plan) => Rc::clone(plan),
             None => {
                 let plan = Rc::from(self.compile(&program)?);
-                self.remembered += 1 + program.instructions().len();
-                self.by_program.insert(key, Rc::clone(&plan));
+                self.memory.bytes += key.len() + ENTRY_BYTES * (1 + program.instructions().len());
+                self.memory.by_program.insert(key, Rc::clone(&plan));
                 plan
             }
         };
-        let upload = |bytes: &Vec<u8>| {
-            let buffer = self.buffer_type.device.context.device.allocate(bytes.len())?;
-            buffer.write(0, bytes).map(|()| buffer)
-        };
-        let constants = constants.iter().map(upload).collect::<Result<Vec<_>>>()?;
-        bindings.extend(constants.iter().cloned().map(Binding::from));
-        if graph.uid != 0 {
-            self.remembered += 1 + bindings.len();
-            let bindings = bindings.iter().map(|binding| (Arc::downgrade(&binding.buffer), binding.offset)).collect();
-            let known = Known { plan: Rc::clone(&plan), bindings, answers, _constants: constants };
-            self.by_uid.entry(graph.uid).or_default().push(known);
+        for bytes in constants {
+            bindings.push(self.memory.constant(&*self.buffer_type.device.context.device, bytes)?);
         }
+        let weak = Vec::from_iter(bindings.iter().map(|binding| (Arc::downgrade(&binding.buffer), binding.offset)));
+        self.memory.bytes += ENTRY_BYTES + size_of_val(&weak[..]);
+        self.memory.graphs[index].push(Known { plan: Rc::clone(&plan), bindings: weak, answers });
         Ok((plan, bindings))
     }
 }

@@ -2,6 +2,7 @@
 //! against ggml itself, in `tests/peer`.
 
 mod host_buffers;
+mod remembering;
 mod watched;
 
 use crate::abi::{self, Buffer, BufferFunctions, BufferType, status, usage};

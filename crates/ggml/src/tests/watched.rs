@@ -11,6 +11,8 @@ use tensorite_reference::ReferenceBackend;
 pub(super) struct Watched {
     device: Arc<dyn Device>,
     pub host_allocations: AtomicUsize,
+    pub allocations: AtomicUsize,
+    pub questions: AtomicUsize,
 }
 
 pub(super) struct WatchedBackend(pub Arc<Watched>);
@@ -20,7 +22,7 @@ impl Watched {
 
     pub(super) fn new() -> Arc<Self> {
         let device = ReferenceBackend::new().devices().unwrap().remove(0);
-        Arc::new(Self { device, host_allocations: 0.into() })
+        Arc::new(Self { device, host_allocations: 0.into(), allocations: 0.into(), questions: 0.into() })
     }
 }
 
@@ -44,10 +46,12 @@ impl Device for Watched {
     }
 
     fn supports(&self, instruction: &Instruction) -> Result<()> {
+        self.questions.fetch_add(1, Relaxed);
         self.device.supports(instruction)
     }
 
     fn allocate(&self, bytes: usize) -> Result<Arc<dyn Buffer>> {
+        self.allocations.fetch_add(1, Relaxed);
         self.device.allocate(bytes)
     }
 

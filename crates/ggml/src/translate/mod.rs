@@ -1,4 +1,6 @@
 //! Turns ggml's nodes into a [`Program`]. Views need no instruction, and an op that we lack is built from others.
+//!
+//! Results are remembered by [`content`](crate::content), so nothing here may depend on what that leaves out.
 
 mod attention;
 mod builder;
