@@ -7,13 +7,13 @@
 use crate::abi::{BufferType, usage};
 use crate::buffer::locate;
 use crate::graph::{Graph, Tensor, TensorId, flag};
-use std::collections::{HashMap, HashSet};
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::sync::Arc;
 use tensorite_base::{Binding, Error, Program, Result, StorageId, StorageKind, View};
 
 /// Where each tensor that owns memory starts.
 #[derive(Default)]
-pub(crate) struct Storages(HashMap<TensorId, (StorageId, usize)>);
+pub(crate) struct Storages(FxHashMap<TensorId, (StorageId, usize)>);
 
 impl Storages {
     /// For a node that may have no memory yet: each tensor apart from the others.
@@ -35,7 +35,7 @@ impl Storages {
         let (mut storages, mut bindings) = (Self::default(), Vec::new());
         let private = private_roots(graph, work);
         // Buffers are numbered as they appear, so that the program does not depend on their addresses.
-        let mut numbers = HashMap::new();
+        let mut numbers = FxHashMap::default();
         let mut placed = Vec::new();
         for root in roots(work) {
             let bytes = root.bytes()?;
@@ -93,18 +93,18 @@ impl Placed {
 
 /// The owners of the memory that these nodes touch, each once.
 fn roots<'a>(nodes: &[&'a Tensor<'a>]) -> impl Iterator<Item = &'a Tensor<'a>> {
-    let mut seen = HashSet::new();
+    let mut seen = FxHashSet::default();
     let tensors = nodes.iter().flat_map(|&node| node.sources().chain([node]));
     tensors.map(Tensor::root).filter(move |root| seen.insert(root.id()))
 }
 
 /// The tensors that are computed here into ggml's scratch memory, and that nobody reads but these nodes.
-fn private_roots(graph: &Graph, work: &[&Tensor]) -> HashSet<TensorId> {
+fn private_roots(graph: &Graph, work: &[&Tensor]) -> FxHashSet<TensorId> {
     let is_scratch = |node: &Tensor| node.buffer.is_some_and(|buffer| buffer.usage == usage::COMPUTE);
     let produced = work.iter().filter(|node| node.owner.is_none() && is_scratch(node));
-    let mut private: HashSet<_> = produced.map(|node| node.id()).collect();
+    let mut private: FxHashSet<_> = produced.map(|node| node.id()).collect();
 
-    let mut uses_here = HashMap::<TensorId, usize>::new();
+    let mut uses_here = FxHashMap::<TensorId, usize>::default();
     for source in graph.nodes().iter().flat_map(|node| node.sources()) {
         *uses_here.entry(source.id()).or_default() += 1;
     }

@@ -1,7 +1,6 @@
 //! A step's label and cost, for profiles.
 
 use crate::{Kernel, Step};
-use std::collections::HashSet;
 use tensorite_base::{Op, Program, StepInfo, View};
 
 impl Step {
@@ -46,9 +45,13 @@ impl Step {
             for sink in &written {
                 _ = read.iter().position(|view| view == sink).map(|place| read.swap_remove(place));
             }
-            let once = [read, written].into_iter().flat_map(HashSet::<View>::from_iter);
-            info.bytes = once.map(|view| touched(&view)).fold(0, u64::saturating_add);
+            info.bytes = distinct(&read).chain(distinct(&written)).map(touched).fold(0, u64::saturating_add);
         }
         info
     }
+}
+
+/// A step has too few views for hashing to pay.
+fn distinct(views: &[View]) -> impl Iterator<Item = &View> {
+    views.iter().enumerate().filter(|&(index, view)| !views[..index].contains(view)).map(|own| own.1)
 }

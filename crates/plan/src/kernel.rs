@@ -224,17 +224,24 @@ impl Kernel {
 
     /// The views that the kernel reads and writes in memory.
     pub fn views(&self) -> Vec<View> {
+        // Views are large, and collecting would move each through every layer of these iterators.
+        let mut views = Vec::with_capacity(6);
+        let mut add = |view| views.push(view);
         match self {
-            Self::Chain(pass) => pass.views().collect(),
-            Self::Sweep(passes) => passes.iter().flat_map(Pass::views).collect(),
-            Self::Reduce { input, chain, .. } => chain.views().chain([*input]).collect(),
-            Self::Products(all) => all.weights().chain(all.operands()).collect(),
-            Self::Recurrent(own) => {
-                let inputs = own.inputs.iter().copied().chain([own.states, own.starts, own.from, own.to]);
-                inputs.chain(own.results.iter().flat_map(Chain::views)).collect()
+            Self::Chain(pass) => pass.views().for_each(add),
+            Self::Sweep(passes) => passes.iter().for_each(|pass| pass.views().for_each(&mut add)),
+            Self::Reduce { input, chain, .. } => chain.views().chain([*input]).for_each(add),
+            Self::Products(all) => {
+                all.weights().for_each(&mut add);
+                all.operands().for_each(add);
             }
-            Self::Single(instruction) => instruction.views().copied().collect(),
+            Self::Recurrent(own) => {
+                own.inputs.iter().copied().chain([own.states, own.starts, own.from, own.to]).for_each(&mut add);
+                own.results.iter().for_each(|chain| chain.views().for_each(&mut add));
+            }
+            Self::Single(instruction) => instruction.views().copied().for_each(add),
         }
+        views
     }
 }
 

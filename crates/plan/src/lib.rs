@@ -28,7 +28,6 @@ pub use kernel::{Chain, Gate, Kernel, Pass, Product, Products, Recurrent, Sink, 
 pub use packed::{PackedRanges, panels_touched, range_within};
 pub use verify::verify;
 
-use std::collections::HashSet;
 use tensorite_base::{Error, ErrorKind, Program, Result, StorageKind, View, ensure};
 
 /// One launch: a kernel, and the instructions that it stands for.
@@ -47,11 +46,10 @@ impl Step {
         let in_memory = |view: &View| {
             offsets[view.storage.0].is_some() || program.storages()[view.storage.0].kind == StorageKind::External
         };
-        let views = self.instructions.iter().flat_map(|&index| program.instructions()[index].views().copied());
-        let (wanted, found): (HashSet<_>, HashSet<_>) =
-            (views.filter(in_memory).collect(), self.kernel.views().into_iter().collect());
+        let views = self.instructions.iter().flat_map(|&index| program.instructions()[index].views());
+        let (wanted, found) = (Vec::from_iter(views.filter(|view| in_memory(view))), self.kernel.views());
         ensure!(
-            wanted == found,
+            wanted.iter().all(|view| found.contains(view)) && found.iter().all(|view| wanted.contains(&view)),
             "the kernel of instructions {:?} touches other memory than they do",
             self.instructions
         );

@@ -53,7 +53,7 @@ struct Draft {
 }
 
 /// Ascending indices of instructions, each once.
-#[derive(Clone, Default)]
+#[derive(Default)]
 struct Users {
     writers: Vec<usize>,
     readers: Vec<usize>,
@@ -69,9 +69,12 @@ impl Draft {
             self.added.clear();
         }
         if !additions.is_empty() {
-            let (mut additions, mut all) = (additions.into_iter().peekable(), Vec::new());
+            let count = self.instructions.len() + additions.iter().map(|own| own.1.len()).sum::<usize>();
+            let (mut additions, mut all) = (additions.into_iter().peekable(), Vec::with_capacity(count));
             for (index, instruction) in std::mem::take(&mut self.instructions).into_iter().enumerate() {
-                all.extend(additions.next_if(|own| own.0 == index).into_iter().flat_map(|own| own.1));
+                if let Some((_, added)) = additions.next_if(|own| own.0 == index) {
+                    all.extend(added);
+                }
                 all.push(instruction);
             }
             self.start_over(all);
@@ -79,16 +82,21 @@ impl Draft {
     }
 
     /// Keeps the instructions that are needed, and finds who uses each storage.
-    fn start_over(&mut self, instructions: Vec<Instruction>) {
+    fn start_over(&mut self, mut instructions: Vec<Instruction>) {
         let mut is_read: Vec<_> = self.program.storages().iter().map(|own| own.kind == StorageKind::External).collect();
-        self.users = vec![Users::default(); is_read.len()];
-        let is_needed = |own: &Instruction| {
+        // The lists keep their memory, since there are thousands.
+        self.users.resize_with(is_read.len(), Users::default);
+        for users in &mut self.users {
+            users.writers.clear();
+            users.readers.clear();
+        }
+        let mut needed = Vec::from_iter(instructions.iter().rev().map(|own| {
             let is_needed = is_read[own.output.storage.0];
             own.inputs.iter().for_each(|input| is_read[input.storage.0] |= is_needed);
             is_needed
-        };
-        self.instructions = instructions.into_iter().rev().filter(is_needed).collect();
-        self.instructions.reverse();
+        }));
+        instructions.retain(|_| needed.pop() == Some(true));
+        self.instructions = instructions;
         for (index, Instruction { inputs, output, .. }) in self.instructions.iter().enumerate() {
             self.users[output.storage.0].writers.push(index);
             for input in inputs {

@@ -8,7 +8,7 @@ use super::builder::{innermost, is_same, slice};
 use super::node::Node;
 use super::recurrences::results_and_states;
 use crate::codes::op;
-use std::collections::{HashMap, HashSet};
+use rustc_hash::{FxHashMap, FxHashSet};
 use tensorite_base::{Binding, DType, Program, Result, StorageId, StorageKind, View};
 
 /// Where a recurrence's states are.
@@ -45,9 +45,9 @@ impl Question {
 #[derive(Default)]
 pub(super) struct Found {
     /// By the index of the node.
-    pub recurrences: HashMap<usize, InCache>,
+    pub recurrences: FxHashMap<usize, InCache>,
     /// The nodes that only moved their states.
-    pub needless: HashSet<usize>,
+    pub needless: FxHashSet<usize>,
     /// All this holds for as long as these have the same answers.
     pub answers: Vec<(Question, bool)>,
 }
@@ -83,12 +83,12 @@ struct Uses<'a> {
     nodes: &'a [Node<'a>],
     program: &'a Program,
     /// Each view of a storage that a node has, with the node's index, in order.
-    views: HashMap<StorageId, Vec<(usize, View)>>,
+    views: FxHashMap<StorageId, Vec<(usize, View)>>,
 }
 
 impl<'a> Uses<'a> {
     fn of(nodes: &'a [Node<'a>], program: &'a Program) -> Result<Self> {
-        let mut views = HashMap::<_, Vec<_>>::new();
+        let mut views = FxHashMap::<_, Vec<_>>::default();
         for (index, node) in nodes.iter().enumerate() {
             for view in node.views() {
                 let view = view?;
