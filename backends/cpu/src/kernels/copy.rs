@@ -27,6 +27,12 @@ impl ExactCopy {
                 self.to.runs(memory, range.start + from.values.start, from.values.len())
             {
                 let (first, blocks) = (values.start / block_len, values.len() / block_len);
+                if from.stride == 0 && stride == block_bytes {
+                    // SAFETY: each task has values of its own.
+                    let into = unsafe { memory.write(self.to.storage, offset, blocks * block_bytes) };
+                    repeat(memory.read(self.from.storage, from.offset, block_bytes), into);
+                    continue;
+                }
                 let dense = from.stride == block_bytes && stride == block_bytes;
                 let (count, bytes) = if dense { (1, blocks * block_bytes) } else { (blocks, block_bytes) };
                 for index in 0..count {
@@ -57,6 +63,16 @@ impl ExactCopy {
         };
         // SAFETY: likewise.
         unsafe { memory.write(to.storage, to.locate(memory, index).0, bytes.len()) }.copy_from_slice(bytes);
+    }
+}
+
+/// Fills `into` with a block, doubling the filled part with each copy.
+fn repeat(block: &[u8], into: &mut [u8]) {
+    into[..block.len()].copy_from_slice(block);
+    let mut done = block.len();
+    while done < into.len() {
+        into.copy_within(..done.min(into.len() - done), done);
+        done *= 2;
     }
 }
 

@@ -133,12 +133,24 @@ fn multiply<S: Simd, K: Kind, W: Slab<S>, const P: usize, const R: usize>(
     let float = |token: usize, at: usize| cast::<i32, f32>(records[token * len + at]);
     let mut totals = [[s.zero(); P]; R];
     let mut exact = [[s.splat_int(0); P]; R];
-    // Runs of 16 then know which half of their 32 values they are.
-    if const { R == 1 && P == 1 && K::HAS_RUN_SCALES } {
-        for part in 0..SLAB / 32 {
-            unroll!(run < 32 / K::RUN => {
-                add_run::<S, K, W, P, R>(s, weights, records, part * 32 / K::RUN + run, ahead, &mut totals, &mut exact);
-            });
+    // Of two runs, each knows which half of a byte or of 32 values it has.
+    if const { R == 1 && K::HAS_RUN_SCALES && (P == 1 || S::REGISTERS == 8) } {
+        for pair in 0..SLAB / K::RUN / 2 {
+            if const { P == 4 } {
+                // The sums of all four panels would leave too few registers for unpacking.
+                unroll!(half < P / 2 => {
+                    let weights = [weights[2 * half], weights[2 * half + 1]];
+                    let totals = std::array::from_mut(&mut totals[0].as_chunks_mut().0[half]);
+                    let exact = std::array::from_mut(&mut exact[0].as_chunks_mut().0[half]);
+                    unroll!(run < 2 => {
+                        add_run::<S, K, W, 2, 1>(s, weights, records, 2 * pair + run, ahead, totals, exact);
+                    });
+                });
+            } else {
+                unroll!(run < 2 => {
+                    add_run::<S, K, W, P, R>(s, weights, records, 2 * pair + run, ahead, &mut totals, &mut exact);
+                });
+            }
         }
     } else {
         for run in 0..runs {

@@ -1,45 +1,78 @@
 //! The K-quants up to five bits: blocks of 256 values, with a small integer scale for each run.
 
+use super::regrouped::{Pieces, Regrouped, joined, two_bits, whole};
 use super::{Block, Held, MINIMUM, OVERFLOWS_WORDS, Quantized, RUN_SCALES, Runs};
 use crate::simd::Simd;
+use std::ops::Range;
 
 formats! {
-    Q2_K: 80..84, None;
-    Q3_K: 0..2, Some([scales_first, scales_last]);
+    Q2_K: 0..4, Q2_K::ORDERS;
+    Q3_K: 0..2, Q3_K::ORDERS;
     Q4_K: 0..4, None;
-    Q5_K: 0..4, None;
+    Q5_K: 0..4, Q5_K::ORDERS;
 }
 
-/// Q3_K ends with its run scales and its scale. Reading them from there would defeat the processor's prefetcher.
-fn scales_first(from: &[u8], to: &mut [u8]) {
-    to[..2].copy_from_slice(&from[108..]);
-    to[2..14].copy_from_slice(&from[96..108]);
-    to[14..].copy_from_slice(&from[..96]);
+impl Regrouped for Q2_K {
+    const SCALES: &[(Range<usize>, usize)] = &[(80..84, 0), (0..16, 4)];
+
+    #[inline(always)]
+    fn standard(run: usize, group: usize) -> Pieces {
+        let (part, byte) = in_thirty_two(run, group);
+        whole([16 + 32 * (part / 4) + byte, 2 * (part % 4), 2])
+    }
+
+    #[inline(always)]
+    fn packed(run: usize, group: usize) -> Pieces {
+        whole([20 + 4 * run, 2 * group, 2])
+    }
 }
 
-fn scales_last(from: &[u8], to: &mut [u8]) {
-    to[108..].copy_from_slice(&from[..2]);
-    to[96..108].copy_from_slice(&from[2..14]);
-    to[..96].copy_from_slice(&from[14..]);
+impl Regrouped for Q3_K {
+    const SCALES: &[(Range<usize>, usize)] = &[(108..110, 0), (96..108, 2)];
+
+    #[inline(always)]
+    fn standard(run: usize, group: usize) -> Pieces {
+        let (part, byte) = in_thirty_two(run, group);
+        [[32 + 32 * (part / 4) + byte, 2 * (part % 4), 2], [byte, part, 1], [0; 3]]
+    }
+
+    /// A run has a word of its own, and a nibble of each byte between that and its neighbour's.
+    #[inline(always)]
+    fn packed(run: usize, group: usize) -> Pieces {
+        let (shared, nibble) = (18 + 12 * (run / 2), 4 * (run % 2));
+        let own = shared + 2 * nibble - 4;
+        match group {
+            0 | 1 => whole([own, 3 * group, 3]),
+            2 => whole([shared, nibble, 3]),
+            _ => [[own, 6, 2], [shared, nibble + 3, 1], [0; 3]],
+        }
+    }
+}
+
+impl Regrouped for Q5_K {
+    const SCALES: &[(Range<usize>, usize)] = &[(0..16, 0)];
+
+    #[inline(always)]
+    fn standard(run: usize, group: usize) -> Pieces {
+        [[48 + 32 * (run / 2) + 4 * group, 4 * (run % 2), 4], [16 + 4 * group, run, 1], [0; 3]]
+    }
+
+    /// A run has five words.
+    #[inline(always)]
+    fn packed(run: usize, group: usize) -> Pieces {
+        let word = |index: usize| 16 + 20 * run + 4 * index;
+        match group {
+            ..5 => whole([word(group), 0, 5]),
+            5 | 6 => [[word(group - 5), 5, 3], [word(group - 2), 5, 2], [0; 3]],
+            _ => [[word(2), 5, 3], [word(3), 7, 1], [word(4), 7, 1]],
+        }
+    }
 }
 
 /// Where a group of a run of 16 lies: which 32 values of the block, and which byte among 32.
 #[inline(always)]
 fn in_thirty_two(run: usize, group: usize) -> (usize, usize) {
     (run / 2, 16 * (run % 2) + 4 * group)
-}
-
-/// Of 64 bytes at `offset`, each 32 hold two bits of four times 32 values.
-#[inline(always)]
-fn two_bits<S: Simd>(block: Block<S>, offset: usize, run: usize, group: usize) -> S::Int {
-    let (part, byte) = in_thirty_two(run, group);
-    block.bits(offset + 32 * (part / 4) + byte, 2 * (part % 4), 2, 0)
-}
-
-/// Of 128 bytes at `offset`, each 32 hold the nibbles of two runs of 32.
-#[inline(always)]
-fn nibbles<S: Simd>(block: Block<S>, offset: usize, run: usize, group: usize) -> S::Int {
-    block.bits(offset + 32 * (run / 2) + 4 * group, 4 * (run % 2), 4, 0)
 }
 
 /// Q4_K's and Q5_K's 6-bit scales (`kind` 0) or minimums (1). The last four borrow the first four's top bits.
@@ -63,23 +96,23 @@ impl Quantized for Q2_K {
     const FOLDS: bool = true;
 
     #[inline(always)]
-    fn codes<S: Simd>(block: Block<S>, run: usize, group: usize, _: &mut Held<S>) -> S::Int {
-        two_bits(block, 16, run, group)
+    fn codes<S: Simd>(block: Block<S>, run: usize, group: usize, held: &mut Held<S>) -> S::Int {
+        two_bits(block, Self::packed(run, group), held)
     }
 
     #[inline(always)]
     fn run_scale<S: Simd>(block: Block<S>, run: usize) -> S::Int {
-        block.bits(run / 4 * 4, 0, 4, 0)
+        block.bits(4 + run / 4 * 4, 0, 4, 0)
     }
 
     #[inline(always)]
     fn minimum<S: Simd>(block: Block<S>) -> S::Float {
-        negated(block, 82)
+        negated(block, 2)
     }
 
     #[inline(always)]
     fn run_minimums<S: Simd>(block: Block<S>, quad: usize) -> S::Int {
-        block.bits(4 * quad, 4, 4, 0)
+        block.bits(4 + 4 * quad, 4, 4, 0)
     }
 }
 
@@ -90,8 +123,7 @@ impl Quantized for Q3_K {
 
     #[inline(always)]
     fn codes<S: Simd>(block: Block<S>, run: usize, group: usize, _: &mut Held<S>) -> S::Int {
-        let (part, byte) = in_thirty_two(run, group);
-        block.s.or(two_bits(block, 46, run, group), block.bits(14 + byte, part, 1, 2))
+        joined(block, Self::packed(run, group))
     }
 
     #[inline(always)]
@@ -107,7 +139,7 @@ impl Quantized for Q4_K {
 
     #[inline(always)]
     fn codes<S: Simd>(block: Block<S>, run: usize, group: usize, _: &mut Held<S>) -> S::Int {
-        nibbles(block, 16, run, group)
+        block.bits(16 + 32 * (run / 2) + 4 * group, 4 * (run % 2), 4, 0)
     }
 
     #[inline(always)]
@@ -131,7 +163,7 @@ impl Quantized for Q5_K {
 
     #[inline(always)]
     fn codes<S: Simd>(block: Block<S>, run: usize, group: usize, _: &mut Held<S>) -> S::Int {
-        block.s.or(nibbles(block, 48, run, group), block.bits(16 + 4 * group, run, 1, 4))
+        joined(block, Self::packed(run, group))
     }
 
     #[inline(always)]

@@ -1,13 +1,15 @@
 //! The formats with two to four levels, from -1 on, and one scale for a block.
 
+use super::regrouped::{Pieces, Regrouped, two_bits, whole};
 use super::{Block, Held, Quantized, RUN_SCALES, Runs};
 use crate::simd::Simd;
+use std::ops::Range;
 
 formats! {
     Q1_0: 0..2, Some([sort::<2, 18, 1>, unsort::<2, 18, 1>]);
     Q2_0: 0..2, Some([sort::<2, 18, 2>, unsort::<2, 18, 2>]);
     TQ1_0: 52..54, None;
-    TQ2_0: 64..66, None;
+    TQ2_0: 0..2, TQ2_0::ORDERS;
 }
 
 /// Rebuilds each word in bytes `START..END` of a block from its groups of four fields. `moved(word, group)` gives one.
@@ -100,7 +102,21 @@ impl Quantized for TQ2_0 {
     const FOLDS: bool = true;
 
     #[inline(always)]
-    fn codes<S: Simd>(block: Block<S>, run: usize, group: usize, _: &mut Held<S>) -> S::Int {
-        block.bits(32 * (run / 4) + 4 * group, 2 * (run % 4), 2, 0)
+    fn codes<S: Simd>(block: Block<S>, run: usize, group: usize, held: &mut Held<S>) -> S::Int {
+        two_bits(block, Self::packed(run, group), held)
+    }
+}
+
+impl Regrouped for TQ2_0 {
+    const SCALES: &[(Range<usize>, usize)] = &[(64..66, 0)];
+
+    #[inline(always)]
+    fn standard(run: usize, group: usize) -> Pieces {
+        whole([32 * (run / 4) + 4 * group, 2 * (run % 4), 2])
+    }
+
+    #[inline(always)]
+    fn packed(run: usize, group: usize) -> Pieces {
+        whole([2 + 8 * run + group / 4 * 4, 2 * (group % 4), 2])
     }
 }

@@ -23,6 +23,7 @@ pub(super) mod floats;
 pub(super) mod k_quants;
 pub(super) mod low_bits;
 pub(super) mod q6_k;
+mod regrouped;
 pub(super) mod simple;
 pub(super) mod tables;
 
