@@ -4,11 +4,13 @@ use crate::Stage;
 use tensorite_base::{BinaryOp, UnaryOp};
 
 // Codes fit six bits, and 0 is no stage. They rise from functions of one value, through those of two, to those of rows.
+// The first kind ends below 32, so a kernel can tell the codes on either side apart by the bits of one word.
 const FIRST_UNARY: usize = 1;
-const FIRST_BINARY: usize = 44;
+const FIRST_BINARY: usize = 32;
 const RMS_NORM: usize = 61;
 const SOFTMAX: usize = 62;
-const ROPE: usize = 63;
+/// The code of [`Stage::Rope`].
+pub const STAGE_ROPE: usize = 63;
 
 impl Stage {
     /// Its number among [`stage_codes`].
@@ -18,7 +20,7 @@ impl Stage {
             Self::Binary { op, .. } => FIRST_BINARY + op.tag(),
             Self::RmsNorm { .. } => RMS_NORM,
             Self::Softmax { .. } => SOFTMAX,
-            Self::Rope { .. } => ROPE,
+            Self::Rope { .. } => STAGE_ROPE,
         }
     }
 }
@@ -27,11 +29,11 @@ impl Stage {
 pub fn stage_codes() -> impl Iterator<Item = (String, usize)> {
     let unary = UnaryOp::ALL.iter().map(|op| (op.name(), FIRST_UNARY + op.tag()));
     let binary = BinaryOp::ALL.iter().map(|op| (op.name(), FIRST_BINARY + op.tag()));
-    let all = unary.chain(binary).chain([("rms_norm", RMS_NORM), ("softmax", SOFTMAX), ("rope", ROPE)]);
+    let all = unary.chain(binary).chain([("rms_norm", RMS_NORM), ("softmax", SOFTMAX), ("rope", STAGE_ROPE)]);
     all.map(|(name, code)| (format!("STAGE_{}", name.to_uppercase()), code))
 }
 
-/// The functions that a kernel's source never names. It would take each for another, so its build must fail.
+/// The functions that a kernel's source never names. It would take each for another, so a test must find none.
 pub fn functions_missing_from(source: &str) -> Vec<String> {
     let words = || source.split(|letter: char| !letter.is_alphanumeric() && letter != '_');
     let missing = stage_codes().filter(|(name, code)| *code < RMS_NORM && words().all(|word| word != name));
