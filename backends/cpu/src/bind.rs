@@ -109,16 +109,18 @@ impl Storages {
     }
 
     fn packed_lengths<'b, 'c>(&self, group: &'b [Bound<'c>], contents: &Contents) -> Result<Vec<usize>, &'b Bound<'c>> {
-        let length =
-            |bound: &'b Bound<'c>| match (contents.packed_in(bound.range.clone()).next(), self.uses[bound.storage.0]) {
-                (None, _) | (_, Use::Unused) => Ok(0),
-                (Some((start, packed)), Use::Panels(packing))
-                    if start == bound.range.start && packed.len <= bound.range.len() && packed.packing == packing =>
-                {
-                    Ok(packed.len)
-                }
-                _ => Err(bound),
-            };
+        let length = |bound: &'b Bound<'c>| match (
+            contents.packed.overlapping(bound.range.clone()).next(),
+            self.uses[bound.storage.0],
+        ) {
+            (None, _) | (_, Use::Unused) => Ok(0),
+            (Some((own, found)), Use::Panels(packing))
+                if own.start == bound.range.start && own.end <= bound.range.end && found == packing =>
+            {
+                Ok(own.len())
+            }
+            _ => Err(bound),
+        };
         group.iter().map(length).collect()
     }
 }

@@ -8,6 +8,7 @@ use crate::simd::{Floats, LANES, Simd, Token};
 use bytemuck::{cast_slice, cast_slice_mut, pod_read_unaligned};
 use std::ops::Range;
 use tensorite_base::{DType, Result, StorageId, View, ensure};
+use tensorite_plan::{axes_of, merge_axes};
 
 /// A view with its axes merged wherever they step evenly, so that most are one long run.
 #[derive(Clone)]
@@ -45,15 +46,7 @@ pub(super) struct Run {
 impl Layout {
     pub(super) fn of(view: &View) -> Self {
         let (block_len, block_bytes) = (view.dtype.block_len(), view.dtype.block_bytes());
-        let mut axes: Vec<(usize, usize)> = Vec::new();
-        for (depth, (&len, &stride)) in view.shape.iter().zip(view.strides.iter()).rev().enumerate() {
-            let steps = if depth == 0 { len / block_len } else { len };
-            match axes.last_mut() {
-                _ if steps <= 1 => {}
-                Some(inner) if inner.0.checked_mul(inner.1) == Some(stride) => inner.0 *= steps,
-                _ => axes.push((steps, stride)),
-            }
-        }
+        let mut axes = merge_axes(&axes_of(view));
         let (blocks, stride) = if axes.is_empty() { (1, block_bytes) } else { axes.remove(0) };
         let View { storage, dtype, offset, .. } = *view;
         let len = view.shape.elements();
