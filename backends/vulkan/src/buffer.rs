@@ -4,16 +4,16 @@ use crate::lock;
 use crate::memory::{Allocation, Purpose};
 use crate::packing::Packing;
 use crate::transfer::{PIECE, Transfers};
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
-use tensorite_base::{Binding, Buffer, Result, Source, TensorType, ensure};
+use tensorite_base::{Binding, Buffer, Result, Source, TensorType};
+use tensorite_plan::{PackedRanges, panels_touched, range_within};
 
 pub(crate) struct VulkanBuffer {
     pub memory: Allocation,
     transfers: Arc<Transfers>,
-    /// Each packed weight's end and packing, by its start. They change only with the GPU's packing epoch.
-    weights: Mutex<BTreeMap<usize, (usize, Packing)>>,
+    /// The packed weights, which change only with the GPU's packing epoch.
+    weights: Mutex<PackedRanges<Packing>>,
 }
 
 impl VulkanBuffer {
@@ -23,17 +23,9 @@ impl VulkanBuffer {
         Ok(Self { memory, transfers: Arc::clone(transfers), weights: Mutex::default() })
     }
 
-    fn range(&self, offset: usize, len: usize) -> Result<Range<usize>> {
-        let (end, size) = (offset.saturating_add(len), self.size());
-        ensure!(end <= size, "{len} bytes at {offset} do not fit in a buffer of {size}");
-        Ok(offset..end)
-    }
-
     /// The packed weights that overlap `range`.
     pub(crate) fn weights_in(&self, range: &Range<usize>) -> Vec<(Range<usize>, Packing)> {
-        let weights = lock(&self.weights);
-        let earlier = weights.range(..range.end).rev().map(|(&start, &(end, packing))| (start..end, packing));
-        earlier.take_while(|(own, _)| own.end > range.start && !range.is_empty()).collect()
+        lock(&self.weights).overlapping(range.clone()).collect()
     }
 
     /// Restores the standard layout of every weight that overlaps `range`.
@@ -50,7 +42,7 @@ impl VulkanBuffer {
             self.fetch_panels(weight.clone(), packing, |start, bytes| {
                 self.transfers.write(&self.memory, start, bytes)
             })?;
-            lock(&self.weights).remove(&weight.start);
+            lock(&self.weights).remove(&weight);
         }
         Ok(())
     }
@@ -79,18 +71,16 @@ impl Buffer for VulkanBuffer {
     }
 
     fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.unpack(&self.range(offset, bytes.len())?)?;
+        self.unpack(&range_within(self.size(), offset, bytes.len())?)?;
         self.transfers.write(&self.memory, offset, bytes)
     }
 
     fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        let range = self.range(offset, bytes.len())?;
+        let range = range_within(self.size(), offset, bytes.len())?;
         let _unchanged = self.memory.gpu.packing_epoch.read().unwrap_or_else(PoisonError::into_inner);
         self.transfers.read(&self.memory, offset, bytes)?;
         for (weight, packing) in self.weights_in(&range) {
-            let panel = packing.panel_bytes();
-            let (from, to) = (offset.saturating_sub(weight.start), range.end.min(weight.end) - weight.start);
-            let panels = weight.start + from / panel * panel..weight.start + to.next_multiple_of(panel);
+            let panels = panels_touched(&weight, packing.panel_bytes(), &range);
             self.fetch_panels(panels, packing, |start, found| {
                 let (from, to) = (start.max(offset), range.end.min(start + found.len()));
                 bytes[from - offset..to - offset].copy_from_slice(&found[from - start..to - start]);
@@ -101,14 +91,14 @@ impl Buffer for VulkanBuffer {
     }
 
     fn load_weight(&self, offset: usize, ty: TensorType, source: &dyn Source) -> Result<()> {
-        let range = self.range(offset, ty.bytes()?)?;
+        let range = range_within(self.size(), offset, ty.bytes()?)?;
         self.unpack(&range)?;
         // Pieces must be aligned, and no program can be bound at another offset.
         let packing = Packing::of_weight(ty).filter(|_| offset.is_multiple_of(Binding::ALIGNMENT));
         if let Some(packing) = packing {
             let mut epoch = self.memory.gpu.packing_epoch.write().unwrap_or_else(PoisonError::into_inner);
             *epoch += 1;
-            lock(&self.weights).insert(offset, (range.end, packing));
+            lock(&self.weights).insert(range.clone(), packing);
         }
         let batch = packing.map_or(PIECE, Packing::batch_bytes);
         let mut standard = vec![0; batch.min(range.len())];

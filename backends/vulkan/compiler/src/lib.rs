@@ -57,8 +57,18 @@ pub fn compile_all(sources: &Path, output: &Path) -> Result<Vec<Shader>> {
 
 fn describe<'a>(sources: &Path, files: impl Iterator<Item = &'a str>) -> String {
     let (mut digest, files) = (DefaultHasher::new(), files.collect::<Vec<_>>());
-    files.iter().for_each(|file| fs::read(sources.join(file)).ok().hash(&mut digest));
+    files.iter().for_each(|file| read(sources, file).hash(&mut digest));
     format!("{:x}\n{}", digest.finish(), files.join("\n"))
+}
+
+/// The text of a source, or of the one file that is generated.
+fn read(sources: &Path, file: &str) -> Option<String> {
+    match file {
+        "stage_codes.glsl" => {
+            Some(tensorite_plan::stage_codes().map(|(name, code)| format!("const uint {name} = {code};\n")).collect())
+        }
+        _ => fs::read_to_string(sources.join(file)).ok(),
+    }
 }
 
 /// Serves includes, and remembers them.
@@ -71,7 +81,7 @@ impl IncludeHandler for Files<'_> {
     fn include(&mut self, _: IncludeType, name: &str, _: &str, _: usize) -> Option<IncludeResult> {
         let path = self.sources.join(name);
         self.read.push(name.to_owned());
-        Some(IncludeResult { name: path.display().to_string(), data: fs::read_to_string(path).ok()? })
+        Some(IncludeResult { name: path.display().to_string(), data: read(self.sources, name)? })
     }
 }
 

@@ -49,6 +49,7 @@ vec4 apply_unary(uint stage, vec4 x) {
     case STAGE_LOG1P: return log1p(x);
     case STAGE_SOFTPLUS: return max(x, 0) + log1p(exp(-abs(x)));
     case STAGE_AFFINE: return x * float_arg(at - 2) + float_arg(at - 1);
+    case STAGE_CLAMP:
     default: return min(max(x, float_arg(at - 2)), float_arg(at - 1));
     }
 }
@@ -63,6 +64,7 @@ vec4 apply_binary(uint code, vec4 a, vec4 b) {
     case STAGE_MINIMUM: return past_nan(min(a, b), a, b);
     case STAGE_LESS: return vec4(lessThan(a, b));
     case STAGE_EQUAL: return vec4(equal(a, b));
+    case STAGE_KEEP:
     default: return mix(a, vec4(0), equal(b, vec4(0)));
     }
 }

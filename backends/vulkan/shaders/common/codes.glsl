@@ -16,38 +16,8 @@ const uint ACCESS_QUAD = 1;
 const uint ACCESS_SPLAT = 2;
 
 const uint MOST_STAGES = 8;
-const uint STAGE_NEG = 1;
-const uint STAGE_ABS = 2;
-const uint STAGE_SQRT = 3;
-const uint STAGE_EXP = 4;
-const uint STAGE_LOG = 5;
-const uint STAGE_TANH = 6;
-const uint STAGE_SIGMOID = 7;
-const uint STAGE_RELU = 8;
-const uint STAGE_SILU = 9;
-const uint STAGE_GELU = 10;
-const uint STAGE_AFFINE = 11;
-const uint STAGE_CLAMP = 12;
-const uint STAGE_GELU_ERF = 13;
-const uint STAGE_SIN = 14;
-const uint STAGE_COS = 15;
-const uint STAGE_FLOOR = 16;
-const uint STAGE_SIGN = 17;
-const uint STAGE_EXPM1 = 18;
-const uint STAGE_LOG1P = 19;
-const uint STAGE_SOFTPLUS = 20;
-const uint STAGE_ADD = 21;
-const uint STAGE_SUB = 22;
-const uint STAGE_MUL = 23;
-const uint STAGE_DIV = 24;
-const uint STAGE_MAXIMUM = 25;
-const uint STAGE_MINIMUM = 26;
-const uint STAGE_LESS = 27;
-const uint STAGE_EQUAL = 28;
-const uint STAGE_KEEP = 29;
-const uint STAGE_RMS_NORM = 30;
-const uint STAGE_SOFTMAX = 31;
-const uint STAGE_ROPE = 32;
+// The compiler writes this file, from `stage_codes` in `tensorite-plan`.
+#include "stage_codes.glsl"
 
 // Of a binary stage: the chain's values are the second operand.
 const uint FLAG_SWAPPED = 1;

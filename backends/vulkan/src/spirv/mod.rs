@@ -132,7 +132,9 @@ fn instructions(mut words: &[u32]) -> Option<Vec<Instruction<'_>>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::codes::{FIELD_STAGE, STAGE_EXP, STAGE_SQRT};
+    use crate::codes::FIELD_STAGE;
+    use tensorite_base::UnaryOp::{self, Exp, Sqrt};
+    use tensorite_plan::Stage;
 
     #[test]
     fn a_folder_replaces_the_embedded_copy_and_its_faults_name_the_file() {
@@ -152,16 +154,17 @@ mod tests {
     fn only_the_stages_in_use_are_left() {
         // The numbers of two functions in GLSL.std.450.
         let (exp, sqrt) = (27, 31);
-        let calls = |stages: &[usize]| {
-            let codes = ["STAGE_0", "STAGE_1"].into_iter().zip(stages.iter().map(|code| (code << FIELD_STAGE) as u32));
+        let calls = |stages: &[UnaryOp]| {
+            let codes = stages.iter().map(|&op| (Stage::Unary(op).code() << FIELD_STAGE) as u32);
+            let codes = ["STAGE_0", "STAGE_1"].into_iter().zip(codes);
             let values = Vec::from_iter(codes.chain([("STAGES", stages.len() as u32)]));
             let words = load("map", None, &values, &[]).unwrap();
             let all = instructions(&words[HEADER_WORDS..]).unwrap();
             [exp, sqrt].map(|name| all.iter().filter(|own| own.op == op::EXT_INST && own.operands[3] == name).count())
         };
         assert_eq!(calls(&[]), [0, 0]);
-        assert_eq!(calls(&[STAGE_SQRT]), [0, 1]);
-        assert_eq!(calls(&[STAGE_EXP, STAGE_SQRT]), [1, 1]);
+        assert_eq!(calls(&[Sqrt]), [0, 1]);
+        assert_eq!(calls(&[Exp, Sqrt]), [1, 1]);
     }
 
     #[test]

@@ -6,7 +6,7 @@ use super::layout::{Rows, has_quads};
 use super::{narrow, no_shader};
 use crate::codes::*;
 use std::f64::consts::TAU;
-use tensorite_base::{BinaryOp, Result, Rope, RopeLayout, UnaryOp, View};
+use tensorite_base::{Result, Rope, RopeLayout, UnaryOp, View};
 use tensorite_plan::{Pass, Stage};
 
 const NAMES: [&str; MOST_STAGES] =
@@ -110,11 +110,14 @@ impl Call<'_> {
             }
             _ => 0,
         };
-        Ok(operand | code_of(stage).ok_or_else(|| no_shader(format_args!("{stage:?}")))? << FIELD_STAGE)
+        Ok(operand | stage.code() << FIELD_STAGE)
     }
 
     /// The arguments of `shaders/common/rope.glsl` from `ROPE_DIMS` on. Gives the stage's flags.
     fn rope(&mut self, rope: Rope, factors: Option<View>) -> Result<usize> {
+        if rope.dims > MOST_ROPE_DIMS {
+            return Err(no_shader(format_args!("a rope of {} values", rope.dims)));
+        }
         let decay = -f64::from(rope.base).log2() / (rope.dims / 2).max(1) as f64;
         let coarse = f32::from_bits((decay as f32).to_bits() & 0xffff_0000);
         self.number(rope.dims)?.float(coarse).float((decay - f64::from(coarse)) as f32);
@@ -133,40 +136,7 @@ impl Call<'_> {
     }
 }
 
-fn code_of(stage: &Stage) -> Option<usize> {
-    Some(match stage {
-        Stage::Unary(UnaryOp::Neg) => STAGE_NEG,
-        Stage::Unary(UnaryOp::Abs) => STAGE_ABS,
-        Stage::Unary(UnaryOp::Sqrt) => STAGE_SQRT,
-        Stage::Unary(UnaryOp::Exp) => STAGE_EXP,
-        Stage::Unary(UnaryOp::Log) => STAGE_LOG,
-        Stage::Unary(UnaryOp::Tanh) => STAGE_TANH,
-        Stage::Unary(UnaryOp::Sigmoid) => STAGE_SIGMOID,
-        Stage::Unary(UnaryOp::Relu) => STAGE_RELU,
-        Stage::Unary(UnaryOp::Silu) => STAGE_SILU,
-        Stage::Unary(UnaryOp::Gelu) => STAGE_GELU,
-        Stage::Unary(UnaryOp::Affine { .. }) => STAGE_AFFINE,
-        Stage::Unary(UnaryOp::Clamp { .. }) => STAGE_CLAMP,
-        Stage::Unary(UnaryOp::GeluErf) => STAGE_GELU_ERF,
-        Stage::Unary(UnaryOp::Sin) => STAGE_SIN,
-        Stage::Unary(UnaryOp::Cos) => STAGE_COS,
-        Stage::Unary(UnaryOp::Floor) => STAGE_FLOOR,
-        Stage::Unary(UnaryOp::Sign) => STAGE_SIGN,
-        Stage::Unary(UnaryOp::Expm1) => STAGE_EXPM1,
-        Stage::Unary(UnaryOp::Log1p) => STAGE_LOG1P,
-        Stage::Unary(UnaryOp::Softplus) => STAGE_SOFTPLUS,
-        Stage::Binary { op: BinaryOp::Add, .. } => STAGE_ADD,
-        Stage::Binary { op: BinaryOp::Sub, .. } => STAGE_SUB,
-        Stage::Binary { op: BinaryOp::Mul, .. } => STAGE_MUL,
-        Stage::Binary { op: BinaryOp::Div, .. } => STAGE_DIV,
-        Stage::Binary { op: BinaryOp::Maximum, .. } => STAGE_MAXIMUM,
-        Stage::Binary { op: BinaryOp::Minimum, .. } => STAGE_MINIMUM,
-        Stage::Binary { op: BinaryOp::Less, .. } => STAGE_LESS,
-        Stage::Binary { op: BinaryOp::Equal, .. } => STAGE_EQUAL,
-        Stage::Binary { op: BinaryOp::Keep, .. } => STAGE_KEEP,
-        Stage::RmsNorm { .. } => STAGE_RMS_NORM,
-        Stage::Softmax { .. } => STAGE_SOFTMAX,
-        Stage::Rope { rope: Rope { dims: ..=MOST_ROPE_DIMS, .. }, .. } => STAGE_ROPE,
-        _ => return None,
-    })
+#[test]
+fn the_shaders_have_every_function() {
+    assert_eq!(tensorite_plan::functions_missing_from(include_str!("../../shaders/common/chain.glsl")), [""; 0]);
 }

@@ -4,27 +4,12 @@ use super::call::{Call, Use};
 use super::narrow;
 use crate::codes::{ACCESS_QUAD, ACCESS_SINGLE, ACCESS_SPLAT, FIELD_ACCESS, FIELD_RANK, FIELD_TYPE};
 use tensorite_base::{Result, View};
-use tensorite_plan::Sink;
-
-/// A length, and a stride in bytes.
-pub(super) type Axis = (usize, usize);
-
-/// A view's axes, outermost first, with the innermost counted in blocks.
-pub(super) fn axes_of(view: &View) -> Vec<Axis> {
-    let mut axes: Vec<_> = view.shape.iter().copied().zip(view.strides.iter().copied()).collect();
-    axes.last_mut().into_iter().for_each(|inner| inner.0 /= view.dtype.block_len());
-    axes
-}
+pub(super) use tensorite_plan::{Axis, axes_of};
+use tensorite_plan::{Sink, merge_axes};
 
 /// The same walk with the fewest axes, innermost first. There is at least one.
 pub(super) fn merge(outermost_first: &[Axis]) -> Vec<Axis> {
-    let mut merged: Vec<Axis> = Vec::new();
-    for &(len, stride) in outermost_first.iter().rev().filter(|axis| axis.0 != 1) {
-        match merged.last_mut() {
-            Some(inner) if inner.0.checked_mul(inner.1) == Some(stride) => inner.0 = inner.0.saturating_mul(len),
-            _ => merged.push((len, stride)),
-        }
-    }
+    let merged = merge_axes(outermost_first);
     if merged.is_empty() { vec![(1, 0)] } else { merged }
 }
 
