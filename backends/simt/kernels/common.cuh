@@ -33,12 +33,13 @@ template <class T> DEVICE T least(T a, T b) { return a < b ? a : b; }
 template <class T> DEVICE T greatest(T a, T b) { return a < b ? b : a; }
 template <class T> DEVICE T divide_up(T a, T b) { return (a + b - 1) / b; }
 
-// One of up to 32 cases. A `switch` would become a table in constant memory, and a miss there costs a microsecond.
+// One of up to 32 neighbouring cases. A `switch` would become a table in constant memory, and a miss there costs a
+// microsecond.
 struct Choice {
     u32 bit;
 
-    DEVICE explicit Choice(u32 value) : bit(1 << value) { settle(bit); }
-    template <class... Values> DEVICE bool is(Values... values) const { return bit & ((1 << values) | ...); }
+    DEVICE explicit Choice(u32 value) : bit(1u << value % 32) { settle(bit); }
+    template <class... Values> DEVICE bool is(Values... values) const { return bit & ((1u << values % 32) | ...); }
 };
 
 // A block's start: its job's arguments are copied to the start of shared memory, where reading them is quick.

@@ -35,7 +35,7 @@ OUT_OF_LINE f32 rare_function(u32 kind, f32 x) {
     // `sinf` reduces large angles in local memory, which every kernel would then reserve.
     f32 sine, cosine;
     sincospif(0.31830989f * x, &sine, &cosine);
-    return choice.is(STAGE_SIN) ? sine : cosine;
+    return choice.is(STAGE_SIN) ? sine : cosine; // Or STAGE_COS.
 }
 
 OUT_OF_LINE f32 rare_function(u32 kind, f32 a, f32 b) {
@@ -44,7 +44,7 @@ OUT_OF_LINE f32 rare_function(u32 kind, f32 a, f32 b) {
     if (choice.is(STAGE_MAXIMUM)) return fmaxf(a, b);
     if (choice.is(STAGE_MINIMUM)) return fminf(a, b);
     if (choice.is(STAGE_KEEP)) return b == 0.0f ? 0.0f : a;
-    return choice.is(STAGE_LESS) ? a < b : a == b;
+    return choice.is(STAGE_LESS) ? a < b : a == b; // Or STAGE_EQUAL.
 }
 
 // What a stage needs from memory for one quad: a binary stage's operand, or rope's cosines and sines.
@@ -129,20 +129,18 @@ DEVICE void apply(const Stage &stage, Values<N> &values, const Quad (&gates)[N],
     const auto map = [&](auto function) {
         EACH_VALUE(n, i) values.quads[n][i] = function(values.quads[n][i]);
     };
+    if (stage.kind >= STAGE_ADD) {
+        if (stage.kind < STAGE_RMS_NORM) return combine(stage, values, gates, operands);
+        if (stage.kind == STAGE_ROPE) {
+            EACH(n, N) rotate(stage, values.quads[n], values.index[n], operands[n]);
+        } else {
+            EACH(n, N) normalise(stage, values.quads[n]);
+        }
+        return;
+    }
     const Choice kind(stage.kind);
     const f32 a = stage.a, b = stage.b;
-    if (kind.is(STAGE_ADD, STAGE_SUB, STAGE_MUL, STAGE_DIV, STAGE_MAXIMUM, STAGE_MINIMUM, STAGE_LESS, STAGE_EQUAL,
-                STAGE_KEEP))
-        return combine(stage, values, gates, operands);
     if (kind.is(STAGE_SILU)) return map([](f32 x) { return x * sigmoid(x); });
-    if (kind.is(STAGE_ROPE)) {
-        EACH(n, N) rotate(stage, values.quads[n], values.index[n], operands[n]);
-        return;
-    }
-    if (kind.is(STAGE_RMS_NORM, STAGE_SOFTMAX)) {
-        EACH(n, N) normalise(stage, values.quads[n]);
-        return;
-    }
     if (kind.is(STAGE_AFFINE)) return map([=](f32 x) { return x * a + b; });
     // 1 + tanh z is twice the sigmoid of 2z, which has no difference to lose bits in.
     if (kind.is(STAGE_GELU)) return map([](f32 x) { return x * sigmoid(1.5957691216f * (x + 0.044715f * x * x * x)); });

@@ -69,39 +69,6 @@ shared! {
         /// Of 256 columns of a few tokens, once they are ready for a streamed product.
         const SLAB_BYTES = 4224;
 
-        const STAGE_NEG = 0;
-        const STAGE_ABS = 1;
-        const STAGE_SQRT = 2;
-        const STAGE_EXP = 3;
-        const STAGE_LOG = 4;
-        const STAGE_TANH = 5;
-        const STAGE_SIGMOID = 6;
-        const STAGE_RELU = 7;
-        const STAGE_SILU = 8;
-        const STAGE_GELU = 9;
-        const STAGE_AFFINE = 10;
-        const STAGE_CLAMP = 11;
-        const STAGE_ADD = 12;
-        const STAGE_SUB = 13;
-        const STAGE_MUL = 14;
-        const STAGE_DIV = 15;
-        const STAGE_RMS_NORM = 16;
-        const STAGE_SOFTMAX = 17;
-        const STAGE_ROPE = 18;
-        const STAGE_GELU_ERF = 19;
-        const STAGE_SIN = 20;
-        const STAGE_COS = 21;
-        const STAGE_FLOOR = 22;
-        const STAGE_SIGN = 23;
-        const STAGE_EXPM1 = 24;
-        const STAGE_LOG1P = 25;
-        const STAGE_MAXIMUM = 26;
-        const STAGE_MINIMUM = 27;
-        const STAGE_LESS = 28;
-        const STAGE_EQUAL = 29;
-        const STAGE_KEEP = 30;
-        const STAGE_SOFTPLUS = 31;
-
         /// How a layout's quads lie: anyhow, each as four aligned neighbours, or all as one array of `f32`.
         const QUADS_SCATTERED = 0;
         const QUADS_WHOLE = 1;

@@ -4,16 +4,16 @@ use crate::courier::Couriers;
 use crate::gpu::lock;
 use crate::objects::Allocation;
 use crate::packing::Packing;
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
-use tensorite_base::{Binding, Buffer, Result, Source, TensorType, ensure};
+use tensorite_base::{Binding, Buffer, Result, Source, TensorType};
+use tensorite_plan::{PackedRanges, panels_touched, range_within};
 
 pub(crate) struct GpuBuffer {
     pub memory: Allocation,
     couriers: Arc<Couriers>,
-    /// Each packed range's end and packing, by its start. They change only with the GPU's packing epoch.
-    packed: Mutex<BTreeMap<usize, (usize, Packing)>>,
+    /// They change only with the GPU's packing epoch.
+    packed: Mutex<PackedRanges<Packing>>,
 }
 
 impl GpuBuffer {
@@ -23,22 +23,13 @@ impl GpuBuffer {
         Ok(Self { memory, couriers: Arc::clone(couriers), packed: Mutex::default() })
     }
 
-    fn range(&self, offset: usize, len: usize) -> Result<Range<usize>> {
-        let (end, size) = (offset.saturating_add(len), self.size());
-        ensure!(end <= size, "{len} bytes at {offset} do not fit in a buffer of {size}");
-        Ok(offset..end)
-    }
-
     fn address(&self, offset: usize) -> u64 {
         self.memory.address + offset as u64
     }
 
     /// The packed ranges that overlap `range`, from the last to the first.
     pub(crate) fn packed_in(&self, range: &Range<usize>) -> Vec<(Range<usize>, Packing)> {
-        let packed = lock(&self.packed);
-        let before_end = packed.range(..if range.is_empty() { 0 } else { range.end }).rev();
-        let found = before_end.map(|(&start, &(end, packing))| (start..end, packing));
-        found.take_while(|(own, _)| own.end > range.start).collect()
+        lock(&self.packed).overlapping(range.clone()).collect()
     }
 
     /// Restores the standard layout of all that overlaps `range`, and then takes it to be packed in this way.
@@ -54,9 +45,11 @@ impl GpuBuffer {
             self.memory.gpu.synchronize()?;
             // SAFETY: a packed range is whole panels of this buffer.
             self.couriers.with(|courier| unsafe { courier.unpack(self.address(own.start), own.len(), packing) })?;
-            lock(&self.packed).remove(&own.start);
+            lock(&self.packed).remove(&own);
         }
-        lock(&self.packed).extend(packing.map(|packing| (range.start, (range.end, packing))));
+        if let Some(packing) = packing {
+            lock(&self.packed).insert(range, packing);
+        }
         Ok(())
     }
 }
@@ -74,14 +67,14 @@ impl Buffer for GpuBuffer {
     }
 
     fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        let range = self.range(offset, bytes.len())?;
+        let range = range_within(self.size(), offset, bytes.len())?;
         self.repack(range, None)?;
         // SAFETY: the range was checked, and dropping the buffer delivers the mail.
         unsafe { self.couriers.write(self.address(offset), bytes) }
     }
 
     fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        let range = self.range(offset, bytes.len())?;
+        let range = range_within(self.size(), offset, bytes.len())?;
         let _unchanged = self.memory.gpu.packing_epoch.read().unwrap_or_else(PoisonError::into_inner);
         let packed = self.packed_in(&range);
         if let Some(to) = self.couriers.lender.address_of(&raw mut *bytes).filter(|_| packed.is_empty()) {
@@ -89,11 +82,9 @@ impl Buffer for GpuBuffer {
             return unsafe { self.couriers.copy(to, self.address(offset), range.len()) };
         }
         // All is read as it lies, and then the panels that it touches are read again, unpacked.
-        let panels = packed.into_iter().map(|(own, packing)| {
-            let size = packing.panel_bytes();
-            let (start, end) = (offset.saturating_sub(own.start), range.end.min(own.end) - own.start);
-            (own.start + start - start % size..own.start + end.next_multiple_of(size), Some(packing))
-        });
+        let panels = packed
+            .into_iter()
+            .map(|(own, packing)| (panels_touched(&own, packing.panel_bytes(), &range), Some(packing)));
         self.couriers.with(|courier| {
             [(range.clone(), None)].into_iter().chain(panels).try_for_each(|(part, packing)| {
                 let take = |at: usize, piece: &[u8]| {
@@ -110,7 +101,7 @@ impl Buffer for GpuBuffer {
     fn load_weight(&self, offset: usize, ty: TensorType, source: &dyn Source) -> Result<()> {
         // Tiles are made of aligned words, and no program can be bound at another offset.
         let packing = Packing::of_weight(ty).filter(|_| offset.is_multiple_of(Binding::ALIGNMENT));
-        let range = self.range(offset, ty.bytes()?)?;
+        let range = range_within(self.size(), offset, ty.bytes()?)?;
         self.repack(range.clone(), packing)?;
         let mut is_usable = true;
         self.couriers.with(|courier| {

@@ -71,8 +71,9 @@ pub fn compile(builds: &[Build]) -> Result<()> {
 
 /// Gives the text of every header, the back end's own too.
 fn write_sources(out: &Path) -> Result<Vec<String>> {
-    let codebooks = codebooks();
-    let headers = [HEADERS, &[("args", crate::args::HEADER), ("codebooks", &codebooks)]].concat();
+    let codes = tensorite_plan::stage_codes().map(|(name, code)| format!("constexpr u32 {name} = {code};\n"));
+    let (args, codebooks) = (crate::args::HEADER.to_owned() + &codes.collect::<String>(), codebooks());
+    let headers = [HEADERS, &[("args", args.as_str()), ("codebooks", &codebooks)]].concat();
     for (files, extension) in [(MODULES, "cu"), (&headers, "cuh")] {
         files.iter().try_for_each(|(name, text)| fs::write(out.join(name).with_extension(extension), text))?;
     }
@@ -134,4 +135,9 @@ fn codebooks() -> String {
 #[test]
 fn every_source_is_embedded() {
     assert_eq!(fs::read_dir("kernels").unwrap().count(), MODULES.len() + HEADERS.len());
+}
+
+#[test]
+fn the_kernels_have_every_function() {
+    assert_eq!(tensorite_plan::functions_missing_from(include_str!("../kernels/stages.cuh")), [""; 0]);
 }

@@ -6,7 +6,7 @@ use super::{no_kernel, sequence, threads_for};
 use crate::args::{self, MapArgs, SweepArgs};
 use crate::kernels::Function;
 use bytemuck::Zeroable;
-use tensorite_base::{BinaryOp, Result, Rope, RopeLayout, UnaryOp};
+use tensorite_base::{Result, Rope, RopeLayout, UnaryOp};
 use tensorite_plan::{Chain, Pass, Stage};
 
 /// The values that a warp holds.
@@ -49,50 +49,7 @@ impl Encoder<'_> {
     }
 
     fn stage(&mut self, stage: &Stage, run: usize) -> Result<args::Stage> {
-        let mut own = args::Stage { width: stage.width() as u64, ..args::Stage::zeroed() };
-        own.kind = match *stage {
-            Stage::Unary(UnaryOp::Neg) => args::STAGE_NEG,
-            Stage::Unary(UnaryOp::Abs) => args::STAGE_ABS,
-            Stage::Unary(UnaryOp::Sqrt) => args::STAGE_SQRT,
-            Stage::Unary(UnaryOp::Exp) => args::STAGE_EXP,
-            Stage::Unary(UnaryOp::Log) => args::STAGE_LOG,
-            Stage::Unary(UnaryOp::Tanh) => args::STAGE_TANH,
-            Stage::Unary(UnaryOp::Sigmoid) => args::STAGE_SIGMOID,
-            Stage::Unary(UnaryOp::Relu) => args::STAGE_RELU,
-            Stage::Unary(UnaryOp::Silu) => args::STAGE_SILU,
-            Stage::Unary(UnaryOp::Gelu) => args::STAGE_GELU,
-            Stage::Unary(UnaryOp::Affine { .. }) => args::STAGE_AFFINE,
-            Stage::Unary(UnaryOp::Clamp { .. }) => args::STAGE_CLAMP,
-            Stage::Unary(UnaryOp::GeluErf) => args::STAGE_GELU_ERF,
-            Stage::Unary(UnaryOp::Sin) => args::STAGE_SIN,
-            Stage::Unary(UnaryOp::Cos) => args::STAGE_COS,
-            Stage::Unary(UnaryOp::Floor) => args::STAGE_FLOOR,
-            Stage::Unary(UnaryOp::Sign) => args::STAGE_SIGN,
-            Stage::Unary(UnaryOp::Expm1) => args::STAGE_EXPM1,
-            Stage::Unary(UnaryOp::Log1p) => args::STAGE_LOG1P,
-            Stage::Unary(UnaryOp::Softplus) => args::STAGE_SOFTPLUS,
-            Stage::Binary { op: BinaryOp::Add, .. } => args::STAGE_ADD,
-            Stage::Binary { op: BinaryOp::Sub, .. } => args::STAGE_SUB,
-            Stage::Binary { op: BinaryOp::Mul, .. } => args::STAGE_MUL,
-            Stage::Binary { op: BinaryOp::Div, .. } => args::STAGE_DIV,
-            Stage::Binary { op: BinaryOp::Maximum, .. } => args::STAGE_MAXIMUM,
-            Stage::Binary { op: BinaryOp::Minimum, .. } => args::STAGE_MINIMUM,
-            Stage::Binary { op: BinaryOp::Less, .. } => args::STAGE_LESS,
-            Stage::Binary { op: BinaryOp::Equal, .. } => args::STAGE_EQUAL,
-            Stage::Binary { op: BinaryOp::Keep, .. } => args::STAGE_KEEP,
-            Stage::RmsNorm { .. } => args::STAGE_RMS_NORM,
-            Stage::Softmax { .. } => args::STAGE_SOFTMAX,
-            Stage::Rope {
-                rope:
-                    Rope {
-                        layout: RopeLayout::Interleaved | RopeLayout::Halves | RopeLayout::Sectioned,
-                        dims: ..=MOST_ROPE_DIMS,
-                        ..
-                    },
-                ..
-            } => args::STAGE_ROPE,
-            _ => return Err(no_kernel(format_args!("{stage:?}"))),
-        };
+        let mut own = args::Stage { kind: stage.code() as u32, width: stage.width() as u64, ..args::Stage::zeroed() };
         match *stage {
             Stage::Unary(UnaryOp::Affine { scale: a, bias: b } | UnaryOp::Clamp { min: a, max: b }) => {
                 (own.a, own.b) = (a, b)
@@ -103,6 +60,11 @@ impl Encoder<'_> {
                 own.operand = operand.map_or(own.operand, |operand| self.layout(&operand, run));
             }
             Stage::Rope { rope, heads, width, positions, factors } => {
+                let is_known =
+                    matches!(rope.layout, RopeLayout::Interleaved | RopeLayout::Halves | RopeLayout::Sectioned);
+                if !is_known || rope.dims > MOST_ROPE_DIMS {
+                    return Err(no_kernel(format_args!("{stage:?}")));
+                }
                 own.table = self.rope_table(RopeTable { rope, positions, factors })?;
                 (own.variant, own.tokens) =
                     ((rope.layout != RopeLayout::Interleaved).into(), positions.shape[0] as u64);

@@ -4,21 +4,11 @@ use super::encoder::Encoder;
 use crate::args::{Ids, Layout, QUADS_FLAT, QUADS_SCATTERED, QUADS_WHOLE, Table};
 use bytemuck::Zeroable;
 use tensorite_base::{DType, MAX_RANK, View};
+use tensorite_plan::axes_of;
+pub(super) use tensorite_plan::merge_axes;
 
 /// A view, and the ids that choose its rows if any do.
 pub(super) type Rows<'a> = (&'a View, Option<&'a View>);
-
-/// Lengths and strides, innermost first, merged wherever they step evenly.
-pub(super) fn merge_axes(outermost_first: &[(usize, usize)]) -> Vec<(usize, usize)> {
-    let mut merged: Vec<(usize, usize)> = Vec::new();
-    for &(len, stride) in outermost_first.iter().rev().filter(|axis| axis.0 > 1) {
-        match merged.last_mut() {
-            Some(inner) if inner.0.checked_mul(inner.1) == Some(stride) => inner.0 = inner.0.saturating_mul(len),
-            _ => merged.push((len, stride)),
-        }
-    }
-    merged
-}
 
 /// From at most [`MAX_RANK`] merged axes.
 pub(crate) fn layout_of_axes(address: u64, dtype: DType, axes: &[(usize, usize)]) -> Layout {
@@ -32,9 +22,7 @@ pub(crate) fn layout_of_axes(address: u64, dtype: DType, axes: &[(usize, usize)]
 
 /// The layout of a view that starts at `address`, for a kernel that cuts it into runs of `run` values.
 pub(super) fn layout_at(address: u64, view: &View, run: usize) -> Layout {
-    let mut axes: Vec<_> = view.shape.iter().copied().zip(view.strides.iter().copied()).collect();
-    axes.last_mut().into_iter().for_each(|inner| inner.0 /= view.dtype.block_len());
-    let (axes, size) = (merge_axes(&axes), view.dtype.block_bytes());
+    let (axes, size) = (merge_axes(&axes_of(view)), view.dtype.block_bytes());
     let has_quads = axes.split_first().is_some_and(|(&(len, stride), outer)| {
         let is_aligned =
             outer.iter().map(|axis| axis.1).chain([view.offset]).all(|bytes| bytes.is_multiple_of(4 * size));

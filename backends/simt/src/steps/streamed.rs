@@ -4,11 +4,11 @@ use super::encoder::Encoder;
 use super::product::{Groups, Job};
 use super::sequence::head_bytes;
 use crate::args::{
-    CHUNK, Input, PANEL, RING_HEAD_BYTES, SLAB, SLAB_BYTES, STAGE_ROPE, STREAM_WARPS as WARPS, SlabsArgs, Stage,
-    StreamArgs,
+    CHUNK, Input, PANEL, RING_HEAD_BYTES, SLAB, SLAB_BYTES, STREAM_WARPS as WARPS, SlabsArgs, Stage, StreamArgs,
 };
 use crate::hardware::Hardware;
 use tensorite_base::View;
+use tensorite_plan::STAGE_ROPE;
 
 /// The columns of one step of the tensor cores.
 const MOST_TOKENS: usize = 8;
@@ -82,7 +82,7 @@ fn arrange(job: &Job, input: Input, tokens: usize, blocks: usize, room: usize) -
     let (slabs, stage_bytes) =
         ((ring.chunks as usize).div_ceil(SLAB as usize), (WARPS * ring.span * ring.chunk_bytes) as usize);
     let columns = if tokens == 1 { 1 } else { MOST_TOKENS };
-    let has_operands = |stage: &Stage| stage.kind == STAGE_ROPE || stage.operand.rank > 0;
+    let has_operands = |stage: &Stage| stage.kind == STAGE_ROPE as u32 || stage.operand.rank > 0;
     let early = &job.args.chain.stages[..(job.args.chain.count as usize).min(WARPS as usize / columns - 1)];
     let ready_stages = early.iter().rposition(has_operands).map_or(0, |last| last + 1);
     let operands = columns * (SINKS_BYTES + ready_stages * OPERANDS_BYTES);
