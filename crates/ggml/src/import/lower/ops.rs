@@ -203,6 +203,8 @@ fn set_rows(b: &mut Builder, values: View, ids: View, table: View) -> Result<()>
 fn rotate(b: &mut Builder, rope: Rope, [x, positions]: [View; 2], factors: Option<&View>, y: View) -> Result<()> {
     let mode = match rope.layout {
         _ if rope.dims == 0 || !x.shape.row_len().is_multiple_of(2) => return Err(lacking("a rope without pairs")),
+        // ggml multiplies each angle up from the one before, and past this its error leaves the op's bound.
+        _ if rope.dims > 256 => return Err(lacking("an exact rope of over 256 values")),
         RopeLayout::Interleaved => 0,
         RopeLayout::Halves => 2,
         _ => return Err(lacking("this layout of rope")),
