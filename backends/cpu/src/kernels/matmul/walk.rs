@@ -53,15 +53,14 @@ pub(super) fn stream<S: Simd, M: Streamed<S>, const P: usize, const R: usize>(
 ) {
     let mut spares = from_fn(|_| scratch.take(SLAB_BYTES));
     let (bytes, panel_bytes) = (slab_bytes(M::Format::DTYPE), strip.panel_bytes());
-    let (near, stream_bytes) =
-        ((PREFETCH_BYTES / P).next_multiple_of(bytes), strip.rows.div_ceil(LANES * P) * panel_bytes);
+    let (near, stream_bytes) = (PREFETCH_BYTES / P, strip.rows.div_ceil(LANES * P) * panel_bytes);
     vectorized!(s, {
         // The smallest tiles are chosen only for exactly their tokens, and are faster with no loop around them.
         let count = if R <= 2 { R } else { tokens.count };
         for (group, panels) in strip.groups::<P>().enumerate() {
             for slab in 0..strip.slabs() {
-                // Near its end, a stream asks for the start of its own part of the next strip.
-                let is_ending = group * panel_bytes + slab * bytes + near >= stream_bytes;
+                // Once most of a slab's hints would pass the stream's end, they go to its part of the next strip.
+                let is_ending = group * panel_bytes + slab * bytes + bytes / 2 + near >= stream_bytes;
                 let ahead = if is_ending { near + (P - 1) * stream_bytes } else { near };
                 let slabs = slabs(&panels, slab, bytes, &mut spares);
                 for first in (0..count).step_by(R) {
