@@ -23,6 +23,8 @@ struct alignas(16) float4 {
 // As on a GPU, a block's shared memory starts after a part that the system keeps.
 inline u32 shared_address(const void *pointer) { return static_cast<const u8 *>(pointer) - shared_memory() + 1024; }
 
+inline u64 __umul64hi(u64 a, u64 b) { return static_cast<unsigned __int128>(a) * b >> 64; }
+
 template <class T> T __ldcg(const T *pointer) { return *pointer; }
 
 inline bool __syncthreads_or(bool flag) { return emulator::synchronize_block(flag); }

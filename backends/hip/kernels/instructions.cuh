@@ -36,6 +36,8 @@ DEVICE void start_copy_of_weights(void *to, u64 from, bool) { start_copy(to, fro
 DEVICE void commit_copies() {}
 DEVICE void wait_for_copies(u32) {}
 
+DEVICE u64 __umul64hi(u64 a, u64 b) { return static_cast<unsigned __int128>(a) * b >> 64; }
+
 // The fence before it has emptied the nearer caches.
 template <class T> DEVICE T __ldcg(const T *pointer) { return *pointer; }
 

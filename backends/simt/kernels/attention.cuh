@@ -69,15 +69,21 @@ DEVICE u32 cached_codes(const u16 *block, u32 at, u32 dtype) {
 
 DEVICE u32 code_bias(u32 dtype) { return dtype == TYPE_Q8_0 ? 128 : 8; }
 
-// Eight values of a dense row of a cache, as f16. A code becomes one by being laid into the mantissa of 1024.
-DEVICE uint4 cached_halves(u64 row, u32 unit, u32 dtype) {
-    if (dtype == TYPE_F16) return global<uint4>(row)[unit];
+// A block of a quantized cache whose scale is 512 or more may have values past the range of f16, but not once they are
+// divided by this.
+constexpr f32 SHRINKING = 128.0f;
+
+// Eight values of a dense row of a quantized cache, as f16. A code becomes one by being laid into the mantissa of 1024,
+// or of 8 to be shrunk.
+DEVICE uint4 cached_halves(u64 row, u32 unit, u32 dtype, bool shrinks, u32 &is_large) {
     const u16 *block = global<u16>(row) + unit / 4 * (dtype == TYPE_Q8_0 ? 17 : 9);
+    const u32 base = shrinks ? 0x48 : 0x64, scale = *block;
+    if ((scale & 0x7fff) - 0x6000 < 0x7c00 - 0x6000) is_large = true;
     u32 pairs[4];
     EACH(pair, 4) {
         const u32 codes = cached_codes(block, unit % 4 * 8 + pair / 2 * 4, dtype);
-        const u32 raised = __byte_perm(codes, 0x64646464, pair % 2 ? 0x4342 : 0x4140);
-        pairs[pair] = multiply_pairs(subtract_pairs(raised, 0x10001 * (0x6400 + code_bias(dtype))), 0x10001u * *block);
+        const u32 raised = __byte_perm(codes, base, pair % 2 ? 0x4342 : 0x4140);
+        pairs[pair] = multiply_pairs(subtract_pairs(raised, 0x10001 * (base << 8 | code_bias(dtype))), 0x10001 * scale);
     }
     return {pairs[0], pairs[1], pairs[2], pairs[3]};
 }

@@ -3,7 +3,7 @@
 // A block takes four rows of weights and up to TOKENS tokens, and its threads share the columns.
 #pragma once
 
-#include "stages.cuh"
+#include "ahead.cuh"
 
 template <u32 TOKENS, class AnyJob> DEVICE void dot_rows(const AnyJob &job) {
     const DotArgs &args = job.args;
@@ -22,7 +22,11 @@ template <u32 TOKENS, class AnyJob> DEVICE void dot_rows(const AnyJob &job) {
     EACH(token, TOKENS)
         inputs[token] = token < tokens ? locate(args.input.x, (first_input + token) * product.depth) : 0;
     const Quad *factors = args.input.factor.rank ? global<Quad>(args.input.factor.address) : nullptr;
+    Ahead ahead;
+    const u32 count = threadIdx.x < tokens ? quad_count(first_row, product.rows) : 0;
+    ahead.find(product.chain, (first_input + lane()) * product.rows + first_row, count);
     if (!has_experts) {
+        ahead.expect();
         if (args.are_plain && 32 * threadIdx.x < product.depth)
             EACH(row, 4) prefetch(rows[row] + 128 * threadIdx.x);
         job.wait();
@@ -53,6 +57,7 @@ template <u32 TOKENS, class AnyJob> DEVICE void dot_rows(const AnyJob &job) {
             }
         }
     }
+    ahead.fetch(product.chain);
     // Each warp's sums and then its squares, for each token.
     Quad *partials = scratch_of<Quad>(job);
     EACH(token, TOKENS) {
@@ -64,17 +69,15 @@ template <u32 TOKENS, class AnyJob> DEVICE void dot_rows(const AnyJob &job) {
     }
     __syncthreads();
     if (threadIdx.x >= LANES) return;
-    const u32 count = lane() < tokens ? quad_count(first_row, product.rows) : 0;
-    Values<1> values{{}, {(first_input + lane()) * product.rows + first_row}, {count}};
+    Quad result{};
     f32 total = 0.0f;
-#pragma unroll 8
+#pragma unroll 4
     for (u32 other = 0; other < (count ? blockDim.x / LANES : 0); other++) {
         const Quad *own = partials + 2 * (other * TOKENS + lane());
-        EACH(row, 4) values.quads[0][row] += own[0][row];
+        EACH(row, 4) result[row] += own[0][row];
         total += own[1][0];
     }
     if (args.input.is_normalised && matrix >= 0)
-        EACH(row, 4) values.quads[0][row] *= norm_scale(total, product.depth, args.input.eps);
-    Quad no_gate[1]{};
-    finish(product.chain, values, no_gate);
+        EACH(row, 4) result[row] *= norm_scale(total, product.depth, args.input.eps);
+    ahead.finish(product.chain, result);
 }

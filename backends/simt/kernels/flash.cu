@@ -22,6 +22,10 @@ template <u32 WIDTH, u32 SHARERS, u32 KEYS> struct Flash {
     u32 team, sharer, teams;
     f32 sums[RUNS][RUN / 8][4] = {}, peaks[2] = {LOWEST, LOWEST}, totals[2] = {};
 
+    static DEVICE void publish() {
+        if constexpr (SHARERS < 4) publish_shared_memory();
+    }
+
     DEVICE u32 key_of(u32 part, u32 i) const { return 8 * (sharer * PARTS + part) + lane() % 4 * 2 + i % 2; }
 
     DEVICE void score(Scores &scores, const u8 *keys, u32 strips) const {
@@ -61,11 +65,14 @@ template <u32 WIDTH, u32 SHARERS, u32 KEYS> struct Flash {
                 EACH(i, 4) scores[part][i] += odd[part][i];
     }
 
-    // Turns products into exponents of 2. A masked one is replaced, not added to, since it may be NaN.
-    DEVICE void adjust(Scores &scores, u32 first, bool is_solid, bool notes_seen) const {
-        const f32 scales[2] = {queries[0].scale, queries[8].scale}, cap = args.soft_cap * LOG2_E;
+    // Turns products into exponents of 2, but for `scales`. A masked one is replaced, not added to, since it may be NaN.
+    DEVICE void adjust(Scores &scores, f32 (&scales)[2], u32 first, bool is_solid, bool notes_seen) const {
+        const f32 cap = args.soft_cap * LOG2_E;
+        EACH(half, 2) scales[half] = queries[8 * half].scale;
+        if (is_solid && cap == 0.0f) return;
         EACH(part, PARTS)
             EACH(i, 4) scores[part][i] *= scales[i / 2];
+        EACH(half, 2) scales[half] = 1.0f;
         if (cap != 0.0f)
             EACH(part, PARTS)
                 EACH(i, 4) scores[part][i] = capped(scores[part][i], cap);
@@ -106,7 +113,7 @@ template <u32 WIDTH, u32 SHARERS, u32 KEYS> struct Flash {
             EACH(strip, WIDTH / STRIP)
                 *reinterpret_cast<uint4 *>(values + unit_at(strip * KEYS + key, threadIdx.x % LINE_UNITS)) = {};
         }
-        publish_shared_memory();
+        publish();
     }
 
     // Folds a value of each of this lane's rows over its four lanes, and offers that to the team.
@@ -128,7 +135,8 @@ template <u32 WIDTH, u32 SHARERS, u32 KEYS> struct Flash {
     }
 
     // Makes this warp's weights, relative to new peaks. They stay in `weights` or go to the team's `shared` ones.
-    DEVICE void weigh(Weights &weights, uint2 *shared, const Scores &scores, const f32 (&highest)[2]) {
+    DEVICE void weigh(Weights &weights, uint2 *shared, const Scores &scores, const f32 (&scales)[2],
+                      const f32 (&highest)[2]) {
         f32 shrinks[2];
         EACH(half, 2) {
             shrinks[half] = fast_exp2(peaks[half] - highest[half]);
@@ -137,8 +145,8 @@ template <u32 WIDTH, u32 SHARERS, u32 KEYS> struct Flash {
         EACH(part, PARTS) {
             u32 pairs[2];
             EACH(half, 2) {
-                const f32 a = fast_exp2(scores[part][2 * half] - peaks[half]),
-                          b = fast_exp2(scores[part][2 * half + 1] - peaks[half]);
+                const f32 a = fast_exp2(fmaf(scores[part][2 * half], scales[half], -peaks[half])),
+                          b = fast_exp2(fmaf(scores[part][2 * half + 1], scales[half], -peaks[half]));
                 totals[half] += a + b, pairs[half] = to_pair(a, b);
                 if constexpr (SHARERS == 1) weights[part / 2][part % 2 * 2 + half] = pairs[half];
             }
@@ -180,6 +188,13 @@ template <u32 WIDTH, u32 SHARERS, u32 KEYS> struct Flash {
                 }
     }
 
+    DEVICE void forget() {
+        EACH(half, 2) peaks[half] = LOWEST, totals[half] = 0.0f;
+        EACH(run, RUNS)
+            EACH(part, RUN / 8)
+                EACH(i, 4) sums[run][part][i] = 0.0f;
+    }
+
     // Stores one of this lane's rows, times a factor, up to a column.
     DEVICE void store(f32 *row, u32 half, f32 factor, u32 width) const {
         EACH(run, RUNS)
@@ -192,24 +207,29 @@ template <u32 WIDTH, u32 SHARERS, u32 KEYS> struct Flash {
 };
 
 // Describes the block's queries, and what they see. A row that does not exist repeats the last.
-DEVICE void prepare_desk(const Job<AttentionArgs> &job, Desk &desk, Query *queries, const BlockRows &rows, bool is_first) {
+DEVICE void prepare_desk(const Job<AttentionArgs> &job, Desk &desk, const BlockRows &rows, bool is_first) {
+    Query *queries = reinterpret_cast<Query *>(&desk + 1);
     const AttentionArgs &args = job.args;
     const bool is_additive = args.mask_kind == MASK_ADDITIVE, has_row = threadIdx.x < args.tiling.rows;
     const u32 row = rows.first + least(threadIdx.x, rows.count - 1), from_end = blockDim.x - 1 - threadIdx.x;
     // Addresses are worked out before the wait, when time is free.
-    Query own{};
+    const bool are_alike = args.tiling.are_alike, needs_span = has_row || are_alike;
     u64 span = 0;
-    if (has_row) {
-        const u64 query = query_of(args, rows.head, row);
-        own.values = locate(args.queries, query * args.caches[KEYS_CACHE].width);
-        own.biases = mask_of(args, rows.head, row);
-        span = is_additive ? locate(args.spans, query) : 0;
+    if (needs_span) {
+        const u64 query = query_of(args, rows.head, row), mask = mask_of(args, rows.head, row);
+        span = is_additive ? locate(args.spans, query) : mask;
+        if (has_row) {
+            Query &own = queries[threadIdx.x];
+            own.values = locate(args.queries, query * args.caches[KEYS_CACHE].width);
+            own.biases = mask, own.scale = fabsf(args.scale) * LOG2_E;
+        }
     }
     if (from_end < args.tiling.rows) {
         const u64 query = query_of(args, rows.head, rows.first + least(from_end, rows.count - 1));
         queries[from_end].output = locate(args.output, query * args.caches[VALUES_CACHE].width);
     }
     if (threadIdx.x < 64) desk.seen[threadIdx.x] = 0;
+    if (threadIdx.x < 2) desk.is_large[threadIdx.x] = desk.shrinks[threadIdx.x] = false;
     if (warp() == 2) {
         const Cache &cache = args.caches[lane() % 2];
         const u32 blocks = cache.width / cache.layout.block;
@@ -222,17 +242,32 @@ DEVICE void prepare_desk(const Job<AttentionArgs> &job, Desk &desk, Query *queri
                 for (u32 byte = 0; byte < 2 * blocks; byte += 128) prefetch(start + key * cache.stride + byte);
         }
     }
+    __syncthreads();
     job.wait();
-    if (has_row) {
-        Query &query = queries[threadIdx.x];
-        prefetch(own.values);
-        const f32 sink = is_first ? sink_of(args, rows.head, row) : negative_infinity();
-        query.span = is_additive ? *global<Span>(span) : span_at(args, own.biases);
-        query.values = own.values, query.biases = own.biases, query.scale = args.scale * LOG2_E, query.sink = sink;
-    }
+    const f32 sink = has_row && is_first ? sink_of(args, rows.head, row) : negative_infinity();
+    const Span seen = !needs_span ? Span{} : is_additive ? *global<Span>(span) : span_at(args, span);
+    // With few rows, the first warp has none of these.
+    stage_queries(args, queries, rows.count);
+    if (has_row) queries[threadIdx.x].span = seen, queries[threadIdx.x].sink = sink;
+    // Then every thread writes the same, and need wait for no other.
+    if (are_alike) return desk.sight.adopt(seen);
     if (args.tiling.rows > LANES) __syncthreads();
     if (warp() == 0) __syncwarp(), desk.sight.survey(queries, rows.count);
     __syncthreads();
+}
+
+DEVICE bool is_quantized(const AttentionArgs &args) { return (args.caches[0].layout.block | args.caches[1].layout.block) > 1; }
+
+// Whether a cache has turned out too large for f16. If so, the block is to start again with it shrunk.
+DEVICE bool must_shrink(const AttentionArgs &args, Desk &desk, Query *queries) {
+    __syncthreads();
+    const bool are_keys_news = desk.is_large[KEYS_CACHE] != desk.shrinks[KEYS_CACHE];
+    if (!are_keys_news && desk.is_large[VALUES_CACHE] == desk.shrinks[VALUES_CACHE]) return false;
+    __syncthreads();
+    if (threadIdx.x < 2) desk.shrinks[threadIdx.x] = desk.is_large[threadIdx.x];
+    if (threadIdx.x < args.tiling.rows && are_keys_news) queries[threadIdx.x].scale *= SHRINKING;
+    __syncthreads();
+    return true;
 }
 
 template <u32 WIDTH, u32 SHARERS, u32 KEYS> DEVICE void flash(const Launch &launch) {
@@ -244,30 +279,31 @@ template <u32 WIDTH, u32 SHARERS, u32 KEYS> DEVICE void flash(const Launch &laun
     const BlockRows rows(args, block);
     Desk &desk = *scratch_of<Desk>(job);
     Query *queries = reinterpret_cast<Query *>(&desk + 1);
-    prepare_desk(job, desk, queries, rows, split == 0);
+    prepare_desk(job, desk, rows, split == 0);
 
     // Tiles are numbered without those of the hole.
     const Sight &sight = desk.sight;
     const u32 first_tile = sight.first / KEYS, hole = divide_up(sight.hole, KEYS);
     const u32 skipped = greatest(sight.hole_end / KEYS, hole) - hole;
     const u32 all = divide_up(sight.reach, KEYS) - first_tile - skipped;
-    const u32 share = greatest(divide_up(all, tiling.splits), tiling.least_share);
-    const u32 splits = greatest(divide_up(all, share), 1u), start = first_tile + split * share;
-    if (split >= splits) return;
+    // A short cache needs no division.
+    const u32 share = all <= tiling.least_share * tiling.splits ? tiling.least_share : divide_up(all, tiling.splits);
+    const u32 start = first_tile + split * share;
+    if (split > 0 && split * share >= all) return;
     const u32 tiles = least(share, all - split * share);
     const auto first_key = [&](u32 tile) { return (start + tile + (start + tile >= hole ? skipped : 0)) * KEYS; };
 
-    // A tile comes in two pieces, or in one if its values are part of its keys. With one stage, the values are fetched
-    // while the keys are used, and the next keys while the values are.
+    // A tile comes in two pieces, or in one if its values are part of its keys. Wide heads may leave room for one
+    // stage. Then the values are fetched while the keys are used, and the next keys while the values are.
     const u32 key_strips = divide_up(args.caches[KEYS_CACHE].width, STRIP), stages = tiling.stages;
     const u32 has_values = args.caches[VALUES_CACHE].place != args.caches[KEYS_CACHE].place;
-    const bool staggers = stages == 1 && has_values;
+    const bool staggers = WIDTH > 128 && stages == 1 && has_values;
     u32 fetched = 0;
     const auto fetch_up_to = [&](u32 pieces) {
 #pragma unroll 1
         for (; fetched < least(pieces, tiles << has_values); fetched++) {
             const u32 tile = fetched >> has_values, which = fetched & has_values;
-            fetch_tile<KEYS>(args, desk, which, which ? WIDTH / STRIP : key_strips, first_key(tile),
+            fetch_tile<KEYS, WIDTH / STRIP>(args, desk, which, which ? WIDTH / STRIP : key_strips, first_key(tile),
                              (tile & (stages - 1)) * tiling.stage_bytes);
         }
     };
@@ -278,21 +314,30 @@ template <u32 WIDTH, u32 SHARERS, u32 KEYS> DEVICE void flash(const Launch &laun
     for (u32 tile = 0; tile < tiles; tile++) {
         if (tile > 0) __syncthreads();
         fetch_up_to((tile + stages) << has_values);
-        if (tile == 0) stage_queries(args, queries, key_strips);
         wait_for_copies(fetched - ((tile + 1) << has_values) + staggers);
-        publish_shared_memory(), __syncthreads();
+        F::publish(), __syncthreads();
 
         const u32 first = first_key(tile), stage = tile & (stages - 1);
         u8 *memory = shared_memory() + stage * tiling.stage_bytes, *values = memory + args.caches[VALUES_CACHE].place;
         const bool is_solid = sight.is_solid(first, first + KEYS), clears = !is_solid && sight.has_gaps;
         typename F::Scores scores = {};
         own.score(scores, memory + args.caches[KEYS_CACHE].place, key_strips);
-        own.adjust(scores, first, is_solid, clears);
-        f32 highest[2] = {own.peaks[0], own.peaks[1]};
+        f32 scales[2], highest[2] = {LOWEST, LOWEST};
+        own.adjust(scores, scales, first, is_solid, clears);
         EACH(part, F::PARTS)
             EACH(i, 4) highest[i / 2] = fmaxf(highest[i / 2], scores[part][i]);
+        EACH(half, 2) {
+            highest[half] *= scales[half];
+            // Unless it is rounded as the peak was, a huge score may lie far above it.
+            if (scales[half] != 1.0f && fabsf(highest[half]) > 1024.0f) {
+                EACH(part, F::PARTS)
+                    EACH(i, 2) scores[part][2 * half + i] = __fmul_rn(scores[part][2 * half + i], scales[half]);
+                scales[half] = 1.0f;
+            }
+            highest[half] = fmaxf(highest[half], own.peaks[half]);
+        }
         own.offer(highest, Max{});
-        if (staggers) wait_for_copies(0), publish_shared_memory();
+        if (staggers) wait_for_copies(0), F::publish();
         if (SHARERS > 1 || staggers || clears) __syncthreads();
 
         if (staggers) fetch_up_to(2 * tile + 3);
@@ -301,7 +346,7 @@ template <u32 WIDTH, u32 SHARERS, u32 KEYS> DEVICE void flash(const Launch &laun
         typename F::Weights weights;
         uint2 *shared = reinterpret_cast<uint2 *>(shared_memory() + tiling.weights_place + stage * tiling.weights_step) +
                         team * KEYS / 8 * LANES + lane();
-        own.weigh(weights, shared, scores, highest);
+        own.weigh(weights, shared, scores, scales, highest);
         if (SHARERS > 1 || clears) __syncthreads();
 
         if constexpr (SHARERS > 1)
@@ -310,10 +355,13 @@ template <u32 WIDTH, u32 SHARERS, u32 KEYS> DEVICE void flash(const Launch &laun
                 weights[part / 2][part % 2 * 2] = pairs.x, weights[part / 2][part % 2 * 2 + 1] = pairs.y;
             }
         own.add_values(weights, values);
+        if (tile + 1 == tiles && is_quantized(args) && must_shrink(args, desk, queries))
+            own.forget(), fetched = 0, tile = ~0u;
     }
 
+    const u32 splits = all <= share ? 1 : divide_up(all, share);
     own.offer(own.totals, Sum{});
-    if (SHARERS > 1) __syncthreads();
+    if (SHARERS > 1 || tiles == 0) __syncthreads();
     own.collect(own.totals, Sum{});
     const u32 width = args.caches[VALUES_CACHE].width;
     EACH(half, 2) {
@@ -323,7 +371,7 @@ template <u32 WIDTH, u32 SHARERS, u32 KEYS> DEVICE void flash(const Launch &laun
         const f32 total = own.totals[half] * shrink + fast_exp2(query.sink - peak);
         Quad *partial = partial_row(tiling, block, split, row + 8 * half);
         own.store(splits == 1 ? global<f32>(query.output) : partial->at, half,
-                  splits == 1 ? shrink * softmax_scale(total) : shrink, width);
+                  shrink * (splits == 1 ? softmax_scale(total) : 1) * (desk.shrinks[has_values] ? SHRINKING : 1), width);
         if (tiling.splits > 1 && own.sharer == 0 && lane() % 4 == 0)
             partial[WIDTH / 4] = {{peak, total, __uint_as_float(splits)}};
     }
@@ -342,6 +390,9 @@ constexpr u32 BLOCKS_OF_128 = 2;
 constexpr u32 BLOCKS_OF_128 = 1;
 #endif
 
+KERNEL(flash_one_128, 256, 2) { flash<128, 8, 64>(launch); }
+KERNEL(flash_one_256, 256) { flash<256, 8, 64>(launch); }
+KERNEL(flash_one_512, 256) { flash<512, 8, 64>(launch); }
 KERNEL(flash_few_64, 256, 2) { flash<64, 4, 64>(launch); }
 KERNEL(flash_few_128, 256, 2) { flash<128, 4, 64>(launch); }
 KERNEL(flash_few_256, 256) { flash<256, 4, 64>(launch); }

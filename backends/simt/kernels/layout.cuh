@@ -17,7 +17,17 @@ OUT_OF_LINE u64 divide_wide(u64 a, u64 b) { return a / b; }
 
 // Dividing 64 bits takes five times as long, and is seldom needed.
 DEVICE u64 divide(u64 a, u64 b) { return (a | b) >> 32 ? divide_wide(a, b) : u32(a) / u32(b); }
-DEVICE u64 modulo(u64 a, u64 b) { return a - divide(a, b) * b; }
+
+// Gives the quotient, and leaves the remainder. The reciprocal's estimate is at most one too low.
+DEVICE u64 carry(u64 &index, const Divisor &divisor) {
+    const u64 estimate = __umul64hi(index, divisor.reciprocal), rest = index - estimate * divisor.value;
+    const bool is_low = rest >= divisor.value;
+    index = is_low ? rest - divisor.value : rest;
+    return estimate + is_low;
+}
+
+DEVICE u64 divide(u64 index, const Divisor &divisor) { return carry(index, divisor); }
+DEVICE u64 modulo(u64 index, const Divisor &divisor) { return carry(index, divisor), index; }
 
 // The address of a value, or in a quantized tensor of a block.
 DEVICE u64 locate(const Layout &layout, u64 index) {
@@ -25,14 +35,17 @@ DEVICE u64 locate(const Layout &layout, u64 index) {
     const u32 last = layout.rank - 1;
 #pragma unroll 1
     for (u32 axis = 0; axis < last; axis++) {
-        const u64 above = divide(index, layout.lengths[axis]);
-        address += (index - above * layout.lengths[axis]) * layout.strides[axis];
+        const u64 above = carry(index, layout.lengths[axis]);
+        address += index * layout.strides[axis];
         index = above;
     }
     return address + index * layout.strides[last];
 }
 
-DEVICE i64 integer_at(u64 address, u32 dtype) { return dtype == TYPE_I32 ? *global<i32>(address) : *global<i64>(address); }
+DEVICE i64 integer_at(u64 address, u32 dtype) {
+    return dtype == TYPE_I32 ? *global<i32>(address) : *global<i64>(address);
+}
+
 DEVICE i64 load_integer(const Layout &layout, u64 index) { return integer_at(locate(layout, index), layout.dtype); }
 
 // Tells the host what went wrong, unless it has been told of something else.
@@ -42,8 +55,8 @@ DEVICE void report(u64 fault, i64 value, u64 limit, u32 kind = FAULT_ID) {
 
 // An id from `lowest` on. One that is out of range is reported, and gives -1.
 DEVICE i64 checked_id(const Ids &ids, i64 id, i64 lowest) {
-    if (id >= lowest && id < i64(ids.count)) return id;
-    return report(ids.fault, id, ids.count), -1;
+    if (id < lowest || id >= i64(ids.count)) return report(ids.fault, id, ids.count), -1;
+    return id;
 }
 
 DEVICE i64 load_id(const Ids &ids, u64 index, i64 lowest) {
@@ -53,7 +66,7 @@ DEVICE i64 load_id(const Ids &ids, u64 index, i64 lowest) {
 // The address of a table's value or block, or 0 if its row's id is bad.
 DEVICE u64 locate(const Table &table, u64 index) {
     const u64 address = locate(table.values, index);
-    if (!table.row_length) return address;
+    if (!table.row_length.value) return address;
     const i64 id = load_id(table.ids, divide(index, table.row_length), 0);
     return id < 0 ? 0 : address + id * table.row_stride;
 }
@@ -81,20 +94,22 @@ DEVICE void store_value(u64 address, u32 dtype, f32 value) {
     }
 }
 
+// These two are loops, since their registers would be lost to every caller.
 template <class Place> OUT_OF_LINE Quad gather_quad(const Place &place, u64 index, u32 count) {
     Quad quad{};
-    u64 addresses[4];
-    EACH(i, 4) addresses[i] = i < count ? locate(place, index + i) : 0;
-    EACH(i, 4) {
-        if (addresses[i]) quad[i] = load_value(addresses[i], layout_of(place).dtype);
+#pragma unroll 1
+    for (u32 own = 0; own < count; own++) {
+        const u64 address = locate(place, index + own);
+        const f32 value = address ? load_value(address, layout_of(place).dtype) : 0.0f;
+        EACH(i, 4) quad[i] = i == own ? value : quad[i];
     }
     return quad;
 }
 
 template <class Place> OUT_OF_LINE void scatter_quad(const Place &place, u64 index, u32 count, Quad quad) {
-    EACH(i, 4) {
-        const u64 address = i < count ? locate(place, index + i) : 0;
-        if (address) store_value(address, layout_of(place).dtype, quad[i]);
+#pragma unroll 1
+    for (u32 own = 0; own < count; own++, quad = {{quad[1], quad[2], quad[3]}}) {
+        if (const u64 address = locate(place, index + own)) store_value(address, layout_of(place).dtype, quad[0]);
     }
 }
 
@@ -123,14 +138,18 @@ template <class Place> DEVICE u64 locate_quad(const Place &place, u64 index, u32
     return layout.quads == QUADS_FLAT ? layout.address + 4 * index : locate(place, index);
 }
 
-template <class Place> DEVICE void store_quad_at(u64 address, const Place &place, u64 index, u32 count, Quad quad) {
-    if (!address) {
-        if (count) scatter_quad(place, index, count, quad);
-    } else if (layout_of(place).dtype == TYPE_F32) {
+// As `f32` or `f16`.
+DEVICE void store_whole_quad(u64 address, u32 dtype, const Quad &quad) {
+    if (dtype == TYPE_F32) {
         *global<Quad>(address) = quad;
     } else {
         *global<uint2>(address) = {to_pair(quad[0], quad[1]), to_pair(quad[2], quad[3])};
     }
+}
+
+template <class Place> DEVICE void store_quad_at(u64 address, const Place &place, u64 index, u32 count, Quad quad) {
+    if (address) return store_whole_quad(address, layout_of(place).dtype, quad);
+    if (count) scatter_quad(place, index, count, quad);
 }
 
 template <class Place> DEVICE void store_quad(const Place &place, u64 index, u32 count, Quad quad) {

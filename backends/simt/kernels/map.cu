@@ -3,7 +3,7 @@
 #include "map.cuh"
 
 KERNEL(map, 256) { map_quads(Job<MapArgs>(launch)); }
-KERNEL(map_held, 512, 2) { map_held_rows(Job<MapArgs>(launch)); }
+KERNEL(map_held, 512) { map_held_rows(Job<MapArgs>(launch)); }
 KERNEL(map_rows, 1024) { map_whole_rows(Job<MapArgs>(launch)); }
 
 // Passes take turns on a warp's values, so all but the first find them in the cache.
@@ -14,7 +14,12 @@ KERNEL(sweep, 256) {
     for (u64 first = 4 * (grid_index() - lane()); first < args.passes[0].length; first += 4 * grid_size()) {
 #pragma unroll 1
         for (u32 pass = 0; pass < args.count; pass++) {
-            map_warp(args.passes[pass], first);
+            const MapArgs &own = args.passes[pass];
+            const u64 index = first + 4 * lane();
+            const u32 count = quad_count(index, own.length);
+            Values<1> values{{load_quads(own.source, index, count)}, {index}, {count}};
+            Quad no_gate[1]{};
+            finish(own.chain, values, no_gate);
             // A scattered value is read by another lane than the one that stored it.
             __syncwarp();
         }
@@ -28,7 +33,7 @@ KERNEL(rotate_pairs, 256) {
     const Stage &rope = args.chain.stages[0];
     job.wait();
     for (u64 index = grid_index(); index < args.length; index += grid_size()) {
-        const u64 place = modulo(index, rope.width), half = rope.dims / 2;
+        const u64 place = modulo(index, rope.head_length), half = rope.dims / 2;
         if (place >= rope.dims) {
             scatter_quad(args.chain.sink, index, 1, gather_quad(args.source, index, 1));
         } else if (rope.variant ? place < half : place % 2 == 0) {

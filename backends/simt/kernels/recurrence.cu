@@ -1,7 +1,7 @@
 // Recurrences over many tokens.
 //
-// Each token waits for the one before it, so the warps that hold the state do nothing else. As many others serve them:
-// while one chunk of tokens is worked on, they bring the next into shared memory, and finish the results of the last.
+// Each token waits for the one before it, so the warps that hold the state do nothing else. While they work on one
+// chunk of tokens, as many others bring the next into shared memory, and as many again finish the results of the last.
 
 #include "convolution.cuh"
 
@@ -24,6 +24,10 @@ template <u32 SHARERS> struct Chunk {
         vectors = scratch_of<Quad>(job) + index % 2 * tokens * floats / 4;
         values = vectors[tokens * kinds * QUADS].at, terms = values + tokens * ROWS;
         scalars = reinterpret_cast<float2 *>(terms + tokens * SHARERS * PITCH);
+    }
+
+    template <bool IS_DELTA> DEVICE void absorb(Own &state, u32 tokens) const {
+        kinds == 3 ? absorb<IS_DELTA, true>(state, tokens) : absorb<IS_DELTA, false>(state, tokens);
     }
 
     template <bool IS_DELTA, bool BY_COLUMN> DEVICE void absorb(Own &state, u32 tokens) const {
@@ -51,34 +55,39 @@ template <u32 SHARERS> struct Chunk {
     }
 };
 
-// What the other half of a block does.
+// What the rest of a block does.
 template <u32 SHARERS> struct Server {
     using C = Chunk<SHARERS>;
     const RecurrenceArgs &args;
     const Portion &portion;
     Matrix keys{args.keys, portion.head}, queries{args.queries, portion.head}, values{args.values, portion.head};
     Matrix log_decays{args.log_decays, portion.head}, rates{args.rates, portion.head};
-    u32 thread = threadIdx.x - HOLDERS;
+    u32 thread = threadIdx.x % HOLDERS;
 
-    // Copies the columns from `first` up to `end`, as `quads` for each token, of which there are `pitch` apart.
-    DEVICE void copy(Quad *to, u32 pitch, u32 quads, const Matrix &from, u32 start, u32 tokens, u32 first, u32 end) const {
+    // Copies the columns from `first` up to `end`, as QUADS for each token, of which there are `pitch` apart.
+    template <u32 QUADS>
+    DEVICE void copy(Quad *to, u32 pitch, const Matrix &from, u32 start, u32 tokens, u32 first, u32 end) const {
+        constexpr u32 STEP = HOLDERS / QUADS;
+        const u32 column = first + thread % QUADS * 4;
+        u64 address = from.at(start + thread / QUADS, column);
+        to += thread / QUADS * pitch + thread % QUADS;
+        const u64 stride = STEP * from.all.row_stride;
+        const bool is_plain = from.all.is_plain;
 #pragma unroll 1
-        for (u32 item = thread; item < tokens * quads; item += HOLDERS) {
-            const u32 token = item / quads, column = first + item % quads * 4;
-            Quad *own = to + token * pitch + item % quads;
-            if (from.all.is_plain)
-                start_copy(own, from.at(start + token, column), column < end);
+        for (u32 token = thread / QUADS; token < tokens; token += STEP, to += STEP * pitch, address += stride) {
+            if (is_plain)
+                start_copy(to, address, column < end);
             else
-                *own = from.quad(start + token, column, end);
+                *to = from.quad(start + token, column, end);
         }
     }
 
     DEVICE void fetch(const C &chunk, u32 start, u32 tokens) const {
         const u32 pitch = chunk.kinds * C::QUADS;
-        copy(chunk.vectors, pitch, C::QUADS, keys, start, tokens, 0, args.columns);
-        copy(chunk.vectors + C::QUADS, pitch, C::QUADS, queries, start, tokens, 0, args.columns);
-        copy(reinterpret_cast<Quad *>(chunk.values), C::ROWS / 4, C::ROWS / 4, values, start, tokens, portion.first_row,
-             portion.end_row);
+        copy<C::QUADS>(chunk.vectors, pitch, keys, start, tokens, 0, args.columns);
+        copy<C::QUADS>(chunk.vectors + C::QUADS, pitch, queries, start, tokens, 0, args.columns);
+        copy<C::ROWS / 4>(reinterpret_cast<Quad *>(chunk.values), C::ROWS / 4, values, start, tokens, portion.first_row,
+                          portion.end_row);
         commit_copies();
 #pragma unroll 1
         for (u32 item = thread; chunk.kinds == 3 && item < tokens * C::QUADS; item += HOLDERS) {
@@ -91,6 +100,7 @@ template <u32 SHARERS> struct Server {
             const f32 rate = rates.value(start + thread, 0);
             chunk.scalars[thread] = {expf(log_decay), rate};
         }
+        wait_for_copies(0);
     }
 
     DEVICE void finish(const C &chunk, u32 start, u32 tokens) const {
@@ -99,13 +109,13 @@ template <u32 SHARERS> struct Server {
         for (u32 item = thread; item - lane() < tokens * QUADS; item += HOLDERS) {
             const u32 token = least(item / QUADS, tokens - 1), row = item % QUADS * 4;
             const u32 count = item < tokens * QUADS ? quad_count(portion.first_row + row, portion.end_row) : 0;
-            Values<1> results{{}, {portion.result(args, start + token) + row}, {count}};
+            Quad result{};
             EACH(sharer, SHARERS) {
                 const Quad own = *reinterpret_cast<Quad *>(chunk.terms + (token * SHARERS + sharer) * C::PITCH + row);
-                EACH(i, 4) results.quads[0][i] += own[i];
+                EACH(i, 4) result[i] += own[i];
             }
-            EACH(i, 4) results.quads[0][i] *= args.scale;
-            finish_alone(args.sequences.chain, results);
+            EACH(i, 4) result[i] *= args.scale;
+            Ahead().run(args.sequences.chain, result, portion.result(args, start + token) + row, count);
         }
     }
 };
@@ -115,37 +125,32 @@ template <u32 SHARERS> DEVICE void remember_many(const Launch &launch) {
     const RecurrenceArgs &args = job.args;
     const Portion portion(args, job.block);
     const Server<SHARERS> server{args, portion};
-    const bool holds = warp() < STATE_WARPS;
+    // How many rounds behind the fetching this warp works.
+    const u32 lag = warp() / STATE_WARPS == 0 ? 1 : warp() / STATE_WARPS == 1 ? 0 : 2;
     job.wait();
-    const Sequence sequence(args.sequences, portion.sequence);
+    const Sequence sequence = sequence_of(args.sequences, portion.sequence);
     const u32 chunks = divide_up(sequence.tokens, args.chunk);
-    const auto start = [&](u32 index) { return sequence.start + index * args.chunk; };
-    const auto length = [&](u32 index) { return least(args.chunk, sequence.tokens - index * args.chunk); };
     State<SHARERS> state{};
-    if (holds) state.load(args, portion, sequence);
-    // In each round, chunk `round` is fetched, the one before it absorbed, and the one before that finished.
+    if (lag == 1) state.template load<false>(args, portion, sequence);
 #pragma unroll 1
     for (u32 round = 0; round < chunks + 2; round++) {
-        const Chunk<SHARERS> chunk(job, round - holds);
-        if (!holds) {
-            if (round < chunks) server.fetch(chunk, start(round), length(round));
-            if (round >= 2 && args.sequences.has_results) server.finish(chunk, start(round - 2), length(round - 2));
-            wait_for_copies(0);
-        } else if (round - 1 < chunks) {
-            const u32 tokens = length(round - 1);
-            if (chunk.kinds == 3)
-                args.is_delta ? chunk.template absorb<true, true>(state, tokens) : chunk.template absorb<false, true>(state, tokens);
-            else
-                args.is_delta ? chunk.template absorb<true, false>(state, tokens) : chunk.template absorb<false, false>(state, tokens);
-        } else if (round > 0) {
-            state.store(args, portion, sequence);
+        if (const u32 index = round - lag; index < chunks) {
+            const Chunk<SHARERS> chunk(job, index);
+            const u32 start = sequence.start + index * args.chunk;
+            const u32 tokens = least(args.chunk, sequence.tokens - index * args.chunk);
+            if (lag == 0) server.fetch(chunk, start, tokens);
+            if (lag == 1 && args.is_delta) chunk.template absorb<true>(state, tokens);
+            if (lag == 1 && !args.is_delta) chunk.template absorb<false>(state, tokens);
+            if (lag == 2 && args.sequences.has_results) server.finish(chunk, start, tokens);
         }
         __syncthreads();
     }
+    if (lag == 1) state.template store<false>(args, portion, sequence, {args.sequences.states, portion.head});
 }
 
-KERNEL(remember_32, 2 * HOLDERS) { remember_many<2>(launch); }
-KERNEL(remember_128, 2 * HOLDERS) { remember_many<8>(launch); }
-KERNEL(remember_512, 2 * HOLDERS) { remember_many<32>(launch); }
+KERNEL(remember_32, 3 * HOLDERS) { remember_many<2>(launch); }
+KERNEL(remember_128, 3 * HOLDERS) { remember_many<8>(launch); }
+KERNEL(remember_512, 3 * HOLDERS) { remember_many<32>(launch); }
 KERNEL(remember_few_128, 512) { remember_few(Job<RecurrenceArgs>(launch)); }
-KERNEL(convolution, 256, 2) { convolve<4>(Job<ConvolutionArgs>(launch)); }
+KERNEL(convolution_by_four, 128, 3) { convolve_by_four<4>(Job<ConvolutionArgs>(launch)); }
+KERNEL(convolution, 128) { convolve_anyhow(Job<ConvolutionArgs>(launch)); }

@@ -4,26 +4,33 @@
 // All arithmetic is in f32, token by token. Cutting the tokens into chunks for the tensor cores would round the state.
 #pragma once
 
-#include "stages.cuh"
+#include "ahead.cuh"
 #include "turn.cuh"
+
+OUT_OF_LINE u64 start_of(const Matrices &all, u32 head) { return locate(all.heads, head); }
+
+OUT_OF_LINE Quad gather_columns(const Matrices &all, u64 first, u32 count) {
+    Quad quad;
+    EACH(i, 4) quad[i] = i < count ? load_value(first + i * all.column_stride, all.heads.dtype) : 0.0f;
+    return quad;
+}
 
 // One head's matrix of an operand.
 struct Matrix {
     const Matrices &all;
     u64 start;
 
-    DEVICE Matrix(const Matrices &all, u32 head) : all(all), start(locate(all.heads, head)) {}
+    DEVICE Matrix(const Matrices &all, u32 head) : all(all), start(start_of(all, head)) {}
+    DEVICE Matrix(const Matrices *all, u64 start) : all(*all), start(start) {}
 
     DEVICE u64 at(u32 row, u32 column) const { return start + row * all.row_stride + column * all.column_stride; }
     DEVICE f32 value(u32 row, u32 column) const { return load_value(at(row, column), all.heads.dtype); }
 
     // Zeros take the place of columns from `end` on.
-    DEVICE Quad quad(u32 row, u32 column, u32 end) const {
+    template <bool IS_PLAIN = false> DEVICE Quad quad(u32 row, u32 column, u32 end) const {
         if (column >= end) return {};
-        if (all.is_plain) return *global<Quad>(at(row, column));
-        Quad quad;
-        EACH(i, 4) quad[i] = column + i < end ? value(row, column + i) : 0.0f;
-        return quad;
+        if (IS_PLAIN || all.is_plain) return *global<Quad>(start + row * all.row_stride + 4 * column);
+        return gather_columns(all, at(row, column), end - column);
     }
 };
 
@@ -33,19 +40,21 @@ struct Sequence {
     // How far its slots lie from the first, in bytes.
     u64 from, to;
     bool loads, stores;
-
-    DEVICE Sequence(const Sequences &all, u32 index) {
-        const i64 first = load_integer(all.starts, index);
-        const i64 end = index + 1 < all.count ? load_integer(all.starts, index + 1) : all.tokens;
-        const i64 ids[2] = {load_integer(all.from.layout, index), load_integer(all.to.layout, index)};
-        const bool fits = (index > 0 || first == 0) && 0 <= first && first <= end && end <= all.tokens;
-        if (!fits) report(all.from.fault, end > all.tokens || end < first ? end : first, all.tokens);
-        start = fits ? first : 0, tokens = fits ? end - first : 0;
-        const i64 slots[2] = {checked_id(all.from, ids[0], -1), checked_id(all.to, ids[1], -1)};
-        loads = slots[0] >= 0, stores = slots[1] >= 0 && all.stores_states;
-        from = slots[0] * all.slot_stride, to = slots[1] * all.slot_stride;
-    }
 };
+
+OUT_OF_LINE Sequence sequence_of(const Sequences &all, u32 index) {
+    const bool is_last = index + 1 == all.count;
+    const u64 places[4] = {locate(all.starts, index), locate(all.starts, index + !is_last),
+                           locate(all.from.layout, index), locate(all.to.layout, index)};
+    const i64 first = integer_at(places[0], all.starts.dtype), next = integer_at(places[1], all.starts.dtype);
+    const i64 ids[2] = {integer_at(places[2], all.from.layout.dtype), integer_at(places[3], all.to.layout.dtype)};
+    const i64 end = is_last ? all.tokens : next;
+    const bool fits = (index > 0 || first == 0) && 0 <= first && first <= end && end <= all.tokens;
+    if (!fits) report(all.from.fault, end > all.tokens || end < first ? end : first, all.tokens);
+    const i64 from = checked_id(all.from, ids[0], -1), to = checked_id(all.to, ids[1], -1);
+    return {u32(fits ? first : 0),  u32(fits ? end - first : 0), from * all.slot_stride,
+            to * all.slot_stride, from >= 0, to >= 0 && all.stores_states};
+}
 
 // The sequence, the head and the rows of a block.
 struct Portion {
@@ -72,28 +81,29 @@ template <u32 SHARERS> struct State {
     static DEVICE u32 row() { return threadIdx.x / SHARERS * 2; }
     static DEVICE u32 column(u32 n) { return 4 * (n * SHARERS + threadIdx.x % SHARERS); }
 
-    DEVICE void load(const RecurrenceArgs &args, const Portion &portion, const Sequence &sequence) {
+    template <bool IS_PLAIN> DEVICE void load(const RecurrenceArgs &args, const Portion &portion, const Sequence &sequence) {
         Matrix matrix(args.sequences.states, portion.head);
         matrix.start += sequence.from;
         EACH(r, 2) {
             const u32 own = portion.first_row + row() + r;
-            EACH(n, 4) rows[r][n] = matrix.quad(own, column(n), sequence.loads && own < portion.end_row ? args.columns : 0);
+            const u32 end = sequence.loads && own < portion.end_row ? args.columns : 0;
+            EACH(n, 4) rows[r][n] = matrix.quad<IS_PLAIN>(own, column(n), end);
         }
     }
 
-    DEVICE void store(const RecurrenceArgs &args, const Portion &portion, const Sequence &sequence) const {
-        Matrix matrix(args.sequences.states, portion.head);
+    template <bool IS_PLAIN>
+    DEVICE void store(const RecurrenceArgs &args, const Portion &portion, const Sequence &sequence, Matrix matrix) const {
         matrix.start += sequence.to;
         EACH(r, 2)
             EACH(n, 4) {
                 const u32 own = portion.first_row + row() + r;
                 if (!sequence.stores || own >= portion.end_row || column(n) >= args.columns) continue;
-                if (matrix.all.is_plain) {
-                    *global<Quad>(matrix.at(own, column(n))) = rows[r][n];
-                    continue;
-                }
-                EACH(i, 4) {
-                    if (column(n) + i < args.columns) *global<f32>(matrix.at(own, column(n) + i)) = rows[r][n][i];
+                if (IS_PLAIN || matrix.all.is_plain) {
+                    *global<Quad>(matrix.start + own * matrix.all.row_stride + 4 * column(n)) = rows[r][n];
+                } else if constexpr (!IS_PLAIN) {
+                    EACH(i, 4) {
+                        if (column(n) + i < args.columns) *global<f32>(matrix.at(own, column(n) + i)) = rows[r][n][i];
+                    }
                 }
             }
     }
@@ -124,50 +134,58 @@ template <u32 SHARERS> struct State {
     }
 };
 
-// For a token or two of each sequence, with one decay for a head of up to 128 columns. The time is all waiting, so the
-// state is fetched as early as may be. A block has up to 128 rows, whose results one warp finishes.
+// For a token or two of each sequence, with plain rows and one decay for a head of up to 128 columns. The time is all
+// waiting, so the state is fetched as early as may be. A block has up to 128 rows, whose results one warp finishes.
 template <class AnyJob> DEVICE void remember_few(const AnyJob &job) {
     using Own = State<8>;
     const RecurrenceArgs &args = job.args;
     const Chain &chain = args.sequences.chain;
     const Portion portion(args, job.block);
-    const Matrix queries(args.queries, portion.head), keys(args.keys, portion.head), values(args.values, portion.head);
-    const Matrix log_decays(args.log_decays, portion.head), rates(args.rates, portion.head);
-    const u32 row = portion.first_row + Own::row(), count = quad_count(portion.first_row + 4 * lane(), portion.end_row);
-    const bool is_needed = portion.first_row + warp() * 8 < portion.end_row;
+    const u32 row = portion.first_row + Own::row(), last_row = portion.end_row - 1;
+    const bool is_needed = portion.first_row + warp() * 8 <= last_row;
+    // The last warp is the likeliest to have no rows.
+    const bool finishes = warp() == blockDim.x / LANES - 1 && args.sequences.has_results;
     f32 *results = scratch_of<f32>(job);
     job.wait_for_weights();
-    const Sequence sequence(args.sequences, portion.sequence);
+    const Sequence sequence = sequence_of(args.sequences, portion.sequence);
+    // Where each operand starts. Registers are for the state.
+    u64 *starts = reinterpret_cast<u64 *>(results + 2 * 4 * LANES);
+    const Matrices *operands = &args.queries;
+    if (threadIdx.x < 6) starts[threadIdx.x] = start_of(threadIdx.x < 5 ? operands[threadIdx.x] : args.sequences.states, portion.head);
+    const u32 end = sequence.start + sequence.tokens;
+    const u32 count = finishes ? quad_count(portion.first_row + 4 * lane(), portion.end_row) : 0;
+    Ahead ahead;
+    ahead.find(chain, portion.result(args, sequence.start) + 4 * lane(), count);
+    ahead.expect();
     Own state;
-    state.load(args, portion, sequence);
-    if (warp() == 0 && args.sequences.has_results) expect(chain, portion.result(args, sequence.start) + 4 * lane(), count);
+    state.load<true>(args, portion, sequence);
     job.wait();
 #pragma unroll 1
-    for (u32 token = sequence.start; token < sequence.start + sequence.tokens; token++) {
+    for (u32 token = sequence.start;;) {
         f32 *own = results + token % 2 * 4 * LANES;
-        if (is_needed) {
+        if (is_needed && token < end) {
+            const auto operand = [&](u32 index) { return Matrix(operands + index, starts[index]); };
+            const Matrix queries = operand(0), keys = operand(1), log_decays = operand(2);
+            const Matrix values = operand(3), rates = operand(4);
             Own::Vector key, query;
             EACH(n, 4) {
-                const bool exists = Own::column(n) < args.columns;
-                key[n] = exists ? *global<Quad>(keys.at(token, Own::column(n))) : Quad{};
-                query[n] = exists ? *global<Quad>(queries.at(token, Own::column(n))) : Quad{};
+                key[n] = keys.quad<true>(token, Own::column(n), args.columns);
+                query[n] = queries.quad<true>(token, Own::column(n), args.columns);
             }
-            const auto value = [&](u32 r) { return values.value(token, least(row + r, portion.end_row - 1)); };
-            const float2 both{value(0), value(1)};
-            const f32 log_decay = log_decays.value(token, 0), rate = rates.value(token, 0);
+            const auto value = [&](const Matrix &matrix, u32 column) { return *global<f32>(matrix.at(token, column)); };
+            const float2 both{value(values, least(row, last_row)), value(values, least(row + 1, last_row))};
+            const f32 log_decay = value(log_decays, 0), rate = value(rates, 0);
             state.learn(args.is_delta, key, expf(log_decay), rate, both);
             EACH(r, 2) {
                 const f32 sum = across_lanes(state.dot(r, query), Sum{}, 8);
                 if (lane() % 8 == 0) own[Own::row() + r] = sum * args.scale;
             }
         }
-        if (token + 1 == sequence.start + sequence.tokens) state.store(args, portion, sequence);
+        if (token < end) ahead.fetch(chain);
+        if (token + 1 >= end) state.store<true>(args, portion, sequence, {&args.sequences.states, starts[5]});
         __syncthreads();
-        if (warp() == 0 && args.sequences.has_results) {
-            const Quad quad = count ? reinterpret_cast<Quad *>(own)[lane()] : Quad{};
-            Values<1> finished{{quad}, {portion.result(args, token) + 4 * lane()}, {count}};
-            finish_alone(chain, finished);
-        }
+        if (finishes && token < end) ahead.finish(chain, ahead.count ? reinterpret_cast<Quad *>(own)[lane()] : Quad{});
+        if (++token >= end) return;
+        ahead.find(chain, ahead.index + u64(args.heads) * args.rows, ahead.count);
     }
-    if (sequence.tokens == 0) state.store(args, portion, sequence);
 }

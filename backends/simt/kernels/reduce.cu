@@ -2,8 +2,31 @@
 
 #include "reduce.cuh"
 
-KERNEL(reduce, 1024) { fold_axis(Job<ReduceArgs>(launch)); }
-KERNEL(top_k_short, SHORT_ROW) { rank_short_rows(Job<TopKArgs>(launch)); }
+KERNEL(reduce, 512) { fold_axis(Job<ReduceArgs>(launch)); }
+KERNEL(top_k_few, 128) { pick_from_rows(Job<TopKArgs>(launch)); }
+
+// A key that is greater for a greater value, and among equal values for a lower index. No key is 0.
+DEVICE u64 sort_key(const TopKArgs &args, u64 row, u32 index) {
+    return u64(order_of(load_value(locate(args.source, row * args.width + index), args.source.dtype))) << 32 | ~index;
+}
+
+// Each block takes a row. A value's rank is the number of greater keys.
+KERNEL(top_k_short, SHORT_ROW) {
+    const Job<TopKArgs> job(launch);
+    const TopKArgs &args = job.args;
+    u64 *keys = scratch_of<u64>(job);
+    job.wait();
+    for (u64 row = job.block; row < args.rows; row += job.blocks) {
+        const u64 own = threadIdx.x < args.width ? sort_key(args, row, threadIdx.x) : 0;
+        __syncthreads();
+        keys[threadIdx.x] = own;
+        __syncthreads();
+        u32 rank = 0;
+#pragma unroll 8
+        for (u32 other = 0; other < args.width; other++) rank += keys[other] > own;
+        if (own && rank < args.k) *global<i32>(locate(args.sink, row * args.k + rank)) = threadIdx.x;
+    }
+}
 
 // A long row goes through Batcher's bitonic sort.
 KERNEL(top_k_long, 1024) {

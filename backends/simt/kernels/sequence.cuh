@@ -12,59 +12,74 @@
 #include "reduce.cuh"
 #include "stream.cuh"
 
-// Out of line, these keep their registers to themselves.
-template <class Tokens, Formats FORMATS> OUT_OF_LINE void run_product(u32 task, u32 part) {
-    stream_product<Tokens, FORMATS>(Turn<StreamArgs>(task, part));
+// Out of line, a task keeps its registers to itself.
+template <class Args, void (*WORK)(const Turn<Args> &)> OUT_OF_LINE void run(u32 task, u32 part) {
+    WORK(Turn<Args>(task, part));
 }
 
-template <class Tokens> OUT_OF_LINE void run_small(u32 task, u32 part) {
-    const Choice kind(own_board().tasks[task].kind);
-    if (Tokens::TOKENS > 1 && kind.is(TASK_SLABS)) return make_slabs(Turn<SlabsArgs>(task, part));
-    if (kind.is(TASK_DOT)) return dot_rows<Tokens::TOKENS>(Turn<DotArgs>(task, part));
-    if (kind.is(TASK_TOP_K)) return rank_short_rows(Turn<TopKArgs>(task, part));
-    if (kind.is(TASK_REDUCE)) return fold_axis(Turn<ReduceArgs>(task, part));
-    if (kind.is(TASK_MAP)) return map_quads(Turn<MapArgs>(task, part));
-    if (kind.is(TASK_HELD_ROWS)) return map_held_rows(Turn<MapArgs>(task, part));
-    if (kind.is(TASK_CONVOLVE)) return convolve<1>(Turn<ConvolutionArgs>(task, part));
-    if (kind.is(TASK_REMEMBER)) return remember_few(Turn<RecurrenceArgs>(task, part));
-    map_whole_rows(Turn<MapArgs>(task, part));
+// These two threads have no part in a product's epilogue.
+constexpr u32 TAKER = WARPS * LANES - 1, REPORTER = TAKER - LANES;
+
+DEVICE u32 take_ticket(u64 progress, u32 per_run) {
+    return threadIdx.x == TAKER ? atomicInc(global<Progress>(progress)->tickets, 2 * per_run - 1) : 0;
+}
+
+DEVICE void post_ticket(u32 ticket) {
+    if (threadIdx.x == TAKER) own_board().ticket = least(ticket, ticket - own_board().per_run);
+    __syncthreads();
+}
+
+// All that this needs is in shared memory. A value that waited in a register would be spilled, and since every wait
+// empties the first-level cache, reading it back would take as long as a ticket.
+OUT_OF_LINE void end_turn() {
+    const Board &board = own_board();
+    const u32 index = board.task;
+    const Task &task = board.tasks[index];
+    const auto next = [&] { post_ticket(take_ticket(board.progress, board.per_run)); };
+    // A ticket takes a while to come, which only an epilogue hides.
+    task.kind == TASK_PRODUCT ? next() : __syncthreads();
+    if (threadIdx.x == REPORTER) count_up(global<Progress>(board.progress)->finished + index, 2 * task.parts - 1);
+    if (task.kind != TASK_PRODUCT) next();
 }
 
 template <class Tokens, Formats FORMATS> DEVICE void run_sequence(const Launch &launch) {
-    constexpr u32 THREADS = WARPS * LANES;
     allow_next_launch();
     Board &board = own_board();
-    Progress &progress = *global<Progress>(launch.args - sizeof(Progress));
-    // Each block ends by taking one ticket too many. These two threads have no part in a product's epilogue.
-    const u32 per_run = launch.tickets + gridDim.x;
-    const bool takes_tickets = threadIdx.x == THREADS - 1, reports = threadIdx.x == THREADS - 1 - LANES;
-    const auto take = [&] { return takes_tickets ? atomicInc(progress.tickets, 2 * per_run - 1) : 0; };
-    const auto post = [&](u32 ticket) {
-        if (takes_tickets) board.ticket = least(ticket, ticket - per_run);
-        __syncthreads();
-    };
-    for (u32 byte = 16 * threadIdx.x; byte < launch.bytes; byte += 16 * THREADS)
+    for (u32 byte = 16 * threadIdx.x; byte < launch.bytes; byte += 16 * WARPS * LANES)
         start_copy(shared_memory() + byte, launch.args + byte);
     commit_copies();
-    const u32 first = take();
+    const u32 first = take_ticket(launch.args - sizeof(Progress), launch.tickets + gridDim.x);
     wait_for_copies(0);
     __syncthreads();
-    if (takes_tickets) board.is_odd_run = first >= per_run;
-    post(first);
+    if (threadIdx.x == TAKER) board.is_odd_run = first >= board.per_run;
+    post_ticket(first);
 
-    for (u32 ticket; (ticket = __shfl_sync(ALL_LANES, board.ticket, 0)) < launch.tickets;) {
-        const u32 index = greatest_of_lanes(board.tasks[lane()].end <= ticket ? lane() + 1 : 0);
-        const u32 parts = board.tasks[index].parts, part = ticket + parts - board.tasks[index].end;
-        const bool is_product = board.tasks[index].kind == TASK_PRODUCT;
-        // A ticket takes a while to come, which only an epilogue hides.
-        if (is_product) {
-            run_product<Tokens, FORMATS>(index, part);
-            post(take());
+    for (u32 ticket; (ticket = __shfl_sync(ALL_LANES, board.ticket, 0)) < launch.tickets; end_turn()) {
+        const u32 task = greatest_of_lanes(board.tasks[lane()].end <= ticket ? lane() + 1 : 0);
+        const u32 part = ticket + board.tasks[task].parts - board.tasks[task].end;
+        const Choice kind(board.tasks[task].kind);
+        // Every task has a barrier, after which all can read this.
+        if (threadIdx.x == 0) board.task = task;
+        if (kind.is(TASK_PRODUCT)) {
+            run<StreamArgs, stream_product<Tokens, FORMATS>>(task, part);
+        } else if (Tokens::TOKENS > 1 && kind.is(TASK_SLABS)) {
+            run<SlabsArgs, make_slabs>(task, part);
+        } else if (kind.is(TASK_DOT)) {
+            run<DotArgs, dot_rows<Tokens::TOKENS>>(task, part);
+        } else if (kind.is(TASK_TOP_K)) {
+            run<TopKArgs, pick_from_rows>(task, part);
+        } else if (kind.is(TASK_REDUCE)) {
+            run<ReduceArgs, fold_axis>(task, part);
+        } else if (kind.is(TASK_MAP)) {
+            run<MapArgs, map_quads>(task, part);
+        } else if (kind.is(TASK_HELD_ROWS)) {
+            run<MapArgs, map_held_rows>(task, part);
+        } else if (kind.is(TASK_CONVOLVE)) {
+            run<ConvolutionArgs, convolve_by_four<1>>(task, part);
+        } else if (kind.is(TASK_REMEMBER)) {
+            run<RecurrenceArgs, remember_few>(task, part);
         } else {
-            run_small<Tokens>(index, part);
-            __syncthreads();
+            run<MapArgs, map_whole_rows>(task, part);
         }
-        if (reports) count_up(progress.finished + index, 2 * parts - 1);
-        if (!is_product) post(take());
     }
 }

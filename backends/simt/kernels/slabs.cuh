@@ -9,18 +9,18 @@ constexpr u32 SLAB_COLUMNS = SLAB * CHUNK;
 
 // One token's row of the input, and of the factor.
 struct Row {
-    const Quad *x, *factor;
+    // With no factor, its address is 0.
+    u64 x, factor;
     u32 quads;
 
-    DEVICE Row(const Input &input, u64 row, u32 depth) : quads(depth / 4) {
-        x = global<Quad>(locate(input.x, row * depth));
-        factor = input.factor.rank ? global<Quad>(locate(input.factor, row * depth)) : nullptr;
-    }
+    DEVICE Row(u64 x, u64 factor, u32 depth) : x(x), factor(factor), quads(depth / 4) {}
+
+    DEVICE Row(const Input &input, u64 row, u32 depth)
+        : Row(locate(input.x, row * depth), input.factor.rank ? locate(input.factor, row * depth) : 0, depth) {}
 
     // A norm's weights were last read a token ago, and are no longer in the cache.
-    DEVICE void prefetch_factors(u32 slab) const {
-        const u32 quad = slab * SLAB_COLUMNS / 4 + 2 * lane();
-        if (factor && quad < quads) prefetch(u64(factor + quad));
+    DEVICE void prefetch_factors() const {
+        if (factor && 8 * threadIdx.x < quads) prefetch(factor + 128 * threadIdx.x);
     }
 };
 
@@ -28,13 +28,21 @@ struct Row {
 struct Eight {
     Quad values[2], factors[2];
 
-    DEVICE void fetch(const Row &row, u32 slab) {
+    DEVICE void fetch_values(const Row &row, u32 slab) {
         EACH(n, 2) {
             const u32 quad = slab * SLAB_COLUMNS / 4 + 2 * lane() + n;
-            values[n] = quad < row.quads ? row.x[quad] : Quad{};
-            factors[n] = row.factor && quad < row.quads ? row.factor[quad] : Quad{{1, 1, 1, 1}};
+            values[n] = quad < row.quads ? global<Quad>(row.x)[quad] : Quad{};
         }
     }
+
+    DEVICE void fetch_factors(const Row &row, u32 slab) {
+        EACH(n, 2) {
+            const u32 quad = slab * SLAB_COLUMNS / 4 + 2 * lane() + n;
+            factors[n] = row.factor && quad < row.quads ? global<Quad>(row.factor)[quad] : Quad{{1, 1, 1, 1}};
+        }
+    }
+
+    DEVICE void fetch(const Row &row, u32 slab) { fetch_values(row, slab), fetch_factors(row, slab); }
 
     // Gives the values times their factors as pairs, and the scale that restores them. Adds up their own squares.
     DEVICE f32 convert(u32 (&pairs)[4], f32 &squares) {
@@ -70,7 +78,7 @@ DEVICE void make_slabs(const Turn<SlabsArgs> &job) {
     const u32 count = divide_up(args.depth, SLAB_COLUMNS), start = index - own_row * args.sharers;
     const Row row(args.input, own_row, args.depth);
     Slab *slabs = global<Slab>(args.slabs) + u64(group) * count;
-    EACH(n, AT_ONCE) row.prefetch_factors(start + n * args.sharers);
+    row.prefetch_factors();
     job.wait();
 #pragma unroll 1
     for (u32 first = start; start < args.sharers && first < count; first += AT_ONCE * args.sharers) {

@@ -54,14 +54,13 @@ struct Operands {
 
 // A token's row of a rope's table. The sine of a pair's first value is negated.
 DEVICE const f32 *angles_of(const Stage &rope, u64 index) {
-    u64 token = rope.tokens == 1 ? 0 : divide(index, rope.token_length);
-    if (token >= rope.tokens) token = modulo(token, rope.tokens);
+    const u64 token = rope.tokens.value == 1 ? 0 : modulo(divide(index, rope.token_length), rope.tokens);
     return global<f32>(rope.table) + token * 8 * divide_up<u64>(rope.dims, 4);
 }
 
 DEVICE u32 place_in_head(const Stage &rope, u64 index) {
     const u32 width = rope.width;
-    return width & (width - 1) ? u32(modulo(index, width)) : u32(index) & (width - 1);
+    return width & (width - 1) ? u32(modulo(index, rope.head_length)) : u32(index) & (width - 1);
 }
 
 DEVICE Operands gather(const Stage &stage, u64 index, u32 count) {
@@ -124,14 +123,14 @@ DEVICE void combine(const Stage &stage, Values<N> &values, const Quad (&gates)[N
     }
 }
 
-template <u32 N>
+template <u32 N, bool MAY_ROTATE = true>
 DEVICE void apply(const Stage &stage, Values<N> &values, const Quad (&gates)[N], const Operands (&operands)[N]) {
     const auto map = [&](auto function) {
         EACH_VALUE(n, i) values.quads[n][i] = function(values.quads[n][i]);
     };
     if (stage.kind >= STAGE_ADD) {
         if (stage.kind < STAGE_RMS_NORM) return combine(stage, values, gates, operands);
-        if (stage.kind == STAGE_ROPE) {
+        if (MAY_ROTATE && stage.kind == STAGE_ROPE) {
             EACH(n, N) rotate(stage, values.quads[n], values.index[n], operands[n]);
         } else {
             EACH(n, N) normalise(stage, values.quads[n]);
@@ -185,30 +184,4 @@ template <u32 N> DEVICE void finish(const Chain &chain, Values<N> &values, Quad 
     run_stages(chain, values, gates,
                [&](u32 stage, u32 n) { return gather(chain.stages[stage], values.index[n], values.count[n]); });
     store(chain.sink, values);
-}
-
-// The same with no gate. Each stage's operands are on their way while the one before it runs.
-template <u32 N> DEVICE void finish_alone(const Chain &chain, Values<N> &values) {
-    Quad no_gate[N]{};
-    if constexpr (N > 1) return finish(chain, values, no_gate);
-    const auto operands_of = [&](u32 stage) {
-        return stage < chain.count ? gather(chain.stages[stage], values.index[0], values.count[0]) : Operands{};
-    };
-    Operands next{};
-#pragma unroll 1
-    for (u32 stage = 0; stage <= chain.count; stage++) {
-        Operands own[N] = {next};
-        next = operands_of(stage);
-        if (stage > 0) apply(chain.stages[stage - 1], values, no_gate, own);
-    }
-    store(chain.sink, values);
-}
-
-// Asks for a quad's operands to be in the cache. Weights were last read a token ago, and are no longer there.
-DEVICE void expect(const Chain &chain, u64 index, u32 count) {
-    if (count == 0) return;
-#pragma unroll 1
-    for (u32 stage = 0; stage < chain.count; stage++) {
-        if (const Layout &operand = chain.stages[stage].operand; operand.rank) prefetch(locate(operand, index));
-    }
 }

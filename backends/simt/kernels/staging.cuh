@@ -19,10 +19,19 @@ struct Sight {
     // Whether a key between the first and the reach may be seen by none.
     u32 has_gaps;
 
+    // For queries that all see the same.
+    DEVICE void adopt(const Span &span) {
+        reach = span.reach, first = least(span.first, span.reach), hole = span.first_end;
+        hole_end = least(span.second, span.reach), has_gaps = span.is_biased || span.second != span.first;
+        solid[0][0] = span.first, solid[0][1] = span.is_biased ? 0 : span.first_end;
+        solid[1][0] = span.second, solid[1][1] = span.is_biased ? 0 : span.reach;
+    }
+
     // A whole warp calls this.
     DEVICE void survey(const Query *queries, u32 count) {
         // Both the greatest of each bound and, by its complement, the least.
         u32 most[4] = {}, fewest[4] = {}, kind = 0;
+#pragma unroll 1
         for (u32 row = lane(); row < count; row += LANES) {
             const Span &span = queries[row].span;
             const u32 bounds[4] = {span.first, span.first_end, span.second, span.reach};
@@ -51,50 +60,79 @@ struct Desk {
     // Where the head's keys and values start, and its list of pages.
     u64 starts[2], pages;
     Sight sight;
+    // For the keys and the values: whether they have been too large for f16, and whether they are now shrunk.
+    u32 is_large[2], shrinks[2];
     u32 unused;
 };
 static_assert(sizeof(Desk) == DESK_BYTES);
 
-// Starts to copy a tile of keys or values. Those that lie outside the block's sight may hold anything, so zeros take
-// their place. A quantized cache comes by way of registers.
-template <u32 KEYS> DEVICE void fetch_tile(const AttentionArgs &args, const Desk &desk, u32 which, u32 strips, u32 first, u32 offset) {
+// Starts to copy a tile of keys or values, which most likely has USUAL strips. Keys outside the block's sight may hold
+// anything, so zeros take their place. A quantized cache comes by way of registers.
+template <u32 KEYS, u32 USUAL>
+DEVICE void fetch_tile(const AttentionArgs &args, Desk &desk, u32 which, u32 strips, u32 first, u32 offset) {
+    // A smaller block takes several turns.
+    constexpr u32 THREADS = 256, STEP = THREADS / LINE_UNITS, OWN = KEYS / STEP;
+    // A copy may change any shared memory, for all that the compiler knows, so these are read first.
     const Cache &cache = args.caches[which];
-    const u32 unit = threadIdx.x % LINE_UNITS, dtype = cache.layout.dtype, width = cache.width;
-    const u32 lowest = desk.sight.first, seen = desk.sight.reach - lowest;
-    const u64 start = desk.starts[which], stride = cache.stride;
+    const u32 unit = threadIdx.x % LINE_UNITS, stride = cache.stride, dtype = cache.layout.dtype;
+    const u32 lowest = desk.sight.first, seen = desk.sight.reach - lowest, is_paged = args.page_len;
+    const i32 width = cache.width - 8 * unit;
+    const u64 start = desk.starts[which];
     u8 *tile = shared_memory() + cache.place + offset;
-    const auto slot_at = [&](u32 key) { return first + key - lowest < seen ? slot_of(args, desk.pages, first + key) : -1; };
-    if (dtype == TYPE_F16) {
+    u32 thread = threadIdx.x;
 #pragma unroll 1
-        for (u32 key = threadIdx.x / LINE_UNITS; key < KEYS; key += blockDim.x / LINE_UNITS) {
-            const i32 slot = slot_at(key);
-            const u32 left = slot < 0 ? 0 : width;
-            const u64 from = start + u32(slot) * stride + 16 * unit;
-            u8 *to = tile + unit_at(key, unit);
-#pragma unroll 2
-            for (u32 strip = 0; strip < strips; strip++)
-                start_copy(to + strip * KEYS * LINE, from + strip * LINE, strip * STRIP + 8 * unit < left);
+    do {
+        const u32 key = first + thread / LINE_UNITS;
+        i32 slots[OWN];
+        EACH(n, OWN) slots[n] = key + n * STEP - lowest < seen ? i32(key + n * STEP) : -1;
+        if (is_paged)
+            EACH(n, OWN) slots[n] = slots[n] < 0 ? -1 : slot_of(args, desk.pages, slots[n]);
+        const auto each = [&](u32 strip, auto bring) {
+            EACH(n, OWN) {
+                bring(tile + unit_at(thread / LINE_UNITS, unit) + (strip * KEYS + n * STEP) * LINE,
+                      start + u64(u32(slots[n])) * stride, slots[n] >= 0 && i32(strip * STRIP) < width);
+            }
+        };
+        const auto copy = [&](u32 strip) {
+            each(strip, [&](u8 *to, u64 row, bool exists) { start_copy(to, row + 16 * unit + strip * LINE, exists); });
+        };
+        const bool is_usual = dtype == TYPE_F16 && strips >= USUAL;
+        if (is_usual)
+            EACH(strip, USUAL) copy(strip);
+#pragma unroll 1
+        for (u32 strip = is_usual ? USUAL : 0; strip < strips; strip++) {
+            if (dtype == TYPE_F16) {
+                copy(strip);
+                continue;
+            }
+            // All loads come before any use, so a key that does not exist reads the head's first block.
+            uint4 halves[OWN];
+            u32 is_large = false, n = 0;
+            each(strip, [&](u8 *, u64 row, bool exists) {
+                u32 is_own_large = false;
+                const u32 own = exists ? strip * LINE_UNITS + unit : 0;
+                halves[n++] = cached_halves(exists ? row : start, own, dtype, desk.shrinks[which], is_own_large);
+                is_large |= exists & is_own_large;
+            });
+            n = 0;
+            each(strip, [&](u8 *to, u64, bool exists) { *reinterpret_cast<uint4 *>(to) = exists ? halves[n] : uint4{}, n++; });
+            if (is_large) desk.is_large[which] = true;
         }
-    } else {
-#pragma unroll 4
-        for (u32 line = threadIdx.x / LINE_UNITS; line < strips * KEYS; line += blockDim.x / LINE_UNITS) {
-            const u32 own = line / KEYS * LINE_UNITS + unit;
-            const i32 slot = 8 * own < width ? slot_at(line % KEYS) : -1;
-            *reinterpret_cast<uint4 *>(tile + unit_at(line, unit)) =
-                slot < 0 ? uint4{} : cached_halves(start + u32(slot) * stride, own, dtype);
-        }
-    }
+    } while ((thread += blockDim.x) < THREADS);
     commit_copies();
 }
 
-// Eight lanes take each query. One that is too large for f16 is scaled down, and its scores up.
-DEVICE void stage_queries(const AttentionArgs &args, Query *queries, u32 strips) {
+// Eight lanes take each query, from the last warp on. One that is too large for f16 is scaled down, and its scores up.
+// It also takes the sign of the scale, so that the greatest product has the greatest score.
+DEVICE void stage_queries(const AttentionArgs &args, Query *queries, u32 count) {
     const u32 unit = threadIdx.x % LINE_UNITS, width = args.caches[KEYS_CACHE].width, rows = args.tiling.rows;
+    const u32 strips = divide_up(width, STRIP), end = divide_up(count, LANES / LINE_UNITS) * (LANES / LINE_UNITS);
+    const f32 sign = args.scale < 0.0f ? -1.0f : 1.0f;
 #pragma unroll 1
-    for (u32 row = threadIdx.x / LINE_UNITS; row < rows; row += blockDim.x / LINE_UNITS) {
+    for (u32 row = (blockDim.x - 1 - threadIdx.x) / LINE_UNITS; row < end; row += blockDim.x / LINE_UNITS) {
         const Quad *from = global<Quad>(queries[row].values) + 2 * unit;
         u8 *to = shared_memory() + args.tiling.queries_place + unit_at(row, unit);
-        f32 factor = 1.0f;
+        f32 factor = sign;
 #pragma unroll 1
         for (u32 pass = 0; pass < 2; pass++) {
             f32 peak = 0.0f;
@@ -111,7 +149,7 @@ DEVICE void stage_queries(const AttentionArgs &args, Query *queries, u32 strips)
             }
             if (pass > 0 || greatest_of_lanes(__float_as_uint(peak)) <= __float_as_uint(LARGEST_F16)) break;
             const Scaling scaling(across_lanes(peak, Max{}, LINE_UNITS));
-            factor = scaling.up;
+            factor = sign * scaling.up;
             if (unit == 0) queries[row].scale *= scaling.down;
         }
     }

@@ -22,17 +22,25 @@ using Steps = u32[SLAB][4][2];
 // zeros for the rest. The tensor cores then multiply bare codes, and scales are applied to their sums, not to weights.
 struct OneToken {
     static constexpr u32 TOKENS = 1;
-    Row row;
     Eight next;
     Steps b;
     // For each two chunks, the input's own sums in this lane's two columns.
     f32 totals[2][2];
     f32 scale;
 
-    DEVICE OneToken(const StreamArgs &args, u32 group) : row(args.input, group, args.product.depth) {}
+    DEVICE OneToken(const StreamArgs &args, u32 group) {
+        const Row row(args.input, group, args.product.depth);
+        row.prefetch_factors();
+        if (threadIdx.x == 0) own_board().notes.x = row.x, own_board().notes.factor = row.factor;
+    }
 
-    DEVICE void expect(u32 slab) const { row.prefetch_factors(slab); }
-    DEVICE void fetch(u32 slab) { next.fetch(row, slab); }
+    static DEVICE Row row(const StreamArgs &args) {
+        return {own_board().notes.x, own_board().notes.factor, args.product.depth};
+    }
+
+    // A slab is fetched in two goes: as much as there are registers for while the last is used, and then the rest.
+    DEVICE void fetch_some(const StreamArgs &args, u32 slab) { next.fetch_values(row(args), slab); }
+    DEVICE void fetch_rest(const StreamArgs &args, u32 slab) { next.fetch_factors(row(args), slab); }
 
     // Starts on the slab that was fetched, and adds this lane's share of its squares.
     DEVICE void take(f32 &squares) {
@@ -125,9 +133,9 @@ struct FewTokens {
         : slabs(global<Slab>(args.slabs) + u64(group) * divide_up(args.ring.chunks, SLAB)),
           token(least(lane() / 4, args.product.tokens - 1)) {}
 
-    DEVICE void expect(u32) const {}
+    DEVICE void fetch_some(const StreamArgs &, u32) {}
 
-    DEVICE void fetch(u32 slab) {
+    DEVICE void fetch_rest(const StreamArgs &, u32 slab) {
         EACH(n, 2 * SLAB) next[n] = slabs[slab].steps[n][4 * token + lane() % 4];
         next_sums = slabs[slab].sums[token];
     }
@@ -181,19 +189,26 @@ struct Share {
     u32 chunks, slots;
     // The first slab and slot. The steps to the next are powers of two, and these are their exponents.
     u32 slab, slab_shift, slot, slot_shift;
+
+    DEVICE Share(const StreamArgs &args, u32 rows, u32 warp)
+        : chunks(args.ring.chunks), slots(divide_up(rows, PANEL) << args.product.has_gate),
+          slab(warp & ((1 << args.sharing) - 1)), slab_shift(args.sharing), slot(warp >> args.sharing),
+          slot_shift(4 - args.sharing) {
+        static_assert(WARPS == 1 << 4);
+    }
 };
 
 // Fills a ring in the order in which it is emptied: by slab, by slot, and by stage. Every 32 stages, each lane works
 // out where one of the next lies, which leaves next to nothing to do for each.
 struct Feeder {
     const StreamArgs &args;
-    const Share &share;
-    u32 first_panel;
     u32 next = 0, own_bytes, own_matrix;
     u64 own_address;
 
+    static DEVICE u64 *own_matrices() { return own_board().notes.matrices + threadIdx.x / LANES * 2; }
+
     // Gives the place within a matrix, since an expert's may not be known yet.
-    DEVICE void look_ahead() {
+    DEVICE void look_ahead(const Share &share, u32 first_panel) {
         const u32 span = args.ring.span, has_gate = args.product.has_gate, index = (next + lane()) * span / SLAB;
         const u32 slots = (share.slots + (1 << share.slot_shift) - 1 - share.slot) >> share.slot_shift;
         const u32 slab = index / greatest(slots, 1u), slot = share.slot + ((index - slab * slots) << share.slot_shift);
@@ -203,9 +218,9 @@ struct Feeder {
         own_matrix = slot & has_gate;
     }
 
-    // `matrices` is where the warp keeps their addresses, in shared memory.
-    DEVICE void start(Ring &ring, u64 *matrices, i64 matrix, u32 stages) {
+    DEVICE void start(Ring &ring, i64 matrix, u32 stages) {
         if (matrix < 0) return;
+        u64 *matrices = own_matrices();
         if (lane() <= args.product.has_gate) matrices[lane()] = locate(args.product.matrices[lane()], matrix);
         __syncwarp();
         own_address += matrices[own_matrix];
@@ -217,8 +232,12 @@ struct Feeder {
         while (next < stages) send(ring);
     }
 
-    DEVICE void feed(Ring &ring, const u64 *matrices) {
-        if (next % LANES == 0) look_ahead(), own_address += matrices[own_matrix];
+    DEVICE void feed(Ring &ring) {
+        if (next % LANES == 0) {
+            const Notes &notes = own_board().notes;
+            look_ahead({args, notes.rows, threadIdx.x / LANES}, notes.first_panel);
+            own_address += own_matrices()[own_matrix];
+        }
         send(ring);
     }
 
@@ -240,26 +259,55 @@ DEVICE Quad add_shares(const f32 *first, u32 stride, u32 sharers) {
     return total;
 }
 
+template <class T> DEVICE T *shared_at(u32 place) { return reinterpret_cast<T *>(shared_memory() + place); }
+DEVICE u32 place_of(const void *pointer) { return static_cast<const u8 *>(pointer) - shared_memory(); }
+
+// Each token's results are finished by one warp.
+template <u32 TOKENS> DEVICE void finish_product() {
+    const Notes &notes = own_board().notes;
+    const StreamArgs &args = *shared_at<StreamArgs>(notes.args);
+    const Product &product = args.product;
+    const u32 tokens = TOKENS == 1 ? 1 : product.tokens, has_gate = product.has_gate, own_warp = warp();
+    if (own_warp >= tokens) return;
+    const u32 token = TOKENS == 1 ? 0 : own_warp, count = quad_count(4 * lane(), notes.rows);
+    const u64 result = notes.result + u64(token) * product.rows + 4 * lane();
+    const u64 *sinks = shared_at<u64>(notes.sinks);
+    const Operands *operands = reinterpret_cast<const Operands *>(sinks + TOKENS * LANES) + lane();
+    Values<1> values{{}, {result}, {count}};
+    Quad gates[1]{};
+    if (count && notes.has_matrix) {
+        const u32 slot_floats = tokens * PANEL, sharers = 1 << args.sharing;
+        const f32 *sums =
+            shared_at<f32>(notes.partials) + (lane() / 4 << has_gate) * slot_floats + token * PANEL + lane() % 4 * 4;
+        values.quads[0] = add_shares(sums, notes.sharer_floats, sharers);
+        if (has_gate) gates[0] = add_shares(sums + slot_floats, notes.sharer_floats, sharers);
+        if (args.input.is_normalised) {
+            const Quad total = add_shares(notes.squares + token * WARPS, 4, WARPS / 4);
+            const f32 scale = norm_scale((total[0] + total[1]) + (total[2] + total[3]), product.depth, args.input.eps);
+            EACH(i, 4) values.quads[0][i] *= scale, gates[0][i] *= scale;
+        }
+    }
+    run_stages(product.chain, values, gates, [&](u32 stage, u32) {
+        if (stage < args.ready_stages) return operands[(stage * TOKENS + token) * LANES];
+        return TOKENS == 1 ? Operands{} : gather(product.chain.stages[stage], result, count);
+    });
+    store_quad_at(sinks[token * LANES + lane()], product.chain.sink, result, count, values.quads[0]);
+}
+
 template <class Tokens, Formats FORMATS> DEVICE void stream_product(const Turn<StreamArgs> &job) {
     const StreamArgs &args = job.args;
     const Product &product = args.product;
     const Task &task = job.task;
-    const u32 tokens = Tokens::TOKENS == 1 ? 1 : product.tokens, has_gate = product.has_gate, own_warp = warp();
+    const u32 tokens = Tokens::TOKENS == 1 ? 1 : product.tokens, own_warp = warp();
     const u32 group = job.block < args.parts ? 0 : job.block / args.parts, part = job.block - group * args.parts;
     const u32 first_panel = part * args.panels + least(part, args.longer_parts) * args.unit;
     const u32 first_row = first_panel * PANEL, sharers = 1 << args.sharing;
     const u32 end_row =
         least(first_row + (args.panels + (part < args.longer_parts ? args.unit : 0)) * PANEL, product.rows);
-    const Share share{args.ring.chunks,         divide_up(end_row - first_row, PANEL) << has_gate,
-                      own_warp & (sharers - 1), args.sharing,
-                      own_warp >> args.sharing, 4 - args.sharing};
-    static_assert(WARPS == 1 << 4);
+    const Share share(args, end_row - first_row, own_warp);
 
-    // Shared memory: each warp's squares and where its matrices start, the rings, the sums as
-    // [sharer][slot][token][row], and the epilogue's places and operands.
-    f32 *squares = scratch_of<f32>(job);
-    u64 *matrices = reinterpret_cast<u64 *>(squares + WARPS * 8) + 2 * own_warp;
-    u8 *rings = reinterpret_cast<u8 *>(squares + WARPS * (8 + 4));
+    // Shared memory: the rings, the sums as [sharer][slot][token][row], and the epilogue's places and operands.
+    u8 *rings = job.scratch();
     Ring ring(rings, args.ring, own_warp);
     f32 *partials = reinterpret_cast<f32 *>(rings + RING_HEAD_BYTES + WARPS * ring.stages * ring.stage_bytes);
     const u32 slot_floats = tokens * PANEL, sharer_floats = share.slots * slot_floats;
@@ -268,19 +316,24 @@ template <class Tokens, Formats FORMATS> DEVICE void stream_product(const Turn<S
 
     // All that can be worked out is, before the wait.
     Tokens input(args, group);
-    input.expect(share.slab);
-    Feeder feeder{args, share, first_panel};
-    feeder.look_ahead();
+    Feeder feeder{args};
+    feeder.look_ahead(share, first_panel);
     const bool has_experts = product.experts.layout.rank, starts_early = task.weights_need != task.needs;
     const auto choose = [&]() -> i64 { return has_experts ? load_id(product.experts, group, -1) : group; };
     i64 matrix = 0;
     if (starts_early) {
         if (task.weights_need) job.watch(task.weights_need), __syncthreads();
-        feeder.start(ring, matrices, matrix = choose(), Tokens::TOKENS == 1 || own_warp == 0);
+        feeder.start(ring, matrix = choose(), Tokens::TOKENS == 1 || own_warp == 0);
     }
-    const u32 dtype = product.matrices[0].dtype, token = own_warp % Tokens::TOKENS;
+    const u32 token = own_warp % Tokens::TOKENS;
     const u32 count = token < tokens ? quad_count(first_row + 4 * lane(), end_row) : 0;
     const u64 result = (u64(group) * tokens + token) * product.rows + first_row + 4 * lane();
+    Notes &notes = own_board().notes;
+    if (threadIdx.x == 0) {
+        notes.result = result, notes.first_panel = first_panel, notes.rows = end_row - first_row;
+        notes.sharer_floats = sharer_floats, notes.args = task.offset, notes.rings = task.scratch;
+        notes.partials = place_of(partials), notes.sinks = place_of(sinks);
+    }
     // Several tokens wait long, for their slabs to be made. Meanwhile the warps take turns to ask, at memory's pace.
     const u32 pace = ring.stage_bytes / BYTES_PER_CYCLE;
     u32 due = cycles() + own_warp * pace;
@@ -292,8 +345,9 @@ template <class Tokens, Formats FORMATS> DEVICE void stream_product(const Turn<S
     if constexpr (Tokens::TOKENS > 1) job.pass_time(ask);
     job.wait(Tokens::TOKENS == 1 ? task.needs : 0);
 
-    input.fetch(share.slab);
-    if (!starts_early) feeder.start(ring, matrices, matrix = choose(), 0);
+    input.fetch_some(args, share.slab), input.fetch_rest(args, share.slab);
+    if (!starts_early) feeder.start(ring, matrix = choose(), 0);
+    if (threadIdx.x == 0) notes.has_matrix = matrix >= 0;
     const bool has_work = matrix >= 0 && share.slot < share.slots;
     if (has_work) feeder.fill(ring, 1);
     // While the input is on its way, a token's warps each get ready one stage of its epilogue, and the last its store.
@@ -305,13 +359,12 @@ template <class Tokens, Formats FORMATS> DEVICE void stream_product(const Turn<S
     }
     if (has_work) feeder.fill(ring, ring.stages);
     f32 own_squares = 0.0f;
-    for (u32 slab = share.slab; has_work && slab * SLAB < share.chunks; slab += sharers) {
+    for (u32 slab = share.slab; has_work && slab * SLAB < args.ring.chunks; slab += sharers) {
         input.take(own_squares);
-        const u32 chunks = share.chunks - slab * SLAB;
-        // Several tokens leave no registers for a second slab.
+        const u32 chunks = args.ring.chunks - slab * SLAB;
         const bool has_next = chunks > sharers * SLAB;
-        if (has_next && Tokens::TOKENS == 1) input.fetch(slab + sharers);
-        with_format<FORMATS>(dtype, [&](auto format) {
+        if (has_next) input.fetch_some(args, slab + sharers);
+        with_format<FORMATS>(product.matrices[0].dtype, [&](auto format) {
             using F = decltype(format);
 #pragma unroll 1
             for (u32 slot = share.slot; slot < share.slots; slot += 1 << share.slot_shift) {
@@ -320,43 +373,24 @@ template <class Tokens, Formats FORMATS> DEVICE void stream_product(const Turn<S
                     ring.wait();
                     if (stage * Tile<F>::SPAN < chunks)
                         input.template multiply<F>(sums, ring.tiles(), stage * Tile<F>::SPAN, chunks);
-                    feeder.feed(ring, matrices);
+                    feeder.feed(ring);
                 }
                 f32 *partial = partials + share.slab * sharer_floats + slot * slot_floats;
                 input.template add<F>(partial, sums, tokens, slab == share.slab);
             }
         });
-        if (has_next && Tokens::TOKENS > 1) input.fetch(slab + sharers);
+        if (!has_next) break;
+        input.fetch_rest(args, slab + sharers);
     }
     if (args.input.is_normalised) {
         constexpr u32 LANES_PER_TOKEN = LANES / Tokens::TOKENS;
         own_squares = Tokens::gather_squares(own_squares);
         // Warps that share no columns have the same squares, which count once.
         if (lane() % LANES_PER_TOKEN == 0)
-            squares[lane() / LANES_PER_TOKEN * WARPS + own_warp] = share.slot ? 0.0f : own_squares;
+            notes.squares[lane() / LANES_PER_TOKEN * WARPS + threadIdx.x / LANES] =
+                share.slot ? 0.0f : own_squares;
     }
+    Ring::close(shared_at<u8>(notes.rings), args.ring.stages);
     __syncthreads();
-
-    // Each token's results are finished by one warp.
-    if (own_warp < tokens) {
-        Values<1> values{{}, {result}, {count}};
-        Quad gates[1]{};
-        if (count && matrix >= 0) {
-            const f32 *sums = partials + (lane() / 4 << has_gate) * slot_floats + own_warp * PANEL + lane() % 4 * 4;
-            values.quads[0] = add_shares(sums, sharer_floats, sharers);
-            if (has_gate) gates[0] = add_shares(sums + slot_floats, sharer_floats, sharers);
-            if (args.input.is_normalised) {
-                const Quad total = add_shares(squares + own_warp * WARPS, 4, WARPS / 4);
-                const f32 scale =
-                    norm_scale((total[0] + total[1]) + (total[2] + total[3]), product.depth, args.input.eps);
-                EACH(i, 4) values.quads[0][i] *= scale, gates[0][i] *= scale;
-            }
-        }
-        run_stages(product.chain, values, gates, [&](u32 stage, u32) {
-            if (stage < args.ready_stages) return operands[(stage * Tokens::TOKENS + token) * LANES];
-            return Tokens::TOKENS == 1 ? Operands{} : gather(product.chain.stages[stage], result, count);
-        });
-        store_quad_at(sinks[token * LANES], product.chain.sink, result, count, values.quads[0]);
-    }
-    ring.close();
+    finish_product<Tokens::TOKENS>();
 }

@@ -220,9 +220,9 @@ struct Ring {
     DEVICE void commit() const {}
 
     // Once nothing is on its way, frees the memory for other uses.
-    DEVICE void close() const {
+    static DEVICE void close(u8 *all, u32 stages) {
         __syncwarp();
-        if (lane() < stages) barriers[lane()].invalidate();
+        if (lane() < stages) reinterpret_cast<Barrier *>(all)[threadIdx.x / LANES * MOST_STAGES + lane()].invalidate();
     }
 
     // Starts to copy new weights over the front stage, which becomes the last. The warp has its values in registers
@@ -235,7 +235,7 @@ struct Ring {
 #else
     DEVICE void wait() const { wait_for_copies(stages - 1), __syncwarp(); }
     DEVICE void commit() const { commit_copies(); }
-    DEVICE void close() const {}
+    static DEVICE void close(u8 *, u32) {}
 
     DEVICE void refill(u64 from, u32 bytes, bool is_last_use) {
         constexpr u32 STRIDE = 16 * LANES, MOST = 7;

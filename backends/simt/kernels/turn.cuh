@@ -20,7 +20,7 @@ template <class Args> struct Turn {
         wait_for_previous_launch();
         if (threadIdx.x < MOST_TASKS && tasks >> threadIdx.x & 1) {
             const Board &board = own_board();
-            wait_for_count(global<Progress>(task.progress)->finished + threadIdx.x,
+            wait_for_count(global<Progress>(board.progress)->finished + threadIdx.x,
                            board.is_odd_run ? 0 : board.tasks[threadIdx.x].parts);
         }
     }

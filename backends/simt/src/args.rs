@@ -47,11 +47,15 @@ shared! {
         const STREAM_WARPS = 16;
         /// The shared memory before a block's rings: a barrier for each of eight stages of each.
         const RING_HEAD_BYTES = 1024;
-        /// The warps of a recurrence's block that hold its state. As many fetch and store for them.
+        /// The warps of a recurrence's block that hold its state. As many fetch for them, and as many store.
         const STATE_WARPS = 4;
         /// What a block of flash attention keeps before its queries.
-        const DESK_BYTES = 832;
-        /// The longest row that is sorted by counting.
+        const DESK_BYTES = 848;
+        /// The periods of a pass that a thread takes at once, and the most threads of its block.
+        const PERIODS = 4;
+        const PERIODIC_THREADS = 768;
+        /// The longest row from which a warp picks a few values, and the longest that is sorted by counting.
+        const PICKED_ROW = 512;
         const SHORT_ROW = 1024;
 
         /// The tasks of a sequence, and their kinds. In a set of tasks, the next bit stands for the launch before.
@@ -104,6 +108,13 @@ shared! {
         kind: u64,
     }
 
+    /// A number that many indices are divided by.
+    struct Divisor {
+        value: u64,
+        /// The greatest `u64` over it.
+        reciprocal: u64,
+    }
+
     /// Where each of a tensor's values lies, by its index in row-major order. Axes are merged, innermost first.
     struct Layout {
         address: u64,
@@ -112,7 +123,7 @@ shared! {
         /// The values in a block.
         block: u32,
         quads: u32,
-        lengths: u64[8],
+        lengths: Divisor[8],
         /// In bytes.
         strides: u64[8],
     }
@@ -128,7 +139,7 @@ shared! {
     struct Table {
         values: Layout,
         ids: Ids,
-        row_length: u64,
+        row_length: Divisor,
         row_stride: u64,
     }
 
@@ -144,10 +155,11 @@ shared! {
         width: u64,
         /// A binary stage's second operand, which with a rank of 0 is the gate.
         operand: Layout,
-        /// Rope: the values that turn, those of a token, and the tokens.
+        /// Rope: the values that turn, those of a head and of a token, and the tokens.
         dims: u64,
-        token_length: u64,
-        tokens: u64,
+        head_length: Divisor,
+        token_length: Divisor,
+        tokens: Divisor,
         /// Rope: for each token, a cosine for each value that turns and then a sine for each, in whole quads.
         table: u64,
     }
@@ -173,6 +185,11 @@ shared! {
         /// The first stages belong to the gate.
         gate_stages: u32,
         count: u32,
+        /// The stages whose operands are fetched ahead, as a set; then in order, with a rope twice; and how many those are.
+        ahead_set: u32,
+        ahead: u32[3],
+        ahead_count: u32,
+        unused: u32,
         stages: Stage[8],
     }
 
@@ -182,7 +199,24 @@ shared! {
         /// The first stage that needs more than a warp holds, and the threads that hold one of its rows if any can.
         wide_stage: u32,
         holders: u32,
+        /// The rows that a block then holds at a time.
+        block_rows: u32,
+        unused: u32,
         chain: Chain,
+    }
+
+    /// A pass whose addresses all move on by the same steps in each period of so many values: mostly a token's.
+    struct PeriodicArgs {
+        pass: MapArgs,
+        period: u64,
+        /// In bytes: of the source, the sink, the sink's ids, and each stage's operand.
+        source_step: u64,
+        sink_step: u64,
+        ids_step: u64,
+        steps: u64[8],
+        /// The length of a row, and the blocks that share a period.
+        width: u32,
+        across: u32,
     }
 
     struct SweepArgs {
@@ -206,7 +240,7 @@ shared! {
         source: Layout,
         outputs: u64,
         length: u64,
-        inner: u64,
+        inner: Divisor,
         is_max: u32,
         /// Whether a block makes one output. Otherwise a thread does, or a quad if the source is flat,
         /// which the host says only of a short axis.
@@ -284,18 +318,45 @@ shared! {
         needs: u32,
         weights_need: u32,
         unused: u32,
-        progress: u64,
         /// As a launch's.
         clock: u64,
     }
 
-    /// What a sequence's arguments start with. Tasks past the last have no parts. The rest is each block's own.
+    /// What a part of a streamed product seldom needs. It waits in shared memory, since the sums leave no registers.
+    struct Notes {
+        /// For each token, each warp's sum of squares; and for each warp, where its two matrices start.
+        squares: f32[128],
+        matrices: u64[32],
+        /// Where a lone token's input is, and its factor or 0.
+        x: u64,
+        factor: u64,
+        /// The index of the first token's first result.
+        result: u64,
+        first_panel: u32,
+        rows: u32,
+        has_matrix: u32,
+        /// In floats, from one sharer's sums to the next.
+        sharer_floats: u32,
+        /// Places in shared memory.
+        args: u32,
+        rings: u32,
+        partials: u32,
+        sinks: u32,
+    }
+
+    /// What a sequence's arguments start with. Tasks past the last have no parts. Each block has a copy, with its own ticket.
     struct Board {
         tasks: Task[32],
+        notes: Notes,
         ticket: u32,
         is_odd_run: u32,
         /// One more than the last ticket whose wait has ended.
         cleared: u32,
+        /// The tickets that one run takes: each block ends by taking one too many.
+        per_run: u32,
+        progress: u64,
+        /// That of the ticket.
+        task: u32,
         unused: u32,
     }
 
@@ -319,7 +380,6 @@ shared! {
     }
 
     struct StreamArgs {
-        product: Product,
         input: Input,
         /// The input, if there are several tokens.
         slabs: u64,
@@ -333,6 +393,7 @@ shared! {
         unit: u32,
         /// How many of the epilogue's stages have their operands fetched before the sums are made.
         ready_stages: u32,
+        product: Product,
     }
 
     /// Rows of the input that meet one matrix, and lie together once they are prepared.
@@ -385,7 +446,6 @@ shared! {
     }
 
     struct DotArgs {
-        product: Product,
         input: Input,
         /// In bytes: from one row of weights to the next, and from one column to the next in each operand.
         row_stride: u64,
@@ -393,6 +453,7 @@ shared! {
         input_stride: u64,
         /// Whether the rows of both are aligned arrays of `f32`. Only then can there be a norm or a factor.
         are_plain: u64,
+        product: Product,
     }
 
     /// The keys that a query sees: two runs, since a window may wrap around its cache. One run is given twice.
@@ -456,7 +517,8 @@ shared! {
         /// Where the weights of the first stage are exchanged, and how much further those of the next.
         weights_place: u32,
         weights_step: u32,
-        unused: u32,
+        /// Whether all queries of a key head see the same keys, as those of one token mostly do.
+        are_alike: u32,
     }
 
     /// The queries that share a key head are its rows: each token's, for each head of the group.
@@ -515,7 +577,6 @@ shared! {
 
     /// A state is `[heads][rows][columns]`. In the other operands, a row is a token.
     struct RecurrenceArgs {
-        sequences: Sequences,
         queries: Matrices,
         keys: Matrices,
         log_decays: Matrices,
@@ -530,10 +591,10 @@ shared! {
         block_rows: u32,
         chunk: u32,
         unused: u32,
+        sequences: Sequences,
     }
 
     struct ConvolutionArgs {
-        sequences: Sequences,
         x: Matrices,
         weights: Matrices,
         channels: u32,
@@ -541,8 +602,7 @@ shared! {
         /// A sequence is cut into runs of tokens, and so many warps take turns with them.
         run: u32,
         sharers: u32,
-        /// Whether the width is 4 and all operands are dense, aligned `f32`.
-        is_usual: u64,
+        sequences: Sequences,
     }
 
     struct ProbeArgs {

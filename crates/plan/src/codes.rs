@@ -7,7 +7,8 @@ use tensorite_base::{BinaryOp, UnaryOp};
 // The first kind ends below 32, so a kernel can tell the codes on either side apart by the bits of one word.
 const FIRST_UNARY: usize = 1;
 const FIRST_BINARY: usize = 32;
-const RMS_NORM: usize = 61;
+/// The code of [`Stage::RmsNorm`].
+pub const STAGE_RMS_NORM: usize = 61;
 const SOFTMAX: usize = 62;
 /// The code of [`Stage::Rope`].
 pub const STAGE_ROPE: usize = 63;
@@ -18,7 +19,7 @@ impl Stage {
         match self {
             Self::Unary(op) => FIRST_UNARY + op.tag(),
             Self::Binary { op, .. } => FIRST_BINARY + op.tag(),
-            Self::RmsNorm { .. } => RMS_NORM,
+            Self::RmsNorm { .. } => STAGE_RMS_NORM,
             Self::Softmax { .. } => SOFTMAX,
             Self::Rope { .. } => STAGE_ROPE,
         }
@@ -29,14 +30,14 @@ impl Stage {
 pub fn stage_codes() -> impl Iterator<Item = (String, usize)> {
     let unary = UnaryOp::ALL.iter().map(|op| (op.name(), FIRST_UNARY + op.tag()));
     let binary = BinaryOp::ALL.iter().map(|op| (op.name(), FIRST_BINARY + op.tag()));
-    let all = unary.chain(binary).chain([("rms_norm", RMS_NORM), ("softmax", SOFTMAX), ("rope", STAGE_ROPE)]);
+    let all = unary.chain(binary).chain([("rms_norm", STAGE_RMS_NORM), ("softmax", SOFTMAX), ("rope", STAGE_ROPE)]);
     all.map(|(name, code)| (format!("STAGE_{}", name.to_uppercase()), code))
 }
 
 /// The functions that a kernel's source never names. It would take each for another, so a test must find none.
 pub fn functions_missing_from(source: &str) -> Vec<String> {
     let words = || source.split(|letter: char| !letter.is_alphanumeric() && letter != '_');
-    let missing = stage_codes().filter(|(name, code)| *code < RMS_NORM && words().all(|word| word != name));
+    let missing = stage_codes().filter(|(name, code)| *code < STAGE_RMS_NORM && words().all(|word| word != name));
     missing.map(|(name, _)| name).collect()
 }
 

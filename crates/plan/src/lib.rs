@@ -23,7 +23,7 @@ mod sweep;
 mod verify;
 
 pub use axes::{Axis, axes_of, merge_axes};
-pub use codes::{STAGE_ROPE, functions_missing_from, stage_codes};
+pub use codes::{STAGE_RMS_NORM, STAGE_ROPE, functions_missing_from, stage_codes};
 pub use kernel::{Chain, Gate, Kernel, Pass, Product, Products, Recurrent, Sink, Stage};
 pub use packed::{PackedRanges, panels_touched, range_within};
 pub use verify::verify;

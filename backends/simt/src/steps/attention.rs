@@ -16,6 +16,7 @@ fn suits_flash(cache: &View) -> bool {
     let is_aligned = outer.chain([cache.offset, 2 * cache.shape.row_len()]).all(|bytes| bytes.is_multiple_of(16));
     (cache.dtype == DType::F16 && is_aligned || cache.dtype.is_quantized())
         && cache.has_dense_rows()
+        && cache.strides[cache.rank() - 3] <= u32::MAX as usize
         && !cache.is_empty()
 }
 

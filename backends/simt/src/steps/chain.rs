@@ -2,12 +2,13 @@
 
 use super::encoder::{Block, Encoder};
 use super::rope::RopeTable;
-use super::{no_kernel, sequence, threads_for};
+use super::sequence::{self, FEW_PARTS};
+use super::{no_kernel, periodic, threads_for};
 use crate::args::{self, MapArgs, SweepArgs};
 use crate::kernels::Function;
 use bytemuck::Zeroable;
-use tensorite_base::{Result, Rope, RopeLayout, UnaryOp};
-use tensorite_plan::{Chain, Pass, Stage};
+use tensorite_base::{DType, Result, Rope, RopeLayout, UnaryOp};
+use tensorite_plan::{Chain, Pass, STAGE_ROPE, Stage};
 
 /// The values that a warp holds.
 pub(super) const WARP_VALUES: usize = 128;
@@ -32,6 +33,12 @@ pub(super) fn granule(stage: &Stage) -> Option<usize> {
     }
 }
 
+impl args::Stage {
+    pub(super) fn is_rope(&self) -> bool {
+        self.kind == STAGE_ROPE as u32
+    }
+}
+
 impl Encoder<'_> {
     /// A chain, after the stages of its gate, for a kernel that cuts its values into runs of `run`.
     pub(super) fn chain(&mut self, gate: &[Stage], chain: &Chain, run: usize) -> Result<args::Chain> {
@@ -42,6 +49,15 @@ impl Encoder<'_> {
         }
         for (slot, stage) in encoded.stages.iter_mut().zip(gate.iter().chain(&chain.stages)) {
             *slot = self.stage(stage, run)?;
+        }
+        for (index, stage) in encoded.stages[..count].iter().enumerate() {
+            let is_whole = stage.operand.quads != args::QUADS_SCATTERED && stage.operand.dtype == DType::F32.id();
+            let (first, quads) = (encoded.ahead_count as usize, if stage.is_rope() { 2 } else { is_whole.into() });
+            if let Some(slots @ [_, ..]) = encoded.ahead.get_mut(first..first + quads) {
+                slots.fill(index as u32);
+                encoded.ahead_set |= 1 << index;
+                encoded.ahead_count += quads as u32;
+            }
         }
         (encoded.gate_stages, encoded.count) = (gate.len() as u32, count as u32);
         encoded.sink = self.table((&chain.sink.view, chain.sink.rows.as_ref()), run);
@@ -67,8 +83,9 @@ impl Encoder<'_> {
                 }
                 own.table = self.rope_table(RopeTable { rope, positions, factors })?;
                 (own.variant, own.tokens) =
-                    ((rope.layout != RopeLayout::Interleaved).into(), positions.shape[0] as u64);
-                (own.dims, own.token_length) = (rope.dims as u64, (heads * width) as u64);
+                    ((rope.layout != RopeLayout::Interleaved).into(), positions.shape[0].into());
+                (own.dims, own.head_length, own.token_length) =
+                    (rope.dims as u64, width.into(), (heads * width).into());
             }
             Stage::Unary(_) | Stage::Softmax { .. } => {}
         }
@@ -86,9 +103,22 @@ pub(super) fn map(encoder: &mut Encoder, source: args::Table, length: usize, cha
     let (wide, run) = (chain.stages.iter().position(|stage| granule(stage).is_none()), run_of(chain, length));
     let holders = run.div_ceil(HELD).next_power_of_two().max(32);
     let (wide_stage, encoded) = (wide.unwrap_or(0) as u32, encoder.chain(&[], chain, run)?);
-    let args = MapArgs { source, length: length as u64, wide_stage, holders: holders as u32, chain: encoded };
+    let args = MapArgs {
+        source,
+        length: length as u64,
+        wide_stage,
+        holders: holders as u32,
+        chain: encoded,
+        ..MapArgs::zeroed()
+    };
+    if let Some((args, blocks)) = periodic::arrange(&args) {
+        let threads = args.pass.holders * args.pass.block_rows;
+        let shared = (threads * args::PERIODS) as usize * size_of::<[f32; 4]>();
+        return encoder.launch(Block(Function("periodic", c"map_periods"), threads, shared), blocks, args);
+    }
     let is_held = |stage: &Stage| match stage {
-        Stage::RmsNorm { width, .. } | Stage::Rope { width, .. } if *width == run => true,
+        Stage::RmsNorm { width, .. } if *width == run => true,
+        Stage::Rope { rope, width, .. } if *width == run => rope.dims.is_multiple_of(8) && run.is_multiple_of(4),
         _ => stage.width() != run && granule(stage).is_some_and(|own| run.is_multiple_of(own)),
     };
     if wide.is_some() && holders <= sequence::THREADS && chain.stages.iter().all(is_held) {
@@ -113,19 +143,19 @@ pub(super) fn map(encoder: &mut Encoder, source: args::Table, length: usize, cha
 }
 
 fn held_rows(encoder: &mut Encoder, args: MapArgs, rows: usize) -> Result<()> {
-    let blocks = |threads: usize| rows.div_ceil(threads / args.holders as usize);
+    let holders = args.holders as usize;
+    let with_rows = |block_rows: usize| MapArgs { block_rows: block_rows as u32, ..args };
     // A value from each warp, and the rows.
     let shared = |threads: usize| (32 + threads * HELD) * size_of::<f32>();
-    if encoder.join(args::TASK_HELD_ROWS, blocks(sequence::THREADS), shared(sequence::THREADS), &args) {
+    // Up to four warps of a block run without taking turns.
+    let few = (128 / holders).max(rows.div_ceil(FEW_PARTS)).min(sequence::THREADS / holders);
+    if encoder.join(args::TASK_HELD_ROWS, rows.div_ceil(few), shared(sequence::THREADS), &with_rows(few)) {
         return Ok(());
     }
-    let threads = (args.holders as usize).max(256);
-    let resident = encoder.hardware.multiprocessors * 1024 / threads;
-    encoder.launch(
-        Block(Function("map", c"map_held"), threads as u32, shared(threads)),
-        blocks(threads).min(resident),
-        args,
-    )
+    let threads = holders.max(128);
+    let blocks = rows.div_ceil(threads / holders).min(encoder.hardware.multiprocessors * 1024 / threads);
+    let block = Block(Function("map", c"map_held"), threads as u32, shared(threads));
+    encoder.launch(block, blocks, with_rows(threads / holders))
 }
 
 pub(super) fn sweep(encoder: &mut Encoder, passes: &[Pass]) -> Result<()> {

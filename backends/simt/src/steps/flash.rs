@@ -2,7 +2,7 @@
 
 use super::encoder::{Block, Encoder};
 use super::narrow;
-use crate::args::{AttentionArgs, DESK_BYTES, Query, Tiling};
+use crate::args::{AttentionArgs, DESK_BYTES, Layout, Query, Tiling};
 use crate::hardware::Hardware;
 use crate::kernels::{Function, Launch};
 use bytemuck::Zeroable;
@@ -38,15 +38,18 @@ const fn kernel(name: &'static CStr, width: usize, sharers: usize, keys: usize) 
 }
 
 /// For each width, in the order of preference. The short tiles are for GPUs with little shared memory.
-const KERNELS: [Kernel; 10] = [
+const KERNELS: [Kernel; 13] = [
     kernel(c"flash_many_64", 64, 1, 64),
     kernel(c"flash_few_64", 64, 4, 64),
     kernel(c"flash_many_128", 128, 1, 64),
+    kernel(c"flash_one_128", 128, 8, 64),
     kernel(c"flash_few_128", 128, 4, 64),
     kernel(c"flash_many_256", 256, 1, 64),
+    kernel(c"flash_one_256", 256, 8, 64),
     kernel(c"flash_few_256", 256, 4, 64),
     kernel(c"flash_short_256", 256, 4, 32),
     kernel(c"flash_many_512", 512, 2, 64),
+    kernel(c"flash_one_512", 512, 8, 64),
     kernel(c"flash_few_512", 512, 4, 64),
     kernel(c"flash_short_512", 512, 4, 32),
 ];
@@ -79,8 +82,10 @@ impl Shape {
             let teams: &[usize] = match kernel.sharers {
                 1 if fills => &[8, 4],
                 1 | 2 => &[4],
-                _ if rows > TEAM_ROWS => &[2, 1],
-                _ => &[1],
+                8 if rows > TEAM_ROWS => &[],
+                8 => &[1],
+                // A team with no rows still helps to fetch.
+                _ => &[2, 1],
             };
             teams.iter().flat_map(move |&teams| [2, 1].map(|stages| Self::new(kernel, args, is_latent, teams, stages)))
         });
@@ -124,10 +129,12 @@ impl Shape {
             let least = (LEAST_SPLIT_BYTES / self.tiling.stage_bytes as usize).clamp(1, 4);
             return ((room / blocks).clamp(1, tiles.div_ceil(least)), least);
         }
-        // Blocks run in waves, and the last may be mostly empty.
+        // Blocks run in waves, and the last may be mostly empty. Two that share a multiprocessor fill each other's waits.
         let time = |splits: usize| {
             let overhead = OVERHEAD_TILES << usize::from(splits > 1);
-            (blocks * splits).div_ceil(hardware.multiprocessors) * (tiles.div_ceil(splits) + overhead)
+            let rounds = (blocks * splits).div_ceil(hardware.multiprocessors);
+            let thirds = if is_paired { rounds / 2 * 4 + rounds % 2 * 3 } else { 3 * rounds };
+            thirds * (tiles.div_ceil(splits) + overhead)
         };
         let most = (8 * room / blocks).clamp(1, MOST_PROMPT_SPLITS);
         ((1..=most).min_by_key(|&splits| time(splits)).unwrap_or(1), 2 * OVERHEAD_TILES)
@@ -135,6 +142,10 @@ impl Shape {
 
     pub(super) fn encode(self, encoder: &mut Encoder, mut args: AttentionArgs) -> Result<()> {
         let (mut tiling, all_rows) = (self.tiling, args.tokens as usize * args.group as usize);
+        let varies =
+            |spans: &Layout| spans.strides[0] != 0 || !spans.lengths[0].value.is_multiple_of(args.group.into());
+        tiling.are_alike =
+            (args.tokens == 1 && (args.group == 1 || args.spans.rank == 0 || !varies(&args.spans))).into();
         let (rows, pitch) = (tiling.rows as usize, tiling.pitch as usize);
         tiling.blocks = narrow((args.heads as usize).saturating_mul(all_rows.div_ceil(rows)), "blocks")?;
         let (blocks, tiles) = (tiling.blocks as usize, (args.key_count as usize).div_ceil(self.kernel.keys));

@@ -64,17 +64,40 @@ impl Job {
     }
 }
 
+/// About how many nanoseconds a product with full batches takes on an H100. Only the ratios matter.
+fn time(hardware: &Hardware, is_wide: bool, tiles: usize, chunks: usize, splits: usize) -> usize {
+    const START_AND_END: usize = 6000;
+    // A chunk of one block on a multiprocessor, a chunk of two, and adding up each split.
+    let [alone, paired, adding] = if is_wide { [420, 750, 5000] } else { [360, 550, 3500] };
+    let rounds = tiles.saturating_mul(splits).div_ceil(hardware.multiprocessors);
+    let round = |chunk: usize| chunks.div_ceil(splits) * chunk + START_AND_END;
+    (rounds / 2)
+        .saturating_mul(round(paired))
+        .saturating_add(rounds % 2 * round(alone) + if splits > 1 { adding * splits } else { 0 })
+}
+
 pub(super) fn encode(encoder: &mut Encoder, groups: &Groups, input: Input, jobs: &[Job]) -> Result<()> {
     let (hardware, experts) = (encoder.hardware, jobs[0].args.experts);
     let strips: usize = jobs.iter().map(Job::strips).sum();
     let tiles = |tokens: usize| strips.saturating_mul(groups.count * groups.tokens.div_ceil(tokens));
-    // Wide batches unpack each weight half as often, if they are full and leave no multiprocessor idle.
-    let are_full = groups.tokens > 64 || groups.count > 128 * experts.count as usize && experts.layout.rank > 0;
     let fits = |job: &Job| {
         Pipeline::new(hardware, 128, job.packing.ring(), 0).shared_bytes + Launch::args_bytes::<GemmArgs>()
             <= hardware.shared_per_block
     };
-    let is_wide = are_full && tiles(128) >= hardware.multiprocessors * 9 / 10 && jobs.iter().all(fits);
+    let chunks = groups.depth.div_ceil(CHUNK as usize);
+    let most_splits =
+        |tiles: usize| (2 * hardware.multiprocessors / tiles).min(chunks / LEAST_SPLIT).clamp(1, MOST_SPLITS);
+    let (is_wide, splits) = if groups.tokens > 64 {
+        let widths = [false, true].into_iter().filter(|&is_wide| !is_wide || jobs.iter().all(fits));
+        let tiles = |is_wide| tiles(64 << usize::from(is_wide));
+        let choices = widths.flat_map(|is_wide| (1..=most_splits(tiles(is_wide))).map(move |splits| (is_wide, splits)));
+        let best = choices.min_by_key(|&(is_wide, splits)| time(hardware, is_wide, tiles(is_wide), chunks, splits));
+        best.map_or((false, None), |(is_wide, splits)| (is_wide, Some(splits)))
+    } else {
+        // Wide batches unpack each weight half as often, if they are full.
+        let are_full = experts.layout.rank > 0 && groups.count > 128 * experts.count as usize;
+        (are_full && jobs.iter().all(fits), None)
+    };
     let takes_all = !hardware.has_lean_kernels() || jobs.iter().any(|job| job.packing.is_rare());
     let (function, tokens) = match (is_wide, takes_all) {
         (true, false) => (Function("gemm", c"gemm_128"), 128),
@@ -84,9 +107,7 @@ pub(super) fn encode(encoder: &mut Encoder, groups: &Groups, input: Input, jobs:
     };
 
     let prepared = prepare(encoder, groups, input, experts, tokens)?;
-    let chunks = groups.depth.div_ceil(CHUNK as usize);
-    let spare = 2 * hardware.multiprocessors / strips.saturating_mul(prepared.batch_count as usize);
-    let splits = spare.min(chunks / LEAST_SPLIT).clamp(1, MOST_SPLITS);
+    let splits = splits.unwrap_or_else(|| most_splits(strips.saturating_mul(prepared.batch_count as usize)));
     // Blocks that can each have a multiprocessor take all of it, or some would be put two to one.
     let are_alone = strips.saturating_mul(prepared.batch_count as usize * splits) <= hardware.multiprocessors;
     let room = if are_alone { hardware.shared_per_block } else { hardware.half_of_shared() };

@@ -1,7 +1,7 @@
 //! Views, as `kernels/layout.cuh` reads them.
 
 use super::encoder::Encoder;
-use crate::args::{Ids, Layout, QUADS_FLAT, QUADS_SCATTERED, QUADS_WHOLE, Table};
+use crate::args::{Divisor, Ids, Layout, QUADS_FLAT, QUADS_SCATTERED, QUADS_WHOLE, Table};
 use bytemuck::Zeroable;
 use tensorite_base::{DType, MAX_RANK, View};
 use tensorite_plan::axes_of;
@@ -10,12 +10,18 @@ pub(super) use tensorite_plan::merge_axes;
 /// A view, and the ids that choose its rows if any do.
 pub(super) type Rows<'a> = (&'a View, Option<&'a View>);
 
+impl From<usize> for Divisor {
+    fn from(value: usize) -> Self {
+        Self { value: value as u64, reciprocal: u64::MAX.checked_div(value as u64).unwrap_or(0) }
+    }
+}
+
 /// From at most [`MAX_RANK`] merged axes.
 pub(crate) fn layout_of_axes(address: u64, dtype: DType, axes: &[(usize, usize)]) -> Layout {
     let (block, rank) = (dtype.block_len() as u32, axes.len().clamp(1, MAX_RANK) as u32);
     let mut layout = Layout { address, dtype: dtype.id(), rank, block, ..Layout::zeroed() };
     for (axis, &(len, stride)) in axes.iter().take(MAX_RANK).enumerate() {
-        (layout.lengths[axis], layout.strides[axis]) = (len as u64, stride as u64);
+        (layout.lengths[axis], layout.strides[axis]) = (len.into(), stride as u64);
     }
     layout
 }
@@ -40,12 +46,14 @@ impl Layout {
     /// Whether each run of `length` values is an aligned array of `f32`.
     pub(super) fn has_plain_rows(&self, length: usize) -> bool {
         let is_dense = self.quads != QUADS_SCATTERED && self.dtype == DType::F32.id() && self.strides[0] != 0;
-        is_dense && self.lengths[0].is_multiple_of(length as u64)
+        is_dense && self.lengths[0].value.is_multiple_of(length as u64)
     }
 
     /// Whether all such runs are the same one.
     pub(super) fn repeats_row(&self, length: usize) -> bool {
-        self.has_plain_rows(length) && self.lengths[0] == length as u64 && self.strides[1..].iter().all(|&own| own == 0)
+        self.has_plain_rows(length)
+            && self.lengths[0].value == length as u64
+            && self.strides[1..].iter().all(|&own| own == 0)
     }
 }
 
@@ -79,7 +87,7 @@ impl Encoder<'_> {
             let axis = ids.rank() - 1;
             let (row_len, stride) = (view.shape[axis + 1..].iter().product::<usize>(), view.strides[axis]);
             table.ids = self.ids(ids, view.shape[axis]);
-            (table.row_length, table.row_stride) = ((row_len / view.dtype.block_len()) as u64, stride as u64);
+            (table.row_length, table.row_stride) = ((row_len / view.dtype.block_len()).into(), stride as u64);
             let keeps_quads = row_len.is_multiple_of(4) && stride.is_multiple_of(4 * view.dtype.block_bytes());
             table.values.quads = table.values.quads.min(if keeps_quads { QUADS_WHOLE } else { QUADS_SCATTERED });
         }

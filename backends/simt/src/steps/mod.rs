@@ -8,6 +8,7 @@ mod encoder;
 mod flash;
 mod gemm;
 pub(crate) mod layout;
+mod periodic;
 mod product;
 mod recurrence;
 mod reduce;

@@ -16,9 +16,9 @@ use tensorite_plan::Recurrent;
 const HOLDERS: usize = STATE_WARPS as usize * 32;
 /// Up to so many tokens for each sequence, reading them as they come beats staging them.
 const FEW_TOKENS: usize = 2;
-const MOST_CHUNK: usize = 16;
+const MOST_CHUNK: usize = 32;
 /// The tokens of a convolution that one warp takes at a time.
-const RUN: usize = 8;
+const RUN: usize = 16;
 
 /// `heads` are the axes that number the matrices. With no axis for its columns, a matrix has one.
 fn matrices(
@@ -78,7 +78,7 @@ fn convolution(encoder: &mut Encoder, own: &Recurrent, sequences: Sequences) -> 
     results_granule(own, channels)?;
     let run = RUN.max(width);
     let sharers = (sequences.tokens as usize).div_ceil(count.max(1) * run).max(1);
-    let mut args = ConvolutionArgs {
+    let args = ConvolutionArgs {
         sequences,
         x: matrices(encoder, x, 0..0, 0, Some(1)),
         weights: matrices(encoder, weights, 0..0, 0, Some(1)),
@@ -86,19 +86,22 @@ fn convolution(encoder: &mut Encoder, own: &Recurrent, sequences: Sequences) -> 
         width: narrow(width, "weights for a channel")?,
         run: run as u32,
         sharers: sharers as u32,
-        is_usual: 0,
     };
     let has_dense_states = states.strides[1..] == [12, 4]
         && [states.offset, states.strides[0]].iter().all(|bytes| bytes.is_multiple_of(16));
-    args.is_usual = u64::from(width == 4 && has_dense_states) & args.x.is_plain & args.weights.is_plain;
+    let is_usual = width == 4 && has_dense_states && args.x.is_plain & args.weights.is_plain == 1;
     let warps = narrow((count * sharers).saturating_mul(channels.div_ceil(WARP_VALUES)), "runs of tokens")? as usize;
     // Each warp reads a few kilobytes, so a multiprocessor gets few.
     let parts = warps.div_ceil(4).min(encoder.hardware.multiprocessors).max(warps.div_ceil(sequence::THREADS / 32));
     let early = [own.starts, own.from, own.to, own.states, *weights];
-    if sequences.tokens as usize <= FEW_TOKENS * count && encoder.join_early(TASK_CONVOLVE, parts, 0, &args, &early) {
+    if is_usual
+        && sequences.tokens as usize <= FEW_TOKENS * count
+        && encoder.join_early(TASK_CONVOLVE, parts, 0, &args, &early)
+    {
         return Ok(());
     }
-    encoder.launch(Block(Function("recurrence", c"convolution"), 256, 0), warps.div_ceil(8), args)
+    let name = if is_usual { c"convolution_by_four" } else { c"convolution" };
+    encoder.launch(Block(Function("recurrence", name), 128, 0), warps.div_ceil(4), args)
 }
 
 fn remember(encoder: &mut Encoder, own: &Recurrent, sequences: Sequences, scale: f32, is_delta: bool) -> Result<()> {
@@ -124,14 +127,14 @@ fn remember(encoder: &mut Encoder, own: &Recurrent, sequences: Sequences, scale:
     let (count, granule) = (sequences.count as usize, results_granule(own, rows)?);
     let blocks = |block_rows: usize| count.saturating_mul(heads).saturating_mul(rows.div_ceil(block_rows));
     let by_column = log_decays.column_stride != 0;
-    if sequences.tokens as usize <= FEW_TOKENS * count
-        && columns <= 128
-        && keys.is_plain & queries.is_plain == 1
-        && !by_column
-    {
+    let are_plain = keys.is_plain & queries.is_plain & sequences.states.is_plain == 1
+        && own.inputs.iter().all(|input| input.dtype == DType::F32);
+    if sequences.tokens as usize <= FEW_TOKENS * count && (1..=128).contains(&columns) && are_plain && !by_column {
         let fits = |&own: &usize| own >= granule && blocks(own) <= encoder.hardware.multiprocessors;
-        let (block_rows, shared) =
-            ([32, 64].into_iter().find(fits).unwrap_or(WARP_VALUES), 2 * WARP_VALUES * size_of::<f32>());
+        let (block_rows, shared) = (
+            [32, 64].into_iter().find(fits).unwrap_or(WARP_VALUES),
+            2 * WARP_VALUES * size_of::<f32>() + 6 * size_of::<u64>(),
+        );
         args.block_rows = block_rows as u32;
         let early = [own.starts, own.from, own.to, own.states];
         if encoder.join_early(TASK_REMEMBER, blocks(block_rows), shared, &args, &early) {
@@ -158,11 +161,11 @@ fn remember(encoder: &mut Encoder, own: &Recurrent, sequences: Sequences, scale:
     // Two chunks, each with a token's vectors, values, terms of results and scalars.
     let floats = (2 + usize::from(by_column)) * 16 * sharers + block_rows + sharers * (block_rows + 4) + 4;
     let token_bytes = 2 * floats * size_of::<f32>();
-    let room = encoder.hardware.half_of_shared() - Launch::args_bytes::<RecurrenceArgs>();
+    let room = encoder.hardware.shared_per_block - Launch::args_bytes::<RecurrenceArgs>();
     let chunk = (room / token_bytes).clamp(1, MOST_CHUNK);
     (args.block_rows, args.chunk) = (block_rows as u32, chunk as u32);
     encoder.launch(
-        Block(Function("recurrence", name), 2 * HOLDERS as u32, chunk * token_bytes),
+        Block(Function("recurrence", name), 3 * HOLDERS as u32, chunk * token_bytes),
         blocks(block_rows),
         args,
     )

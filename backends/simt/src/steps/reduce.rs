@@ -3,9 +3,9 @@
 use super::chain::granule;
 use super::encoder::{Block, Encoder};
 use super::{narrow, no_kernel, sequence, threads_for};
-use crate::args::{QUADS_FLAT, ReduceArgs, SHORT_ROW, TASK_REDUCE, TASK_TOP_K, TopKArgs};
+use crate::args::{PICKED_ROW, QUADS_FLAT, ReduceArgs, SHORT_ROW, TASK_REDUCE, TASK_TOP_K, TopKArgs};
 use crate::kernels::Function;
-use tensorite_base::{ReduceOp, Result, View};
+use tensorite_base::{DType, ReduceOp, Result, View};
 use tensorite_plan::Chain;
 
 /// Up to this length, one thread folds an axis faster than a block can.
@@ -25,12 +25,12 @@ pub(super) fn fold(encoder: &mut Encoder, op: ReduceOp, axis: usize, x: &View, c
         source,
         outputs: outputs as u64,
         length: length as u64,
-        inner: inner as u64,
+        inner: inner.into(),
         is_max: (op == ReduceOp::Max).into(),
         by_block: by_block.into(),
         chain: encoder.chain(&[], chain, run)?,
     };
-    let threads = if by_block { threads_for(length / 8) } else { 128 };
+    let threads = if by_block { threads_for(length / 8).min(512) } else { 128 };
     let block = Block(Function("reduce", c"reduce"), threads, 32 * size_of::<f64>());
     if encoder.join(TASK_REDUCE, if by_block { outputs } else { sequence::parts_for(outputs / run) }, block.2, &args) {
         return Ok(());
@@ -44,8 +44,11 @@ pub(super) fn top_k(encoder: &mut Encoder, x: &View, output: &View) -> Result<()
         (output.shape.elements() / k, threads_for(width as usize), width.next_power_of_two() as usize);
     let (source, sink) = (encoder.layout(x, 1), encoder.layout(output, 1));
     let mut args = TopKArgs { source, sink, rows: rows as u64, width, k: k as u32, scratch: 0, padded: padded as u64 };
-    if padded <= sequence::THREADS && encoder.join(TASK_TOP_K, rows, sequence::THREADS * size_of::<u64>(), &args) {
-        return Ok(());
+    if width <= PICKED_ROW && k <= 32 && x.dtype == DType::F32 && x.has_dense_rows() {
+        if encoder.join(TASK_TOP_K, sequence::parts_for(rows.saturating_mul(32)), 0, &args) {
+            return Ok(());
+        }
+        return encoder.launch(Block(Function("reduce", c"top_k_few"), 128, 0), rows.div_ceil(4), args);
     }
     if width <= SHORT_ROW {
         let block = Block(Function("reduce", c"top_k_short"), threads, threads as usize * size_of::<u64>());

@@ -3,7 +3,7 @@
 
 use super::encoder::Encoder;
 use crate::args::{
-    self, Board, MOST_TASKS, Progress, STREAM_WARPS, SlabsArgs, StreamArgs, TASK_PRODUCT, TASK_SLABS, Task,
+    self, Board, Chain, MOST_TASKS, Progress, STREAM_WARPS, SlabsArgs, StreamArgs, TASK_PRODUCT, TASK_SLABS, Task,
 };
 use crate::kernels::{Function, Launch};
 use bytemuck::{Pod, Zeroable};
@@ -14,6 +14,43 @@ pub(super) const THREADS: usize = STREAM_WARPS as usize * 32;
 /// Of a line of the cache, and of a turn's scratch.
 const LINE: usize = 128;
 const LAUNCH_BEFORE: u32 = 1 << MOST_TASKS;
+/// A little work is spread over up to so many blocks, since one multiprocessor reads slowly. Products leave these free.
+pub(super) const FEW_PARTS: usize = 4;
+
+/// A task's arguments. Every block copies them, so a chain comes last in them, and its spare stages are left out.
+pub(super) trait TaskArgs: Pod {
+    fn chain(&self) -> Option<&Chain> {
+        None
+    }
+
+    fn bytes(&self) -> &[u8] {
+        let all = bytemuck::bytes_of(self);
+        let Some(chain) = self.chain() else { return all };
+        debug_assert_eq!(chain.stages.as_ptr_range().end.addr(), all.as_ptr_range().end.addr());
+        &all[..all.len() - size_of_val(&chain.stages[chain.count as usize..])]
+    }
+}
+
+macro_rules! task_args {
+    ($($name:ident $(: $($field:ident).+)?,)+) => {
+        $(impl TaskArgs for args::$name {
+            $(fn chain(&self) -> Option<&Chain> {
+                Some(&self.$($field).+)
+            })?
+        })+
+    };
+}
+
+task_args! {
+    SlabsArgs,
+    TopKArgs,
+    MapArgs: chain,
+    ReduceArgs: chain,
+    DotArgs: product.chain,
+    StreamArgs: product.chain,
+    RecurrenceArgs: sequences.chain,
+    ConvolutionArgs: sequences.chain,
+}
 
 /// The addresses that a step reads or writes, and those that it writes.
 #[derive(Clone, Default)]
@@ -51,16 +88,12 @@ pub(super) fn head_bytes(args: usize) -> usize {
     (size_of::<Board>() + args).next_multiple_of(LINE)
 }
 
-/// The parts for so many threads' work. A little is spread over a few, since one multiprocessor reads slowly.
+/// The parts for so many threads' work.
 pub(super) fn parts_for(threads: usize) -> usize {
-    threads.div_ceil(THREADS).max(threads.div_ceil(128).min(4))
+    threads.div_ceil(THREADS).max(threads.div_ceil(128).min(FEW_PARTS))
 }
 
 impl Sequence {
-    fn tickets(&self) -> u32 {
-        self.tasks.last().map_or(0, |task| task.0.end)
-    }
-
     fn has_room<Args>(&self, tasks: usize, scratch: usize, room: usize) -> bool {
         let bytes = head_bytes(self.args.len() + tasks * size_of::<Args>()) + scratch.max(self.scratch);
         self.tasks.len() + tasks <= MOST_TASKS as usize && bytes <= room
@@ -71,11 +104,39 @@ impl Sequence {
         needed.fold(LAUNCH_BEFORE, |set, (index, _)| set | 1 << index)
     }
 
-    fn add<Args: Pod>(&mut self, task: Task, footprint: &Footprint, scratch: usize, args: &Args) {
-        let (offset, end) = ((size_of::<Board>() + self.args.len()) as u32, self.tickets() + task.parts);
-        self.tasks.push((Task { offset, end, ..task }, footprint.clone()));
-        self.args.extend_from_slice(bytemuck::bytes_of(args));
+    fn add<Args: TaskArgs>(&mut self, task: Task, footprint: &Footprint, scratch: usize, args: &Args) {
+        let offset = (size_of::<Board>() + self.args.len()) as u32;
+        self.tasks.push((Task { offset, ..task }, footprint.clone()));
+        self.args.extend_from_slice(args.bytes());
         self.scratch = self.scratch.max(scratch);
+    }
+
+    /// For each task, the longest line of others that it waits for.
+    fn depths(&self) -> Vec<usize> {
+        let mut depths: Vec<usize> = Vec::new();
+        for (task, _) in &self.tasks {
+            let needed = depths.iter().enumerate().filter(|(index, _)| task.needs >> index & 1 == 1);
+            depths.push(needed.map(|(_, depth)| depth + 1).max().unwrap_or(0));
+        }
+        depths
+    }
+
+    /// The tasks in the order of their tickets. Each comes as early as those that it needs allow, so that a side branch,
+    /// such as a shared expert, is done while the main one keeps few blocks busy.
+    fn in_order(&self) -> Vec<Task> {
+        let depths = self.depths();
+        let mut order: Vec<_> = (0..self.tasks.len()).collect();
+        order.sort_by_key(|&index| (depths[index], self.tasks[index].0.kind == TASK_PRODUCT));
+        let renumber = |set: u32| {
+            let places = order.iter().enumerate().filter(|&(_, &index)| set >> index & 1 == 1);
+            places.fold(set & LAUNCH_BEFORE, |set, (place, _)| set | 1 << place)
+        };
+        let place = |end: &mut u32, &index: &usize| {
+            let task @ Task { needs, weights_need, parts, .. } = self.tasks[index].0;
+            *end += parts;
+            Some(Task { end: *end, needs: renumber(needs), weights_need: renumber(weights_need), ..task })
+        };
+        order.iter().scan(0, place).collect()
     }
 }
 
@@ -132,12 +193,12 @@ impl Encoder<'_> {
     }
 
     /// Adds a step to the open sequence, if there is one and this many blocks of [`THREADS`] can all run at once.
-    pub(super) fn join<Args: Pod>(&mut self, kind: u32, parts: usize, scratch: usize, args: &Args) -> bool {
+    pub(super) fn join<Args: TaskArgs>(&mut self, kind: u32, parts: usize, scratch: usize, args: &Args) -> bool {
         self.join_early(kind, parts, scratch, args, &[])
     }
 
     /// The same for a step that reads some views while it waits for the rest.
-    pub(super) fn join_early<Args: Pod>(
+    pub(super) fn join_early<Args: TaskArgs>(
         &mut self,
         kind: u32,
         parts: usize,
@@ -157,11 +218,18 @@ impl Encoder<'_> {
 
     pub(super) fn end_sequence(&mut self) {
         let Some(mut sequence) = self.sequence.take() else { return };
-        let (tickets, head) = (sequence.tickets(), head_bytes(sequence.args.len()));
+        let (tasks, head) = (sequence.in_order(), head_bytes(sequence.args.len()));
+        let tickets = tasks.last().map_or(0, |task| task.end);
+        let blocks = tickets.min(self.hardware.multiprocessors as u32);
         let progress = self.push(&[Progress::zeroed()], LINE);
-        let mut board = Board { tasks: [Task { end: tickets, ..Task::zeroed() }; _], ..Board::zeroed() };
-        for (place, (task, _)) in board.tasks.iter_mut().zip(sequence.tasks) {
-            *place = Task { progress, scratch: head as u32, ..task };
+        let mut board = Board {
+            tasks: [Task { end: tickets, ..Task::zeroed() }; _],
+            progress,
+            per_run: tickets + blocks,
+            ..Board::zeroed()
+        };
+        for (place, task) in board.tasks.iter_mut().zip(tasks) {
+            *place = Task { scratch: head as u32, ..task };
         }
         let mut board = bytemuck::bytes_of(&board).to_vec();
         board.append(&mut sequence.args);
@@ -173,7 +241,7 @@ impl Encoder<'_> {
                 (1, true) => Function("sequence_all", c"stream_one_all"),
                 (_, true) => Function("sequence_all", c"stream_few_all"),
             },
-            blocks: tickets.min(self.hardware.multiprocessors as u32),
+            blocks,
             threads: THREADS as u32,
             shared_bytes: (head + sequence.scratch) as u32,
             parameter: args::Launch { args: self.push(&board, 1), bytes: head as u32, tickets, ..Zeroable::zeroed() },

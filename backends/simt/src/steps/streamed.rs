@@ -27,9 +27,7 @@ const MOST_STAGES: [usize; 2] = [2, 3];
 const SUMS_SHARE: usize = 3;
 const MOST_SUMS_BYTES: usize = 64 << 10;
 const NEIGHBOURS_BYTES: usize = 16 << 10;
-/// Each warp has its squares and where its panels start.
-const WARP_BYTES: usize = MOST_TOKENS * size_of::<f32>() + 2 * size_of::<u64>();
-/// And for each token, each lane's place in the sink and its operands for one stage.
+/// For each token, each lane's place in the sink and its operands for one stage.
 const SINKS_BYTES: usize = 32 * size_of::<u64>();
 const OPERANDS_BYTES: usize = 32 * 8 * size_of::<f32>();
 
@@ -86,7 +84,7 @@ fn arrange(job: &Job, input: Input, tokens: usize, blocks: usize, room: usize) -
     let early = &job.args.chain.stages[..(job.args.chain.count as usize).min(WARPS as usize / columns - 1)];
     let ready_stages = early.iter().rposition(has_operands).map_or(0, |last| last + 1);
     let operands = columns * (SINKS_BYTES + ready_stages * OPERANDS_BYTES);
-    let fixed = WARPS as usize * WARP_BYTES + RING_HEAD_BYTES as usize + operands;
+    let fixed = RING_HEAD_BYTES as usize + operands;
     let least_room = room.checked_sub(fixed + stage_bytes)?.min(room / SUMS_SHARE);
     let sums_room =
         room.saturating_sub(fixed + 2 * stage_bytes + NEIGHBOURS_BYTES).max(least_room).min(MOST_SUMS_BYTES);

@@ -86,7 +86,7 @@ fn every_card_splits_a_long_cache_for_one_token_and_hardly_for_a_prompt() {
             launches(&hardware, op, &[(F32, &[tokens, 32, 128]), cache, cache, (I32, &[tokens])])
         };
         let (one, many) = (attention(1, F16), attention(512, F16));
-        assert_eq!([names(&one)[0], names(&many)[0]], ["flash_few_128", "flash_many_128"], "{card}");
+        assert_eq!([names(&one)[0], names(&many)[0]], ["flash_one_128", "flash_many_128"], "{card}");
         assert!(one[0].blocks as usize >= hardware.multiprocessors * 3 / 4, "{card}");
         assert!(many[0].blocks as usize <= 16 * hardware.multiprocessors, "{card}");
         assert_eq!(names(&attention(1, F32)), ["attend_plainly"], "{card}");

@@ -3,7 +3,8 @@
 use super::{Catalog, Quick::*};
 use crate::case::{Case, Layout::Dense, Load::Loaded};
 use crate::data::{Fill::*, reshape, slice};
-use tensorite_base::{BinaryOp, DType, DType::*, Gives, Op, Recurrence, Result, Rope, RopeLayout, UnaryOp, View};
+use tensorite_base::RopeLayout::{Halves, Interleaved, Sectioned};
+use tensorite_base::{BinaryOp, DType, DType::*, Gives, Op, Recurrence, Result, Rope, UnaryOp, View};
 
 const ADD: Op = Op::Binary(BinaryOp::Add);
 const MUL: Op = Op::Binary(BinaryOp::Mul);
@@ -20,10 +21,21 @@ pub(super) fn add(cases: &mut Catalog) {
             build(case)
         });
     };
+    // Over a prompt, a GPU takes several tokens at once, and the last few are left over.
+    for (layout, size, dims) in [(Halves, 512, 512), (Halves, 64, 64), (Interleaved, 128, 64), (Sectioned, 256, 64)] {
+        let (tokens, rope) = (33_000 / size + 3, Rope::new(layout, dims, 1e6));
+        let name = format!("heads of {size} of a prompt, normed, {dims} turned as {layout:?}");
+        add(OneIn(2), name, Box::new(move |case| heads(case, tokens, size, None, rope)));
+    }
+    for (tokens, width) in [(27, 2816), (350, 196), (2101, 32), (23, 3076)] {
+        let name = format!("three norms of {width} over a prompt");
+        add(OneIn(2), name, Box::new(move |case| wide_norms(case, tokens, width, false)));
+        let name = format!("a gate, a bias and a factor for each of a prompt's rows of {width}");
+        add(OneIn(2), name, Box::new(move |case| gated_rows(case, tokens, width)));
+    }
     for tokens in [1, 3, 19] {
         let quick = [Always, OneIn(3), Never][tokens.min(4) / 2];
         for (size, weights) in [(256, None), (512, None), (256, Some(Q4_K)), (512, Some(Q8_0))] {
-            use RopeLayout::*;
             for (layout, dims) in
                 [(Halves, size), (Halves, size / 4), (Interleaved, size / 2), (Sectioned, 64), (Sectioned, size)]
             {
@@ -77,7 +89,7 @@ fn heads(case: &mut Case, tokens: usize, size: usize, weights: Option<DType>, ro
     let (q, k, v) = (project(3)?, project(2)?, project(2)?);
     let slots = case.random.distinct(tokens, tokens + 5);
     let slots = case.ids(&[tokens], &slots)?;
-    let shape = if rope.layout == RopeLayout::Sectioned { vec![tokens, rope.dims / 2] } else { vec![tokens] };
+    let shape = if rope.layout == Sectioned { vec![tokens, rope.dims / 2] } else { vec![tokens] };
     let positions = Vec::from_iter((0..shape.iter().product()).map(|_| case.random.below(300) as i64));
     let mut operands = vec![case.ids(&shape, &positions)?];
     if size > 256 {
@@ -101,6 +113,18 @@ fn wide_norms(case: &mut Case, tokens: usize, width: usize, keeps_sum: bool) -> 
     let second = scaled_norm(case, sum)?;
     let third = scaled_norm(case, second)?;
     case.emit(Op::Unary(UnaryOp::Affine { scale: 0.7, bias: 0.0 }), &[third]).map(drop)
+}
+
+/// Each operand moves on at its own pace: with half of a row, not at all, and with a token.
+fn gated_rows(case: &mut Case, tokens: usize, width: usize) -> Result<()> {
+    let both = case.floats(&[tokens, 2 * width], Normal(1.0))?;
+    let [x, gate] = [0..width, width..2 * width].map(|half| slice(both, 1, half));
+    let mut values = case.apply(SILU, &[gate])?;
+    let (bias, factors) = (case.repeated(&[width], &x.shape, Normal(1.0))?, case.floats(&[tokens, 1], Normal(1.0))?);
+    for (op, operand) in [(MUL, x), (ADD, bias)] {
+        values = case.apply(op, &[values, operand])?;
+    }
+    case.emit(MUL, &[values, factors.broadcast(x.shape)?]).map(drop)
 }
 
 /// A layer of Qwen3.5 or Mamba-2, up to its last product. Two heads share each key.
