@@ -1,4 +1,5 @@
-// Turns rows of weights into floats: all of them, or those that ids choose. A thread takes a chunk.
+// Turns rows of weights into floats: all of them, or those that ids choose. A thread takes a chunk, or of floats
+// just 16 bytes, so that neighbours store together.
 
 #include "common/layout.glsl"
 #include "common/formats.glsl"
@@ -9,6 +10,8 @@ layout(constant_id = 101) const uint SOURCE_IDS = 0;
 layout(constant_id = 102) const uint SINK = 0;
 // How many chunks there are; how many in a row, and the reciprocal; and the length of a row.
 layout(constant_id = 103) const uint ARGS = 0;
+
+const uint OWN = IS_FLOAT ? 16 / BLOCK_BYTES : CHUNK;
 
 // MXFP4's two least scales are subnormal, and a device's arithmetic may take those for zero.
 vec4 exact_values(Run own, uint run, uint quad) {
@@ -35,13 +38,14 @@ void main() {
         return;
     }
 
-    fetch(0, line, chunk);
-    vec4 values[CHUNK / 4];
-    [[unroll]] for (uint run = 0; run < 4; run++) {
+    if (IS_FLOAT) fetched[0][0] = float_piece(line, chunk * OWN);
+    else fetch(0, line, chunk);
+    vec4 values[OWN / 4];
+    [[unroll]] for (uint run = 0; 16 * run < OWN; run++) {
         Run own = run_of(0, chunk, run);
-        [[unroll]] for (uint quad = 0; quad < 4; quad++) values[4 * run + quad] = exact_values(own, run, quad);
+        [[unroll]] for (uint quad = 0; quad < min(4, OWN / 4); quad++) values[4 * run + quad] = exact_values(own, run, quad);
     }
-    for (uint i = 0; i < min(CHUNK, depth - chunk * CHUNK); i += unit_of(SINK)) {
-        store(SINK, row * depth + chunk * CHUNK + i, unit_of(SINK) == 4 ? values[i / 4] : vec4(values[i / 4][i % 4]));
+    for (uint i = 0; i < OWN && chunk * OWN + i < depth; i += unit_of(SINK)) {
+        store(SINK, row * depth + chunk * OWN + i, unit_of(SINK) == 4 ? values[i / 4] : vec4(values[i / 4][i % 4]));
     }
 }

@@ -1,4 +1,4 @@
-// A chain with stages that need a whole row: a norm or a softmax, then a rope, or either alone. A workgroup takes a row.
+// A chain with a norm or a softmax, then a rope, or either alone, where `map.comp` cannot. A workgroup takes a row.
 //
 // No row is kept, so it may have any length: each pass reads it again, from the cache, and repeats the early stages.
 

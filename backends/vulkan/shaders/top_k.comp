@@ -7,14 +7,14 @@ layout(constant_id = 100) const uint SOURCE = 0;
 layout(constant_id = 101) const uint SINK = 0;
 // The length of a row; how many to keep; and the workgroups for a row, with the reciprocal.
 layout(constant_id = 102) const uint ARGS = 0;
-// Whether each thread counts the values that come before its own. If not, a workgroup finds them one after another.
-layout(constant_id = 103) const bool COUNTS = false;
+// How many neighbouring threads count the values that come before each. With 0, a workgroup finds them one after another.
+layout(constant_id = 103) const uint SHARERS = 0;
 
 #define WIDTH arg(ARGS)
 #define KEPT arg(ARGS + 1)
 
 // How many keys are compared at once.
-const uint BATCH = 32;
+const uint BATCH = 16;
 
 shared uint keys[THREADS];
 
@@ -25,21 +25,23 @@ bool precedes(uvec2 a, uvec2 b) { return a.x > b.x || a.x == b.x && a.y > b.y; }
 
 void keep(uint row, uint rank, uvec2 own) { Words(locate(SINK, row * KEPT + rank)).at[0] = ~own.y; }
 
-void count(uint row, uint index) {
+void count(uint row, uint part) {
+    uint index = (part * THREADS + THREAD) / max(SHARERS, 1), sharer = THREAD % max(SHARERS, 1), rank = 0;
     uvec2 own = entry(row, min(index, WIDTH - 1));
-    uint rank = 0;
     for (uint start = 0; start < WIDTH; start += THREADS) {
-        barrier();
+        uint key = entry(row, min(start + THREAD, WIDTH - 1)).x;
+        if (start > 0) barrier();
         // What is past the end precedes nothing.
-        keys[THREAD] = start + THREAD >= WIDTH ? 0 : WIDTH <= THREADS ? own.x : entry(row, start + THREAD).x;
+        keys[THREAD] = start + THREAD < WIDTH ? key : 0;
         barrier();
-        for (uint first = 0; first < min(THREADS, WIDTH - start); first += BATCH) {
-            [[unroll]] for (uint i = 0; i < BATCH; i++) {
+        for (uint first = sharer; first < min(THREADS, WIDTH - start); first += BATCH * SHARERS) {
+            [[unroll]] for (uint i = 0; i < BATCH * SHARERS; i += SHARERS) {
                 rank += uint(precedes(uvec2(keys[first + i], ~(start + first + i)), own));
             }
         }
     }
-    if (index < WIDTH && rank < KEPT) keep(row, rank, own);
+    [[unroll]] for (uint step = 1; step < SHARERS; step *= 2) rank += subgroupShuffleXor(rank, step);
+    if (sharer == 0 && index < WIDTH && rank < KEPT) keep(row, rank, own);
 }
 
 void search(uint row) {
@@ -62,6 +64,6 @@ void search(uint row) {
 void main() {
     if (GROUP >= GROUPS) return;
     uint part, row = divide(GROUP, ARGS + 2, part);
-    if (COUNTS) count(row, part * THREADS + THREAD);
+    if (SHARERS > 0) count(row, part);
     else search(row);
 }

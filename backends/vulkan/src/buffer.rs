@@ -4,6 +4,7 @@ use crate::lock;
 use crate::memory::{Allocation, Purpose};
 use crate::packing::Packing;
 use crate::transfer::{PIECE, Transfers};
+use crate::updates::Updates;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 use tensorite_base::{Binding, Buffer, Result, Source, TensorType};
@@ -65,6 +66,14 @@ impl VulkanBuffer {
     }
 }
 
+impl Drop for VulkanBuffer {
+    fn drop(&mut self) {
+        if !self.memory.is_mapped() {
+            lock(&self.transfers.updates).forget(self.memory.buffer);
+        }
+    }
+}
+
 impl Buffer for VulkanBuffer {
     fn size(&self) -> usize {
         self.memory.bytes
@@ -72,6 +81,10 @@ impl Buffer for VulkanBuffer {
 
     fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         self.unpack(&range_within(self.size(), offset, bytes.len())?)?;
+        if !self.memory.is_mapped() && Updates::can_take(offset, bytes.len()) {
+            // SAFETY: the range was checked, and dropping the buffer forgets it.
+            return unsafe { lock(&self.transfers.updates).add(self.memory.buffer, offset, bytes) };
+        }
         self.transfers.write(&self.memory, offset, bytes)
     }
 

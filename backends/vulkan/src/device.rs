@@ -3,13 +3,17 @@
 use crate::adapter::Adapter;
 use crate::buffer::VulkanBuffer;
 use crate::gpu::Gpu;
+use crate::hardware::Feature;
 use crate::pipelines::Pipelines;
 use crate::settings::Settings;
 use crate::steps;
 use crate::stream::VulkanStream;
 use crate::transfer::Transfers;
 use std::sync::{Arc, OnceLock};
-use tensorite_base::{Buffer, Device, DeviceInfo, DeviceMemory, Instruction, Result, Stream, StreamOptions};
+use tensorite_base::{
+    Buffer, Device, DeviceInfo, DeviceKind, DeviceMemory, HostBytes, HostMemory, Instruction, Result, Stream,
+    StreamOptions,
+};
 use tensorite_plan::Kernel;
 
 pub(crate) struct VulkanDevice {
@@ -42,7 +46,7 @@ impl VulkanDevice {
     fn open(&self) -> Result<&(Arc<Transfers>, Arc<Pipelines>)> {
         let opened = self.opened.get_or_init(|| {
             let gpu = Arc::new(Gpu::open(&self.adapter)?);
-            Ok((Arc::new(Transfers::new(&gpu)), Arc::new(Pipelines::new(&gpu, &self.settings)?)))
+            Ok((Arc::new(Transfers::new(&gpu)?), Arc::new(Pipelines::new(&gpu, &self.settings)?)))
         });
         opened.as_ref().map_err(Clone::clone)
     }
@@ -68,8 +72,20 @@ impl Device for VulkanDevice {
         Ok(Arc::new(VulkanBuffer::new(&self.open()?.0, bytes)?))
     }
 
+    fn host_memory(&self) -> Option<&dyn HostMemory> {
+        let is_staged = self.adapter.report.kind == DeviceKind::Gpu || !self.adapter.hardware.has(Feature::Mapping);
+        is_staged.then_some(self)
+    }
+
     fn open_stream(&self, options: &StreamOptions) -> Result<Box<dyn Stream>> {
         let (transfers, pipelines) = self.open()?;
         Ok(Box::new(VulkanStream::new(transfers, pipelines, options)?))
+    }
+}
+
+impl HostMemory for VulkanDevice {
+    fn allocate(&self, bytes: usize) -> Result<HostBytes> {
+        let transfers = &self.open()?.0;
+        transfers.loans.lend(&transfers.gpu, bytes)
     }
 }

@@ -23,6 +23,7 @@ mod error;
 mod gpu;
 mod hardware;
 mod limits;
+mod loans;
 mod memory;
 mod nv;
 mod packing;
@@ -35,6 +36,7 @@ mod spirv;
 mod steps;
 mod stream;
 mod transfer;
+mod updates;
 
 /// The constants of `shaders/common/codes.glsl`.
 mod codes {

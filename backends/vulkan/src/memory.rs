@@ -143,7 +143,7 @@ impl Allocation {
     }
 
     /// Where these bytes are for the host. It panics unless they are mapped.
-    fn pointer(&self, offset: usize, len: usize) -> *mut u8 {
+    pub(crate) fn pointer(&self, offset: usize, len: usize) -> *mut u8 {
         let mapping = self.mapping.filter(|_| offset.saturating_add(len) <= self.bytes);
         mapping.expect("the bytes are in mapped memory").as_ptr().wrapping_add(offset)
     }

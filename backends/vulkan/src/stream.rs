@@ -19,6 +19,7 @@ const MOST_IN_FLIGHT: usize = 64;
 
 pub(crate) struct VulkanStream {
     pipelines: Arc<Pipelines>,
+    transfers: Arc<Transfers>,
     options: StreamOptions,
     /// All plans share it, since only one runs at a time.
     workspace: Arc<Allocation>,
@@ -60,12 +61,13 @@ impl Plan for VulkanPlan {
 }
 
 impl VulkanStream {
-    pub(crate) fn new(transfers: &Transfers, pipelines: &Arc<Pipelines>, options: &StreamOptions) -> Result<Self> {
+    pub(crate) fn new(transfers: &Arc<Transfers>, pipelines: &Arc<Pipelines>, options: &StreamOptions) -> Result<Self> {
         let fault = Allocation::new(&pipelines.gpu, size_of::<[u32; 4]>(), Purpose::Staging)?;
         fault.write(0, &[0; 16]);
         Ok(Self {
             workspace: Arc::new(Allocation::new(&pipelines.gpu, 0, Purpose::Workspace)?),
             pipelines: Arc::clone(pipelines),
+            transfers: Arc::clone(transfers),
             options: options.clone(),
             fault: Arc::new(fault),
             codebooks: codebooks::upload(transfers)?,
@@ -157,6 +159,7 @@ impl Stream for VulkanStream {
             self.wait()?;
             self.in_flight.clear();
         }
+        lock(&self.transfers.updates).send()?;
         // Even after a failure, some of its batches may be running.
         self.in_flight.push((Arc::clone(plan), bindings.to_vec()));
         self.start(plan, bindings)

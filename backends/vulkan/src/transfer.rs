@@ -2,8 +2,10 @@
 
 use crate::commands::Commands;
 use crate::gpu::Gpu;
+use crate::loans::Loans;
 use crate::lock;
 use crate::memory::{Allocation, Purpose};
+use crate::updates::Updates;
 use ash::vk;
 use std::sync::{Arc, Mutex};
 use tensorite_base::Result;
@@ -14,6 +16,8 @@ pub(crate) const PIECE: usize = 4 << 20;
 /// Each thread that is copying has a lane of its own.
 pub(crate) struct Transfers {
     pub gpu: Arc<Gpu>,
+    pub loans: Loans,
+    pub updates: Mutex<Updates>,
     idle: Mutex<Vec<Lane>>,
 }
 
@@ -34,17 +38,23 @@ impl Lane {
 
     fn copy(&mut self, from: (vk::Buffer, usize), to: (vk::Buffer, usize), len: usize) -> Result<()> {
         let region = vk::BufferCopy { src_offset: from.1 as u64, dst_offset: to.1 as u64, size: len as u64 };
-        // SAFETY: both callers have checked the range.
+        // SAFETY: the callers have checked the ranges.
         unsafe { self.run(|raw, commands| raw.cmd_copy_buffer(commands, from.0, to.0, &[region])) }
     }
 }
 
 impl Transfers {
-    pub(crate) fn new(gpu: &Arc<Gpu>) -> Self {
-        Self { gpu: Arc::clone(gpu), idle: Mutex::default() }
+    pub(crate) fn new(gpu: &Arc<Gpu>) -> Result<Self> {
+        Ok(Self {
+            gpu: Arc::clone(gpu),
+            loans: Loans::default(),
+            updates: Mutex::new(Updates::new(gpu)?),
+            idle: Mutex::default(),
+        })
     }
 
     fn with_lane(&self, work: impl FnOnce(&mut Lane) -> Result<()>) -> Result<()> {
+        lock(&self.updates).send()?;
         let idle = lock(&self.idle).pop();
         let mut lane = match idle {
             Some(lane) => lane,
@@ -76,6 +86,9 @@ impl Transfers {
             return self.gpu.check().map(|()| memory.write(offset, bytes));
         }
         self.with_lane(|lane| {
+            if let Some(lent) = self.loans.find(bytes) {
+                return lane.copy(lent, (memory.buffer, offset), bytes.len());
+            }
             (offset..).step_by(PIECE).zip(bytes.chunks(PIECE)).try_for_each(|(start, piece)| {
                 lane.staging.write(0, piece);
                 lane.copy((lane.staging.buffer, 0), (memory.buffer, start), piece.len())
@@ -89,6 +102,9 @@ impl Transfers {
             return self.gpu.check().map(|()| memory.read(offset, bytes));
         }
         self.with_lane(|lane| {
+            if let Some(lent) = self.loans.find(bytes) {
+                return lane.copy((memory.buffer, offset), lent, bytes.len());
+            }
             (offset..).step_by(PIECE).zip(bytes.chunks_mut(PIECE)).try_for_each(|(start, piece)| {
                 let copied = lane.copy((memory.buffer, start), (lane.staging.buffer, 0), piece.len());
                 copied.map(|()| lane.staging.read(0, piece))

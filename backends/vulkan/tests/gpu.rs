@@ -63,6 +63,43 @@ fn running_out_of_memory_gives_the_sizes_and_leaves_the_device_usable() {
 }
 
 #[test]
+fn small_writes_keep_their_order_and_end_with_their_buffer() {
+    let Some(device) = gpu("mapping") else { return };
+    let (buffer, mut expected) = (device.allocate(4096).unwrap(), vec![0; 4096]);
+    // Many apart, then some that overlap, then one that is not whole words.
+    let apart = (0..100).map(|index| (8 * index, 8));
+    for ((offset, len), value) in apart.chain([(4, 2000), (1000, 2000), (1500, 4), (1501, 2), (0, 8)]).zip(1..) {
+        buffer.write(offset, &vec![value; len]).unwrap();
+        expected[offset..offset + len].fill(value);
+    }
+    let mut found = vec![0; 4096];
+    buffer.read(0, &mut found).unwrap();
+    assert!(found == expected);
+
+    // The next buffer gets the same memory.
+    buffer.write(0, &[1; 64]).unwrap();
+    drop(buffer);
+    device.allocate(4096).unwrap().read(0, &mut found).unwrap();
+    assert!(found == [0; 4096]);
+}
+
+#[test]
+fn copies_reach_just_their_part_of_lent_memory() {
+    const BYTES: usize = 100_000;
+    let Some(device) = gpu("mapping") else { return };
+    let (host, buffer) = (device.host_memory().unwrap(), device.allocate(BYTES).unwrap());
+    // The second round gets the memory of the first.
+    for _ in 0..2 {
+        let [mut from, mut to] = [(); 2].map(|()| host.allocate(BYTES).unwrap());
+        assert!(from.iter().chain(to.iter()).all(|&byte| byte == 0));
+        from.iter_mut().zip(0..).for_each(|(byte, index): (_, usize)| *byte = (index % 251) as u8);
+        buffer.write(3, &from[5..90_005]).and_then(|()| buffer.read(3, &mut to[7..90_007])).unwrap();
+        assert!(to[7..90_007] == from[5..90_005] && to[..7].iter().chain(&to[90_007..]).all(|&byte| byte == 0));
+    }
+    assert!(host.allocate(0).unwrap().is_empty());
+}
+
+#[test]
 fn runs_in_flight_keep_their_order_through_replays_and_new_bindings() {
     // Enough for several batches.
     const STEPS: usize = 150;
@@ -72,7 +109,8 @@ fn runs_in_flight_keep_their_order_through_replays_and_new_bindings() {
     (0..STEPS).for_each(|_| program.push(Op::Unary(UnaryOp::Affine { scale: 1.0, bias: 1.0 }), &[x], x).unwrap());
     for profile in [false, true] {
         let mut options = StreamOptions::default();
-        options.profile = profile;
+        // A sweep would join the steps.
+        (options.profile, options.fuse) = (profile, false);
         let (mut stream, buffer) = (device.open_stream(&options).unwrap(), device.allocate(32).unwrap());
         let plan = stream.compile(&program).unwrap();
         for offset in [0; 70].into_iter().chain([16, 16, 0]) {

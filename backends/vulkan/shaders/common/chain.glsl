@@ -15,6 +15,8 @@ layout(constant_id = 17) const uint STAGE_7 = 0;
 layout(constant_id = 20) const uint STAGES = 0;
 layout(constant_id = 21) const uint SINK = 0;
 layout(constant_id = 22) const uint SINK_IDS = 0;
+// For how many units a thread asks for the operands before it has the values, so that it waits for memory only once.
+layout(constant_id = 23) const uint AHEAD = 0;
 
 // How many values pass along the chain at once.
 #define UNIT unit_of(SINK)
@@ -69,12 +71,12 @@ vec4 apply_binary(uint code, vec4 a, vec4 b) {
     }
 }
 
-// A binary stage with no operand takes `gate`.
-vec4 apply_stage(uint stage, uint index, vec4 values, vec4 gate) {
+bool has_operand(uint stage) { return code_of(stage) >= STAGE_ADD && code_of(stage) < STAGE_RMS_NORM && rank_of(stage) != 0; }
+
+vec4 apply_with(uint stage, uint index, vec4 values, vec4 other) {
     uint code = code_of(stage);
     if (code < STAGE_ADD) return apply_unary(stage, values);
     if (code < STAGE_RMS_NORM) {
-        vec4 other = rank_of(stage) == 0 ? gate : load(stage, index);
         bool is_swapped = (stage >> FIELD_FLAGS & FLAG_SWAPPED) != 0;
         return apply_binary(code, is_swapped ? other : values, is_swapped ? values : other);
     }
@@ -83,15 +85,36 @@ vec4 apply_stage(uint stage, uint index, vec4 values, vec4 gate) {
     return vec4(rotate(stage, position, place / 2, values.xy), rotate(stage, position, place / 2 + 1, values.zw));
 }
 
-// Applies the stages `first..end`, none of which needs more than the unit at `index`. In a loop, the host could not
-// tell which stage each call has, and so could cut none out.
+// A binary stage with no operand takes `gate`.
+vec4 apply_stage(uint stage, uint index, vec4 values, vec4 gate) {
+    return apply_with(stage, index, values, has_operand(stage) ? load(stage, index) : gate);
+}
+
+// In a loop, the host could not tell which stage each call has, and so could cut none out.
+#define EACH_STAGE(DO) DO(0); DO(1); DO(2); DO(3); DO(4); DO(5); DO(6); DO(7)
+
+vec4 operands[AHEAD + 1][MOST_STAGES];
+ivec2 sink_choices[AHEAD + 1];
+// Which of those units `apply` and `sink` mean. A loop that changes it must be unrolled.
+uint ahead = 0;
+
+void read_ahead(uint unit, uint index) {
+    if (AHEAD == 0) return;
+#define READ(position) if (has_operand(STAGE_##position)) operands[unit][position] = load(STAGE_##position, index)
+    EACH_STAGE(READ);
+    sink_choices[unit] = choice_of(SINK, SINK_IDS, index);
+}
+
+// Applies the stages `first..end`, none of which needs more than the unit at `index`.
 vec4 apply(uint first, uint end, uint index, vec4 values, vec4 gate) {
-#define APPLY(position) if (first <= position && position < end) values = apply_stage(stage_at(position), index, values, gate)
-    APPLY(0); APPLY(1); APPLY(2); APPLY(3); APPLY(4); APPLY(5); APPLY(6); APPLY(7);
+#define APPLY(position) if (first <= position && position < end) values = AHEAD > 0 && has_operand(STAGE_##position) \
+    ? apply_with(STAGE_##position, index, values, operands[ahead][position]) : apply_stage(STAGE_##position, index, values, gate)
+    EACH_STAGE(APPLY);
     return values;
 }
 
 void sink(uint index, vec4 values) {
     Address address;
-    if (locate_chosen(SINK, SINK_IDS, index, address)) store_at(SINK, address, values);
+    ivec2 choice = AHEAD > 0 ? sink_choices[ahead] : choice_of(SINK, SINK_IDS, index);
+    if (locate_choice(SINK, SINK_IDS, index, choice, address)) store_at(SINK, address, values);
 }

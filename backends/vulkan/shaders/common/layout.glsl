@@ -77,12 +77,22 @@ uint check_id(uint ids, ivec2 id, bool may_be_none) {
 
 uint load_id(uint ids, uint index, bool may_be_none) { return check_id(ids, load_wide(ids, index), may_be_none); }
 
-// Where an index lies among the rows that ids choose, if there are ids; false for a bad one. The table's layout then
-// has a stride of 0 on the ids' axis. Before it come the true stride, and the indices in a row with their reciprocal.
-bool locate_chosen(uint table, uint ids, uint index, out Address address) {
+// The id that chooses the row of an index, if there are ids. The table's layout then has a stride of 0 on their axis.
+// Before it come the true stride, and the indices in a row with their reciprocal.
+ivec2 choice_of(uint table, uint ids, uint index) {
+    uint within;
+    return ids == 0 ? ivec2(0) : load_wide(ids, divide(index, args_of(table) - 2, within));
+}
+
+// Where an index lies, given its choice; false for a bad one.
+bool locate_choice(uint table, uint ids, uint index, ivec2 choice, out Address address) {
     address = locate(table, index);
     if (ids == 0) return true;
-    uint within, id = load_id(ids, divide(index, args_of(table) - 2, within), false);
+    uint id = check_id(ids, choice, false);
     address = advance(address, id, arg(args_of(table) - 3));
     return id != NO_ID;
+}
+
+bool locate_chosen(uint table, uint ids, uint index, out Address address) {
+    return locate_choice(table, ids, index, choice_of(table, ids, index), address);
 }

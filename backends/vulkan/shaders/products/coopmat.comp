@@ -26,21 +26,26 @@ const uint SLAB = 32, SLAB_PITCH = LINES / 4 + 1;
 shared uvec4 staged[(LINES + TOKENS) * PITCH];
 // What undoes each line's shrinking.
 shared float growths[LINES];
+// Each token's factor and row, which are read long before they are needed.
+shared float factors[TOKENS];
+shared uint rows[TOKENS];
 uvec4 inputs[COPIES];
+// The rows that the thread gathers those from.
+uint sources[COPIES];
 Sums sums[HIGH_BY * WIDE_BY];
 
 #define SIDE (gl_SubgroupID % ACROSS * WIDE_BY * N)
 
-// Subgroups take the tile's matrices by turns, so that all gain from one that is partly empty.
+// Subgroups take the tile's matrices by turns.
 uint top_of(uint matrix) { return (matrix * DOWN + gl_SubgroupID / ACROSS) * M; }
-
-// Only experts leave many tiles partly empty. For the rest, a branch would cost more than it saves.
-bool has_token(Tile tile, uint token) { return TILING != TILES_ROUTED || token < tile.rows; }
 
 void request(Tile tile, Line line, uint chunk) {
     fetch(0, line, chunk);
-    FixedQuads prepared = FixedQuads(advance(prepared_chunk(tile.index, chunk), THREAD, 16));
-    [[unroll]] for (uint i = 0; i < COPIES; i++) if (i == 0 || has_token(tile, i * THREADS / 8)) inputs[i] = prepared.at[i * THREADS];
+    FixedQuads together = FixedQuads(advance(prepared_chunk(tile.index, chunk), THREAD, 16));
+    Address apart = advance(address_arg(INPUT + 1), 8 * chunk + THREAD % 8, 16);
+    [[unroll]] for (uint i = 0; i < COPIES; i++) {
+        inputs[i] = REPEATS == 0 ? together.at[i * THREADS] : FixedQuads(advance(apart, sources[i], 128 * CHUNKS)).at[0];
+    }
 }
 
 void multiply(Tile tile, Line line, uvec2 chunks) {
@@ -48,10 +53,7 @@ void multiply(Tile tile, Line line, uvec2 chunks) {
     if (chunks.x < chunks.y) request(tile, line, chunks.x);
     [[dont_unroll]] for (uint chunk = chunks.x; chunk < chunks.y; chunk++) {
         [[unroll]] for (uint i = 0; i < 8; i++) staged[THREAD * PITCH + i] = eight_weights(chunk, i);
-        [[unroll]] for (uint i = 0; i < COPIES; i++) {
-            uint first = i * THREADS / 8;
-            if (i == 0 || has_token(tile, first)) staged[(LINES + first + THREAD / 8) * PITCH + THREAD % 8] = inputs[i];
-        }
+        [[unroll]] for (uint i = 0; i < COPIES; i++) staged[(LINES + i * THREADS / 8 + THREAD / 8) * PITCH + THREAD % 8] = inputs[i];
         // A small tile is multiplied too soon to hide the wait, so it asks before the barrier, and without a branch.
         if (TOKENS <= 16) request(tile, line, min(chunk + 1, chunks.y - 1));
         barrier();
@@ -62,7 +64,6 @@ void multiply(Tile tile, Line line, uvec2 chunks) {
                 coopMatLoad(weights[j], staged, (SIDE + j * N) * PITCH + k, PITCH, BY_COLUMNS);
             }
             [[unroll]] for (uint i = 0; i < HIGH_BY; i++) {
-                if (i > 0 && !has_token(tile, i * DOWN * M)) continue;
                 Left x;
                 coopMatLoad(x, staged, (LINES + top_of(i)) * PITCH + k, PITCH, BY_ROWS);
                 [[unroll]] for (uint j = 0; j < WIDE_BY; j++) {
@@ -75,10 +76,21 @@ void multiply(Tile tile, Line line, uvec2 chunks) {
 }
 
 // The sums of four lines, for a token of the slab.
-vec4 results(uint token, uint quad, float factor) {
-    vec4 values = factor * uintBitsToFloat(staged[token * SLAB_PITCH + quad]);
+vec4 results(uint token, uint quad) {
+    vec4 values = factors[token] * uintBitsToFloat(staged[token % SLAB * SLAB_PITCH + quad]);
     if (!MAY_OVERFLOW) return values;
     return values * vec4(growths[4 * quad], growths[4 * quad + 1], growths[4 * quad + 2], growths[4 * quad + 3]);
+}
+
+// Stores the slab's tokens. A thread keeps to four lines.
+void leave(uint strip, uint first, uint end) {
+    const uint quads = (PARTS != 0 ? LINES : WIDTH) / 4, step = THREADS / quads;
+    uint quad = THREAD % quads, column = strip * WIDTH + 4 * quad;
+    for (uint token = first + THREAD / quads; token < end; token += step) {
+        vec4 values = results(token, quad);
+        if (PARTS != 0) sums_of_part(GROUP).at[token * quads + quad] = floatBitsToUint(values);
+        else finish(rows[token], column, values, GATE != 0 ? results(token, quads + quad) : vec4(0));
+    }
 }
 
 void main() {
@@ -88,6 +100,11 @@ void main() {
     Tile tile = find_work(strip, chunks);
     if (tile.rows == 0) return;
     Line line = find_line(tile, strip, WIDTH, THREAD);
+    uint token = min(THREAD, tile.rows - 1), row = row_of(tile, token);
+    float factor = factor_of(tile, token);
+    [[unroll]] for (uint i = 0; REPEATS != 0 && i < COPIES; i++) {
+        sources[i] = prepared_row(tile, min((i * THREADS + THREAD) / 8, tile.rows - 1));
+    }
     share_levels();
     [[dont_unroll]] for (bool may_repeat = MAY_OVERFLOW;; may_repeat = false) {
         multiply(tile, line, chunks);
@@ -97,6 +114,10 @@ void main() {
         growths[THREAD] = ldexp(1.0, excess);
         if (workgroup_max(uint(excess)) == 0) break;
     }
+    if (THREAD < TOKENS) {
+        factors[THREAD] = factor;
+        rows[THREAD] = row;
+    }
 
     [[dont_unroll]] for (uint first = 0; first < tile.rows; first += SLAB) {
         [[unroll]] for (uint i = 0; i < HIGH_BY * WIDE_BY; i++) {
@@ -104,18 +125,7 @@ void main() {
             if (token < SLAB) coopMatStore(sums[i], staged, token * SLAB_PITCH + quad, SLAB_PITCH, BY_ROWS);
         }
         barrier();
-        const uint quads = (PARTS != 0 ? LINES : WIDTH) / 4;
-        for (uint item = THREAD; item < min(SLAB, tile.rows - first) * quads; item += THREADS) {
-            uint token = item / quads, quad = item % quads;
-            float factor = factor_of(tile, first + token);
-            vec4 values = results(token, quad, factor);
-            if (PARTS != 0) {
-                sums_of_part(GROUP).at[first * quads + item] = floatBitsToUint(values);
-            } else {
-                vec4 gate = GATE != 0 ? results(token, quads + quad, factor) : vec4(0);
-                finish(tile, first + token, strip * WIDTH + 4 * quad, values, gate);
-            }
-        }
+        leave(strip, first, min(first + SLAB, tile.rows));
         barrier();
     }
 }

@@ -13,9 +13,10 @@
 layout(constant_id = 100) const uint STAGED = 0;
 // How many tokens' sums are exchanged at once.
 layout(constant_id = 101) const uint SLAB = 1;
+// The threads in a slice.
+layout(constant_id = 102) const uint LANES = 16;
 
-// log₂ of the threads in a slice.
-#define LANE_BITS arg(PRODUCT + 1)
+const uint SLICES = THREADS / LANES, LINES = LANES * SLOTS, WIDTH = LINES / MATRICES;
 
 shared uvec4 staged[STAGED + 1];
 shared float exchange[SLAB][THREADS * SLOTS];
@@ -108,15 +109,15 @@ void main() {
     uint tile_index, strip = divide(GROUP, TILES, tile_index);
     Tile tile = find_tile(tile_index);
     if (tile.rows == 0) return;
-    uint lanes = 1u << LANE_BITS, lane = THREAD & lanes - 1, slices = THREADS >> LANE_BITS, slice = THREAD >> LANE_BITS;
-    uint lines = lanes * SLOTS, width = lines / MATRICES, chunks = tile.matrix == NO_ID ? 0 : CHUNKS;
+    uint lane = THREAD % LANES, slice = THREAD / LANES, chunks = tile.matrix == NO_ID ? 0 : CHUNKS;
 
     Line own[SLOTS];
     [[unroll]] for (uint slot = 0; slot < SLOTS; slot++) {
-        own[slot] = find_line(tile, strip, width, slot * lanes + lane);
+        own[slot] = find_line(tile, strip, WIDTH, slot * LANES + lane);
         [[unroll]] for (uint token = 0; token < TOKENS; token++) sums[token][slot] = 0;
         if (slice < chunks) fetch(slot, own[slot], slice);
     }
+    if (4 * THREAD < WIDTH) read_ahead(0, tile.first_row * COLUMNS + min(strip * WIDTH + 4 * THREAD, COLUMNS - 4));
     share_levels();
     float own_factor = 0;
     if (STAGED > 0 && chunks > 0) own_factor = prepare(tile.first_row);
@@ -124,7 +125,7 @@ void main() {
 
     [[dont_unroll]] for (uint chunk = slice; chunk < chunks;) {
         multiply(FixedQuads(prepared_chunk(tile.index, chunk)), chunk);
-        chunk += slices;
+        chunk += SLICES;
         if (chunk >= chunks) break;
         [[unroll]] for (uint slot = 0; slot < SLOTS; slot++) fetch(slot, own[slot], chunk);
     }
@@ -134,22 +135,22 @@ void main() {
         [[unroll]] for (uint token = 0; token < TOKENS; token++) {
             [[unroll]] for (uint slot = 0; slot < SLOTS; slot++) {
                 if (token / SLAB * SLAB != first) continue;
-                exchange[token % SLAB][slice * lines + slot * lanes + lane] = sums[token][slot];
+                exchange[token % SLAB][slice * LINES + slot * LANES + lane] = sums[token][slot];
             }
         }
         barrier();
-        for (uint item = THREAD; item < SLAB * lines; item += THREADS) {
-            uint token = (item >> LANE_BITS) / SLOTS, line = item & lines - 1;
+        for (uint item = THREAD; item < SLAB * LINES; item += THREADS) {
+            uint token = item / LINES, line = item % LINES;
             float sum = 0;
-            for (uint other = 0; other < slices; other++) sum += exchange[token][other * lines + line];
+            [[unroll]] for (uint other = 0; other < SLICES; other++) sum += exchange[token][other * LINES + line];
             exchange[token][line] = sum;
         }
         barrier();
-        for (uint item = 4 * THREAD; item < min(SLAB, tile.rows - first) * width; item += 4 * THREADS) {
-            uint token = item >> findLSB(width), line = item & width - 1;
+        for (uint item = 4 * THREAD; item < min(SLAB, tile.rows - first) * WIDTH; item += 4 * THREADS) {
+            uint token = item / WIDTH, line = item % WIDTH;
             float factor = (STAGED > 0 ? own_factor : factor_of(tile, first + token)) / LIFT;
-            vec4 gate = GATE != 0 ? factor * exchanged(token, width + line) : vec4(0);
-            finish(tile, first + token, strip * width + line, factor * exchanged(token, line), gate);
+            vec4 gate = GATE != 0 ? factor * exchanged(token, WIDTH + line) : vec4(0);
+            finish(row_of(tile, first + token), strip * WIDTH + line, factor * exchanged(token, line), gate);
         }
     }
 }

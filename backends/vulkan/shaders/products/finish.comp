@@ -9,10 +9,10 @@ layout(constant_id = 100) const uint BATCH = 2;
 void main() {
     const uint quads = WIDTH / 4;
     uint item = GROUP * THREADS + THREAD, quad = item % quads, token = item / quads % TOKENS;
-    uint whole = item / quads / TOKENS, tile_index, strip = divide(whole, TILES, tile_index);
-    if (GROUP >= GROUPS || strip * WIDTH >= COLUMNS) return;
-    Tile tile = find_tile(tile_index);
-    if (token >= tile.rows) return;
+    if (GROUP >= GROUPS) return;
+    uint whole = item / quads / TOKENS, strip;
+    Tile tile = find_whole(whole, strip);
+    if (strip * WIDTH >= COLUMNS || token >= tile.rows) return;
 
     vec4 values = vec4(0), gate = vec4(0);
     for (uint first = 0; first < arg(PARTS); first += BATCH) {
@@ -27,5 +27,5 @@ void main() {
             if (first + i < arg(PARTS) && GATE != 0) gate += uintBitsToFloat(gates[i]);
         }
     }
-    finish(tile, token, strip * WIDTH + 4 * quad, values, gate);
+    finish(row_of(tile, token), strip * WIDTH + 4 * quad, values, gate);
 }

@@ -9,11 +9,19 @@ const uint WIDTH = LINES / MATRICES;
 
 Quads sums_of_part(uint group) { return Quads(advance(address_arg(PARTS + 2), group, TOKENS * LINES * 4)); }
 
+// The tile and the strip that a number stands for. Neighbouring workgroups run together, so they should share what they
+// read: the weights if all tiles meet the same, and else the tile.
+Tile find_whole(uint whole, out uint strip) {
+    uint index, strips = (COLUMNS + WIDTH - 1) / WIDTH;
+    if (TILING != TILES_ROUTED) strip = divide(whole, TILES, index);
+    else index = whole / strips, strip = whole % strips;
+    return index < arg(TILES) ? find_tile(index) : Tile(0, NO_ID, 0, 0);
+}
+
 // A workgroup's tile and strip, and the range of chunks that it multiplies.
 Tile find_work(out uint strip, out uvec2 chunks) {
-    uint part = 0, tile_index;
-    strip = divide(PARTS != 0 ? divide(GROUP, PARTS, part) : GROUP, TILES, tile_index);
-    Tile tile = find_tile(tile_index);
+    uint part = 0;
+    Tile tile = find_whole(PARTS != 0 ? divide(GROUP, PARTS, part) : GROUP, strip);
     chunks = tile.matrix == NO_ID ? uvec2(0) : uvec2(part, part + 1) * CHUNKS / (PARTS != 0 ? arg(PARTS) : 1);
     return tile;
 }

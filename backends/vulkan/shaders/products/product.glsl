@@ -14,8 +14,10 @@ layout(constant_id = 70) const uint WEIGHTS = 0;
 layout(constant_id = 71) const uint GATE = 0;
 // How many of the chain's stages are the gate's.
 layout(constant_id = 72) const uint GATE_STAGES = 0;
-// How many rows a matrix has, and the arguments of the kernel.
+// How many rows a matrix has.
 layout(constant_id = 73) const uint PRODUCT = 0;
+// If rows were prepared one by one, and tiles gather them: how many neighbours are the same row, with the reciprocal.
+layout(constant_id = 74) const uint REPEATS = 0;
 
 const uint MATRICES = GATE != 0 ? 2 : 1;
 
@@ -34,8 +36,8 @@ Line find_line(Tile tile, uint strip, uint width, uint line) {
 }
 
 // Passes four neighbouring results along the chain.
-void finish(Tile tile, uint token, uint column, vec4 values, vec4 gate) {
-    uint start = row_of(tile, token) * COLUMNS + column;
+void finish(uint row, uint column, vec4 values, vec4 gate) {
+    uint start = row * COLUMNS + column;
     for (uint i = 0; i < 4 && column + i < COLUMNS; i += UNIT) {
         sink(start + i, apply(GATE_STAGES, STAGES, start + i, values, apply(0, GATE_STAGES, start + i, gate, gate)));
         values = values.yzwx;
@@ -43,4 +45,10 @@ void finish(Tile tile, uint token, uint column, vec4 values, vec4 gate) {
     }
 }
 
-float factor_of(Tile tile, uint token) { return tile.matrix == NO_ID ? 0 : FACTORS.at[tile.index * TOKENS + token]; }
+// Which of the prepared rows a token is.
+uint prepared_row(Tile tile, uint token) {
+    uint repeat;
+    return REPEATS != 0 ? divide(row_of(tile, token), REPEATS, repeat) : tile.index * TOKENS + token;
+}
+
+float factor_of(Tile tile, uint token) { return tile.matrix == NO_ID ? 0 : FACTORS.at[prepared_row(tile, token)]; }

@@ -34,10 +34,13 @@ void main() {
         [[unroll]] for (uint i = 0; i < TAIL + RUN; i++) {
             window[i] = value_at(sequence, channel, min(first + i, TAIL + tokens - 1));
         }
+        [[unroll]] for (uint token = 0; token < AHEAD; token++) {
+            read_ahead(token, (sequence.first + min(first + token, tokens - 1)) * arg(CHANNELS) + channel);
+        }
         [[unroll]] for (uint token = 0; token < RUN; token++) {
             float sum = 0;
             [[unroll]] for (uint i = 0; i < WIDTH; i++) sum += window[token + i] * weights[i];
-            if (first + token < tokens) give((sequence.first + first + token) * arg(CHANNELS) + channel, sum);
+            if (first + token < tokens) give(token, (sequence.first + first + token) * arg(CHANNELS) + channel, sum);
         }
     }
     [[unroll]] for (uint i = 0; i < TAIL; i++) {

@@ -54,6 +54,12 @@ vec4 read_quad(uint view, uint token, uint quad) {
 // The index of a head's scalar for a token of the batch. Tokens past the last stand for the last.
 uint head_index(uint first, uint token) { return min(first + token, sequence.end - 1) * arg(HEADS) + head; }
 
+// Threads take a batch's values and results by turns.
+uint value_index(uint first, uint turn) {
+    uint item = turn * THREADS + THREAD;
+    return head_index(first, item / ROWS) * HEIGHT + min(top + item % ROWS, HEIGHT - 1);
+}
+
 void request(uint first) {
     if (first >= sequence.end) return;
     [[unroll]] for (uint i = 0; i < TURNS; i++) {
@@ -62,10 +68,7 @@ void request(uint first) {
         next_keys[i] = read_quad(KEYS, token, item % QUADS);
         if (COLUMN_DECAYS != 0) next_decays[i] = read_quad(COLUMN_DECAYS, token, item % QUADS);
     }
-    [[unroll]] for (uint i = 0; i < VALUE_TURNS; i++) {
-        uint item = i * THREADS + THREAD;
-        next_values[i] = load(VALUES, head_index(first, item / ROWS) * HEIGHT + min(top + item % ROWS, HEIGHT - 1)).x;
-    }
+    [[unroll]] for (uint i = 0; i < VALUE_TURNS; i++) next_values[i] = load(VALUES, value_index(first, i)).x;
     uint index = head_index(first, THREAD % BATCH);
     next_gates = vec2(HEAD_DECAYS != 0 ? load(HEAD_DECAYS, index).x : 0, load(RATES, index).x);
 }
@@ -134,11 +137,12 @@ void main() {
         stage();
         barrier();
         request(first + BATCH);
+        [[unroll]] for (uint i = 0; i < AHEAD; i++) read_ahead(i, value_index(first, i));
         for (uint token = 0; token < count; token++) take(token);
         barrier();
-        for (uint item = THREAD; HAS_RESULTS && item < count * ROWS; item += THREADS) {
-            uint row = top + item % ROWS;
-            if (row < HEIGHT) give(head_index(first, item / ROWS) * HEIGHT + row, SCALE * results[item]);
+        [[unroll]] for (uint i = 0; HAS_RESULTS && i < VALUE_TURNS; i++) {
+            uint item = i * THREADS + THREAD;
+            if (item < count * ROWS && top + item % ROWS < HEIGHT) give(i, value_index(first, i), SCALE * results[item]);
         }
     }
     if (STORES_STATES) move_state(sequence.to, true);

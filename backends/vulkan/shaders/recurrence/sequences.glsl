@@ -34,4 +34,7 @@ Sequence find_sequence(uint index) {
     return Sequence(fits ? first.x : 0, fits ? end.x : 0, check_id(FROM, from, true), check_id(FROM, to, true));
 }
 
-void give(uint index, float result) { sink(index, apply(0, STAGES, index, vec4(result), vec4(0))); }
+void give(uint unit, uint index, float result) {
+    ahead = unit;
+    sink(index, apply(0, STAGES, index, vec4(result), vec4(0)));
+}

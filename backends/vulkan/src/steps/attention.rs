@@ -133,7 +133,14 @@ fn plain(hardware: &Hardware, rows: usize, [key_width, value_width]: [usize; 2],
         rows.min(most_rows).min(hardware.tuning.attention_rows).next_power_of_two().min(1 << room.checked_ilog2()?);
     let constants = vec![("UNIT", unit), ("LANES", lanes), ("SHARERS", sharers), ("SLAB", slab.min(rows))];
     let bands = (value_width / unit).div_ceil(lanes);
-    Some(Choice { shader: "attention/plain", constants, threads, rows, bands, least_keys: LEAST_KEYS })
+    Some(Choice {
+        shader: "attention/plain",
+        constants,
+        threads,
+        rows,
+        bands,
+        least_keys: tile.clamp(LEAST_KEYS / 2, LEAST_KEYS),
+    })
 }
 
 fn in_matrices(

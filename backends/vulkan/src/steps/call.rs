@@ -3,6 +3,7 @@
 //! An address becomes an argument only through a view, so the bytes that a dispatch touches are known.
 
 use super::encoder::Places;
+use super::layout::axes_of;
 use super::narrow;
 use crate::codebooks;
 use crate::packing::Packing;
@@ -21,13 +22,23 @@ pub(super) enum Use {
 #[derive(Clone)]
 pub(super) struct Touch {
     addresses: Range<u64>,
+    /// Of each `period` bytes from the start, only the first `run` are touched. With 0 there is one row.
+    period: u64,
+    run: u64,
     writes: bool,
 }
 
 impl Touch {
     pub(super) fn conflicts_with(&self, other: &Self) -> bool {
         let (a, b) = (&self.addresses, &other.addresses);
-        (self.writes || other.writes) && a.start.max(b.start) < a.end.min(b.end)
+        (self.writes || other.writes) && a.start.max(b.start) < a.end.min(b.end) && !self.interleaves_with(other)
+    }
+
+    /// Whether they are different columns of the same rows.
+    fn interleaves_with(&self, other: &Self) -> bool {
+        let [first, second] = if self.addresses.start <= other.addresses.start { [self, other] } else { [other, self] };
+        let gap = (second.addresses.start - first.addresses.start).checked_rem(self.period);
+        self.period == other.period && gap.is_some_and(|gap| first.run <= gap && gap + second.run <= self.period)
     }
 }
 
@@ -87,6 +98,12 @@ impl<'a> Call<'a> {
     }
 
     pub(super) fn address(&mut self, view: &View, how: Use) -> &mut Self {
+        let start = self.touch(view, how);
+        self.wide(start)
+    }
+
+    /// Notes that a view is used, and gives its address.
+    pub(super) fn touch(&mut self, view: &View, how: Use) -> u64 {
         let (place, mut span) = (self.places.of(view.storage), view.span());
         match place.packing {
             // A view may end within a panel, whose rows are interleaved.
@@ -95,8 +112,9 @@ impl<'a> Call<'a> {
             None => {}
         }
         let [start, end] = [span.start, span.end].map(|offset| place.address.wrapping_add(offset as u64));
-        self.touches.push(Touch { addresses: start..end, writes: how == Use::Write });
-        self.wide(start)
+        let (period, run) = rows_of(view).filter(|_| place.packing.is_none()).unwrap_or_default();
+        self.touches.push(Touch { addresses: start..end, period, run, writes: how == Use::Write });
+        start
     }
 
     /// Where bad ids are reported. Any of them will do, so writes there need no order.
@@ -116,4 +134,13 @@ impl<'a> Call<'a> {
         self.args.extend([address as u32, (address >> 32) as u32]);
         self
     }
+}
+
+/// If a view's rows are dense and all start a multiple of some bytes apart: those, and the bytes of a row.
+fn rows_of(view: &View) -> Option<(u64, u64)> {
+    let axes = axes_of(view);
+    let (inner, outer) = axes.split_last().filter(|_| view.has_dense_rows())?;
+    let strides = || outer.iter().filter(|axis| axis.0 > 1 && axis.1 > 0).map(|axis| axis.1);
+    let period = strides().min().filter(|&least| strides().all(|stride| stride.is_multiple_of(least)))?;
+    Some((period as u64, (inner.0 * view.dtype.block_bytes()) as u64))
 }

@@ -2,9 +2,10 @@
 
 use super::call::{Call, Use};
 use super::encoder::Encoder;
-use super::layout::{Rows, has_quads};
+use super::layout::{Axis, Rows, has_quads};
 use super::{narrow, no_shader};
 use crate::codes::*;
+use crate::hardware::BASE_THREADS;
 use std::f64::consts::TAU;
 use tensorite_base::{Result, Rope, RopeLayout, UnaryOp, View};
 use tensorite_plan::{Pass, Stage};
@@ -40,23 +41,60 @@ pub(super) fn is_local(stage: &Stage, quads: bool) -> bool {
 /// Passes floats along a chain.
 pub(super) fn encode(encoder: &mut Encoder, source: Rows, stages: &[Stage], sink: Rows) -> Result<()> {
     let (length, quads) = (source.chosen().shape.elements(), source.has_quads() && takes_quads(stages, &sink));
+    if let Some(width) = held_width(encoder, stages, quads) {
+        return map(encoder, source, (1, 0), stages, sink, width, quads);
+    }
     let unit = if quads { 4 } else { 1 };
     let wide: Vec<_> = (0..stages.len()).filter(|&position| !is_local(&stages[position], quads)).collect();
     let (is_rope, none) = (|position| matches!(stages[position], Stage::Rope { .. }), stages.len());
     let (fold, rope) = match wide[..] {
-        [] => (none, none),
         [only] if is_rope(only) => (none, only),
         [only] => (only, none),
         [fold, rope] if !is_rope(fold) && is_rope(rope) && stages[fold].width() == stages[rope].width() => (fold, rope),
         _ => return Err(no_shader("a chain that needs whole rows so often")),
     };
-    let width = wide.first().map(|&position| stages[position].width());
-    let mut call = encoder.call();
-    call.mark("ARGS").number(width.unwrap_or(length / unit))?;
+    let (mut call, width) = (encoder.call(), stages[wide[0]].width());
+    call.set("FOLD", fold).set("ROPE", rope).mark("ARGS").number(width)?;
     call.rows(["SOURCE", "SOURCE_IDS"], source, Use::Read, quads)?.chain(stages, sink, quads)?;
-    let Some(width) = width else { return encoder.dispatch_over("map", call, length / unit) };
-    call.set("FOLD", fold).set("ROPE", rope);
     encoder.dispatch("rows", call, encoder.hardware.threads_for(width / unit), length / width)
+}
+
+/// How many values a workgroup of `map.comp` takes, if it can hold all that these stages need.
+fn held_width(encoder: &Encoder, stages: &[Stage], quads: bool) -> Option<usize> {
+    let (unit, mut wide) =
+        (if quads { 4 } else { 1 }, stages.iter().filter(|stage| !is_local(stage, quads)).peekable());
+    let width = wide.peek().map_or(BASE_THREADS * unit, |stage| stage.width());
+    let suits = |stage: &Stage| stage.width() == width && !matches!(stage, Stage::Rope { .. });
+    (wide.all(suits) && width / unit <= encoder.hardware.most_threads).then_some(width)
+}
+
+/// Passes sums along a chain. `first` has the first term of each, and `terms` leads to the others.
+pub(super) fn sum(encoder: &mut Encoder, first: &View, terms: Axis, stages: &[Stage], sink: Rows) -> Result<()> {
+    let quads = has_quads(first) && terms.1.is_multiple_of(4 * first.dtype.block_bytes()) && takes_quads(stages, &sink);
+    let width = held_width(encoder, stages, quads).ok_or_else(|| no_shader("these stages after a sum"))?;
+    map(encoder, Rows::all(first), terms, stages, sink, width, quads)
+}
+
+fn map(
+    encoder: &mut Encoder,
+    source: Rows,
+    terms: Axis,
+    stages: &[Stage],
+    sink: Rows,
+    width: usize,
+    quads: bool,
+) -> Result<()> {
+    let (mut call, length) = (encoder.call(), source.chosen().shape.elements());
+    call.set("TERMS", terms.0.next_power_of_two()).set("AHEAD", 1).mark("ARGS").number(length)?.number(width)?;
+    call.number(terms.0)?.number(terms.1)?;
+    call.rows(["SOURCE", "SOURCE_IDS"], source, Use::Read, quads)?;
+    for term in 1..terms.0 {
+        call.touch(&View { offset: source.table.offset + term * terms.1, ..source.table }, Use::Read);
+    }
+    call.chain(stages, sink, quads)?;
+    let units = if quads { width / 4 } else { width };
+    let threads = if units > 256 { units.next_multiple_of(256) } else { units.next_power_of_two() };
+    encoder.dispatch("map", call, threads.max(encoder.hardware.subgroup), length.div_ceil(width))
 }
 
 pub(super) fn sweep(encoder: &mut Encoder, passes: &[Pass]) -> Result<()> {

@@ -5,7 +5,7 @@ use super::encoder::Encoder;
 use super::layout::{Axis, Rows, axes_of, has_aligned_rows, is_aligned, merge};
 use super::{chain, no_shader};
 use crate::codes::{ACCESS_SINGLE, CHUNK, WEIGHTS_ALIGNED, WEIGHTS_LOOSE, WEIGHTS_PACKED};
-use crate::packing::pieces;
+use crate::packing::{holds_floats, pieces};
 use tensorite_base::{DType, Result, View};
 
 /// Keeps the bits, or converts to or from integers.
@@ -70,7 +70,8 @@ impl Call<'_> {
 fn decode(encoder: &mut Encoder, source: Rows, is_packed: bool, output: &View) -> Result<()> {
     let (chosen, mut call) = (source.chosen(), encoder.call());
     let (depth, starts) = (chosen.shape.row_len(), &axes_of(&chosen)[..chosen.rank() - 1]);
-    let (chunks, how) = (depth.div_ceil(CHUNK), call.format(&[&source.table], is_packed));
+    let own = if holds_floats(chosen.dtype) { 16 / chosen.dtype.block_bytes() } else { CHUNK };
+    let (chunks, how) = (depth.div_ceil(own), call.format(&[&source.table], is_packed));
     let count = (chosen.shape.elements() / depth).saturating_mul(chunks);
     call.mark("ARGS").number(count)?.divisor(chunks)?.number(depth)?;
     call.rows_along(["SOURCE", "SOURCE_IDS"], source, how, starts, ACCESS_SINGLE)?;

@@ -16,7 +16,7 @@ const MOST_TAPS: usize = 32;
 const RUN: usize = 8;
 /// The quads of a state's row that a thread should keep, and the most that it can. With fewer, the sums across threads
 /// take longer than the arithmetic; with more, a model's rows do not fill a large GPU.
-const USUAL_QUADS: usize = 4;
+const USUAL_QUADS: usize = 8;
 const MOST_QUADS: usize = 32;
 /// The quads of a batch's keys that a thread has registers for, and the most tokens in a batch.
 const ARRIVING_QUADS: usize = 4;
@@ -46,7 +46,7 @@ fn convolution(encoder: &mut Encoder, own: &Recurrent, x: &View, weights: &View)
     let sharers = if own.results.is_some() { mean_length(own).div_ceil(run).max(1) } else { 1 };
     let threads = narrow(channels.saturating_mul(sharers).saturating_mul(own.starts.shape[0]))?;
     let mut call = encoder.call();
-    call.sequences(own, false)?.divisor(channels)?.divisor(sharers)?.set("WIDTH", width).set("RUN", run);
+    call.sequences(own, false, run)?.divisor(channels)?.divisor(sharers)?.set("WIDTH", width).set("RUN", run);
     call.view("SOURCE", x, Use::Read, false)?.view("WEIGHTS", weights, Use::Read, false)?;
     encoder.dispatch_over("recurrence/convolution", call, threads as usize)
 }
@@ -70,7 +70,7 @@ fn matrix(encoder: &mut Encoder, own: &Recurrent, inputs: &[View], scale: f32, i
     let (batch, bands) = (if mean_length(own) <= 1 { 1 } else { 1 << most.ilog2() }, height.div_ceil(rows));
 
     let mut call = encoder.call();
-    call.sequences(own, has_aligned_rows(&own.states, 16))?
+    call.sequences(own, has_aligned_rows(&own.states, 16), (batch * rows).div_ceil(BASE_THREADS))?
         .divisor(bands)?
         .divisor(heads)?
         .number(height)?
@@ -91,13 +91,14 @@ fn matrix(encoder: &mut Encoder, own: &Recurrent, inputs: &[View], scale: f32, i
 }
 
 impl Call<'_> {
-    /// The arguments of `shaders/recurrence/sequences.glsl`, which the shader's own must follow.
-    fn sequences(&mut self, own: &Recurrent, state_quads: bool) -> Result<&mut Self> {
+    /// The arguments of `shaders/recurrence/sequences.glsl`, which the shader's own must follow. A thread gives
+    /// this many results at once.
+    fn sequences(&mut self, own: &Recurrent, state_quads: bool, results: usize) -> Result<&mut Self> {
         if let Some(chain) = &own.results {
             if !chain.stages.iter().all(|stage| is_local(stage, false)) {
                 return Err(no_shader("a stage that needs more of a recurrence's results than a thread has"));
             }
-            self.chain(&chain.stages, Rows::of_sink(&chain.sink), false)?;
+            self.chain(&chain.stages, Rows::of_sink(&chain.sink), false)?.set("AHEAD", results);
         }
         let how = if own.stores_states { Use::Write } else { Use::Read };
         self.view("STATES", &own.states, how, state_quads)?.set("STORES_STATES", own.stores_states.into());

@@ -1,9 +1,9 @@
 //! Sums, maxima and top-k.
 
 use super::call::Use;
-use super::chain::is_local;
+use super::chain::{is_local, sum};
 use super::encoder::Encoder;
-use super::layout::{Rows, axes_of};
+use super::layout::{Rows, axes_of, merge};
 use super::no_shader;
 use crate::codes::ACCESS_SINGLE;
 use crate::hardware::BASE_THREADS;
@@ -12,6 +12,8 @@ use tensorite_plan::Stage;
 
 /// Up to this length, one thread folds an axis faster than a workgroup can.
 const SHORT_AXIS: usize = 32;
+/// Up to this many terms of a sum, a thread reads them all at once.
+const FEW_TERMS: usize = 16;
 
 pub(super) fn fold(
     encoder: &mut Encoder,
@@ -21,6 +23,11 @@ pub(super) fn fold(
     stages: &[Stage],
     sink: Rows,
 ) -> Result<()> {
+    if op == ReduceOp::Sum && (1..=FEW_TERMS).contains(&x.shape[axis]) {
+        let mut first = *x;
+        first.shape[axis] = 1;
+        return sum(encoder, &first, merge(&axes_of(x)[axis..=axis])[0], stages, sink);
+    }
     if !matches!(op, ReduceOp::Sum | ReduceOp::Max) || !stages.iter().all(|stage| is_local(stage, false)) {
         return Err(no_shader("this reduction"));
     }
@@ -40,13 +47,20 @@ pub(super) fn fold(
 }
 
 pub(super) fn top_k(encoder: &mut Encoder, x: &View, output: &View) -> Result<()> {
-    let (width, kept) = (x.shape.row_len(), output.shape.row_len());
+    let (hardware, width, kept) = (encoder.hardware, x.shape.row_len(), output.shape.row_len());
     // Counting takes a step for each value; searching, a few dozen for each that is kept.
-    let counts = width <= 32 * kept.max(8);
-    let (threads, parts) =
-        if counts { (BASE_THREADS, width.div_ceil(BASE_THREADS)) } else { (encoder.hardware.threads_for(width), 1) };
+    let (threads, sharers) = match width <= 32 * kept.max(8) {
+        false => (hardware.threads_for(width), 0),
+        // A few rows leave the device idle, so several threads count for each value.
+        true if x.shape.elements() <= hardware.compute_units * 16 => {
+            let threads = hardware.most_threads.min(2 * BASE_THREADS);
+            (threads, hardware.subgroup.min(threads / 16))
+        }
+        true => (BASE_THREADS, 1),
+    };
+    let parts = (width * sharers).div_ceil(threads).max(1);
     let mut call = encoder.call();
-    call.view("SOURCE", x, Use::Read, false)?.view("SINK", output, Use::Write, false)?.set("COUNTS", counts.into());
+    call.view("SOURCE", x, Use::Read, false)?.view("SINK", output, Use::Write, false)?.set("SHARERS", sharers);
     call.mark("ARGS").number(width)?.number(kept)?.divisor(parts)?;
     encoder.dispatch("top_k", call, threads, (output.shape.elements() / kept).saturating_mul(parts))
 }

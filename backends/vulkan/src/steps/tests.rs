@@ -4,7 +4,8 @@ use super::{Dispatch, Place, Places, check, encode};
 use crate::hardware::{Feature, Feature::*, Hardware, Report, Shape};
 use ash::vk::DriverId;
 use tensorite_base::{
-    Attention, BinaryOp, DType, DType::*, DeviceKind, Mask, Op, Program, StorageKind, TensorType, UnaryOp, View,
+    Attention, BinaryOp, DType, DType::*, DeviceKind, Mask, Op, Program, ReduceOp, StorageKind, TensorType, UnaryOp,
+    View,
 };
 use tensorite_plan::{Kernel, schedule_side_by_side};
 
@@ -286,6 +287,39 @@ fn a_dispatch_waits_exactly_when_bytes_conflict() {
     assert_eq!(waits(&program), moves.map(|own| own.2));
     // Scratch carries the input to the product, and its parts to the end.
     assert_eq!(waits(&product(Q4_K, [32, 4096, 4096])), [false, true, true]);
+}
+
+#[test]
+fn columns_of_the_same_rows_are_written_side_by_side_unless_they_meet() {
+    // The first write has columns 8..32 of rows of 64.
+    for (start, width, pitch, waits) in [
+        (0, 8, 64, false),
+        (32, 32, 64, false),
+        (96, 40, 64, false),
+        (0, 9, 64, true),
+        (31, 8, 64, true),
+        (32, 41, 64, true),
+        (32, 8, 48, true),
+    ] {
+        let mut program = Builder::default();
+        let all = program.input(F32, &[8, 64]);
+        for (start, width, pitch) in [(8, 24, 64), (start, width, pitch)] {
+            let (x, mut y) = (program.input(F32, &[4, width]), all);
+            (y.offset, y.shape, y.strides[0]) = (4 * start, x.shape, 4 * pitch);
+            program.0.push(Op::Softmax, &[x], y).unwrap();
+        }
+        assert_eq!(program.dispatches(&h100().without(&[]))[1].waits, waits, "{width} from {start}");
+    }
+}
+
+#[test]
+fn a_sum_of_experts_and_its_norms_are_one_dispatch() {
+    let (mut program, kept) = (Builder::default(), StorageKind::Temporary);
+    let x = program.input(F32, &[1, 8, 2816]);
+    let x = program.apply(kept, Op::Reduce { op: ReduceOp::Sum, axis: 1 }, &[x]);
+    let x = program.apply(kept, Op::RmsNorm { eps: 1e-5 }, &[x]);
+    program.emit(Op::RmsNorm { eps: 1e-5 }, &[x]);
+    assert_eq!(shaders(&program.dispatches(&h100().without(&[]))), ["map"]);
 }
 
 #[test]

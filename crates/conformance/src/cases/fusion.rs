@@ -63,6 +63,24 @@ pub(super) fn add(cases: &mut Catalog) {
         },
     );
     add_chosen_rows(cases);
+    add_normed_sums(cases);
+}
+
+/// A sum of experts' results goes on through two norms, as in Gemma 4.
+fn add_normed_sums(cases: &mut Catalog) {
+    for [tokens, terms, width] in [[1, 8, 704], [3, 3, 37], [2, 1, 64], [1, 16, 2816], [2, 17, 64], [2, 5, 4100]] {
+        let quick = if tokens * terms < 10 { Always } else { Never };
+        cases.add("fusion", quick, format!("two norms of {tokens} sums of {terms} rows of {width}"), move |case| {
+            let x = case.floats(&[tokens, terms, width], Normal(1.0))?;
+            let mut y = case.apply(Op::Reduce { op: ReduceOp::Sum, axis: 1 }, &[x])?;
+            for op in [MUL, ADD] {
+                let normed = case.apply(Op::RmsNorm { eps: 0.1 }, &[y])?;
+                let operand = case.repeated(&[width], &normed.shape, Between(0.5, 1.5))?;
+                y = case.apply(op, &[normed, operand])?;
+            }
+            case.emit(CHANGE, &[y]).map(drop)
+        });
+    }
 }
 
 /// Rows of an intermediate go on along a chain, as a router's chosen scores do.

@@ -75,6 +75,13 @@ impl Input {
         Ok(Self { depth, chunks: depth.div_ceil(CHUNK), source: all.input, norm, stages, prepared: Vec::new() })
     }
 
+    /// Keeps one of each run of rows that a broadcast repeats, as for a token's experts, and gives the runs' length.
+    pub(super) fn drop_repeats(&mut self) -> usize {
+        let is_plain = self.norm.is_none() && self.stages.is_empty() && self.source.shape.row_len() == self.depth;
+        let axis = self.source.rank().checked_sub(2).filter(|&axis| is_plain && self.source.strides[axis] == 0);
+        axis.map_or(1, |axis| std::mem::replace(&mut self.source.shape[axis], 1))
+    }
+
     /// Has `prepare.comp` make a form, unless it has.
     pub(super) fn prepare(&mut self, encoder: &mut Encoder, tiles: &Tiles, form: usize) -> Result<()> {
         if self.prepared.iter().any(|own| own.0 == form) {

@@ -2,7 +2,7 @@
 
 use super::Job;
 use super::input::Input;
-use super::tiles::Batches;
+use super::tiles::{Batches, Tiles};
 use crate::codes::{FORM_F16, FORM_F16_CROSSED};
 use crate::hardware::{BASE_THREADS, Feature, Shape};
 use crate::packing::holds_floats;
@@ -31,7 +31,10 @@ pub(super) fn encode(
     let tokens = batches.rows_together().clamp(16, hardware.tuning.matrix_tokens.min(room)).next_power_of_two();
     let tiles = batches.cut(encoder, tokens)?;
     let form = |job: &Job| if holds_floats(job.dtype()) { FORM_F16 } else { FORM_F16_CROSSED };
-    jobs.iter().try_for_each(|job| input.prepare(encoder, &tiles, form(job)))?;
+    // Experts gather their rows, so that each is prepared only once, and while they are being sorted.
+    let repeats = batches.has_experts().then(|| input.drop_repeats());
+    let rows = repeats.map(|repeats| Tiles::single(batches.rows / repeats));
+    jobs.iter().try_for_each(|job| input.prepare(encoder, rows.as_ref().unwrap_or(&tiles), form(job)))?;
 
     // A subgroup loads least for its sums if they are a square.
     let subgroups = LINES / hardware.subgroup;
@@ -51,7 +54,10 @@ pub(super) fn encode(
     for job in jobs {
         let mut call = encoder.call();
         input.describe(&mut call, form(job), false)?;
-        job.describe(&mut call, batches, &tiles, 0)?;
+        job.describe(&mut call, batches, &tiles)?;
+        if let Some(repeats) = repeats {
+            call.mark("REPEATS").divisor(repeats)?;
+        }
         if parts > 1 {
             let (sums, mut finish) = (encoder.scratch(DType::F32, &[wholes(job), parts, tokens, LINES])?, call.clone());
             call.mark("PARTS").divisor(parts)?.address(&sums, Use::Write);

@@ -68,9 +68,9 @@ impl<'a> Job<'a> {
         self.columns.div_ceil(lines / self.weights.len())
     }
 
-    /// The arguments of `shaders/products/product.glsl` but for the input's. `own` is the shader's to define.
-    fn describe(&self, call: &mut Call, batches: &Batches, tiles: &Tiles, own: usize) -> Result<()> {
-        call.tiles(tiles)?.mark("PRODUCT").number(self.columns)?.number(own)?;
+    /// The arguments of `shaders/products/product.glsl` but for the input's.
+    fn describe(&self, call: &mut Call, batches: &Batches, tiles: &Tiles) -> Result<()> {
+        call.tiles(tiles)?.mark("PRODUCT").number(self.columns)?;
         let how = call.format(&self.weights, self.weights.iter().all(|weight| call.is_packed(weight)));
         for (name, weight) in ["WEIGHTS", "GATE"].into_iter().zip(&self.weights) {
             call.number(weight.strides[weight.rank() - 2])?.number(weight.strides[weight.rank() - 1])?;

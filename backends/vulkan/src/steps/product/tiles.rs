@@ -8,6 +8,8 @@ use crate::steps::{narrow, no_shader};
 use tensorite_base::{DType, Result, View};
 use tensorite_plan::Products;
 
+const SMALL_TILE: usize = 32;
+
 /// Which rows meet which matrix.
 pub(super) struct Batches {
     pub rows: usize,
@@ -29,6 +31,10 @@ impl Batches {
         Ok(Self { rows, outer: if is_one { Vec::new() } else { outer.to_vec() }, experts })
     }
 
+    pub(super) fn has_experts(&self) -> bool {
+        self.experts.is_some()
+    }
+
     fn count(&self) -> usize {
         self.outer.iter().product()
     }
@@ -38,8 +44,8 @@ impl Batches {
         match self.experts {
             // Sorting costs a dispatch, and gains nothing while few experts are chosen twice.
             Some((_, count)) if count == 0 || count > MOST_ROUTED_EXPERTS || self.rows <= count.max(8) => 1,
-            // Some experts get more than their share.
-            Some((_, count)) => (self.rows + self.rows / 2).div_ceil(count).max(2),
+            // Some experts get more than their share, but beyond a small tile spare room costs more than a second one.
+            Some((_, count)) => (self.rows + self.rows / 2).div_ceil(count).clamp(2, SMALL_TILE).max(self.rows / count),
             None => self.rows / self.count(),
         }
     }
@@ -85,6 +91,13 @@ enum Kind {
     Batches { rows: usize },
     OneRow { ids: View, experts: usize },
     Routed { table: View },
+}
+
+impl Tiles {
+    /// A tile for each row.
+    pub(super) fn single(rows: usize) -> Self {
+        Self { tokens: 1, count: rows, kind: Kind::Batches { rows } }
+    }
 }
 
 impl Call<'_> {
