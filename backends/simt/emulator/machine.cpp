@@ -1,4 +1,5 @@
 // Runs a block's threads as coroutines. A warp runs as far ahead of the others as it can, so a missing barrier shows.
+// The first warp leads in one block, and the last in the next.
 
 #include "machine.h"
 
@@ -98,9 +99,12 @@ void run_block() {
         thread.stack[STACK_WORDS - 2] = reinterpret_cast<void *>(thread_main);
         thread.stack_pointer = &thread.stack[STACK_WORDS - 8];
     }
+    static bool last_leads;
+    last_leads = !last_leads;
     while (block.alive > 0) {
         bool ran = false;
-        for (unsigned first = 0; first < blockDim.x; first += LANES) ran |= advance(first);
+        for (unsigned passed = 0; passed < blockDim.x; passed += LANES)
+            ran |= advance(last_leads ? blockDim.x - LANES - passed : passed);
         if (!ran) fail("every thread of a block waits");
     }
 }

@@ -1,8 +1,8 @@
 // Runs a chain where time is mostly waiting: for operands, and for instructions.
 //
 // A thread finds its addresses before its block's wait, and afterwards asks for all of its operands at once. The code
-// that finds and applies them exists once. A GPU keeps about 128 kB of instructions near, which must hold a whole layer,
-// and each line beyond that takes as long to come as an operand.
+// that finds and applies them exists once. A GPU keeps about 128 kB of instructions near, which must hold a whole
+// layer, and each line beyond that takes as long to come as an operand.
 #pragma once
 
 #include "stages.cuh"

@@ -118,7 +118,8 @@ struct Partial {
 
 // A row of one split's results: its sums, and then a quad with its peak, its total and the number of splits.
 DEVICE Quad *partial_row(const Tiling &tiling, u32 block, u32 split, u32 row) {
-    return global<Quad>(tiling.partials) + ((u64(block) * tiling.splits + split) * tiling.rows + row) * tiling.pitch / 4;
+    const u64 index = (u64(block) * tiling.splits + split) * tiling.rows + row;
+    return global<Quad>(tiling.partials) + index * tiling.pitch / 4;
 }
 
 // A quad of a row, from every `step`th split, always in the same order.

@@ -73,7 +73,10 @@ template <u32 N, class AnyJob> DEVICE void convolve_by_four(const AnyJob &job) {
             if constexpr (N == 1) {
                 ahead.finish(all.chain, results.quads[0]);
             } else {
-                EACH(n, N) results.index[n] = own.result(args, token + n), results.count[n] = token + n < end ? count : 0;
+                EACH(n, N) {
+                    results.index[n] = own.result(args, token + n);
+                    results.count[n] = token + n < end ? count : 0;
+                }
                 Quad no_gate[N]{};
                 finish(all.chain, results, no_gate);
             }

@@ -1,7 +1,7 @@
 // Flash attention (Dao et al., 2022): the scores of a tile of keys are made, used and dropped.
 //
 // A block takes one key head, some of its rows, and one split of the keys. Each 16 rows belong to a team of warps. With
-// many rows the tensor cores are the bound, and a team is one warp. With few rows, or with heads too wide for one warp's
+// many rows the tensor cores are the bound, and a team is one warp. With few rows, or with heads too wide for a warp's
 // registers, its warps share the work: each makes the weights of some keys, and then sums some columns of the values.
 // Which keys are seen is data, so the blocks work out for themselves how many splits are worth making.
 
@@ -65,7 +65,7 @@ template <u32 WIDTH, u32 SHARERS, u32 KEYS> struct Flash {
                 EACH(i, 4) scores[part][i] += odd[part][i];
     }
 
-    // Turns products into exponents of 2, but for `scales`. A masked one is replaced, not added to, since it may be NaN.
+    // Turns products into exponents of 2, but for `scales`. A masked one is replaced, not added to: it may be NaN.
     DEVICE void adjust(Scores &scores, f32 (&scales)[2], u32 first, bool is_solid, bool notes_seen) const {
         const f32 cap = args.soft_cap * LOG2_E;
         EACH(half, 2) scales[half] = queries[8 * half].scale;
@@ -95,7 +95,9 @@ template <u32 WIDTH, u32 SHARERS, u32 KEYS> struct Flash {
             if (span.is_biased) {
                 const u64 mask = queries[8 * half].biases, stride = args.mask_stride;
                 const u32 dtype = args.mask.dtype;
-                each([&](u32 key) { return key < span.reach ? load_value(mask + key * stride, dtype) : negative_infinity(); });
+                each([&](u32 key) {
+                    return key < span.reach ? load_value(mask + key * stride, dtype) : negative_infinity();
+                });
             } else {
                 each([&](u32 key) {
                     const bool is_seen = span.reach && (key - span.first < first_len || key - span.second < second_len);
@@ -120,7 +122,8 @@ template <u32 WIDTH, u32 SHARERS, u32 KEYS> struct Flash {
     template <class Fold> DEVICE void offer(f32 (&values)[2], Fold fold) const {
         EACH(half, 2) {
             values[half] = across_lanes(values[half], fold, 4);
-            if (SHARERS > 1 && lane() % 4 == 0) desk.exchange[sharer * teams + team][lane() / 4 + 8 * half] = values[half];
+            if (SHARERS > 1 && lane() % 4 == 0)
+                desk.exchange[sharer * teams + team][lane() / 4 + 8 * half] = values[half];
         }
     }
 
@@ -256,7 +259,9 @@ DEVICE void prepare_desk(const Job<AttentionArgs> &job, Desk &desk, const BlockR
     __syncthreads();
 }
 
-DEVICE bool is_quantized(const AttentionArgs &args) { return (args.caches[0].layout.block | args.caches[1].layout.block) > 1; }
+DEVICE bool is_quantized(const AttentionArgs &args) {
+    return (args.caches[0].layout.block | args.caches[1].layout.block) > 1;
+}
 
 // Whether a cache has turned out too large for f16. If so, the block is to start again with it shrunk.
 DEVICE bool must_shrink(const AttentionArgs &args, Desk &desk, Query *queries) {
@@ -344,8 +349,8 @@ template <u32 WIDTH, u32 SHARERS, u32 KEYS> DEVICE void flash(const Launch &laun
         if (clears) own.clear_unseen(values, first);
         own.collect(highest, Max{});
         typename F::Weights weights;
-        uint2 *shared = reinterpret_cast<uint2 *>(shared_memory() + tiling.weights_place + stage * tiling.weights_step) +
-                        team * KEYS / 8 * LANES + lane();
+        u8 *of_stage = shared_memory() + tiling.weights_place + stage * tiling.weights_step;
+        uint2 *shared = reinterpret_cast<uint2 *>(of_stage) + team * KEYS / 8 * LANES + lane();
         own.weigh(weights, shared, scores, scales, highest);
         if (SHARERS > 1 || clears) __syncthreads();
 
@@ -371,7 +376,8 @@ template <u32 WIDTH, u32 SHARERS, u32 KEYS> DEVICE void flash(const Launch &laun
         const f32 total = own.totals[half] * shrink + fast_exp2(query.sink - peak);
         Quad *partial = partial_row(tiling, block, split, row + 8 * half);
         own.store(splits == 1 ? global<f32>(query.output) : partial->at, half,
-                  shrink * (splits == 1 ? softmax_scale(total) : 1) * (desk.shrinks[has_values] ? SHRINKING : 1), width);
+                  shrink * (splits == 1 ? softmax_scale(total) : 1) * (desk.shrinks[has_values] ? SHRINKING : 1),
+                  width);
         if (tiling.splits > 1 && own.sharer == 0 && lane() % 4 == 0)
             partial[WIDTH / 4] = {{peak, total, __uint_as_float(splits)}};
     }
@@ -379,7 +385,8 @@ template <u32 WIDTH, u32 SHARERS, u32 KEYS> DEVICE void flash(const Launch &laun
     for (u32 item = threadIdx.x; item < rows.count * (WIDTH / 4); item += blockDim.x) {
         const u32 own_row = item / (WIDTH / 4), quad = item % (WIDTH / 4);
         if (4 * quad < width)
-            global<Quad>(queries[own_row].output)[quad] = merge_splits(tiling, block, own_row, quad, 0, 1, splits).result();
+            global<Quad>(queries[own_row].output)[quad] =
+                merge_splits(tiling, block, own_row, quad, 0, 1, splits).result();
     }
 }
 

@@ -29,7 +29,8 @@ template <u32 SIDE> struct Square {
 
         DEVICE void request(u32 first, u32 depth) {
             EACH(i, CARRIED)
-                next[i] = first + column(i) < depth ? load_value(starts[row(i)] + (first + column(i)) * stride, dtype) : 0;
+                next[i] =
+                    first + column(i) < depth ? load_value(starts[row(i)] + (first + column(i)) * stride, dtype) : 0;
         }
 
         DEVICE void stage() const {

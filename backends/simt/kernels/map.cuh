@@ -98,7 +98,8 @@ template <class AnyJob> DEVICE void map_held_rows(const AnyJob &job) {
                     Quad &quad = quads[n], partners{{quad[1], quad[0], quad[3], quad[2]}};
                     if (places[n] >= 2 * half) continue;
                     if (stage.variant)
-                        partners = *reinterpret_cast<Quad *>(row + places[n] + (places[n] < half ? i32(half) : -i32(half)));
+                        partners =
+                            *reinterpret_cast<Quad *>(row + places[n] + (places[n] < half ? i32(half) : -i32(half)));
                     EACH(i, 4) quad[i] = quad[i] * angles.first[i] + partners[i] * angles.second[i];
                 }
             } else {

@@ -70,7 +70,8 @@ template <class F> struct Packer {
             const u32 down = index / T::COLUMNS, across = index % T::COLUMNS;
             const u8 *head = tile + T::head_at(down, across / F::LENGTH);
             const f32 value = exact_value<F>(head, across % F::LENGTH, T::code(tile, down, across));
-            if (fabsf(value) > LARGEST_F16 && value - value == 0.0f) report(args.fault, __float_as_uint(value), 0, FAULT_WEIGHT);
+            if (fabsf(value) > LARGEST_F16 && value - value == 0.0f)
+                report(args.fault, __float_as_uint(value), 0, FAULT_WEIGHT);
         }
     }
 

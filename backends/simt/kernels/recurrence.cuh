@@ -81,7 +81,8 @@ template <u32 SHARERS> struct State {
     static DEVICE u32 row() { return threadIdx.x / SHARERS * 2; }
     static DEVICE u32 column(u32 n) { return 4 * (n * SHARERS + threadIdx.x % SHARERS); }
 
-    template <bool IS_PLAIN> DEVICE void load(const RecurrenceArgs &args, const Portion &portion, const Sequence &sequence) {
+    template <bool IS_PLAIN>
+    DEVICE void load(const RecurrenceArgs &args, const Portion &portion, const Sequence &sequence) {
         Matrix matrix(args.sequences.states, portion.head);
         matrix.start += sequence.from;
         EACH(r, 2) {
@@ -92,7 +93,8 @@ template <u32 SHARERS> struct State {
     }
 
     template <bool IS_PLAIN>
-    DEVICE void store(const RecurrenceArgs &args, const Portion &portion, const Sequence &sequence, Matrix matrix) const {
+    DEVICE void store(const RecurrenceArgs &args, const Portion &portion, const Sequence &sequence,
+                      Matrix matrix) const {
         matrix.start += sequence.to;
         EACH(r, 2)
             EACH(n, 4) {
@@ -151,7 +153,9 @@ template <class AnyJob> DEVICE void remember_few(const AnyJob &job) {
     // Where each operand starts. Registers are for the state.
     u64 *starts = reinterpret_cast<u64 *>(results + 2 * 4 * LANES);
     const Matrices *operands = &args.queries;
-    if (threadIdx.x < 6) starts[threadIdx.x] = start_of(threadIdx.x < 5 ? operands[threadIdx.x] : args.sequences.states, portion.head);
+    if (threadIdx.x < 6)
+        starts[threadIdx.x] = start_of(threadIdx.x < 5 ? operands[threadIdx.x] : args.sequences.states, portion.head);
+    __syncthreads();
     const u32 end = sequence.start + sequence.tokens;
     const u32 count = finishes ? quad_count(portion.first_row + 4 * lane(), portion.end_row) : 0;
     Ahead ahead;

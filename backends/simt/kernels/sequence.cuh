@@ -61,7 +61,8 @@ template <class Tokens, Formats FORMATS> DEVICE void run_sequence(const Launch &
         // Every task has a barrier, after which all can read this.
         if (threadIdx.x == 0) board.task = task;
         if (kind.is(TASK_PRODUCT)) {
-            run<StreamArgs, stream_product<Tokens, FORMATS>>(task, part);
+            // In line, since a launch fetches the start of its kernel ahead, and most tasks are products.
+            stream_product<Tokens, FORMATS>(Turn<StreamArgs>(task, part));
         } else if (Tokens::TOKENS > 1 && kind.is(TASK_SLABS)) {
             run<SlabsArgs, make_slabs>(task, part);
         } else if (kind.is(TASK_DOT)) {

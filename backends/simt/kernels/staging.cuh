@@ -115,7 +115,9 @@ DEVICE void fetch_tile(const AttentionArgs &args, Desk &desk, u32 which, u32 str
                 is_large |= exists & is_own_large;
             });
             n = 0;
-            each(strip, [&](u8 *to, u64, bool exists) { *reinterpret_cast<uint4 *>(to) = exists ? halves[n] : uint4{}, n++; });
+            each(strip, [&](u8 *to, u64, bool exists) {
+                *reinterpret_cast<uint4 *>(to) = exists ? halves[n] : uint4{}, n++;
+            });
             if (is_large) desk.is_large[which] = true;
         }
     } while ((thread += blockDim.x) < THREADS);

@@ -46,7 +46,8 @@ pub(super) fn arrange(pass: &MapArgs) -> Option<(PeriodicArgs, usize)> {
     let suits = |stage: &Stage| match stage.kind {
         _ if !width.is_multiple_of(stage.width) => false,
         _ if stage.is_rope() => {
-            stage.dims.is_multiple_of(8) && stage.tokens.value * stage.token_length.value == pass.length
+            let has_quads = stage.dims.is_multiple_of(8) && stage.width.is_multiple_of(4);
+            has_quads && stage.tokens.value * stage.token_length.value == pass.length
         }
         kind if stage.width > WARP_VALUES as u64 => kind == STAGE_RMS_NORM as u32 && stage.width == width,
         _ if stage.width > 1 => stage.width.is_power_of_two() && stage.width >= 4,

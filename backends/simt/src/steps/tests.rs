@@ -146,6 +146,15 @@ fn a_task_waits_for_just_those_whose_memory_it_shares() {
     assert_eq!(needs(&[[1, 0, 2], [1, 0, 3]], true), [0, 1], "steps that are timed");
 }
 
+/// A block that held a ticket for a task before one that it needs could wait for ever.
+#[test]
+fn a_side_branch_moves_up_and_each_task_still_follows_those_that_it_needs() {
+    let (x, w) = ((F32, &[1, 64][..]), (F16, &[64, 64][..]));
+    let (main, side, after_side) = ([[1, 0, 2], [2, 0, 3], [3, 0, 4]], [1, 0, 5], [5, 0, 6]);
+    let products = [&main[..], &[side, after_side]].concat();
+    assert_eq!(needs(&[w, x, x, x, x, x, x], &products, false), [0, 0, 0b1, 0b10, 0b100]);
+}
+
 #[test]
 fn slabs_wait_for_the_product_that_reads_weights_from_the_same_scratch() {
     let tensors: [(_, &[_]); _] =

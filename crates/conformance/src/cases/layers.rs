@@ -27,6 +27,10 @@ pub(super) fn add(cases: &mut Catalog) {
         let name = format!("heads of {size} of a prompt, normed, {dims} turned as {layout:?}");
         add(OneIn(2), name, Box::new(move |case| heads(case, tokens, size, None, rope)));
     }
+    for size in [10, 12, 20] {
+        let name = format!("a prompt's rows, normed whole, and turned in heads of {size}");
+        add(Always, name, Box::new(move |case| narrow_heads(case, size)));
+    }
     for (tokens, width) in [(27, 2816), (350, 196), (2101, 32), (23, 3076)] {
         let name = format!("three norms of {width} over a prompt");
         add(OneIn(2), name, Box::new(move |case| wide_norms(case, tokens, width, false)));
@@ -77,6 +81,14 @@ fn linear(case: &mut Case, x: View, dtype: DType, rows: usize) -> Result<View> {
     let depth = x.shape.row_len();
     let weights = case.weight(dtype, &[rows, depth], Loaded, Normal((depth as f32).sqrt().recip()))?;
     case.apply(Op::MatMul, &[x, weights])
+}
+
+/// One norm covers all heads, as in OLMo 2. A head may start within a GPU's four values.
+fn narrow_heads(case: &mut Case, size: usize) -> Result<()> {
+    const TOKENS: usize = 512;
+    let x = case.floats(&[TOKENS, 16 * size], Normal(2.0))?;
+    let (normed, positions) = (case.apply(NORM, &[x])?, case.ids(&[TOKENS], &Vec::from_iter(0..TOKENS as i64))?);
+    case.emit(Op::Rope(Rope::new(Interleaved, 8, 1e6)), &[reshape(normed, &[TOKENS, 16, size])?, positions]).map(drop)
 }
 
 /// Queries and keys are normed, weighted and turned, and values only normed. Keys and values go to a cache.
