@@ -98,6 +98,7 @@ DEVICE f32 fast_exp2(f32 x) { return __builtin_amdgcn_exp2f(x); }
 DEVICE f32 __fdividef(f32 a, f32 b) { return a * __builtin_amdgcn_rcpf(b); }
 DEVICE f32 fabsf(f32 x) { return __builtin_fabsf(x); }
 DEVICE f32 floorf(f32 x) { return __builtin_floorf(x); }
+DEVICE f32 fmaf(f32 a, f32 b, f32 c) { return __builtin_fmaf(a, b, c); }
 DEVICE f32 rintf(f32 x) { return __builtin_rintf(x); }
 DEVICE double rint(double x) { return __builtin_rint(x); }
 DEVICE f32 fminf(f32 a, f32 b) { return __builtin_fminf(a, b); }

@@ -27,8 +27,12 @@ pub(super) trait TaskArgs: Pod {
         let all = bytemuck::bytes_of(self);
         let Some(chain) = self.chain() else { return all };
         debug_assert_eq!(chain.stages.as_ptr_range().end.addr(), all.as_ptr_range().end.addr());
-        &all[..all.len() - size_of_val(&chain.stages[chain.count as usize..])]
+        &all[..all.len() - spare_bytes(chain)]
     }
+}
+
+pub(super) fn spare_bytes(chain: &Chain) -> usize {
+    size_of_val(&chain.stages[chain.count as usize..])
 }
 
 macro_rules! task_args {

@@ -2,7 +2,7 @@
 
 use super::encoder::Encoder;
 use super::product::{Groups, Job};
-use super::sequence::head_bytes;
+use super::sequence::{head_bytes, spare_bytes};
 use crate::args::{
     CHUNK, Input, PANEL, RING_HEAD_BYTES, SLAB, SLAB_BYTES, STREAM_WARPS as WARPS, SlabsArgs, Stage, StreamArgs,
 };
@@ -138,7 +138,8 @@ fn tasks(
     input: Input,
     jobs: &[Job],
 ) -> Option<(Vec<(usize, StreamArgs)>, usize)> {
-    let room = hardware.shared_per_block - head_bytes((1 + jobs.len()) * size_of::<StreamArgs>());
+    let args: usize = jobs.iter().map(|job| size_of::<StreamArgs>() - spare_bytes(&job.args.chain)).sum();
+    let room = hardware.shared_per_block - head_bytes(size_of::<SlabsArgs>() + args);
     let (mut tasks, mut shared) = (Vec::new(), 0);
     for (job, blocks) in jobs.iter().zip(share_out(jobs, hardware.multiprocessors / groups.count)) {
         let (args, bytes) = arrange(job, input, groups.tokens, blocks, room)?;
