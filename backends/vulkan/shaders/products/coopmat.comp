@@ -26,7 +26,7 @@ const uint SLAB = 32, SLAB_PITCH = LINES / 4 + 1;
 shared uvec4 staged[(LINES + TOKENS) * PITCH];
 // What undoes each line's shrinking.
 shared float growths[LINES];
-// Each token's factor and row, which are read long before they are needed.
+// Each token's factor and row.
 shared float factors[TOKENS];
 shared uint rows[TOKENS];
 uvec4 inputs[COPIES];
@@ -100,8 +100,10 @@ void main() {
     Tile tile = find_work(strip, chunks);
     if (tile.rows == 0) return;
     Line line = find_line(tile, strip, WIDTH, THREAD);
-    uint token = min(THREAD, tile.rows - 1), row = row_of(tile, token);
-    float factor = factor_of(tile, token);
+    // Experts' tiles are soon done, so they ask early. Others are larger, and need every register until then.
+    const bool asks_early = TILING == TILES_ROUTED;
+    uint token = min(THREAD, tile.rows - 1), row = asks_early ? row_of(tile, token) : 0;
+    float factor = asks_early ? factor_of(tile, token) : 0;
     [[unroll]] for (uint i = 0; REPEATS != 0 && i < COPIES; i++) {
         sources[i] = prepared_row(tile, min((i * THREADS + THREAD) / 8, tile.rows - 1));
     }
@@ -115,8 +117,8 @@ void main() {
         if (workgroup_max(uint(excess)) == 0) break;
     }
     if (THREAD < TOKENS) {
-        factors[THREAD] = factor;
-        rows[THREAD] = row;
+        factors[THREAD] = asks_early ? factor : factor_of(tile, min(THREAD, tile.rows - 1));
+        rows[THREAD] = asks_early ? row : row_of(tile, min(THREAD, tile.rows - 1));
     }
 
     [[dont_unroll]] for (uint first = 0; first < tile.rows; first += SLAB) {
