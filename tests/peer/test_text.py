@@ -1,6 +1,6 @@
-"""Tokenizers against published ids, llama.cpp and `tokenizers<1`; chat templates against Jinja; perplexity.
+"""Tokenizers against llama.cpp and `tokenizers<1`; chat templates against Jinja; perplexity.
 
-`VOCAB` names a folder of llama.cpp's vocabulary tests: `ggml-vocab-NAME.gguf`, with `.inp` texts and `.out` ids.
+`VOCAB` names a folder of llama.cpp's vocabularies: `ggml-vocab-NAME.gguf`.
 """
 
 import json
@@ -43,18 +43,12 @@ def tokenize(tensorite, tmp_path):
     return ids
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "bert-bge"])
-def test_published_ids(tokenize, name):
-    model = path_from_environment("VOCAB") / f"ggml-vocab-{name}.gguf"
-    texts = Path(f"{model}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
-    lines = Path(f"{model}.out").read_text().splitlines()
-    assert len(texts) == len(lines) > 40
-    for text, line in zip(texts, lines, strict=True):
-        assert tokenize(model, text) == [int(word) for word in line.split()], repr(text)
-
-
 @pytest.mark.parametrize(
-    "name", ["gpt-2", "llama-spm", "llama-bpe", "qwen2", "qwen35", "starcoder", "command-r", "deepseek-coder", "mpt"]
+    "name",
+    [
+        *["gpt-2", "llama-spm", "llama-bpe", "qwen2", "qwen35", "starcoder", "command-r", "deepseek-coder", "mpt"],
+        *["falcon", "gemma-4", "nomic-bert-moe"],
+    ],
 )
 def test_ids_equal_the_peers(tokenize, peer, name):
     model = peer / LLAMA_CPP / "models" / f"ggml-vocab-{name}.gguf"
@@ -90,8 +84,16 @@ def test_long_runs_take_linear_time(tokenize, name):
         assert seconds(text[0] * 800_000) < 60 * seconds(text)
 
 
-def write_chat_model(path, template):
-    """A model of zeros whose tokens are `<s>`, `</s>` and the 256 bytes, so that ids spell out the prompt."""
+def write_chat_model(path, template, more=None, script=None):
+    """A model whose tokens are `<s>`, `</s>`, the 256 bytes and `more`, so that ids spell out the prompt.
+
+    `more` gives each token's type. `script` lists the tokens that may follow each, the likeliest first.
+    """
+    tokens = {"<s>": 3, "</s>": 3} | {f"<0x{byte:02X}>": 6 for byte in range(256)} | (more or {})
+    embedding, output = np.zeros((2, len(tokens), 32), np.float32)
+    for lane, (token, followers) in enumerate((script or {}).items()):
+        embedding[list(tokens).index(token), lane] = 1
+        output[[list(tokens).index(follower) for follower in followers], lane] = 10 - np.arange(len(followers))
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_context_length(8192)
     writer.add_embedding_length(32)
@@ -100,14 +102,16 @@ def write_chat_model(path, template):
     writer.add_head_count(1)
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_tokenizer_model("llama")
-    writer.add_token_list(["<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))])
-    writer.add_token_types([3, 3] + [6] * 256)
+    writer.add_token_list(list(tokens))
+    writer.add_token_types(list(tokens.values()))
     writer.add_bos_token_id(0)
     writer.add_eos_token_id(1)
     writer.add_add_bos_token(False)
     writer.add_add_space_prefix(False)
     writer.add_chat_template(template)
-    shapes = {"token_embd": (258, 32), "output_norm": (32,), "blk.0.attn_norm": (32,), "blk.0.ffn_norm": (32,)}
+    for name, values in {"token_embd": embedding, "output": output, "output_norm": np.ones(32, np.float32)}.items():
+        writer.add_tensor(f"{name}.weight", values)
+    shapes = {"blk.0.attn_norm": (32,), "blk.0.ffn_norm": (32,)}
     matrices = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
     shapes |= {f"blk.0.{name}": (32, 32) for name in matrices}
     for name, shape in shapes.items():
@@ -159,6 +163,27 @@ def test_real_templates_render_as_in_jinja(peer, tmp_path, name, system):
         strftime_now=datetime.now().astimezone().strftime,
     )
     assert b"".join(spelling[token] for token in ids).decode() == expected.replace(" ", "▁")
+
+
+def test_a_harmony_chat_shows_and_remembers_only_its_answers(peer, tmp_path):
+    source = (peer / LLAMA_CPP / "models/templates/openai-gpt-oss-120b.jinja").read_text()
+    marks = [f"<|{name}|>" for name in ["start", "channel", "message", "end", "return", "call"]]
+    start, channel, message, end, finish, _ = marks
+    more = dict.fromkeys(marks, 3) | dict.fromkeys(["assistant", "analysis", "final", "Hmm", "Yes"], 4)
+    # The penalty takes the second of two followers once the first has been said.
+    script = {"assistant": [channel], channel: ["analysis", "final"], "analysis": [message], "final": [message]}
+    script |= {message: ["Hmm", "Yes"], "Hmm": [end], end: [start], start: ["assistant"], "Yes": [finish]}
+    write_chat_model(tmp_path / "model.gguf", source, more, script)
+    command = [os.environ["TENSORITE"], "run", tmp_path / "model.gguf", "-n", "30", "-v", "--temp", "0"]
+    command += ["--repeat-penalty", "2", "--repeat-last-n", "8"]
+    done = subprocess.run(command, input="First?\nSecond?", capture_output=True, text=True, check=True)
+    assert done.stdout == "Yes\nYes\n" and done.stderr.count("[reasoning] Hmm\n") == 2
+    ids = json.loads(re.findall(r"the prompt is (\[.*\])", done.stderr)[-1])
+    spelling = ["<s>", "</s>", *map(chr, range(256)), *more]
+    turns = (
+        f"First?{end}{start}assistant{channel}final{message}Yes{end}{start}user{message}Second?{end}{start}assistant"
+    )
+    assert "".join(spelling[token] for token in ids).endswith(turns)
 
 
 def test_smollm2_answers(tensorite, smollm2_f16):

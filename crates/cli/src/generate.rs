@@ -7,7 +7,7 @@ use std::{
     io::{self, IsTerminal, Write},
     time::{Duration, Instant},
 };
-use tensorite_text::{Sampler, Tokenizer};
+use tensorite_text::{Channel, ReplyDecoder, Sampler, Tokenizer};
 
 /// The context's first length, unless the user sets it, the model was trained for less, or a prompt needs more.
 pub(crate) const USUAL_LENGTH: usize = 4096;
@@ -31,7 +31,7 @@ impl Generator<'_> {
         prompt + self.limit.unwrap_or(USUAL_REPLY).min(longest / 4) <= longest
     }
 
-    /// Streams what follows a prompt to standard output, reports the speed, and returns the text.
+    /// Streams what follows a prompt to standard output, reports the speed, and returns the answer.
     ///
     /// A reply that begins a turn loses the space that SentencePiece puts before its first word.
     pub(crate) fn reply(&mut self, prompt: &[u32], begins_turn: bool) -> Result<String> {
@@ -60,14 +60,12 @@ impl Generator<'_> {
         profile.record("the prompt", sequence.context().session());
 
         let started = Instant::now();
-        let (mut text, mut decoder) = (String::new(), tokenizer.decoder());
+        let (mut printer, mut decoder) = (Printer::default(), ReplyDecoder::new(tokenizer, prompt));
         let end = prompt.len().saturating_add(self.limit.unwrap_or(usize::MAX));
         while history.len() < end && !tokenizer.ends_turn(token) {
-            let piece = decoder.push(token);
+            let (channel, piece) = decoder.push(token);
             let is_first = begins_turn && history.len() == prompt.len();
-            let piece = piece.strip_prefix(' ').filter(|_| is_first).unwrap_or(&piece);
-            show(piece)?;
-            text += piece;
+            printer.print(channel, piece.strip_prefix(' ').filter(|_| is_first).unwrap_or(&piece))?;
             history.push(token);
             if history.len() < end && history.len() <= longest {
                 token = step(sequence, &history)?;
@@ -77,7 +75,9 @@ impl Generator<'_> {
         }
         let generating = started.elapsed();
         profile.record("generation", sequence.context().session());
-        show(&format!("{}\n", decoder.finish()))?;
+        let (channel, rest) = decoder.finish();
+        printer.print(channel, &rest)?;
+        let text = printer.finish()?;
 
         if (longest + 1..end).contains(&history.len()) {
             note(format_args!("The reply stops here: the context of {longest} tokens is full (-c sets it)."));
@@ -102,6 +102,43 @@ impl Generator<'_> {
             "the prompt has {prompt} tokens, but the context holds {longest}: shorten it, or raise -c"
         );
         Ok(())
+    }
+}
+
+/// Sends the answer to standard output, and a reply's other channels to standard error, each under its name.
+#[derive(Default)]
+struct Printer {
+    answer: String,
+    /// The channel that has a line open on standard error.
+    aside: Option<Channel>,
+}
+
+impl Printer {
+    fn print(&mut self, channel: Channel, text: &str) -> io::Result<()> {
+        if text.is_empty() {
+            return Ok(());
+        }
+        if self.aside.take_if(|open| *open != channel).is_some() {
+            note("");
+        }
+        let label = match &channel {
+            Channel::Answer => {
+                self.answer += text;
+                return show(text);
+            }
+            _ if self.aside.is_some() => String::new(),
+            Channel::Tool(name) => format!("[to {name}] "),
+            _ => "[reasoning] ".into(),
+        };
+        self.aside = Some(channel);
+        // As with notes, nobody need listen.
+        let _ = io::stderr().write_all(terminal::printable(&(label + text)).as_bytes());
+        Ok(())
+    }
+
+    fn finish(self) -> io::Result<String> {
+        self.aside.iter().for_each(|_| note(""));
+        show("\n").map(|()| self.answer)
     }
 }
 

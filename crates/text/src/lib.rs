@@ -31,10 +31,10 @@ mod chat;
 mod sampler;
 mod tokenizer;
 
-pub use chat::{Chat, ChatTemplate, Message, Transcript};
+pub use chat::{Channel, Chat, ChatTemplate, Message, ReplyDecoder, Transcript};
 #[doc(hidden)]
 pub use sampler::OTHER_SAMPLING;
 pub use sampler::{Sampler, SamplerOptions, SamplerStep};
 #[doc(hidden)]
 pub use tokenizer::describe;
-pub use tokenizer::{Decoder, Sequence, Tokenizer};
+pub use tokenizer::{Decoder, Pair, Sequence, Tokenizer};

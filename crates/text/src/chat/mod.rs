@@ -1,10 +1,12 @@
 //! Chat templates: from a conversation to the prompt that a model was trained on.
 
+mod channels;
 mod conversation;
 mod layout;
 mod mask;
 mod transcript;
 
+pub use channels::{Channel, ReplyDecoder};
 pub use conversation::{Chat, Message};
 pub use transcript::Transcript;
 

@@ -19,15 +19,23 @@ pub(super) struct Charsmap {
 }
 
 impl Charsmap {
-    pub(super) fn new(base64: &str, symbols: Option<BTreeSet<String>>) -> Result<Self> {
+    pub(super) fn from_base64(base64: &str, symbols: Option<BTreeSet<String>>) -> Result<Self> {
         use base64::{Engine, prelude::BASE64_STANDARD};
-        let bytes = BASE64_STANDARD.decode(base64).map_err(|_| damaged())?;
+        Self::new(&BASE64_STANDARD.decode(base64).map_err(|_| damaged())?, symbols)
+    }
+
+    pub(super) fn new(bytes: &[u8], symbols: Option<BTreeSet<String>>) -> Result<Self> {
         let parts = bytes
             .split_first_chunk()
             .and_then(|(size, rest)| rest.split_at_checked(u32::from_le_bytes(*size) as usize));
         let (trie, spellings) = parts.ok_or_else(damaged)?;
         let nodes = trie.as_chunks().0.iter().map(|&node| u32::from_le_bytes(node)).collect();
         Ok(Self { nodes, spellings: String::from_utf8(spellings.into()).map_err(|_| damaged())?, symbols })
+    }
+
+    pub(super) fn to_bytes(&self) -> Vec<u8> {
+        let words = [size_of_val(&self.nodes[..]) as u32].into_iter().chain(self.nodes.iter().copied());
+        words.flat_map(u32::to_le_bytes).chain(self.spellings.bytes()).collect()
     }
 
     pub(super) fn apply(&self, text: &str) -> Result<String> {

@@ -7,6 +7,7 @@ mod json;
 mod keys;
 mod letters;
 mod model;
+mod pair;
 mod pattern;
 mod pipeline;
 mod pre_tokenizers;
@@ -15,12 +16,14 @@ mod step;
 mod vocabulary;
 
 pub use decoder::Decoder;
+pub use pair::Pair;
+pub(crate) use roles::THOUGHT_MARKS;
 
 /// What conversion needs to describe a tokenizer in a GGUF file.
 pub mod describe {
     pub use super::{
         added::{Added, number_added},
-        keys::{keep_original, write_keys},
+        keys::{is_encoder, keep_original, write_keys},
         model::merges_by_score,
         pipeline::Frame,
         roles::{MORE_ENDS, TEMPLATE_TOKENS},
@@ -29,6 +32,7 @@ pub mod describe {
 
 use added::Part;
 use decoder::Decoding;
+use pair::PairFrame;
 use pipeline::{Frame, Pipeline};
 use roles::Roles;
 use std::borrow::Cow;
@@ -43,6 +47,7 @@ pub struct Tokenizer {
     roles: Roles,
     pipeline: Pipeline,
     frame: Frame,
+    pair_frame: Result<PairFrame>,
     decodings: Vec<Decoding>,
 }
 
@@ -150,6 +155,11 @@ impl Tokenizer {
 
     pub(crate) fn control_tokens(&self) -> impl Iterator<Item = &str> {
         self.pipeline.controls.tokens.iter().map(|token| token.content.as_str())
+    }
+
+    /// The id of the control token that is spelt so.
+    pub(crate) fn control_token(&self, spelling: &str) -> Option<u32> {
+        self.pipeline.controls.tokens.iter().find(|token| token.content == spelling).map(|token| token.id)
     }
 
     /// The tokens that templates know by name, such as `eos_token`, with their spellings.

@@ -60,6 +60,17 @@ impl Pattern {
         &self.source
     }
 
+    /// Whether this is that expression, but for how its characters and classes are spelt.
+    pub(super) fn means(&self, source: &str) -> bool {
+        let meaning = |source: &str| {
+            let words = source.strip_suffix(SPACES);
+            regex_syntax::parse(words.unwrap_or(source)).ok().map(|tree| (tree, words.is_some()))
+        };
+        self.source == source
+            || matches!(self.engine, Engine::Linear(_))
+                && meaning(&self.source).is_some_and(|own| Some(own) == meaning(source))
+    }
+
     pub(super) fn backtracks(&self) -> bool {
         matches!(self.engine, Engine::Backtracking(_))
     }

@@ -39,6 +39,9 @@ const OTHER_ENDS: [&str; 4] = [
 /// In a vocabulary with one of these pairs, `<|end|>` parts the messages of one turn.
 const LATER_ENDS: [[&str; 2]; 2] = [["<|return|>", "<|call|>"], ["<|flush|>", "<|calls|>"]];
 
+/// Gemma 4's marks around its reasoning. llama.cpp's files make them text, which a user could then write.
+pub(crate) const THOUGHT_MARKS: [&str; 2] = ["<|channel>", "<channel|>"];
+
 pub(super) struct Roles {
     pub(super) start: Option<u32>,
     pub(super) end: Option<u32>,
@@ -62,6 +65,7 @@ impl Roles {
                 id("cls")?.or(id("bos")?).or_else(|| spelt("[CLS]")),
                 id("seperator")?.or(id("separator")?).or(id("eos")?).or_else(|| spelt("[SEP]")),
             ],
+            Some("t5") => [id("bos")?.or(first), id("eos")?.or(last).or_else(|| spelt("</s>"))],
             _ => [id("bos")?.or(first).or(usual(1, "<s>")), id("eos")?.or(last).or(usual(2, "</s>"))],
         };
 
@@ -113,5 +117,5 @@ pub(super) fn token_id(metadata: &Metadata, name: &str, count: usize) -> Result<
 /// not be able to write them either.
 pub(super) fn is_control(token: &str, is_added: bool) -> bool {
     let is_marker = || [("<|", "|>"), ("<｜", "｜>")].iter().any(|(a, b)| token.starts_with(a) && token.ends_with(b));
-    TURN_ENDS.contains(&token) || is_added && is_marker()
+    TURN_ENDS.contains(&token) || is_added && (is_marker() || THOUGHT_MARKS.contains(&token))
 }

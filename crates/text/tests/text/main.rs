@@ -1,7 +1,10 @@
 //! The crate as an application uses it, on small vocabularies written here.
 
+mod channels;
 mod chat;
+mod pairs;
 mod sampler;
+mod sentence_piece;
 mod tokenizer;
 mod tokenizer_json;
 mod transcripts;

@@ -155,7 +155,10 @@ fn faulty_vocabularies_are_named() {
     let good = || byte_level("gpt-2", &["a b"]);
     for (metadata, cause) in [
         (Metadata::default(), "no vocabulary"),
-        (with(good(), "model", "t5"), "\"t5\" is not supported"),
+        (with(good(), "model", "rwkv"), "\"rwkv\" is not supported"),
+        (with(with(good(), "model", "t5"), "precompiled_charsmap", vec![9u8; 5]), "charsmap is damaged"),
+        (with(with(good(), "model", "t5"), "precompiled_charsmap", vec![999u32]), "array of bytes"),
+        (with(with(good(), "model", "gemma4"), "metaspace.prepend_scheme", "always"), "is \"always\""),
         (with(good(), "model", "bert"), "lacks one of [CLS], [SEP] and [UNK]"),
         (with(good(), "pre", "novel"), "\"novel\" is not supported"),
         (with(good(), "metaspace.prepend_scheme", "first"), "prepend_scheme is \"first\""),

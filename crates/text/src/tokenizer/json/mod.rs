@@ -56,7 +56,7 @@ impl<'a> File<'a> {
         }
         let rows = metadata.optional::<&Strings>("tokenizer.ggml.tokens")?.map(Strings::len);
         let mut vocabulary = self.vocabulary(&added, rows)?;
-        let frame = stages::frame(&self.post_processor)?;
+        let (frame, pair_frame) = stages::frames(&self.post_processor)?;
         if let Some(id) = frame.before.iter().chain(&frame.after).find(|&&id| id as usize >= vocabulary.tokens.len()) {
             return Err(Error::malformed(format!("the post_processor adds the token {id}, which does not exist")));
         }
@@ -64,7 +64,7 @@ impl<'a> File<'a> {
         let pipeline = Pipeline::new(added, normalizers, splits, self.model.build(&ids)?)?;
         vocabulary.respelt = pipeline.normalized.tokens.iter().map(|token| (token.id, token.content.clone())).collect();
         let roles = Roles::read(metadata, &vocabulary, &frame)?;
-        Ok(Tokenizer { vocabulary, roles, pipeline, frame, decodings: stages::decodings(&self.decoder)? })
+        Ok(Tokenizer { vocabulary, roles, pipeline, frame, pair_frame, decodings: stages::decodings(&self.decoder)? })
     }
 
     fn vocabulary(&self, added: &[Added], rows: Option<usize>) -> Result<Vocabulary> {

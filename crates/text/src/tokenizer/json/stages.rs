@@ -5,6 +5,7 @@ use crate::tokenizer::{
     charsmap::Charsmap,
     decoder::Decoding,
     letters::Spelling,
+    pair::{PairFrame, Slot as PairSlot},
     pattern::Pattern,
     pipeline::Frame,
     pre_tokenizers::{DIGIT, GPT2, leaves_no_gaps},
@@ -142,7 +143,7 @@ pub(super) fn normalizers(description: &Value) -> Result<Vec<Step>> {
             Normalizer::Lowercase => Step::Respell(Spelling::Lowercase),
             Normalizer::Nmt => Step::Respell(Spelling::Nmt),
             Normalizer::Precompiled { precompiled_charsmap, symbols } => {
-                Step::Respell(Spelling::Table(Charsmap::new(&precompiled_charsmap, symbols)?.into()))
+                Step::Respell(Spelling::Table(Charsmap::from_base64(&precompiled_charsmap, symbols)?.into()))
             }
             Normalizer::Replace { pattern, content } => Step::Replace(pattern.compile()?, content),
             Normalizer::Prepend { prepend } => Step::Prepend(prepend, When::Always),
@@ -234,18 +235,33 @@ pub(super) fn splits(description: &Value) -> Result<Vec<Step>> {
 #[derive(Deserialize)]
 #[serde(tag = "type")]
 enum PostProcessor {
-    #[serde(rename = "BertProcessing", alias = "RobertaProcessing")]
+    #[serde(rename = "BertProcessing")]
     Bert { cls: (String, u32), sep: (String, u32) },
+    #[serde(rename = "RobertaProcessing")]
+    Roberta { cls: (String, u32), sep: (String, u32) },
     /// It changes only offsets.
     ByteLevel {},
     #[serde(rename = "TemplateProcessing")]
-    Template { single: Vec<Slot>, special_tokens: HashMap<String, Marks> },
+    Template {
+        single: Vec<Slot>,
+        #[serde(default)]
+        pair: Vec<Slot>,
+        special_tokens: HashMap<String, Marks>,
+    },
 }
 
 #[derive(Deserialize)]
 enum Slot {
-    Sequence { id: String },
-    SpecialToken { id: String },
+    Sequence {
+        id: String,
+        #[serde(default)]
+        type_id: u32,
+    },
+    SpecialToken {
+        id: String,
+        #[serde(default)]
+        type_id: u32,
+    },
 }
 
 #[derive(Deserialize)]
@@ -253,30 +269,53 @@ struct Marks {
     ids: Vec<u32>,
 }
 
-pub(super) fn frame(description: &Value) -> Result<Frame> {
-    let mut frames = stage("post_processor", description, |step| match step {
-        PostProcessor::Bert { cls, sep } => Ok(vec![Frame { before: vec![cls.1], after: vec![sep.1] }]),
-        PostProcessor::ByteLevel {} => Ok(Vec::new()),
-        PostProcessor::Template { single, special_tokens } => {
-            let (mut frame, mut texts) = (Frame::default(), Vec::new());
-            for slot in single {
-                match slot {
-                    Slot::Sequence { id } => texts.push(id),
-                    Slot::SpecialToken { id } => {
-                        let marks = special_tokens.get(&id).filter(|marks| marks.ids.len() <= MOST_STEPS);
-                        let marks =
-                            marks.ok_or_else(|| Error::malformed(format!("{id:.80?} has no ids, or too many")))?;
-                        if texts.is_empty() { &mut frame.before } else { &mut frame.after }.extend(&marks.ids);
-                    }
-                }
+/// What goes around one text, and around two. A fault in the second spoils only pairs.
+pub(super) fn frames(description: &Value) -> Result<(Frame, Result<PairFrame>)> {
+    let around = |start, end| Frame { before: vec![start], after: vec![end] };
+    let mut frames = stage("post_processor", description, |step| {
+        Ok(vec![match step {
+            PostProcessor::Bert { cls, sep } => (around(cls.1, sep.1), Ok(PairFrame::bert(cls.1, sep.1))),
+            PostProcessor::Roberta { cls, sep } => {
+                let frame = around(cls.1, sep.1);
+                let pair = PairFrame::untyped(&frame, Some(sep.1));
+                (frame, Ok(pair))
             }
-            if texts == ["A"] { Ok(vec![frame]) } else { Err(Error::unsupported("its template must have $A once")) }
-        }
+            PostProcessor::ByteLevel {} => return Ok(Vec::new()),
+            PostProcessor::Template { single, pair, special_tokens } => {
+                (single_frame(&slots(single, &special_tokens)?)?, slots(pair, &special_tokens).and_then(PairFrame::new))
+            }
+        }])
     })?;
     if frames.len() > 1 {
         return Err(Error::unsupported("the post_processor has more than one step that adds tokens"));
     }
-    Ok(frames.pop().unwrap_or_default())
+    let bare = || (Frame::default(), PairFrame::new(vec![(PairSlot::First, 0), (PairSlot::Second, 1)]));
+    Ok(frames.pop().unwrap_or_else(bare))
+}
+
+/// A template's tokens and texts, each with its type.
+fn slots(template: Vec<Slot>, tokens: &HashMap<String, Marks>) -> Result<Vec<(PairSlot, u32)>> {
+    let mut slots = Vec::new();
+    for slot in template {
+        match slot {
+            Slot::Sequence { id, type_id } => {
+                slots.push((if id == "A" { PairSlot::First } else { PairSlot::Second }, type_id));
+            }
+            Slot::SpecialToken { id, type_id } => {
+                let marks = tokens.get(&id).filter(|marks| marks.ids.len() <= MOST_STEPS);
+                let marks = marks.ok_or_else(|| Error::malformed(format!("{id:.80?} has no ids, or too many")))?;
+                slots.extend(marks.ids.iter().map(|&id| (PairSlot::Mark(id), type_id)));
+            }
+        }
+    }
+    Ok(slots)
+}
+
+fn single_frame(slots: &[(PairSlot, u32)]) -> Result<Frame> {
+    let marks = |slots: &[(PairSlot, u32)]| slots.iter().map(|slot| slot.0.mark()).collect::<Option<_>>();
+    let text = slots.iter().position(|slot| slot.0 == PairSlot::First);
+    let frame = text.and_then(|at| Some(Frame { before: marks(&slots[..at])?, after: marks(&slots[at + 1..])? }));
+    frame.ok_or_else(|| Error::unsupported("its template must have $A once"))
 }
 
 #[derive(Deserialize)]

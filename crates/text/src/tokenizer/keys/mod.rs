@@ -1,11 +1,13 @@
 //! A tokenizer as GGUF's `tokenizer.*` keys describe it.
 //!
 //! `gpt2` is byte-level BPE, with a list of merges and a named pre-tokenizer. `llama` is SentencePiece's BPE, where a
-//! score for each token takes the place of the merges. `bert` is WordPiece. What these cannot say is in [`ORIGINAL`].
+//! score for each token takes the place of the merges, and `gemma4` is that with a list of merges. `t5` is
+//! SentencePiece's Unigram, and `bert` is WordPiece. What these cannot say is in [`ORIGINAL`].
 
+mod sentence_piece;
 mod write;
 
-pub use write::{keep_original, write_keys};
+pub use write::{is_encoder, keep_original, write_keys};
 
 use super::{
     Tokenizer,
@@ -13,12 +15,13 @@ use super::{
     decoder::Decoding,
     json,
     letters::{SPACE, Spelling, printable, spelt_byte},
-    model::{Bpe, BpeOptions, Model, WordPiece, merges_by_score},
+    model::{Bpe, BpeOptions, Model, WordPiece},
+    pair::PairFrame,
     pattern::Pattern,
     pipeline::{Frame, Pipeline},
     pre_tokenizers::PreTokenizer,
     roles::{Roles, is_control, token_id},
-    step::{Matches, Step, When},
+    step::{Matches, Step},
     vocabulary::{Kind, Vocabulary},
 };
 use tensorite_base::{Error, Result};
@@ -26,6 +29,9 @@ use tensorite_gguf::{Array, FromValue, Metadata, Strings};
 
 /// The key of the model's whole `tokenizer.json`.
 const ORIGINAL: &str = "tokenizer.huggingface.json";
+
+/// Where the space goes that SentencePiece puts before a text, for the kinds that have merges.
+const PREPEND_SCHEME: &str = "tokenizer.ggml.metaspace.prepend_scheme";
 
 /// What differs between the kinds of vocabulary.
 struct Scheme {
@@ -52,9 +58,16 @@ fn from_original(original: &str, metadata: &Metadata) -> Result<Tokenizer> {
 
 fn from_keys(metadata: &Metadata) -> Result<Tokenizer> {
     let name = metadata.optional("tokenizer.ggml.model")?;
+    let pre = metadata.optional("tokenizer.ggml.pre")?;
+    // Gemma 4's first files deny the start token that it needs. llama.cpp overrules them too.
+    let is_gemma4 =
+        name == Some("gemma4") || name == Some("gpt2") && matches!(pre, Some("gemma4" | "granite-embed-multi-311m"));
     let build = match name {
+        _ if is_gemma4 => sentence_piece::by_merges,
+        Some("gpt2") if matches!(pre, Some("sarvam-moe" | "domyn-small")) => sentence_piece::by_merges,
         Some("gpt2") => byte_level,
-        Some("llama") => sentence_piece,
+        Some("llama") => sentence_piece::by_scores,
+        Some("t5") => sentence_piece::unigram,
         Some("bert") => word_piece,
         None | Some("none" | "no_vocab") => {
             return Err(Error::unsupported("the model has no vocabulary, so it takes token ids but not text"));
@@ -62,7 +75,7 @@ fn from_keys(metadata: &Metadata) -> Result<Tokenizer> {
         Some(other) => {
             return Err(Error::unsupported(format!(
                 "the tokenizer {other:?} is not supported; these are: gpt2 (byte-level BPE), llama (SentencePiece), \
-                 bert (WordPiece)"
+                 gemma4, t5 (Unigram), bert (WordPiece)"
             )));
         }
     };
@@ -74,14 +87,30 @@ fn from_keys(metadata: &Metadata) -> Result<Tokenizer> {
     let Scheme { normalizers, splits, model, decodings, adds_start } = build(metadata, &mut vocabulary, &roles)?;
     // BERT always has its two marks, and its files' flags do not speak of them.
     let is_bert = name == Some("bert");
-    let adds_start = is_bert || metadata.optional("tokenizer.ggml.add_bos_token")?.unwrap_or(adds_start);
-    let adds_end = is_bert || metadata.optional("tokenizer.ggml.add_eos_token")?.unwrap_or(false);
+    let adds_start = is_bert || is_gemma4 || metadata.optional("tokenizer.ggml.add_bos_token")?.unwrap_or(adds_start);
+    let adds_end = is_bert || metadata.optional("tokenizer.ggml.add_eos_token")?.unwrap_or(name == Some("t5"));
     let frame = Frame {
         before: Vec::from_iter(roles.start.filter(|_| adds_start)),
         after: Vec::from_iter(roles.end.filter(|_| adds_end)),
     };
+    let pair_frame = Ok(match (roles.start, roles.end) {
+        (Some(start), Some(end)) if is_bert => PairFrame::bert(start, end),
+        _ => PairFrame::untyped(&frame, separator(metadata, &vocabulary, &frame)?),
+    });
     let pipeline = Pipeline::new(added(metadata, &vocabulary, is_bert), normalizers, splits, model)?;
-    Ok(Tokenizer { vocabulary, roles, pipeline, frame, decodings })
+    Ok(Tokenizer { vocabulary, roles, pipeline, frame, pair_frame, decodings })
+}
+
+/// What follows the first text of a pair, after its end. Files without the flag are RoBERTa's, which has one.
+fn separator(metadata: &Metadata, vocabulary: &Vocabulary, frame: &Frame) -> Result<Option<u32>> {
+    let named = token_id(metadata, "seperator", vocabulary.tokens.len())?.or(frame.after.last().copied());
+    let is_added = metadata.optional("tokenizer.ggml.add_sep_token")?.unwrap_or(true);
+    Ok(named.filter(|_| is_added))
+}
+
+fn merges(metadata: &Metadata) -> Result<Vec<(&str, &str, u32)>> {
+    let merges = metadata.require::<&Strings>("tokenizer.ggml.merges")?;
+    merges.iter().zip(0..).map(|(merge, rank)| json::halves(merge, rank)).collect()
 }
 
 fn vocabulary(metadata: &Metadata) -> Result<Vocabulary> {
@@ -130,18 +159,16 @@ fn added(metadata: &Metadata, vocabulary: &Vocabulary, is_bert: bool) -> Vec<Add
 
 /// GPT-2's: text is cut into words, and each byte is spelt as a printable character.
 fn byte_level(metadata: &Metadata, vocabulary: &mut Vocabulary, roles: &Roles) -> Result<Scheme> {
-    const SCHEME: &str = "tokenizer.ggml.metaspace.prepend_scheme";
-    if let Some(scheme) = metadata.optional::<&str>(SCHEME)?.filter(|&scheme| scheme != "never") {
-        return Err(Error::unsupported(format!("{SCHEME} is {scheme:.80?}; byte-level BPE supports only \"never\"")));
+    if let Some(scheme) = metadata.optional::<&str>(PREPEND_SCHEME)?.filter(|&scheme| scheme != "never") {
+        let problem = format!("{PREPEND_SCHEME} is {scheme:.80?}; byte-level BPE supports only \"never\"");
+        return Err(Error::unsupported(problem));
     }
     let pre = match metadata.optional("tokenizer.ggml.pre")? {
         None | Some("") => PreTokenizer::named(likely_pre_tokenizer(metadata, vocabulary, roles))?,
         Some(name) => PreTokenizer::named(name)?,
     };
-    let merges = metadata.require::<&Strings>("tokenizer.ggml.merges")?.iter();
-    let merges: Vec<_> = merges.zip(0..).map(|(merge, rank)| json::halves(merge, rank)).collect::<Result<_>>()?;
     let options = BpeOptions { whole_words: pre.whole_words, ..BpeOptions::default() };
-    let model = Model::Bpe(Bpe::new(&vocabulary.mergeable(), merges.into_iter(), options));
+    let model = Model::Bpe(Bpe::new(&vocabulary.mergeable(), merges(metadata)?.into_iter(), options));
 
     let respelt = vocabulary.iter().filter_map(|(id, token, kind)| match kind {
         Kind::Byte => Some((id, printable(spelt_byte(token)?).into())),
@@ -169,24 +196,6 @@ fn likely_pre_tokenizer(metadata: &Metadata, vocabulary: &Vocabulary, roles: &Ro
     };
     tracing::warn!("the file names no pre-tokenizer, so {name:?} is assumed; a newer conversion may answer better");
     name
-}
-
-/// Llama 2's: a text is one word, and a character that has no token falls back to its bytes.
-fn sentence_piece(metadata: &Metadata, vocabulary: &mut Vocabulary, _: &Roles) -> Result<Scheme> {
-    let (key, count) = ("tokenizer.ggml.scores", vocabulary.tokens.len());
-    let scores = column(metadata, key, count, 0f32)?;
-    let pieces = Vec::from_iter(vocabulary.of_kind(Kind::Normal).map(|(id, token)| (token, scores[id as usize])));
-    let unknown = vocabulary.of_kind(Kind::Unknown).next().map(|(id, _)| id);
-    let options = BpeOptions { byte_fallback: true, unknown, ..BpeOptions::default() };
-    let has_prefix = metadata.optional("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
-    let prefix = has_prefix.then(|| Step::Prepend(SPACE.into(), When::Always));
-    Ok(Scheme {
-        normalizers: prefix.into_iter().chain([Step::Replace(Pattern::literal(" "), SPACE.into())]).collect(),
-        splits: Vec::new(),
-        model: Model::Bpe(Bpe::new(&vocabulary.mergeable(), merges_by_score(&pieces)?.into_iter(), options)),
-        decodings: vec![Decoding::Replace(Pattern::literal(SPACE), " ".into()), Decoding::ByteFallback],
-        adds_start: true,
-    })
 }
 
 /// BERT's. GGUF spells a piece that starts a word with `▁` before it, where BERT's own files put `##` before the others.

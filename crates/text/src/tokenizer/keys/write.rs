@@ -1,13 +1,15 @@
 //! From a `tokenizer.json` to the keys that come nearest to it. They are all that llama.cpp reads.
 
+use super::sentence_piece::{CHARSMAP, PREFIX, SQUEEZES};
 use super::{ORIGINAL, from_keys, from_original};
 use crate::tokenizer::{
     Tokenizer,
     json::{File, ModelKind},
     letters::{SPACE, Spelling, spelt_byte},
+    pair::PairFrame,
     pipeline::{Frame, Pipeline},
     pre_tokenizers::PreTokenizer,
-    step::Step,
+    step::{Budget, Piece, Step, run},
     vocabulary::{Kind, Vocabulary},
 };
 use foldhash::{HashMap, HashSet};
@@ -21,7 +23,7 @@ const FILLER_SCORE: f32 = -1000.0;
 /// it, and the tokens that go around a text.
 pub fn write_keys(json: &str, size: usize, metadata: &mut Metadata) -> Result<(Vec<String>, Frame)> {
     let file = File::parse(json)?;
-    let Tokenizer { mut vocabulary, pipeline, frame, .. } = file.tokenizer(&Metadata::new())?;
+    let Tokenizer { mut vocabulary, pipeline, frame, pair_frame, .. } = file.tokenizer(&Metadata::new())?;
     if let Some(id) = vocabulary.tokens.len().checked_sub(1).filter(|&id| id >= size) {
         return Err(Error::malformed(format!("there is a token {id}, and config.json's vocab_size is {size}")));
     }
@@ -42,20 +44,25 @@ pub fn write_keys(json: &str, size: usize, metadata: &mut Metadata) -> Result<(V
             spellings = vocabulary.iter().map(|(_, token, kind)| marked(token, kind, file.model.prefix())).collect();
         }
         ModelKind::Bpe if has(Spelling::Bytes) => {
-            let merges =
-                file.model.merges()?.into_iter().filter(|merge| !merge.0.contains(' ') && !merge.1.contains(' '));
-            let merges = merges.map(|(left, right, _)| format!("{left} {right}"));
             metadata.insert("tokenizer.ggml.model", "gpt2");
             let name = PreTokenizer::nearest(splits, has(Spelling::Nfc), file.model.ignore_merges);
             metadata.insert("tokenizer.ggml.pre", name);
             metadata.insert("tokenizer.ggml.normalizer.nfc", has(Spelling::Nfc));
-            metadata.insert("tokenizer.ggml.merges", merges.collect::<Strings>());
+            metadata.insert("tokenizer.ggml.merges", merges(&file)?);
         }
         kind => {
-            metadata.insert("tokenizer.ggml.model", if kind == ModelKind::Unigram { "t5" } else { "llama" });
+            if kind == ModelKind::Unigram {
+                metadata.insert("tokenizer.ggml.model", "t5");
+                write_normalizer(&pipeline, metadata)?;
+            } else if kind == ModelKind::Bpe && metadata.optional("general.architecture")? == Some("gemma4") {
+                metadata.insert("tokenizer.ggml.model", "gemma4");
+                metadata.insert("tokenizer.ggml.merges", merges(&file)?);
+            } else {
+                metadata.insert("tokenizer.ggml.model", "llama");
+            }
             metadata.insert("tokenizer.ggml.pre", "default");
             let has_prefix = normalizers.iter().chain(splits).any(|step| matches!(step, Step::Prepend(..)));
-            metadata.insert("tokenizer.ggml.add_space_prefix", has_prefix);
+            metadata.insert(PREFIX, has_prefix);
             metadata.insert("tokenizer.ggml.scores", scores(&file, &vocabulary)?);
             for (id, kind) in vocabulary.kinds.iter_mut().enumerate() {
                 if *kind == Kind::Normal && spelt_byte(&spellings[id]).is_some() {
@@ -66,6 +73,10 @@ pub fn write_keys(json: &str, size: usize, metadata: &mut Metadata) -> Result<(V
                 vocabulary.kinds[id as usize] = Kind::Unknown;
             }
         }
+    }
+    if is_encoder(metadata) && file.model.kind()? != ModelKind::WordPiece {
+        let between = pair_frame.as_ref().map_or(0, PairFrame::marks_between);
+        metadata.insert("tokenizer.ggml.add_sep_token", between > frame.after.len());
     }
     if let Some(id) = file.model.unknown() {
         metadata.insert("tokenizer.ggml.unknown_token_id", id);
@@ -88,11 +99,42 @@ pub fn keep_original(json: String, metadata: &mut Metadata) -> Result<()> {
     let is_same = |keys: Tokenizer| {
         let mut ids = 0..original.vocabulary_size() as u32;
         (&keys.pipeline, &keys.frame, &keys.decodings) == (&original.pipeline, &original.frame, &original.decodings)
+            && (!is_encoder(metadata) || keys.pair_frame.as_ref().ok() == original.pair_frame.as_ref().ok())
             && ids.all(|id| keys.vocabulary.printed(id) == original.vocabulary.printed(id))
     };
     if !from_keys(metadata).is_ok_and(is_same) {
         metadata.insert(ORIGINAL, json);
     }
+    Ok(())
+}
+
+/// Whether the model's own keys say that its tokens all see each other.
+pub fn is_encoder(metadata: &Metadata) -> bool {
+    let name = metadata.require::<&str>("general.architecture").unwrap_or_default();
+    metadata.require(&format!("{name}.attention.causal")).is_ok_and(|causal: bool| !causal)
+}
+
+fn merges(file: &File) -> Result<Strings> {
+    let merges = file.model.merges()?.into_iter().filter(|merge| !merge.0.contains(' ') && !merge.1.contains(' '));
+    Ok(merges.map(|(left, right, _)| format!("{left} {right}")).collect())
+}
+
+/// SentencePiece's table, and whether a run of spaces counts as one. Files say that in several ways, so it is tried.
+fn write_normalizer(Pipeline { normalizers, splits, .. }: &Pipeline, metadata: &mut Metadata) -> Result<()> {
+    for step in normalizers {
+        if let Step::Respell(Spelling::Table(table)) = step {
+            metadata.insert(CHARSMAP, table.to_bytes());
+        }
+    }
+    let spelt = |text: &str| {
+        let (mut spelt, budget) = (String::new(), Budget::new(text.len()));
+        let mut keep = |word: Piece| {
+            spelt += word.text;
+            Ok(())
+        };
+        run(normalizers, Piece::whole(text), &budget, &mut |text| run(splits, text, &budget, &mut keep)).map(|()| spelt)
+    };
+    metadata.insert(SQUEEZES, spelt("a   b")? == spelt("a b")?);
     Ok(())
 }
 
