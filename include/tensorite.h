@@ -628,6 +628,39 @@ void tensorite_decoder_free(tensorite_decoder *decoder);
 tensorite_status tensorite_decoder_push(tensorite_decoder *decoder, uint32_t token, const char **text, size_t *length);
 tensorite_status tensorite_decoder_finish(tensorite_decoder *decoder, const char **text, size_t *length);
 
+/* ---- Embeddings and reranking ---- */
+
+/* An encoder with its tokenizer. It gives texts their vectors, or if it is a reranker, scores documents for a query. */
+typedef struct tensorite_encoder tensorite_encoder;
+
+enum { TENSORITE_POOLING_OWN = 0, TENSORITE_POOLING_MEAN = 1, TENSORITE_POOLING_CLS = 2 };
+
+typedef struct tensorite_encoder_options {
+    size_t size;
+    const tensorite_device *device; /* NULL for the registry's best. The CPU takes the ops that it lacks. */
+    size_t length;                  /* Longer sequences lose their ends. 0 cuts where the model's authors do. */
+    size_t batch;                   /* The most tokens that are computed at once. 0 suits the device. */
+    size_t threads;                 /* As for a session. */
+    int32_t pooling;                /* A reranker ignores it. */
+} tensorite_encoder_options;
+
+#define TENSORITE_ENCODER_DEFAULTS {sizeof(tensorite_encoder_options), NULL, 0, 0, 0, TENSORITE_POOLING_OWN}
+
+tensorite_status tensorite_encoder_load(const tensorite_registry *registry, const tensorite_gguf *gguf,
+                                        const tensorite_encoder_options *options, tensorite_encoder **encoder);
+void tensorite_encoder_free(tensorite_encoder *encoder);
+
+/* The values in a vector, or 0 for a reranker. */
+tensorite_status tensorite_encoder_width(const tensorite_encoder *encoder, size_t *width);
+
+/* Writes a unit vector for each text, as [count, width]. Texts of like length run together, so pass many at once. */
+tensorite_status tensorite_encoder_embed(tensorite_encoder *encoder, const char *const *texts, size_t count,
+                                         float *vectors);
+
+/* Writes a score for each document, in their order: the higher, the more relevant. */
+tensorite_status tensorite_encoder_rerank(tensorite_encoder *encoder, const char *query, const char *const *documents,
+                                          size_t count, float *scores);
+
 /* ---- Sampling ---- */
 
 typedef struct tensorite_sampler tensorite_sampler;

@@ -1,5 +1,7 @@
 """Graphs, files and models from C, under the sanitizers."""
 
+import json
+
 import gguf
 import numpy as np
 import pytest
@@ -31,7 +33,8 @@ def search_path(dist, library):
 
 
 def test_every_function_is_tried(dist):
-    sources = "".join((HERE / f"{name}.c").read_text() for name in ["api", "files", "graphs", "ops", "models"])
+    names = ["api", "files", "graphs", "ops", "models", "encoders"]
+    sources = "".join((HERE / f"{name}.c").read_text() for name in names)
     functions = declarations((dist / "include/tensorite.h").read_text())
     assert len(functions) > 80 and [name for name in functions if f"OK({name}(" not in sources] == []
 
@@ -55,6 +58,37 @@ def test_a_model_gives_the_logits_of_the_command_and_text_makes_the_round_trip(
     tokens, out = ",".join(str(token) for token in range(1, 120, 3)), tmp_path / "out.npy"
     run(dist / "bin/tensorite", "logits", model, "--tokens", tokens, "--device", "reference", "-o", out)
     assert ours.std() > 0.5 and ours.tobytes() == np.load(out).tobytes()
+
+
+def write_bert(path, head):
+    writer, random = gguf.GGUFWriter(path, "bert"), np.random.default_rng(0)
+    writer.add_context_length(16)
+    writer.add_embedding_length(32)
+    writer.add_feed_forward_length(32)
+    writer.add_block_count(1)
+    writer.add_head_count(2)
+    writer.add_layer_norm_eps(1e-12)
+    writer.add_tokenizer_model("bert")
+    writer.add_token_list(["[UNK]", "[CLS]", "[SEP]", "▁a", "▁b", "▁c"])
+    rows = {"token_embd": 6, "position_embd": 16, "token_types": 2, "blk.0.attn_qkv": 96} | head
+    for name, count in (rows | {f"blk.0.{name}": 32 for name in ["attn_output", "ffn_up", "ffn_down"]}).items():
+        writer.add_tensor(f"{name}.weight", random.normal(0, 0.2, (count, 32)).astype(np.float32))
+    for name in ["token_embd", "blk.0.attn_output", "blk.0.layer_output"]:
+        writer.add_tensor(f"{name}_norm.weight", np.ones(32, np.float32))
+    save(writer)
+    return path
+
+
+def test_encoders_give_the_vectors_and_scores_of_the_command(checked, dist, tmp_path):
+    encoder = write_bert(tmp_path / "encoder.gguf", {})
+    reranker = write_bert(tmp_path / "reranker.gguf", {"cls": 32, "cls.output": 1})
+    ours = np.array(checked("encoders.c", encoder, reranker).split(), np.float32)
+    (tmp_path / "lines").write_text("a b c\n\nc c b a b c a\n")
+    command, lines = dist / "bin/tensorite", ["-f", tmp_path / "lines", "--device", "cpu"]
+    run(command, "embed", encoder, *lines, "-c", "6", "--pooling", "cls", "-o", tmp_path / "out.npy")
+    scores = json.loads(run(command, "rerank", reranker, *lines, "-p", "b a"))
+    assert np.ptp(scores) > 0.01
+    np.testing.assert_array_equal(ours, np.float32([*np.load(tmp_path / "out.npy").flat, *scores]))
 
 
 def test_a_file_is_read_and_written_again_byte_for_byte(checked, tmp_path):

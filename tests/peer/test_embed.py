@@ -19,8 +19,10 @@ FILES += ["sentence_bert_config.json", "1_Pooling/config.json"]
 ENGLISH = " ".join(Path(__file__).with_name("english.txt").read_text().split())
 # Rounding harms short lines most.
 SHORT = ["", "?", "...", "Hi", "provided that", "no, no.", "For the purposes of this"]
+# And longer ones in which little averages out.
+REPEATS = [word * count for word in [". ", "no, ", "? ", "a. "] for count in [6, 12, 25]]
 # The last one is cut to 256 tokens, which llama.cpp would not do.
-LINES = [*ENGLISH.split(". ")[:12], *SHORT, "Déjà vu in 東京, 3.14 🦙", "fn main() { x += 1; }", ENGLISH]
+LINES = [*ENGLISH.split(". ")[:12], *SHORT, *REPEATS, "Déjà vu in 東京, 3.14 🦙", "fn main() { x += 1; }", ENGLISH]
 
 
 @pytest.fixture(scope="module")

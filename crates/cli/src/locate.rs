@@ -63,6 +63,8 @@ pub(crate) enum Needs {
     Text,
     /// An encoder and a tokenizer.
     Vectors,
+    /// A reranker and a tokenizer.
+    Scores,
 }
 
 impl Observer for Needs {
@@ -80,7 +82,10 @@ impl Observer for Needs {
             Self::File | Self::Tokens => None,
             Self::Family | Self::Whole => Some(EncoderConfig::check_family(metadata).is_ok()),
             Self::Logits | Self::Text => Some(false),
-            Self::Vectors => Some(true),
+            Self::Vectors | Self::Scores => {
+                EncoderConfig::check_use(metadata, header, *self == Self::Scores)?;
+                None
+            }
         };
         match (is_encoder, header) {
             (Some(true), Some(gguf)) => EncoderConfig::from_gguf(gguf).map(drop)?,
@@ -90,7 +95,9 @@ impl Observer for Needs {
             (None, _) => {}
         }
         let has_tokenizer = metadata.get("tokenizer.ggml.tokens").is_some();
-        if matches!(self, Self::Tokens | Self::Text | Self::Vectors) || *self == Self::Whole && has_tokenizer {
+        if matches!(self, Self::Tokens | Self::Text | Self::Vectors | Self::Scores)
+            || *self == Self::Whole && has_tokenizer
+        {
             Tokenizer::from_gguf(metadata)?;
         }
         Ok(())

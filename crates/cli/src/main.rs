@@ -6,6 +6,7 @@
 
 mod commands;
 mod compute;
+mod encoding;
 mod files;
 mod generate;
 mod locate;

@@ -38,9 +38,9 @@ impl Family {
         if metadata.optional("general.type")? == Some("adapter") {
             return Err(Error::invalid("the file is an adapter, not a model: name its model, and give it to --lora"));
         }
-        if name == encoder::ARCHITECTURE {
+        if encoder::ARCHITECTURES.contains(&name) {
             return Err(Error::unsupported(format!(
-                "a {name} model is an encoder, which predicts no tokens: `tensorite embed` gives its vectors"
+                "a {name} model is an encoder, which predicts no tokens: use `tensorite embed` or `rerank`"
             )));
         }
         Self::named(name).ok_or_else(|| {

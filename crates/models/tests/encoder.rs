@@ -1,14 +1,15 @@
-//! BERT: what batching must not change, and what is refused. `tests/peer` checks the values on real weights.
+//! Encoders: what batching must not change, and what is refused. `tests/peer` checks the values on real weights.
 
 #[allow(dead_code)]
 mod common;
 
 use common::{File, VOCABULARY, says};
 use std::num::NonZeroUsize;
-use tensorite::{DType, Registry, Result};
+use tensorite::{DType, Registry, Result, TensorType};
 use tensorite_models::{Encoder, EncoderOptions, Pooling};
 
 const WIDTH: usize = 32;
+const INNER: usize = 64;
 /// No length that batches are rounded to, so the longest sequences meet the end of the table.
 const POSITIONS: usize = 37;
 
@@ -17,7 +18,7 @@ fn bert() -> File {
     file.metadata.insert("general.architecture", "bert");
     file.metadata.insert("bert.attention.layer_norm_epsilon", 1e-12f32);
     let sizes = [("block_count", 2), ("context_length", POSITIONS), ("attention.head_count", 2)];
-    for (key, size) in [("embedding_length", WIDTH), ("feed_forward_length", 48)].into_iter().chain(sizes) {
+    for (key, size) in [("embedding_length", WIDTH), ("feed_forward_length", INNER)].into_iter().chain(sizes) {
         file.metadata.insert(format!("bert.{key}"), size as u32);
     }
     for (name, rows) in [("token_embd", VOCABULARY), ("position_embd", POSITIONS), ("token_types", 2)] {
@@ -31,8 +32,8 @@ fn bert() -> File {
     for layer in ["blk.0", "blk.1"] {
         ["q", "k", "v", "output"].iter().for_each(|part| module(&format!("{layer}.attn_{part}"), &[WIDTH, WIDTH]));
         ["attn", "layer"].iter().for_each(|part| module(&format!("{layer}.{part}_output_norm"), &[WIDTH]));
-        module(&format!("{layer}.ffn_up"), &[48, WIDTH]);
-        module(&format!("{layer}.ffn_down"), &[WIDTH, 48]);
+        module(&format!("{layer}.ffn_up"), &[INNER, WIDTH]);
+        module(&format!("{layer}.ffn_down"), &[WIDTH, INNER]);
     }
     file
 }
@@ -71,6 +72,25 @@ fn a_vector_is_the_same_alone_and_in_any_batch() {
     }
 }
 
+/// The reference rounds no input, so there it must not matter which tokens are multiplied apart.
+#[test]
+fn tokens_that_are_set_apart_for_q8_0_return_to_their_places() {
+    let (mut plain, mut quantized) = (bert(), bert());
+    for (name, (ty, bytes)) in plain.tensors.iter_mut().filter(|tensor| tensor.1.0.shape.len() == 2) {
+        let mut values = Vec::from_iter(bytes.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)));
+        let ty = TensorType::new(DType::Q8_0, &ty.shape).unwrap();
+        let mut blocks = vec![0; ty.bytes().unwrap()];
+        tensorite_quant::quantize(ty.dtype, &values, &mut blocks).unwrap();
+        tensorite_quant::dequantize(ty.dtype, &blocks, &mut values).unwrap();
+        *bytes = values.into_iter().flat_map(f32::to_le_bytes).collect();
+        quantized.tensors.insert(name.clone(), (ty, blocks));
+    }
+    for pooling in [Pooling::Mean, Pooling::Cls] {
+        let embed = |file| load(file, "reference", Some(pooling), 0).unwrap().embed(&sequences()).unwrap();
+        assert!(distance(&embed(&quantized), &embed(&plain)) < 1e-5, "{pooling:?}");
+    }
+}
+
 #[test]
 fn the_file_names_the_pooling() {
     let mut file = bert();
@@ -102,6 +122,54 @@ fn a_vector_that_is_cut_is_the_start_of_the_whole_one_at_length_1() {
     assert!(distance(&embed(&file), &expected) < 1e-5);
 }
 
+fn reranker() -> File {
+    let mut file = bert();
+    file.add("cls.weight", &[WIDTH, WIDTH]);
+    file.add("cls.output.weight", &[1, WIDTH]);
+    file
+}
+
+#[test]
+fn a_score_is_the_same_alone_and_in_any_batch_and_depends_on_the_types() {
+    let typed = |tokens: Vec<u32>| (tokens.clone(), Vec::from_iter((0..tokens.len()).map(|at| u32::from(at > 2))));
+    let (file, pairs) = (reranker(), Vec::from_iter(sequences().into_iter().map(typed)));
+    let mut reference = load(&file, "reference", None, 0).unwrap();
+    let alone = Vec::from_iter(pairs.chunks(1).flat_map(|pair| reference.score(pair).unwrap()));
+    for batch in [1, 40, 512] {
+        let together = load(&file, "cpu", Some(Pooling::Mean), batch).unwrap().score(&pairs).unwrap();
+        assert!(distance(&together, &alone) < 1e-5, "batches of {batch}");
+    }
+    assert!(distance(&reference.score(&[(&pairs[0].0, [0; 5])]).unwrap(), &alone[..1]) > 1e-4);
+}
+
+#[test]
+fn a_reranker_gives_only_scores_and_another_encoder_only_vectors() {
+    let mut encoder = load(&reranker(), "cpu", None, 0).unwrap();
+    assert!(encoder.config().is_reranker);
+    says(encoder.embed(&[[1]]), "is a reranker");
+    says(encoder.score(&[([1, 2], [0])]), "pair 0 has 2 tokens and 1 types");
+    says(encoder.score(&[([1, 2], [0, 2])]), "type 2, and there are 2 types");
+    says(load(&bert(), "cpu", None, 0).unwrap().score(&[([1], [0])]), "no head that scores a pair");
+}
+
+#[test]
+fn nomic_turns_by_position_in_any_batch_and_refuses_scaling() {
+    let mut file = bert();
+    let keys = Vec::from_iter(file.metadata.iter().map(|(key, value)| (format!("nomic-{key}"), value.clone())));
+    keys.into_iter().for_each(|(key, value)| drop(file.metadata.insert(key, value)));
+    file.metadata.insert("general.architecture", "nomic-bert");
+    file.tensors.remove("position_embd.weight");
+    (0..2).for_each(|layer| file.add(&format!("blk.{layer}.ffn_gate.weight"), &[INNER, WIDTH]));
+
+    let mut reference = load(&file, "reference", None, 0).unwrap();
+    let alone = Vec::from_iter(sequences().iter().flat_map(|tokens| reference.embed(&[tokens]).unwrap()));
+    assert!(distance(&load(&file, "cpu", None, 0).unwrap().embed(&sequences()).unwrap(), &alone) < 1e-5);
+    assert!(distance(&reference.embed(&[[3, 1, 4]]).unwrap(), &reference.embed(&[[1, 3, 4]]).unwrap()) > 1e-4);
+    says(file.load("cpu"), "is an encoder");
+    file.metadata.insert("nomic-bert.rope.scaling.factor", 2f32);
+    says(load(&file, "cpu", None, 0), "rope.scaling.factor is 2");
+}
+
 #[test]
 fn faulty_sequences_are_named() {
     let mut encoder = load(&bert(), "cpu", None, 0).unwrap();
@@ -120,9 +188,12 @@ fn faulty_files_are_named() {
     };
     refuses(|file| drop(file.tensors.remove("blk.1.attn_k.weight")), "blk.1.attn_k.weight is missing");
     refuses(|file| file.add("position_embd.weight", &[8, WIDTH]), "position_embd.weight");
-    refuses(|file| file.add("cls.weight", &[WIDTH, WIDTH]), "cls.weight");
+    refuses(|file| file.add("cls.weight", &[WIDTH, WIDTH]), "cls.output.weight is missing");
+    refuses(|file| file.add("cls.output.weight", &[1, WIDTH]), "the pooler that llama.cpp's converter drops");
+    refuses(|file| file.add("blk.0.ffn_gate.weight", &[INNER, WIDTH]), "blk.0.ffn_gate.weight has no part");
     refuses(|file| drop(file.metadata.insert("bert.attention.head_count", 5u32)), "no divisor");
-    refuses(|file| drop(file.metadata.insert("bert.pooling_type", 4u32)), "pooling_type is 4");
+    refuses(|file| drop(file.metadata.insert("bert.pooling_type", 3u32)), "pooling_type is 3");
+    refuses(|file| drop(file.metadata.insert("bert.pooling_type", 4u32)), "lacks the tensor cls.weight");
     refuses(|file| *file = File::new("llama", DType::F32), "is a decoder");
     says(bert().load("cpu"), "is an encoder");
 }

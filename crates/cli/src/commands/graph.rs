@@ -1,9 +1,9 @@
 //! `tensorite graph`: the steps that a model would run, without loading its weights.
 
-use super::embed;
 use crate::{
     Usage,
     compute::ComputeArgs,
+    encoding,
     locate::{ModelArg, Needs},
 };
 use anyhow::{Result, ensure};
@@ -41,10 +41,10 @@ pub(crate) fn run(args: Args) -> Result<()> {
     args.compute.common.refuse_watching("graph runs nothing")?;
     let (mut compute, _) = args.compute.prepare()?;
     let (gguf, length) = (args.model.open_for(Needs::Family)?, args.ctx_size.map(NonZeroUsize::get));
-    let info = if gguf.metadata().optional("general.architecture")? == Some("bert") {
+    let info = if EncoderConfig::check_family(gguf.metadata()).is_ok() {
         let (device, mut options) = compute.for_encoder()?;
         options.batch = args.batch;
-        Encoder::estimate(&gguf, device, &options, embed::limit(&EncoderConfig::from_gguf(&gguf)?, length)?)?
+        Encoder::estimate(&gguf, device, &options, encoding::limit(&EncoderConfig::from_gguf(&gguf)?, length)?)?
     } else {
         let (batch, length) = (args.batch.unwrap_or(NonZeroUsize::MIN), length.unwrap_or(CONTEXT));
         let misfit = Usage(format!("a batch of {batch} tokens does not fit a context of {length} (-c)"));

@@ -14,6 +14,7 @@ mod logits;
 mod perplexity;
 mod pull;
 mod remove;
+mod rerank;
 mod run;
 mod tokenize;
 
@@ -26,6 +27,8 @@ pub(crate) enum Command {
     Run(run::Args),
     /// Write a unit vector for each line of a text
     Embed(embed::Args),
+    /// Score how well each line of a text answers a query
+    Rerank(rerank::Args),
     /// Train a LoRA adapter on a text or on chats
     Finetune(finetune::Args),
     /// Download a model or bring it up to date, check it, and print its path
@@ -91,6 +94,7 @@ impl Command {
         match self {
             Self::Run(args) => run::run(args),
             Self::Embed(args) => embed::run(args),
+            Self::Rerank(args) => rerank::run(args),
             Self::Finetune(args) => finetune::run(args),
             Self::Pull(args) => pull::run(args),
             Self::List(args) => list::run(args),

@@ -1,4 +1,4 @@
-//! `embed`, on a folder as Sentence Transformers saves it.
+//! `embed` and `rerank`, on a folder as Sentence Transformers saves it.
 
 use crate::{Sandbox, fixture::safetensors_file};
 use serde_json::{Value, json};
@@ -16,7 +16,21 @@ fn config() -> Value {
 
 /// The folder `bert`, which cuts lines to 6 tokens. Its tensors have the names of the first checkpoints.
 pub(crate) fn sandbox() -> Sandbox {
+    with_head(&[])
+}
+
+fn reranker() -> Sandbox {
+    let head: [(_, &[_]); 3] =
+        [("pooler.dense.weight", &[WIDTH, WIDTH]), ("classifier.weight", &[1, WIDTH]), ("classifier.bias", &[1])];
+    let (sandbox, mut config) = (with_head(&head), config());
+    (config["architectures"], config["num_labels"]) = (json!(["BertForSequenceClassification"]), 1.into());
+    sandbox.write("bert/config.json", config.to_string());
+    sandbox
+}
+
+fn with_head(head: &[(&str, &[usize])]) -> Sandbox {
     let mut shapes = vec![("pooler.dense.bias".to_owned(), vec![WIDTH])];
+    shapes.extend(head.iter().map(|&(name, shape)| (name.into(), shape.into())));
     for (name, rows) in [("word", PIECES.len()), ("position", 16), ("token_type", 2)] {
         shapes.push((format!("embeddings.{name}_embeddings.weight"), vec![rows, WIDTH]));
     }
@@ -119,6 +133,30 @@ fn the_folder_names_the_pooling() {
     let (mean, cls) = (embed(&sandbox, "a b", "").0, embed(&sandbox, "a b", " --pooling cls").0);
     sandbox.write("bert/1_Pooling/config.json", r#"{"pooling_mode_cls_token": true}"#);
     assert!(embed(&sandbox, "a b", "").0 == cls && !same(&mean[0], &cls[0]));
+}
+
+#[test]
+fn rerank_gives_each_line_its_score_and_says_what_was_cut() {
+    let sandbox = reranker();
+    let rerank = |text: &str, flags: &str| {
+        sandbox.write("lines", text);
+        let done = sandbox.succeeds(&format!("rerank bert -f lines {flags}"));
+        (serde_json::from_str::<Vec<f32>>(&done.stdout).unwrap(), done.stderr)
+    };
+    let (scores, said) = rerank("\u{FEFF}b c\r\n\r\nc b\nb c a", "-p a");
+    assert!(scores.len() == 4 && scores[0] == scores[3] && scores[0] != scores[2], "{scores:?}");
+    assert!(said.contains("Line 4 was cut to 6 tokens with the query (-c allows up to 16)"), "{said}");
+    assert!((rerank("c b\n", "-p a").0[0] - scores[2]).abs() < 1e-5 && rerank("c b\n", "-p b").0[0] != scores[2]);
+    assert!(rerank("c\n", "-p a.b.c").1.contains("The query lost up to 3 of its last tokens"));
+    assert!(rerank("", "-p a").0.is_empty());
+    assert!(sandbox.succeeds("graph bert").stdout.contains("\"cls.output.weight\""));
+
+    sandbox.write("lines", "a\n");
+    sandbox.fails("rerank bert -f lines -p a -c 4", 1, "no room for two texts");
+    sandbox.fails("embed bert -f lines -o out.npy", 1, "use `tensorite rerank`");
+    let other = self::sandbox();
+    other.write("lines", "a\n");
+    other.fails("rerank bert -f lines -p a", 1, "use `tensorite embed`");
 }
 
 #[test]

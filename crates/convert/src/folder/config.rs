@@ -105,7 +105,7 @@ impl Config {
     pub(super) fn new(json: &Object) -> Result<Self> {
         let model_type: &str = json.require("model_type")?;
         let family = FAMILIES.iter().find(|family| family.model_type == model_type).ok_or_else(|| {
-            let known: Vec<_> = FAMILIES.iter().map(|family| family.model_type).chain([bert::NAME]).collect();
+            let known: Vec<_> = FAMILIES.iter().map(|family| family.model_type).chain(bert::NAMES).collect();
             json.unsupported("model_type", &format!("the families are {}", known.join(", ")))
         })?;
         // Transformers reads the first key, and llama.cpp both.

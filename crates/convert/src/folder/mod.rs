@@ -17,6 +17,7 @@ pub use shards::named_weights;
 use crate::{Model, Weight, json::Object, vocabulary};
 use bert::Bert;
 use config::Config;
+use sentence::Pipeline;
 use std::path::Path;
 use tensorite_base::{Result, ensure};
 use tensorite_gguf::Metadata;
@@ -66,7 +67,7 @@ pub fn check_unlisted(folder: &Path) -> Result<()> {
 }
 
 fn is_encoder(json: &Object) -> bool {
-    json.require::<&str>("model_type").is_ok_and(|name| name == bert::NAME)
+    json.require::<&str>("model_type").is_ok_and(|name| bert::NAMES.contains(&name))
 }
 
 /// Fails for all that would stop a folder's conversion and shows in its small files. The weights need not be there.
@@ -85,11 +86,8 @@ fn configuration(folder: &Path) -> Result<(Kind, Object)> {
     plain::check_files(folder)?;
     ensure!(folder.join("config.json").exists(), "this folder has no config.json");
     let json = Object::read(folder, "config.json")?;
-    let kind = match json.require("model_type")? {
-        bert::NAME => Kind::Encoder(Bert::new(&json)?),
-        _ => Kind::Decoder(Config::new(&json)?),
-    };
-    plain::check_config(&json)?;
+    let kind = if is_encoder(&json) { Kind::Encoder(Bert::new(&json)?) } else { Kind::Decoder(Config::new(&json)?) };
+    plain::check_config(&json, matches!(&kind, Kind::Encoder(bert) if bert.is_reranker))?;
     Ok((kind, json))
 }
 
@@ -101,7 +99,7 @@ pub(crate) fn read(folder: &Path) -> Result<Model<'static>> {
             config.complete(&json, &stored)?;
             weights::gather(config, stored)?
         }
-        Kind::Encoder(bert) => bert.gather(stored)?,
+        Kind::Encoder(bert) => bert.gather(stored, &Pipeline::read(folder, &json, bert.is_reranker)?)?,
     };
     model(folder, &kind, &json, weights)
 }
@@ -119,10 +117,11 @@ fn model(folder: &Path, kind: &Kind, json: &Object, mut weights: Vec<Weight<'sta
             Ok(Model { metadata, weights })
         }
         Kind::Encoder(bert) => {
-            let pipeline = sentence::Pipeline::read(folder)?;
-            let mut metadata = describe(folder, bert::NAME, &bert.keys(&pipeline))?;
-            metadata.insert("tokenizer.ggml.token_type_count", bert.token_types);
+            let pipeline = Pipeline::read(folder, json, bert.is_reranker)?;
+            let mut metadata = describe(folder, bert.architecture(), &bert.keys(&pipeline))?;
+            metadata.insert("tokenizer.ggml.token_type_count", bert.token_types(&pipeline));
             vocabulary::describe(folder, json, bert.vocabulary as usize, pipeline.lowercases, &mut metadata)?;
+            bert.check_padding(json, &metadata)?;
             Ok(Model { metadata, weights })
         }
     }

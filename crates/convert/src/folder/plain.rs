@@ -23,10 +23,10 @@ pub(super) fn check_files(folder: &Path) -> Result<()> {
 }
 
 /// The keys that Transformers reads for every family.
-pub(super) fn check_config(json: &Object) -> Result<()> {
+pub(super) fn check_config(json: &Object, is_reranker: bool) -> Result<()> {
     let classes = json.optional::<Vec<&str>>("architectures")?.unwrap_or_default();
-    if classes.iter().any(|class| OTHER_HEADS.iter().any(|head| class.contains(head))) {
-        return Err(json.unsupported("architectures", "classifiers, rerankers and other such heads are not supported"));
+    if !is_reranker && classes.iter().any(|class| OTHER_HEADS.iter().any(|head| class.contains(head))) {
+        return Err(json.unsupported("architectures", "classifiers and other such heads are not supported"));
     }
     json.refuse(&[
         ("quantization_config", UNQUANTIZED),

@@ -25,12 +25,17 @@ const MODES: [(&str, &str, Option<u32>); 6] = [
 
 pub(super) struct Pipeline {
     pub(super) pooling: u32,
-    /// The tokens that a text is cut to.
-    pub(super) length: u32,
+    /// The tokens that a text is cut to, if the library's own settings say, and otherwise.
+    pub(super) length: Option<u32>,
+    pub(super) tokenizer_length: u32,
     /// The values that a vector is cut to.
     pub(super) width: Option<u32>,
     /// Whether text is put in lower case before the tokenizer sees it.
     pub(super) lowercases: bool,
+    /// Whether the model is told which of a pair's texts each token belongs to.
+    pub(super) gives_types: bool,
+    /// Whether a reranker's score goes through a sigmoid.
+    pub(super) has_sigmoid: bool,
 }
 
 #[derive(Deserialize)]
@@ -64,7 +69,7 @@ pub(super) fn pooling_files(folder: &Path) -> Vec<String> {
 }
 
 impl Pipeline {
-    pub(super) fn read(folder: &Path) -> Result<Self> {
+    pub(super) fn read(folder: &Path, config: &Object, is_reranker: bool) -> Result<Self> {
         let mut pooling = None;
         for module @ Module { r#type, path } in &Module::all(folder)? {
             match module.class() {
@@ -88,7 +93,7 @@ impl Pipeline {
         refuse_default_prompt(&library)?;
         let (settings, tokenizer) =
             (Object::read(folder, "sentence_bert_config.json")?, Object::read(folder, "tokenizer_config.json")?);
-        refuse_overrides(&settings)?;
+        refuse_overrides(&settings, if is_reranker { "sequence-classification" } else { "feature-extraction" })?;
         if tokenizer.optional("truncation_side")?.is_some_and(|side: &str| side != "right") {
             return Err(tokenizer.unsupported("truncation_side", "remove the key to have long texts lose their ends"));
         }
@@ -97,16 +102,44 @@ impl Pipeline {
         Ok(Self {
             pooling: pooling.unwrap_or(MEAN),
             width: library.count("truncate_dim")?.filter(|&width| width > 0),
-            length: settings.size("max_seq_length", Some(longest.map_or(u32::MAX, |most| most.ceil() as u32)))?,
+            length: settings.count("max_seq_length")?.map(|_| settings.size("max_seq_length", None)).transpose()?,
+            tokenizer_length: longest.map_or(u32::MAX, |most| most.ceil() as u32),
+            gives_types: gives_types(&tokenizer, config)?,
+            has_sigmoid: is_reranker && has_sigmoid(&library, config)?,
             lowercases: settings.optional("do_lower_case")?.unwrap_or(false),
         })
     }
 }
 
+/// Of the tokenizers of these families, only BERT's does by default.
+fn gives_types(tokenizer: &Object, config: &Object) -> Result<bool> {
+    if let Some(inputs) = tokenizer.optional::<Vec<&str>>("model_input_names")? {
+        return Ok(inputs.contains(&"token_type_ids"));
+    }
+    Ok(match tokenizer.optional::<&str>("tokenizer_class")?.or(config.optional("tokenizer_class")?) {
+        Some(class) => matches!(class.trim_end_matches("Fast"), "BertTokenizer" | "ElectraTokenizer"),
+        None => !config.require::<&str>("model_type")?.ends_with("roberta"),
+    })
+}
+
+/// The library has kept a cross-encoder's activation in these places, the latest first.
+fn has_sigmoid(library: &Object, config: &Object) -> Result<bool> {
+    let nested = config.object("sentence_transformers")?;
+    let places = [library].into_iter().chain(&nested).map(|place| (place, "activation_fn"));
+    for (place, key) in places.chain([(config, "sbert_ce_default_activation_function")]) {
+        match place.optional::<&str>(key)?.and_then(|name| name.rsplit('.').next()) {
+            None => {}
+            Some(name @ ("Identity" | "Sigmoid")) => return Ok(name == "Sigmoid"),
+            Some(_) => return Err(place.unsupported(key, "the activations are Identity and Sigmoid")),
+        }
+    }
+    Ok(false)
+}
+
 /// The library passes these to Transformers, where they overrule the other files.
-fn refuse_overrides(settings: &Object) -> Result<()> {
-    if settings.optional("transformer_task")?.is_some_and(|task: &str| task != "feature-extraction") {
-        return Err(settings.unsupported("transformer_task", "only feature-extraction gives embeddings"));
+fn refuse_overrides(settings: &Object, usual_task: &str) -> Result<()> {
+    if settings.optional("transformer_task")?.is_some_and(|task: &str| task != usual_task) {
+        return Err(settings.unsupported("transformer_task", &format!("that of this kind of model is {usual_task}")));
     }
     let harmless = ["trust_remote_code", "dtype", "torch_dtype", "attn_implementation", "add_pooling_layer"];
     for key in ["model_args", "config_args", "tokenizer_args", "model_kwargs", "config_kwargs", "processor_kwargs"] {

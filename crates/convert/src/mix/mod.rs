@@ -30,7 +30,7 @@ pub struct Mix {
 }
 
 /// Parts of the names of matrices that stay as they are: small, sensitive, or read by ops that take only floats.
-const LEFT_ALONE: &[&str] = &["_norm.", "ffn_gate_inp.", "position_embd.", "token_types.", "conv"];
+const LEFT_ALONE: &[&str] = &["_norm.", "ffn_gate_inp.", "position_embd.", "token_types.", "conv", "cls."];
 
 impl Mix {
     /// Every mix, from the largest files to the smallest.

@@ -59,7 +59,7 @@ fn source(folder: &Path, settings: &Settings) -> Result<Option<(&'static str, St
     if let Some(list) = json::read_text(folder, word_piece::NAME)? {
         return Ok(Some((word_piece::NAME, word_piece::tokenizer(&list, settings)?.to_string())));
     }
-    match ["vocab.json", "tekken.json"].into_iter().find(|name| folder.join(name).exists()) {
+    match ["vocab.json", "tekken.json", "sentencepiece.bpe.model"].into_iter().find(|name| folder.join(name).exists()) {
         Some(name) => Err(Error::unsupported(format!("{name} cannot be converted alone; add the model's {JSON}"))),
         None => Ok(None),
     }

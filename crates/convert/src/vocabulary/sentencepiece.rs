@@ -1,6 +1,6 @@
 //! SentencePiece's `tokenizer.model`: the fields that we need of its protocol buffer, and what they do to a text.
 
-use super::{framing, sequence, settings::Settings};
+use super::{framing, sequence, settings::Settings, steps};
 use crate::json;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use prost::Message;
@@ -174,6 +174,20 @@ fn whole_pieces(mut pieces: Vec<&str>) -> Option<Value> {
 /// The step that spells spaces, and puts one before the pieces of a text that `scheme` names.
 pub(super) fn metaspace(scheme: &str) -> Value {
     json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false})
+}
+
+/// XLM-RoBERTa's class cuts at white space, so that a text's last space is no token, as in SentencePiece itself. Some
+/// of its files lack that step.
+pub(super) fn space_words(file: &mut Value, has_prefix: bool) {
+    if steps(&mut file["pre_tokenizer"])
+        .iter()
+        .all(|step| step["type"] == "Metaspace" || step["type"] == "WhitespaceSplit")
+    {
+        let mut spaces = metaspace(if has_prefix { "always" } else { "never" });
+        spaces["split"] = true.into();
+        file["decoder"] = spaces.clone();
+        file["pre_tokenizer"] = sequence("pretokenizers", [json!({"type": "WhitespaceSplit"}), spaces]);
+    }
 }
 
 pub(super) fn decoder(has_prefix: bool) -> Value {

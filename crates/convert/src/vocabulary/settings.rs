@@ -20,9 +20,10 @@ const ROLES: [&str; 7] = ["bos", "eos", "unk", "sep", "pad", "cls", "mask"];
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Class {
     Llama,
-    /// GPT-2's and Qwen's.
+    /// GPT-2's, RoBERTa's and Qwen's.
     ByteLevel,
     Bert,
+    XlmRoberta,
     /// Takes `tokenizer.json` as it is.
     Plain,
 }
@@ -87,8 +88,12 @@ impl Settings {
             (_, "qwen2") | (Some("Qwen2Tokenizer" | "GPT2Tokenizer"), _) | (None, "qwen3" | "qwen3_moe") => {
                 Class::ByteLevel
             }
+            (Some("RobertaTokenizer"), _) | (None, "roberta") => Class::ByteLevel,
+            (Some("XLMRobertaTokenizer"), _) | (None, "xlm-roberta") => Class::XlmRoberta,
             (Some("LlamaTokenizer"), _) => Class::Llama,
-            (Some("BertTokenizer" | "DistilBertTokenizer" | "ElectraTokenizer"), _) | (None, "bert") => Class::Bert,
+            (Some("BertTokenizer" | "DistilBertTokenizer" | "ElectraTokenizer"), _) | (None, "bert" | "nomic_bert") => {
+                Class::Bert
+            }
             _ => Class::Plain,
         };
         let described = file.optional::<BTreeMap<u32, Added>>("added_tokens_decoder")?;
@@ -199,13 +204,14 @@ impl Settings {
                     let missing = || Error::malformed(format!("the vocabulary lacks its {role}_token {token:.80?}"));
                     id_of(token).map(|id| (token, id)).ok_or_else(missing)
                 });
-                file["post_processor"] = framing([Some(cls?), Some(sep?)]);
+                file["post_processor"] = json!({"type": "BertProcessing", "cls": cls?, "sep": sep?});
             }
             Class::ByteLevel => {
                 for step in steps(&mut file["pre_tokenizer"]).into_iter().filter(|step| step["type"] == "ByteLevel") {
                     prefix.into_iter().for_each(|prefix| step["add_prefix_space"] = prefix.into());
                 }
             }
+            Class::XlmRoberta => sentencepiece::space_words(file, prefix != Some(false)),
             Class::Llama if is_own => {
                 self.respace(file, prefix != Some(false))?;
                 // Files from before Transformers 5 may have only these flags to say so.

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use std::{collections::BTreeSet, path::Path};
 use tensorite_base::Result;
 use tensorite_gguf::Metadata;
-use tensorite_text::describe::{Frame, MORE_ENDS};
+use tensorite_text::describe::{Frame, MORE_ENDS, is_encoder};
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "this should be a token's id, or a list of them")]
@@ -43,7 +43,7 @@ pub(super) fn ids(
         Ok(named.map(|id| id as u32).or(framing.last().copied()).into_iter().chain(listed).collect())
     };
     // An encoder's marks are its start and end, whatever else has those names.
-    let is_encoder = config.require::<&str>("model_type")? == "bert";
+    let is_encoder = is_encoder(metadata);
     let (starts, ends) = match is_encoder {
         true => (frame.before.clone(), frame.after.clone()),
         false => (find("bos", &frame.before)?, find("eos", &frame.after)?),

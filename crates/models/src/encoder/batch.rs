@@ -7,8 +7,6 @@
 const LENGTH_BITS: u32 = 4;
 /// Padding up to this, or up to a quarter of the length, costs less than another run.
 const CHEAP_PADDING: usize = 8;
-/// Sequences of up to this many tokens are computed more precisely, so they never join longer ones.
-const SHORT: usize = 12;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Shape {
@@ -24,7 +22,7 @@ impl Shape {
         let longest = *lengths.peek()?;
         let Self { count, length } = Self::full(longest, tokens, positions);
         let least = length.saturating_sub(CHEAP_PADDING.max(length / 4));
-        let near = lengths.take_while(|&own| own >= least && (own <= SHORT) == (length <= SHORT));
+        let near = lengths.take_while(|&own| own >= least);
         Some(Self { count: near.take(count).count(), length })
     }
 
@@ -32,10 +30,6 @@ impl Shape {
     pub(super) fn full(longest: usize, tokens: usize, positions: usize) -> Self {
         let length = longest.next_multiple_of(1 << (longest.ilog2() + 1).saturating_sub(LENGTH_BITS)).min(positions);
         Self { count: (tokens / length).max(1), length }
-    }
-
-    pub(super) fn is_short(self) -> bool {
-        self.length <= SHORT
     }
 
     pub(super) fn tokens(self) -> usize {

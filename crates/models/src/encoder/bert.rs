@@ -1,25 +1,23 @@
-//! BERT, as a graph from one batch of sequences to their unit vectors.
+//! BERT and its variants, as a graph from one batch of sequences to their unit vectors or scores.
 
-use super::{EncoderConfig, Pooling, batch::Shape};
+use super::{EncoderConfig, Pooling, batch::Shape, config::HEAD, family::Mixture, outliers::Outliers};
 use crate::modules::Modules;
 use crate::weights::EMBEDDING;
 use tensorite::{Attention, DType, Graph, Mask, Result, TensorType, Value};
 
 /// `i32 [count · length]`, with any token as padding.
 pub(super) const TOKENS: &str = "tokens";
+/// `i32 [count · length]`: each token's type. Only a reranker reads it.
+pub(super) const TYPES: &str = "types";
 /// `i32 [count, length]`: the position of each sequence's last token, repeated for all its tokens.
 pub(super) const LAST: &str = "last";
 /// `f32 [count, length, 1]`: each token's share of the mean, which is 0 for padding.
 pub(super) const SHARES: &str = "shares";
-/// `f32 [count, width]`
+/// `f32 [count, width]`, or `[count, 1]` for scores.
 pub(super) const VECTORS: &str = "vectors";
 
 /// Keeps a vector of zeros from becoming NaN.
 const LEAST_NORM: f32 = 1e-12;
-
-/// The products that suffer most from rounded inputs. The marks' states have a few values far larger than the rest, and
-/// in a short sequence the marks weigh enough that this costs more accuracy than `q8_0` weights do.
-const DELICATE: [&str; 4] = ["attn_v", "attn_qkv", "ffn_up", "ffn_down"];
 
 /// Weights are inputs, named as in the file.
 pub(super) fn build(
@@ -30,17 +28,21 @@ pub(super) fn build(
 ) -> Result<Graph> {
     let (graph, Shape { count, length }) = (Graph::new(), shape);
     let last = graph.input(LAST, DType::I32, &[count, length])?;
-    let bert = Bert { graph: &graph, config, modules: Modules::declare(&graph, weights)?, shape, last };
     let shares = graph.input(SHARES, DType::F32, &[count, length, 1])?;
+    let bert = Bert { graph: &graph, config, modules: Modules::declare(&graph, weights)?, shape, last, shares };
+    let types = graph.input(TYPES, DType::I32, &[shape.tokens()])?;
+    let pooling = if config.is_reranker { Pooling::Cls } else { pooling };
 
-    let mut x = bert.embedding(graph.input(TOKENS, DType::I32, &[shape.tokens()])?)?;
+    let mut x = bert.embedding(graph.input(TOKENS, DType::I32, &[shape.tokens()])?, types)?;
     for layer in 0..config.layers {
         x = bert.layer(x, layer, pooling == Pooling::Cls && layer + 1 == config.layers)?;
     }
     if pooling == Pooling::Mean {
         x = x.reshape(&[count, length, config.hidden])?.mul(shares)?.sum(1)?.reshape(&[count, config.hidden])?;
     }
-    graph.output(VECTORS, x.slice(1, 0..config.width)?.l2_norm(LEAST_NORM)?)?;
+    let results =
+        if config.is_reranker { bert.scores(x)? } else { x.slice(1, 0..config.width)?.l2_norm(LEAST_NORM)? };
+    graph.output(VECTORS, results)?;
     Ok(graph)
 }
 
@@ -51,19 +53,26 @@ struct Bert<'g> {
     modules: Modules<'g>,
     shape: Shape,
     last: Value<'g>,
+    shares: Value<'g>,
 }
 
 impl<'g> Bert<'g> {
-    fn embedding(&self, tokens: Value<'g>) -> Result<Value<'g>> {
+    fn embedding(&self, tokens: Value<'g>, types: Value<'g>) -> Result<Value<'g>> {
         let (Shape { count, length }, width) = (self.shape, self.config.hidden);
-        let positions = self.graph.indices(&[length], &Vec::from_iter(0..length as i32))?;
-        let mut places = self.modules.weight("position_embd")?.get_rows(positions)?;
-        // A text on its own is all of the first type.
-        if let Some(types) = self.modules.find("token_types", "weight") {
-            places = places.add(types.get_rows(self.graph.indices(&[1], &[0])?)?)?;
+        let mut x = self.modules.weight(EMBEDDING)?.get_rows(tokens)?;
+        if let Some(table) = self.modules.find("token_types", "weight") {
+            // A text on its own is all of the first type.
+            let is_typed = self.config.is_reranker && self.config.token_types > 1;
+            x = x.add(table.get_rows(if is_typed { types } else { self.graph.indices(&[1], &[0])? })?)?;
         }
-        let words = self.modules.weight(EMBEDDING)?.get_rows(tokens)?.reshape(&[count, length, width])?;
-        self.norm(words.add(places)?.reshape(&[count * length, width])?, "token_embd_norm")
+        if let Some(table) = self.modules.find("position_embd", "weight") {
+            x = x.reshape(&[count, length, width])?.add(table.get_rows(self.positions()?)?)?;
+        }
+        self.norm(x.reshape(&[count * length, width])?, "token_embd_norm")
+    }
+
+    fn positions(&self) -> Result<Value<'g>> {
+        self.graph.indices(&[self.shape.length], &Vec::from_iter(0..self.shape.length as i32))
     }
 
     /// With `only_first`, the result has just the first token of each sequence.
@@ -76,21 +85,58 @@ impl<'g> Bert<'g> {
             (x, attended) = (first(x)?, first(attended)?);
         }
         let x = self.norm(self.linear(attended, &name("attn_output"))?.add(x)?, &name("attn_output_norm"))?;
-        let update = self.linear(self.linear(x, &name("ffn_up"))?.gelu_erf()?, &name("ffn_down"))?;
+        let update = match self.config.blocks.mixture(layer) {
+            Some(mixture) => self.mixture(x, layer, mixture)?,
+            None => {
+                let outliers = Outliers::find(x, self.shares.slice(1, 0..if only_first { 1 } else { length })?)?;
+                self.feed_forward(x, |x, part| self.delicate(x, &format!("blk.{layer}.ffn_{part}"), outliers))?
+            }
+        };
         self.norm(update.add(x)?, &name("layer_output_norm"))
+    }
+
+    fn feed_forward(&self, x: Value<'g>, times: impl Fn(Value<'g>, &str) -> Result<Value<'g>>) -> Result<Value<'g>> {
+        let inner = match self.config.blocks.is_gated {
+            true => times(x, "gate")?.silu()?.mul(times(x, "up")?)?,
+            false => times(x, "up")?.gelu_erf()?,
+        };
+        times(inner, "down")
+    }
+
+    /// Each token's likeliest experts, summed by their probabilities among all.
+    fn mixture(&self, x: Value<'g>, layer: usize, Mixture { used, .. }: Mixture) -> Result<Value<'g>> {
+        let probabilities = self.linear(x, &format!("blk.{layer}.ffn_gate_inp"))?.softmax()?;
+        let chosen = probabilities.top_k(used)?;
+        let copies = x.unsqueeze(1)?.broadcast(&[x.shape()[0], used, self.config.hidden])?;
+        let answers = self.feed_forward(copies, |x, part| {
+            x.expert_matmul(self.modules.weight(&format!("blk.{layer}.ffn_{part}_exps"))?, chosen)
+        })?;
+        answers.mul(probabilities.unsqueeze(2)?.get_rows(chosen)?)?.sum(1)?.reshape(&x.shape())
+    }
+
+    fn scores(&self, first_tokens: Value<'g>) -> Result<Value<'g>> {
+        let logits = self.graph.precisely(|| self.linear(self.linear(first_tokens, HEAD[0])?.tanh()?, HEAD[1]))?;
+        if self.config.has_sigmoid { logits.sigmoid() } else { Ok(logits) }
     }
 
     fn attention(&self, x: Value<'g>, layer: usize) -> Result<Value<'g>> {
         let (Shape { count, length }, &EncoderConfig { hidden: width, heads, .. }) = (self.shape, self.config);
         let name = |part| format!("blk.{layer}.attn_{part}");
-        let joined = self.modules.find(&name("qkv"), "weight").map(|_| self.linear(x, &name("qkv"))).transpose()?;
+        // Queries and keys lose little to rounding.
+        let outliers = Outliers::find(x, self.shares)?;
+        let times = |part: &'static str| match part {
+            "q" | "k" => self.linear(x, &name(part)),
+            _ => self.delicate(x, &name(part), outliers),
+        };
+        let joined = self.modules.find(&name("qkv"), "weight").map(|_| times("qkv")).transpose()?;
         let project = |index: usize, part| {
             let own = |all: Value<'g>| all.slice(1, index * width..(index + 1) * width);
-            joined.map_or_else(|| self.linear(x, &name(part)), own)?.reshape(&[count, length, heads, width / heads])
+            joined.map_or_else(|| times(part), own)?.reshape(&[count, length, heads, width / heads])
         };
         // A causal mask is the last key that each query sees. Here that is the same for all, and hides the padding.
         let attention = Attention::new(((width / heads) as f32).sqrt().recip(), Mask::Causal);
-        let (queries, keys, values) = (project(0, "q")?, project(1, "k")?, project(2, "v")?);
+        let turn = |x: Value<'g>| self.config.blocks.rope.map_or(Ok(x), |rope| x.rope(rope, self.positions()?, None));
+        let (queries, keys, values) = (turn(project(0, "q")?)?, turn(project(1, "k")?)?, project(2, "v")?);
         queries.attention(attention, keys, values, Some(self.last))?.reshape(&[count * length, width])
     }
 
@@ -99,13 +145,14 @@ impl<'g> Bert<'g> {
     }
 
     fn linear(&self, x: Value<'g>, module: &str) -> Result<Value<'g>> {
-        let weight = self.modules.weight(module)?;
-        if !(self.shape.is_short() && weight.dtype() == DType::Q8_0 && DELICATE.iter().any(|end| module.ends_with(end)))
-        {
-            return self.modules.biased(x.linear(weight)?, module);
+        self.modules.biased(x.linear(self.modules.weight(module)?)?, module)
+    }
+
+    /// A product that suffers from a rounded input. Weights of under 8 bits lose far more themselves.
+    fn delicate(&self, x: Value<'g>, module: &str, outliers: Outliers<'g>) -> Result<Value<'g>> {
+        match self.modules.weight(module)? {
+            weight if weight.dtype() == DType::Q8_0 => self.modules.biased(outliers.linear(x, weight)?, module),
+            _ => self.linear(x, module),
         }
-        // A device may round `x` to 8 bits. That leaves the first term as it is, and the second is small.
-        let rounded = x.cast(DType::Q8_0)?.cast(DType::F32)?;
-        self.modules.biased(rounded.linear(weight)?.add(x.sub(rounded)?.linear(weight)?)?, module)
     }
 }

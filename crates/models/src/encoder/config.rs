@@ -1,12 +1,17 @@
 //! An encoder's sizes and tensors, from a GGUF file.
 
+use super::family::{ARCHITECTURES, Blocks, Mixture};
 use crate::config::{Family, vocabulary};
 use crate::keys::Keys;
 use crate::weights::{EMBEDDING, Inventory};
 use tensorite::gguf::{Gguf, Metadata};
 use tensorite::{Error, Result};
 
-pub(crate) const ARCHITECTURE: &str = "bert";
+/// The `pooling_type` of a reranker.
+const RANK: i64 = 4;
+
+/// A reranker's head: a dense layer with `tanh` on the first token's vector, and then the score.
+pub(super) const HEAD: [&str; 2] = ["cls", "cls.output"];
 
 /// How the tokens' vectors become the text's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,6 +27,10 @@ pub enum Pooling {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct EncoderConfig {
+    /// The family, as GGUF names it.
+    pub architecture: &'static str,
+    /// Whether it is a cross-encoder, which gives a pair of texts a score, and no text a vector.
+    pub is_reranker: bool,
     /// How many tokens there are.
     pub vocabulary: usize,
     /// The most tokens that a sequence can have.
@@ -42,26 +51,34 @@ pub struct EncoderConfig {
     pub norm_eps: f32,
     /// The pooling that the file names, or the mean if it names none.
     pub pooling: Pooling,
+    /// The rows of the table of token types.
+    pub(super) token_types: usize,
+    /// Whether a reranker's authors ask for scores from 0 to 1.
+    pub(super) has_sigmoid: bool,
+    pub(super) blocks: Blocks,
 }
 
 impl EncoderConfig {
     /// Fails unless the metadata is an encoder's, which shows before there is a file.
     #[doc(hidden)]
     pub fn check_family(metadata: &Metadata) -> Result<()> {
-        let name: &str = metadata.require("general.architecture")?;
-        if name != ARCHITECTURE {
-            return Err(Error::unsupported(match Family::named(name) {
-                Some(_) => format!("a {name} model is a decoder, for `tensorite run`; embedding needs a bert model"),
-                None => format!("cannot embed with the architecture {name:?}; the only family of encoders is bert"),
-            }));
-        }
-        Ok(())
+        architecture(metadata).map(drop)
+    }
+
+    /// Fails unless the model is for reranking, or else for embedding, as asked.
+    #[doc(hidden)]
+    pub fn check_use(metadata: &Metadata, header: Option<&Gguf>, reranks: bool) -> Result<()> {
+        let is_reranker = match header {
+            Some(gguf) => Self::from_gguf(gguf)?.is_reranker,
+            None => Keys::new(metadata, architecture(metadata)?).get("pooling_type")? == Some(RANK),
+        };
+        check_use(is_reranker, reranks)
     }
 
     /// The sizes that a file states, without loading it.
     pub fn from_gguf(gguf: &Gguf) -> Result<Self> {
-        Self::check_family(gguf.metadata())?;
-        let keys = Keys::new(gguf.metadata(), ARCHITECTURE);
+        let architecture = architecture(gguf.metadata())?;
+        let keys = Keys::new(gguf.metadata(), architecture);
         keys.refuse_variants()?;
         let width = keys.required("embedding_length", Keys::size)?;
         let heads = keys.required("attention.head_count", Keys::size)?;
@@ -73,17 +90,23 @@ impl EncoderConfig {
         if keys.get("attention.causal")? == Some(true) {
             return Err(keys.fault("attention.causal", "is true, and an encoder's tokens all see each other"));
         }
-        let pooling = match keys.get::<i64>("pooling_type")? {
+        // llama.cpp's converter names no pooling for a reranker.
+        let named = keys.get::<i64>("pooling_type")?;
+        let is_reranker = named == Some(RANK) || HEAD.iter().any(|module| has_weight(gguf, module));
+        let pooling = match named {
+            _ if is_reranker => Pooling::Cls,
             None | Some(-1..=1) => Pooling::Mean,
             Some(2) => Pooling::Cls,
-            Some(other) => {
-                return Err(Error::unsupported(format!(
-                    "the key {ARCHITECTURE}.pooling_type is {other}; only 1 (mean) and 2 (cls) are supported"
-                )));
-            }
+            Some(_) => return Err(keys.unsupported("pooling_type", "the types are 1 (mean), 2 (cls) and 4 (rank)")),
         };
+        if is_reranker {
+            check_head(gguf)?;
+        }
+        let token_types = gguf.metadata().optional("tokenizer.ggml.token_type_count")?.unwrap_or(2usize);
         let positions = keys.required("context_length", Keys::size)?;
         Ok(Self {
+            architecture,
+            is_reranker,
             vocabulary: vocabulary(gguf)?,
             positions,
             truncation: keys.size("truncation_length")?.map_or(positions, |length| length.min(positions)),
@@ -94,25 +117,29 @@ impl EncoderConfig {
             heads,
             norm_eps: keys.required("attention.layer_norm_epsilon", Keys::non_negative)?,
             pooling,
+            token_types: token_types.max(1),
+            has_sigmoid: keys.get("classifier.sigmoid")?.unwrap_or(false),
+            blocks: Blocks::read(architecture, &keys, width / heads)?,
         })
     }
 
     /// Fails if a tensor is missing, has the wrong shape, or has no part in the model.
     pub(super) fn inventory<'a>(&self, gguf: &'a Gguf) -> Result<Inventory<'a>> {
-        let &Self { vocabulary, positions, layers, hidden: width, feed_forward, .. } = self;
+        let &Self { vocabulary, positions, layers, hidden: width, feed_forward, token_types, .. } = self;
         let norm = |all: &mut Inventory, module: &str| {
             all.weight(module, &[width])?;
             all.optional(&format!("{module}.bias"), &[width]).map(drop)
         };
-        let token_types = gguf.metadata().optional("tokenizer.ggml.token_type_count")?.unwrap_or(2usize);
         let mut all = Inventory::new(gguf);
         all.weight(EMBEDDING, &[vocabulary, width])?;
-        all.weight("position_embd", &[positions, width])?;
-        all.optional("token_types.weight", &[token_types.max(1), width])?;
+        if self.blocks.rope.is_none() {
+            all.weight("position_embd", &[positions, width])?;
+        }
+        all.optional("token_types.weight", &[token_types, width])?;
         norm(&mut all, "token_embd_norm")?;
         for layer in 0..layers {
             let name = |part| format!("blk.{layer}.{part}");
-            if gguf.tensor(&name("attn_qkv.weight")).is_some() {
+            if has_weight(gguf, &name("attn_qkv")) {
                 all.linear(&name("attn_qkv"), width.saturating_mul(3), width)?;
             } else {
                 ["attn_q", "attn_k", "attn_v"]
@@ -121,11 +148,61 @@ impl EncoderConfig {
             }
             all.linear(&name("attn_output"), width, width)?;
             norm(&mut all, &name("attn_output_norm"))?;
-            all.linear(&name("ffn_up"), feed_forward, width)?;
-            all.linear(&name("ffn_down"), width, feed_forward)?;
+            if let Some(Mixture { experts, .. }) = self.blocks.mixture(layer) {
+                all.weight(&name("ffn_gate_inp"), &[experts, width])?;
+                all.weight(&name("ffn_up_exps"), &[experts, feed_forward, width])?;
+                all.weight(&name("ffn_down_exps"), &[experts, width, feed_forward])?;
+            } else {
+                if self.blocks.is_gated {
+                    all.linear(&name("ffn_gate"), feed_forward, width)?;
+                }
+                all.linear(&name("ffn_up"), feed_forward, width)?;
+                all.linear(&name("ffn_down"), width, feed_forward)?;
+            }
             norm(&mut all, &name("layer_output_norm"))?;
         }
-        all.refuse_strays(ARCHITECTURE, layers)?;
+        if self.is_reranker {
+            all.linear(HEAD[0], width, width)?;
+            all.linear(HEAD[1], 1, width)?;
+        }
+        all.refuse_strays(self.architecture, layers)?;
         Ok(all)
     }
+}
+
+fn architecture(metadata: &Metadata) -> Result<&'static str> {
+    let name: &str = metadata.require("general.architecture")?;
+    ARCHITECTURES.into_iter().find(|&known| known == name).ok_or_else(|| {
+        let known = ARCHITECTURES.join(", ");
+        Error::unsupported(match Family::named(name) {
+            Some(_) => format!("a {name} model is a decoder, for `tensorite run`; this needs an encoder: {known}"),
+            None => format!("the architecture {name:?} is no family of encoders; those are {known}"),
+        })
+    })
+}
+
+pub(super) fn check_use(is_reranker: bool, reranks: bool) -> Result<()> {
+    match (is_reranker, reranks) {
+        (true, false) => Err(Error::invalid("the model is a reranker, which gives no vectors: use `tensorite rerank`")),
+        (false, true) => {
+            Err(Error::invalid("the model has no head that scores a pair: use `tensorite embed`, or a cross-encoder"))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn has_weight(gguf: &Gguf, module: &str) -> bool {
+    gguf.tensor(&format!("{module}.weight")).is_some()
+}
+
+/// llama.cpp's converter writes two kinds of reranker that would run, and give other scores than their originals.
+fn check_head(gguf: &Gguf) -> Result<()> {
+    let problem = if !has_weight(gguf, HEAD[0]) {
+        "cls.weight, the pooler that llama.cpp's converter drops: use the model's safetensors"
+    } else if !has_weight(gguf, "token_types") {
+        "token_types.weight, as DistilBERT does, whose head is not supported"
+    } else {
+        return Ok(());
+    };
+    Err(Error::unsupported(format!("the reranker lacks the tensor {problem}")))
 }

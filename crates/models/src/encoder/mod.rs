@@ -1,15 +1,18 @@
-//! From sequences of tokens to one unit vector each.
+//! From sequences of tokens to one unit vector each, or to one score.
 
 mod batch;
 mod bert;
 mod config;
+mod family;
+mod outliers;
 
-pub(crate) use config::ARCHITECTURE;
 pub use config::{EncoderConfig, Pooling};
+pub(crate) use family::ARCHITECTURES;
 
 use crate::layout::Weight;
 use batch::Shape;
-use bert::{LAST, SHARES, TOKENS, VECTORS};
+use bert::{LAST, SHARES, TOKENS, TYPES, VECTORS};
+use config::check_use;
 use std::{cmp::Reverse, collections::HashMap, fmt, iter::repeat_n, num::NonZeroUsize};
 use tensorite::gguf::Gguf;
 use tensorite::{
@@ -47,16 +50,21 @@ impl EncoderOptions {
     }
 }
 
+/// A sequence's tokens, and their types unless all are of the first.
+type Input<'a> = (&'a [u32], &'a [u32]);
+
 /// A graph for batches of one shape, with its own inputs.
 struct Plan {
     shape: Shape,
     executable: Executable,
     tokens: Tensor,
+    types: Tensor,
     last: Tensor,
     shares: Tensor,
 }
 
-/// A BERT model on a device. The dot product of two texts' vectors says how alike their meanings are.
+/// An encoder on a device. The dot product of two texts' vectors says how alike their meanings are. A reranker has
+/// no vectors, and [scores](Self::score) pairs of texts.
 ///
 /// ```no_run
 /// use tensorite::{Registry, gguf::Gguf};
@@ -111,9 +119,34 @@ impl Encoder {
     ///
     /// Sequences of like length run together, so pass many at once.
     pub fn embed(&mut self, sequences: &[impl AsRef<[u32]>]) -> Result<Vec<f32>> {
-        let EncoderConfig { vocabulary, positions, width, .. } = self.config;
-        let mut queue = Vec::from_iter(sequences.iter().map(AsRef::as_ref).enumerate());
-        for &(index, tokens) in &queue {
+        check_use(self.config.is_reranker, false)?;
+        self.run_all(sequences.iter().map(|tokens| (tokens.as_ref(), &[][..])), self.config.width)
+    }
+
+    /// A reranker's score for each pair of a query and a document: the higher, the more relevant. A pair is its tokens
+    /// and their types, as `Tokenizer::encode_pair` gives them.
+    ///
+    /// Scores are logits, unless the model's authors ask for a sigmoid.
+    pub fn score(&mut self, pairs: &[(impl AsRef<[u32]>, impl AsRef<[u32]>)]) -> Result<Vec<f32>> {
+        check_use(self.config.is_reranker, true)?;
+        let (pairs, known) = (pairs.iter().map(|pair| (pair.0.as_ref(), pair.1.as_ref())), self.config.token_types);
+        for (index, (tokens, types)) in pairs.clone().enumerate() {
+            ensure!(tokens.len() == types.len(), "pair {index} has {} tokens and {} types", tokens.len(), types.len());
+            // A model of one type tells none apart.
+            if let Some(kind) = types.iter().find(|&&kind| known > 1 && kind as usize >= known) {
+                return Err(Error::invalid(format!(
+                    "pair {index} has a token of type {kind}, and there are {known} types"
+                )));
+            }
+        }
+        self.run_all(pairs, 1)
+    }
+
+    /// `width` values for each sequence.
+    fn run_all<'a>(&mut self, sequences: impl Iterator<Item = Input<'a>>, width: usize) -> Result<Vec<f32>> {
+        let EncoderConfig { vocabulary, positions, .. } = self.config;
+        let mut queue = Vec::from_iter(sequences.enumerate());
+        for &(index, (tokens, _)) in &queue {
             let len = tokens.len();
             ensure!((1..=positions).contains(&len), "sequence {index} has {len} tokens, not from 1 to {positions}");
             if let Some(id) = tokens.iter().find(|&&id| id as usize >= vocabulary) {
@@ -126,12 +159,12 @@ impl Encoder {
         })?;
         vectors.resize(count * width, 0.0);
 
-        queue.sort_by_key(|(_, tokens)| Reverse(tokens.len()));
+        queue.sort_by_key(|(_, (tokens, _))| Reverse(tokens.len()));
         let mut rest = &queue[..];
-        while let Some(shape) = Shape::next(rest.iter().map(|(_, tokens)| tokens.len()), self.batch, positions) {
+        while let Some(shape) = Shape::next(rest.iter().map(|(_, (tokens, _))| tokens.len()), self.batch, positions) {
             let batch;
             (batch, rest) = rest.split_at(shape.count);
-            let results = self.run(shape, batch.iter().map(|&(_, tokens)| tokens))?;
+            let results = self.run(shape, batch.iter().map(|&(_, sequence)| sequence))?;
             for (&(index, _), vector) in batch.iter().zip(results.chunks(width)) {
                 vectors[index * width..][..width].copy_from_slice(vector);
             }
@@ -139,18 +172,20 @@ impl Encoder {
         Ok(vectors)
     }
 
-    fn run<'a>(&mut self, shape: Shape, sequences: impl Iterator<Item = &'a [u32]>) -> Result<Vec<f32>> {
-        let (mut ids, mut last, mut shares) = (Vec::new(), Vec::new(), Vec::new());
-        for tokens in sequences {
+    fn run<'a>(&mut self, shape: Shape, sequences: impl Iterator<Item = Input<'a>>) -> Result<Vec<f32>> {
+        let (mut ids, mut kinds, mut last, mut shares) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        for (tokens, types) in sequences {
             let (len, padding) = (tokens.len(), shape.length - tokens.len());
             // Both fit: the vocabulary and the positions are at most `MAX_SIZE`.
             ids.extend(tokens.iter().map(|&id| id as i32).chain(repeat_n(0, padding)));
+            kinds.extend(types.iter().map(|&kind| kind as i32).chain(repeat_n(0, shape.length - types.len())));
             last.extend(repeat_n(len as i32 - 1, shape.length));
             shares.extend(repeat_n((len as f32).recip(), len).chain(repeat_n(0.0, padding)));
         }
         let index = self.plan(shape)?;
         let plan = &mut self.plans[index];
         self.session.write(&plan.tokens, &ids)?;
+        self.session.write(&plan.types, &kinds)?;
         self.session.write(&plan.last, &last)?;
         self.session.write(&plan.shares, &shares)?;
         self.session.run(&mut plan.executable)?;
@@ -183,9 +218,10 @@ impl Encoder {
             executable.bind(name, &tensor).map(|()| tensor)
         };
         let tokens = input(TOKENS, DType::I32, &[shape.tokens()])?;
+        let types = input(TYPES, DType::I32, &[shape.tokens()])?;
         let last = input(LAST, DType::I32, &[shape.count, shape.length])?;
         let shares = input(SHARES, DType::F32, &[shape.count, shape.length, 1])?;
-        Ok(Plan { shape, executable, tokens, last, shares })
+        Ok(Plan { shape, executable, tokens, types, last, shares })
     }
 
     /// The sizes.
