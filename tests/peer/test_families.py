@@ -2,9 +2,11 @@
 
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
+from conftest import run
 from engines import log, our_logits, peer_logits
 from float64 import Decoder
 
@@ -150,3 +152,17 @@ def test_experts_whose_shares_are_not_normalised(tensorite, tmp_path):
     ours = our_logits(tensorite, model, TOKENS, len(TOKENS))
     assert error(ours, Decoder(tmp_path).logits(TOKENS)) < TOLERANCE
     assert error(ours, Decoder(tmp_path, norm_topk_prob=True).logits(TOKENS)) > 10 * TOLERANCE
+
+
+def test_we_run_the_files_of_the_peers_own_test(peer, tensorite, tmp_path):
+    """They have every optional tensor, and keys that their families should ignore."""
+    sources = (Path(__file__).parents[2] / "crates/families/src/families").glob("*.rs")
+    names = {name for file in sources for name in re.findall(r'architecture: "([^"]+)"', file.read_text())}
+    run(peer / "build" / "bin" / "test-llama-archs", "-a", f"^({'|'.join(names)})$", "-s", 1, "-o", tmp_path)
+    files, tokens = sorted(tmp_path.glob("*.gguf")), TOKENS[:12]
+    assert {file.name.rsplit("-", 1)[0] for file in files} == names and "gemma4" in names
+    for file in files:
+        ours, theirs = our_logits(tensorite, file, tokens, 7), peer_logits(file, tokens, 7, flash=False)
+        worst = (np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)).max()
+        print(f"{file.name}: {worst:.1e} from peer")
+        assert worst < TOLERANCE, file.name

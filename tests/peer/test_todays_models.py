@@ -1,4 +1,4 @@
-"""A few layers of the families that people run today, inside stock llama.cpp with and without the plug-in."""
+"""A few layers of the families that people run today, in stock llama.cpp, with the plug-in, and in our program."""
 
 import re
 import sys
@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 import pytest
 from conftest import run
-from engines import log, peer_logits
+from engines import log, our_logits, peer_logits
 from graphs import profiled_steps
 
 sys.path.append(str(Path(__file__).parents[2] / "bench"))
@@ -31,6 +31,8 @@ FAMILIES = {
     "glm-flash-30b": (3, 54),
     "granite-h-3b": (6, 50),
 }
+# The same for our own graphs of one token.
+OWN_STEPS = dict(zip(FAMILIES, [20, 116, 29, 30, 62, 55, 48], strict=True))
 
 
 def small(model):
@@ -47,7 +49,7 @@ def small(model):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_logits_match_the_peers_in_few_steps(family, plugin, tmp_path, monkeypatch):
+def test_logits_match_the_peers_in_few_steps(family, tensorite, plugin, tmp_path, monkeypatch):
     (layers, most_steps), model = FAMILIES[family], tmp_path / "model.gguf"
     synth_families.write(str(model), family, small(synth_families.MODELS[family](layers)))
     if family == "gemma4-26b":
@@ -66,6 +68,12 @@ def test_logits_match_the_peers_in_few_steps(family, plugin, tmp_path, monkeypat
         steps = profiled_steps(profile)[-1]
         print(f"{family}, {batch} at a time: {len(steps)} steps, and an error of {error:.3f}")
         assert error < TOLERANCE and len(steps) <= most_steps
+
+    ours = our_logits(tensorite, model, TOKENS, 6, "--device", "cpu")
+    error = np.median(np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1))
+    steps = re.findall(r"(?m)^ *#\d+ ", tensorite("graph", model, "--device", "cpu").stdout)
+    print(f"{family} on its own: {len(steps)} steps, and an error of {error:.3f}")
+    assert error < TOLERANCE and 0 < len(steps) <= OWN_STEPS[family]
     model.unlink()
 
 

@@ -10,7 +10,7 @@ import tokenizers
 import torch
 import transformers
 from huggingface_hub import snapshot_download
-from test_settings import EVERY_FAMILY, FIELDS, LINEAR, MISSING, SIZES, Refused
+from test_settings import BERT, FIELDS, INERT, LINEAR, MISSING, SIZES, STRAY, Refused
 
 # Encoders have no cache to round, so only the order of sums differs from float64.
 BOUND = 2e-5
@@ -22,6 +22,8 @@ OWN_FIELDS = {
     "chunk_size_feed_forward": [1],
     "eos_token_id": [7],
     "head_dim": [16, Refused(8)],
+    "hidden_act": [*FIELDS["hidden_act"], MISSING],
+    "max_position_embeddings": [32, MISSING],
     "pad_token_id": [1, MISSING],
     "rope_parameters": [
         {"rope_type": "default", "rope_theta": 50.0},
@@ -50,11 +52,13 @@ OTHER_KEYS = {
 
 
 def cases():
+    values = {name: [value] for name, value in (SIZES | INERT).items()} | FIELDS | OWN_FIELDS
+    ignored = [STRAY, {"partial_rotary_factor": 0.5, "attention_chunk_size": 4}]
     for family, others in OTHER_KEYS.items():
         names = [field.name for field in dataclasses.fields(transformers.CONFIG_MAPPING[family])]
         # A field with no values fails here. RoBERTa differs from XLM-RoBERTa only in its tokenizer.
-        changes = [{name: value} for name in names for value in (FIELDS | OWN_FIELDS)[name]]
-        for change in changes * (family != "roberta") + EVERY_FAMILY + others:
+        changes = [{name: value} for name in names for value in values[name]]
+        for change in changes * (family != "roberta") + ignored + others:
             yield pytest.param(family, change, id=f"{family} {change}")
 
 
@@ -73,7 +77,7 @@ def tokenizer_of(family):
 def save(folder, family, change, loader=transformers.AutoModel, **options):
     """Save a random model, with config.json as it is given and not as Transformers would rewrite it."""
     given = {key: value.value if isinstance(value, Refused) else value for key, value in change.items()}
-    config = {key: value for key, value in (SIZES | given).items() if value != MISSING}
+    config = {key: value for key, value in (BERT | given).items() if value != MISSING}
     (folder / "config.json").write_text(text := json.dumps({"model_type": family} | config))
     model = loader.from_config(transformers.AutoConfig.from_pretrained(folder), dtype=torch.float32)
     torch.manual_seed(0)

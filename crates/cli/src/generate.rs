@@ -42,8 +42,8 @@ impl Generator<'_> {
 
         // The last token is read even if it is cached, because its logits are not.
         let common = context.tokens().iter().zip(prompt).take_while(|(cached, new)| cached == new).count();
-        let cached = common.min(prompt.len() - 1);
-        context.truncate(cached);
+        context.truncate(common.min(prompt.len() - 1));
+        let cached = context.cached();
         let mut history = prompt.to_vec();
         let mut step = |sequence: &mut Sequence, history: &[u32]| {
             sequence.extend(history, |logits| {

@@ -16,7 +16,6 @@ mod encode;
 mod folder;
 mod importance;
 mod inputs;
-mod json;
 mod mix;
 mod vocabulary;
 
@@ -31,6 +30,7 @@ use importance::Importance;
 use std::path::{Path, PathBuf};
 use std::{num::NonZeroUsize, thread};
 use tensorite_base::{DType, Result, Source, TensorType};
+use tensorite_families::json;
 use tensorite_gguf::{Gguf, Metadata, QUANTIZATION_VERSION, Writer};
 
 /// How to convert.

@@ -228,3 +228,10 @@ fn bounded(range: impl RangeBounds<usize>, len: usize) -> Range<usize> {
         Bound::Unbounded => start..len,
     }
 }
+
+/// `len` indices of an axis of a view, from `start`.
+pub(crate) fn part(whole: View, axis: usize, start: usize, len: usize) -> View {
+    let mut shape = whole.shape;
+    shape[axis] = len;
+    Layout::Slice { axis, start }.apply(whole, shape).expect("strides express any slice")
+}

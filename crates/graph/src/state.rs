@@ -1,7 +1,7 @@
 //! Tensors that a graph changes.
 
 use crate::graph::{Graph, Kind, Role, Value};
-use crate::layout::{permutation, permuted, unplaced};
+use crate::layout::{part, permutation, permuted, unplaced};
 use crate::ops::check_conversion;
 use std::fmt;
 use tensorite_base::{BinaryOp, DType, Dims, Op, Result, TensorType, View, ensure};
@@ -108,9 +108,34 @@ impl<'g> State<'g> {
         })
     }
 
+    /// [`set_rows`](Self::set_rows) of values that are joined along their last axis. Each is stored where it belongs, so
+    /// the joined rows never exist.
+    #[track_caller]
+    pub fn set_joined_rows(self, pieces: &[Value<'g>], ids: Value<'g>) -> Result<()> {
+        self.graph.op("set_joined_rows", || {
+            let (own, lens) = (self.ty(), Vec::from_iter(pieces.iter().map(|piece| piece.shape().row_len())));
+            let are_blocks = lens.iter().all(|len| len.is_multiple_of(own.dtype.block_len()));
+            let fits = !own.shape.is_empty() && are_blocks && lens.iter().sum::<usize>() == own.shape.row_len();
+            ensure!(fits, "pieces of {lens:?} values are not the whole blocks of a row of {own}");
+            // The last goes first. In latent attention it is ready first, and its product can then store it.
+            let mut start = own.shape.row_len();
+            for (&piece, len) in pieces.iter().zip(lens).rev() {
+                start -= len;
+                let columns = part(self.part(), own.shape.len() - 1, start, len);
+                Op::SetRows.infer(&[piece.ty(), ids.ty(), columns.ty()])?;
+                self.write_to(columns, Op::SetRows, &[piece, ids])?;
+            }
+            Ok(())
+        })
+    }
+
     pub(crate) fn write(self, op: Op, inputs: &[Value<'g>]) -> Result<()> {
+        self.write_to(self.part(), op, inputs)
+    }
+
+    fn write_to(self, part: View, op: Op, inputs: &[Value<'g>]) -> Result<()> {
         self.graph.body.borrow_mut().reads.remove(&self.port);
-        self.graph.add(Kind::Write { port: self.port, part: self.part(), op }, inputs, self.ty()).map(drop)
+        self.graph.add(Kind::Write { port: self.port, part, op }, inputs, part.ty()).map(drop)
     }
 }
 

@@ -7,7 +7,7 @@
 //! An adapter may also hold whole norms, which take the place of the model's.
 
 use crate::Config;
-use crate::weights::EMBEDDING;
+use crate::weights::is_table;
 use std::{collections::BTreeMap, fmt, path::Path, sync::Arc};
 use tensorite::gguf::{Gguf, Metadata};
 use tensorite::{Array, DType, Error, Result, TensorType, ensure};
@@ -86,32 +86,20 @@ impl Adapter {
         Ok(Self { architecture: metadata.require::<&str>(ARCHITECTURE)?.into(), alpha, tensors: tensors.into() })
     }
 
-    /// An adapter to train, which changes nothing yet. It has a pair for each matrix of attention, and of the
-    /// feed-forward blocks unless those are experts. Its changes will be scaled by `alpha / rank`.
+    /// An adapter to train, which changes nothing yet. It has a pair for each matrix of the layers, but for routers
+    /// and routed experts. Its changes will be scaled by `alpha / rank`.
     pub fn untrained(config: &Config, rank: usize, alpha: f32, seed: u64) -> Result<Self> {
-        let &Config { width, feed_forward, heads, kv_heads, key_size, value_size, .. } = config;
+        let width = config.width;
         ensure!((1..=width).contains(&rank), "the rank is {rank}, and must be from 1 to the model's width of {width}");
         ensure!(alpha.is_finite() && alpha > 0.0, "alpha is {alpha}, and must be finite and positive");
-        let mut matrices = vec![
-            ("attn_q", heads.saturating_mul(key_size), width),
-            ("attn_k", kv_heads.saturating_mul(key_size), width),
-            ("attn_v", kv_heads.saturating_mul(value_size), width),
-            ("attn_output", width, heads.saturating_mul(value_size)),
-        ];
-        if config.experts.is_none() {
-            matrices.extend(["ffn_gate", "ffn_up"].map(|part| (part, feed_forward, width)));
-            matrices.push(("ffn_down", width, feed_forward));
-        }
         let (mut random, mut tensors) = (fastrand::Rng::with_seed(seed), BTreeMap::new());
-        for layer in 0..config.layers {
-            for &(part, outputs, inputs) in &matrices {
-                // The range that PEFT starts from, so that learning rates carry over.
-                let (mut down, bound) = (Array::zeros(DType::F32, &[rank, inputs])?, (inputs as f32).sqrt());
-                down.as_mut_slice()?.fill_with(|| (2.0 * random.f32() - 1.0) / bound);
-                let up = Array::zeros(down.dtype(), &[outputs, rank])?;
-                let name = |half| format!("blk.{layer}.{part}.weight.{half}");
-                tensors.extend([(name(DOWN), down), (name(UP), up)]);
-            }
+        for matrix in config.model.tensors.iter().filter(|tensor| tensor.is_adapted) {
+            let (outputs, inputs) = (matrix.shape[0], matrix.shape[1]);
+            // The range that PEFT starts from, so that learning rates carry over.
+            let (mut down, bound) = (Array::zeros(DType::F32, &[rank, inputs])?, (inputs as f32).sqrt());
+            down.as_mut_slice()?.fill_with(|| (2.0 * random.f32() - 1.0) / bound);
+            let up = Array::zeros(down.dtype(), &[outputs, rank])?;
+            tensors.extend([(DOWN, down), (UP, up)].map(|(half, array)| (format!("{}.{half}", matrix.name), array)));
         }
         Ok(Self { architecture: config.architecture.into(), alpha, tensors: tensors.into() })
     }
@@ -159,12 +147,14 @@ impl Adapter {
                 false => fault(format!("it has {} for {name}, and this one has no such norm", norm.shape())),
             };
         }
+        // These may have two axes, but are in no product.
+        let weight = weight.filter(|_| ![NORM, "conv1d.weight", "conv.weight"].iter().any(|end| name.ends_with(end)));
         let Some((outer, &[outputs, inputs])) = weight.as_ref().and_then(|ty| ty.shape.split_last_chunk()) else {
             return fault(format!("it changes {name}, and this one has no such matrix"));
         };
         let [down, up] = [DOWN, UP].map(|half| self.tensors[&format!("{name}.{half}")].shape());
         let rank = up.row_len();
-        let wanted = match name.starts_with(EMBEDDING) {
+        let wanted = match is_table(name) {
             true => [[outputs, rank], [inputs, rank]],
             false => [[rank, inputs], [outputs, rank]],
         };

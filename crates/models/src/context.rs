@@ -1,8 +1,9 @@
 //! One sequence of tokens: its cache, and the plans that extend it.
 
+use crate::cache::{self, Ledger, Window, hadamard};
 use crate::decoder::{self, HIDDEN, LOGITS, POSITIONS, TOKENS};
 use crate::ranks::pipeline::{Upstream, pieces};
-use crate::{Model, Ranks, keys::MAX_SIZE, mixing};
+use crate::{Model, Ranks, keys::MAX_SIZE};
 use std::{collections::HashMap, fmt, ops::Range, sync::Arc};
 use tensorite::{DType, Error, ErrorKind, Executable, Result, Session, StreamOptions, Tensor, ensure};
 
@@ -75,17 +76,18 @@ pub(crate) enum Input<'a> {
 struct Plan {
     key: (usize, Logits),
     executable: Executable,
-    input: Tensor,
-    positions: Tensor,
+    /// By their names.
+    inputs: HashMap<String, Tensor>,
 }
 
-/// A sequence of tokens that a [`Model`] has read, with their keys and values in a cache.
+/// A sequence of tokens that a [`Model`] has read, with what each layer keeps of them in a cache.
 pub struct Context {
     model: Model,
     session: Session,
     options: ContextOptions,
     tokens: Vec<u32>,
     cache: HashMap<String, Tensor>,
+    ledger: Ledger,
     /// The most recently used is last.
     plans: Vec<Plan>,
     /// A batch's logits on the device. They are large, so all plans share this tensor.
@@ -111,13 +113,13 @@ impl Context {
         let (&ContextOptions { length, .. }, config, layout) = (options, model.config(), &model.layout);
         let mut cache = HashMap::new();
         for layer in layout.own.clone() {
-            for (name, ty) in decoder::cache(config, layer, options)? {
+            for (name, ty) in cache::tensors(&config.model, layer, options)? {
                 let device = layout.holder(&name).expect("a cache belongs to a layer");
                 let tensor = Tensor::zeros(device, ty.dtype, &ty.shape);
                 cache.insert(name, tensor.map_err(|error| error.context(format_args!("a cache of {length} tokens")))?);
             }
-            if let Some((name, size)) = mixing::matrix(config, layer, options) {
-                let tensor = mixing::tensor(layout.holder(&name).expect("it belongs to a layer"), size)?;
+            if let Some((name, size)) = hadamard::matrix(&config.model, layer, options) {
+                let tensor = hadamard::tensor(layout.holder(&name).expect("it belongs to a layer"), size)?;
                 cache.insert(name, tensor);
             }
         }
@@ -127,6 +129,7 @@ impl Context {
             options: options.clone(),
             tokens: Vec::new(),
             cache,
+            ledger: Ledger::new(Window::of(&config.model, options), cache::is_recurrent(&config.model)),
             plans: Vec::new(),
             batch_logits: Tensor::zeros(layout.result().0, DType::F32, &[1, layout.result().1])?,
             logits: Vec::new(),
@@ -153,7 +156,20 @@ impl Context {
         })?;
         self.logits.resize(values, 0.0);
 
-        let (upstream, batch) = (self.upstream.clone(), self.options.batch);
+        let cached = self.cached();
+        let lost = self.tokens[cached..].to_vec();
+        let outcome = self.read(&lost, cached, Logits::None).and_then(|()| self.read(tokens, held, logits));
+        outcome.inspect_err(|_| self.ledger.distrust())?;
+        self.tokens.extend_from_slice(tokens);
+        Ok(&self.logits)
+    }
+
+    /// Computes tokens from the position `held` on, in batches.
+    fn read(&mut self, tokens: &[u32], held: usize, logits: Logits) -> Result<()> {
+        let (upstream, batch, count) = (self.upstream.clone(), self.options.batch, tokens.len());
+        if count == 0 {
+            return Ok(());
+        }
         let mut run = |Range { start, end }, input: Input| {
             let wanted = if logits == Logits::Last && end < count { Logits::None } else { logits };
             let first_row = if logits == Logits::All { start } else { 0 };
@@ -163,9 +179,7 @@ impl Context {
             Some(upstream) => upstream.feed(tokens, held, |range, hidden| run(range, Input::Hidden(hidden))),
             None => pieces(count, batch).try_for_each(|range| run(range.clone(), Input::Tokens(&tokens[range]))),
         }?;
-        self.session.synchronize()?;
-        self.tokens.extend_from_slice(tokens);
-        Ok(&self.logits)
+        self.session.synchronize()
     }
 
     /// Makes room for `length` tokens, unless there is that much. The tokens and their cache are kept, and a device
@@ -192,16 +206,18 @@ impl Context {
             self.resize_cache(&old, held)?;
             return Err(error.context(format_args!("a cache of {length} tokens")));
         }
+        // A ring does not depend on the length, and until it wraps, its slots are the positions.
+        self.ledger.window = Window::of(&self.model.config().model, &new);
         self.options = new;
         Ok(())
     }
 
-    /// Replaces the cache's tensors, which are `[heads, length, size]`, one at a time. The first `held` positions of each
-    /// head pass through the host, which works for any device and type, and touches no other page.
+    /// Replaces the cache's tensors that grow, which are `[heads, slots, size]`, one at a time. The first `held` slots of
+    /// each head pass through the host, which works for any device and type, and touches no other page.
     fn resize_cache(&mut self, options: &ContextOptions, held: usize) -> Result<()> {
         let mut kept = Vec::new();
         for layer in self.model.layout.own.clone() {
-            for (name, ty) in decoder::cache(self.model.config(), layer, options)? {
+            for (name, ty) in cache::tensors(&self.model.config().model, layer, options)? {
                 let Some(old) = self.cache.get(&name).filter(|old| old.ty() != ty) else { continue };
                 let (device, old_length, length) = (old.device().clone(), old.shape()[1], ty.shape[1]);
                 let row = ty.bytes()? / ty.shape[0] / length;
@@ -226,14 +242,14 @@ impl Context {
 
     /// On a rank without the last layer, computes one batch and gives the activations for the next.
     pub(crate) fn pass_on(&mut self, input: Input, position: usize) -> Result<&[f32]> {
-        self.logits.resize(self.count(input) * self.model.config().width, 0.0);
+        self.logits.resize(self.count(input) * self.model.config().carried(), 0.0);
         self.run(input, position, Logits::All, 0).map(|()| &self.logits[..])
     }
 
     fn count(&self, input: Input) -> usize {
         match input {
             Input::Tokens(tokens) => tokens.len(),
-            Input::Hidden(values) => values.len() / self.model.config().width,
+            Input::Hidden(values) => values.len() / self.model.config().carried(),
         }
     }
 
@@ -246,10 +262,14 @@ impl Context {
         // Both fit: the vocabulary and the length are at most `MAX_SIZE`.
         let positions: Vec<_> = (position..position + count).map(|position| position as i32).collect();
         match input {
-            Input::Tokens(ids) => self.session.write(&plan.input, &Vec::from_iter(ids.iter().map(|&id| id as i32))),
-            Input::Hidden(values) => self.session.write(&plan.input, values),
+            Input::Tokens(ids) => {
+                self.session.write(&plan.inputs[TOKENS], &Vec::from_iter(ids.iter().map(|&id| id as i32)))
+            }
+            Input::Hidden(values) => self.session.write(&plan.inputs[HIDDEN], values),
         }?;
-        self.session.write(&plan.positions, &positions)?;
+        for (name, indices) in self.ledger.enter(position, count).into_iter().chain([(POSITIONS, positions)]) {
+            self.session.write(&plan.inputs[name], &indices)?;
+        }
         if rows == 0 {
             return self.session.run(&mut plan.executable);
         }
@@ -284,18 +304,18 @@ impl Context {
         let layout = &self.model.layout;
         let graph = decoder::build(layout, &self.options, count, logits)?;
         let mut executable = self.session.compile_placed(&graph, |port| layout.place(port))?;
-        for (name, tensor) in self.model.weights.iter().chain(&self.cache) {
-            executable.bind(name, tensor)?;
+        let mut inputs = HashMap::new();
+        for port in Vec::from_iter(executable.ports().filter(|port| port.name != LOGITS).cloned()) {
+            let tensor = match self.model.weights.get(&port.name).or(self.cache.get(&port.name)) {
+                Some(tensor) => tensor,
+                None => {
+                    let tensor = Tensor::zeros(self.session.device(), port.ty.dtype, &port.ty.shape)?;
+                    inputs.entry(port.name.clone()).or_insert(tensor)
+                }
+            };
+            executable.bind(&port.name, tensor)?;
         }
-        let mut bound = |name, dtype, shape: &[usize]| -> Result<_> {
-            let tensor = Tensor::zeros(self.session.device(), dtype, shape)?;
-            executable.bind(name, &tensor).map(|()| tensor)
-        };
-        let input = match layout.own.start {
-            0 => bound(TOKENS, DType::I32, &[count])?,
-            _ => bound(HIDDEN, DType::F32, &[count, layout.config.width])?,
-        };
-        Ok(Plan { key: (count, logits), input, positions: bound(POSITIONS, DType::I32, &[count])?, executable })
+        Ok(Plan { key: (count, logits), executable, inputs })
     }
 
     /// The tokens read so far.
@@ -303,7 +323,14 @@ impl Context {
         &self.tokens
     }
 
-    /// Forgets all but the first `len` tokens. It costs nothing: attention never looks past a token's position.
+    /// How many of the [`tokens`](Self::tokens) the cache holds. The next [`feed`](Self::feed) first reads the others
+    /// again, even if it has no tokens of its own.
+    pub fn cached(&self) -> usize {
+        self.ledger.reusable(self.tokens.len())
+    }
+
+    /// Forgets all but the first `len` tokens. It costs nothing if the layers keep every key. A window or a recurrent
+    /// state may have to go further back: see [`cached`](Self::cached).
     pub fn truncate(&mut self, len: usize) {
         self.tokens.truncate(len);
     }

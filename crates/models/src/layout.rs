@@ -1,20 +1,17 @@
 //! Which device holds each of a model's tensors. It comes from the file's header, and allocates nothing.
 
 use crate::adapter::{self, Adapter};
-use crate::config::{Config, Family};
 use crate::decoder::LOGITS;
 use crate::pieces::{self, Piece};
-use crate::weights::{EMBEDDING, Inventory, JOINED, OUTPUT};
-use crate::{Ranks, ranks, rope};
+use crate::weights::{EMBEDDING, Inventory, OUTPUT, is_table, layer_of};
+use crate::{Config, Ranks, ranks};
 use std::{collections::HashMap, ops::Range};
-use tensorite::{DType, Device, Port, Result, Rope, TensorType, ensure, gguf::Gguf};
+use tensorite::{DType, Device, Port, Result, TensorType, ensure, gguf::Gguf};
+use tensorite_families::rope;
 
 /// What a file says of its model, checked.
 pub(crate) struct Header<'a> {
     pub(crate) config: Config,
-    family: &'static Family,
-    rope: Rope,
-    pub(crate) factors: Option<Vec<f32>>,
     pub(crate) inventory: Inventory<'a>,
     /// The layers that this process holds.
     pub(crate) own: Range<usize>,
@@ -24,12 +21,10 @@ pub(crate) struct Header<'a> {
 
 impl<'a> Header<'a> {
     pub(crate) fn read(gguf: &'a Gguf) -> Result<Self> {
-        let family = Family::of(gguf.metadata())?;
-        let config = Config::read(gguf, family)?;
-        // The tensors vouch for the sizes, so nothing is allocated by a size before this.
-        let inventory = Inventory::take(gguf, family, &config)?;
-        let (rope, factors) = rope::read(gguf, family, &config)?;
-        Ok(Self { own: 0..config.layers, config, family, rope, factors, inventory, ranks: None })
+        let config = Config::from_gguf(gguf)?;
+        // The tensors vouch for the sizes, so no weight or cache is allocated before this.
+        let inventory = Inventory::take(gguf, &config)?;
+        Ok(Self { own: 0..config.layers, config, inventory, ranks: None })
     }
 
     /// Leaves the other ranks' layers to them.
@@ -65,11 +60,9 @@ impl Weight {
 #[derive(Clone)]
 pub(crate) struct Layout {
     pub(crate) config: Config,
-    pub(crate) family: &'static Family,
-    pub(crate) rope: Rope,
     /// Those of a session: the devices with layers in the layers' order, then those to fall back on.
     pub(crate) devices: Vec<Device>,
-    /// The device of each layer. Another rank's count as on the nearest.
+    /// The device of each layer. A layer of another rank has that of the nearest layer here.
     pub(crate) layers: Vec<Device>,
     /// As in the header.
     pub(crate) own: Range<usize>,
@@ -98,7 +91,7 @@ impl Layout {
         let weight = |name: String, ty, device: &Device, source| {
             let device = moved.get(&name).unwrap_or(device);
             // Only a product can take a matrix in pieces. Looking up rows costs the CPU next to nothing.
-            let stays_whole = name.starts_with(EMBEDDING) || trains && name.starts_with(OUTPUT);
+            let stays_whole = is_table(&name) || trains && name.starts_with(OUTPUT);
             let piece_rows = pieces::most_rows(ty, device).filter(|_| !stays_whole);
             (name, Weight { piece_rows, ..Weight::whole(ty, device, source) })
         };
@@ -113,17 +106,18 @@ impl Layout {
             weights.entry(name).or_insert(head);
         }
         weights.retain(|name, _| header.own.contains(&home_of(name, layers.len())));
-        if let Some(factors) = &header.factors {
+        for (index, rotation) in header.config.model.rotations.iter().enumerate() {
+            let Some(factors) = &rotation.factors else { continue };
             let ty = TensorType::new(DType::F32, &[factors.len()])?;
-            weights.extend(layers.iter().map(|device| weight(factors_on(device), ty, device, None)));
+            weights.extend(layers.iter().map(|device| weight(factors_on(index, device), ty, device, None)));
         }
 
         let mut devices = counts.to_vec();
         devices.sort_by_key(|&(_, count)| count == 0);
         let devices = devices.into_iter().map(|(device, _)| device).collect();
         let (config, moved) = (header.config.clone(), moved.clone());
-        let (family, rope, own, ranks) = (header.family, header.rope, header.own.clone(), header.ranks.clone());
-        Ok(Self { config, family, rope, devices, layers, own, ranks, weights, alpha: 0.0, moved })
+        let (own, ranks) = (header.own.clone(), header.ranks.clone());
+        Ok(Self { config, devices, layers, own, ranks, weights, alpha: 0.0, moved })
     }
 
     /// Puts an adapter's tensors beside the weights that they change, in place of any earlier adapter's.
@@ -143,9 +137,11 @@ impl Layout {
 
     /// The type and device of a weight, by the name that an adapter has for it.
     fn changeable(&self, name: &str) -> Option<(TensorType, &Device)> {
-        if name.ends_with(&format!(".{JOINED}.weight")) {
-            let Weight { mut ty, ref device, .. } = *self.weights.get(&name.replace(JOINED, "attn_q"))?;
-            ty.shape[0] = self.config.projections()[2].1.end;
+        let module = name.strip_suffix(".weight")?;
+        if let Some(joint) = self.config.model.joint(module) {
+            let (mut ty, device) = self.changeable(&format!("{}.weight", joint.parts[0].0))?;
+            let axis = ty.shape.len() - 2;
+            ty.shape[axis] = joint.groups * joint.period();
             return Some((ty, device));
         }
         let weight = if name == format!("{OUTPUT}.weight") { self.head() } else { self.weights.get(name)? };
@@ -173,7 +169,7 @@ impl Layout {
     pub(crate) fn result(&self) -> (&Device, usize) {
         match self.has_head() {
             true => (&self.head().device, self.config.vocabulary),
-            false => (&self.layers[self.own.end - 1], self.config.width),
+            false => (&self.layers[self.own.end - 1], self.config.carried()),
         }
     }
 
@@ -199,16 +195,15 @@ impl Layout {
     }
 }
 
-/// The name of the rope factors that the layers on a device use.
-pub(crate) fn factors_on(device: &Device) -> String {
-    format!("{}@{}", rope::FACTORS, device.name())
+/// The name of one rotation's factors, for the layers on a device.
+pub(crate) fn factors_on(rotation: usize, device: &Device) -> String {
+    let number = if rotation == 0 { String::new() } else { format!(".{rotation}") };
+    format!("{}{number}@{}", rope::FACTORS, device.name())
 }
 
 /// The layer that a weight goes with, among so many.
 pub(crate) fn home_of(name: &str, layers: usize) -> usize {
-    layer_of(name).unwrap_or(if name.starts_with(EMBEDDING) { 0 } else { layers - 1 }).min(layers - 1)
-}
-
-fn layer_of(name: &str) -> Option<usize> {
-    name.strip_prefix("blk.")?.split_once('.')?.0.parse().ok()
+    layer_of(name)
+        .unwrap_or(if is_table(name) || name.starts_with("per_layer_") { 0 } else { layers - 1 })
+        .min(layers - 1)
 }

@@ -1,4 +1,4 @@
-//! Language models on Tensorite: the llama, qwen2, qwen3 and qwen3moe families, and BERT.
+//! Language models on Tensorite: decoders such as Llama, Qwen, Gemma and gpt-oss, and BERT.
 //!
 //! A [`Model`] is a file's weights on a device, or on several as a [`Placement`] spreads them. A [`Context`] is one
 //! sequence of tokens with its attention cache. An [`Encoder`] turns texts into vectors. An [`Adapter`] changes a
@@ -18,28 +18,27 @@
 #![forbid(unsafe_code)]
 
 mod adapter;
+mod cache;
 mod config;
 mod context;
 mod decoder;
 mod encoder;
-mod keys;
 mod layout;
 mod loading;
-mod masks;
-mod mixing;
 mod model;
 mod modules;
 mod pieces;
 mod placement;
 mod ranks;
-mod rope;
 mod split;
 mod stored;
 mod training;
 mod weights;
 
+use tensorite_families::keys;
+
 pub use adapter::Adapter;
-pub use config::{Config, Experts};
+pub use config::Config;
 pub use context::{Context, ContextOptions, Logits};
 pub use encoder::{Encoder, EncoderConfig, EncoderOptions, Pooling};
 pub use model::Model;

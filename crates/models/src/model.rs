@@ -1,8 +1,8 @@
 //! A model's weights on its devices.
 
-use crate::layout::{Header, Layout};
-use crate::weights::EMBEDDING;
-use crate::{Adapter, Config, adapter, rope};
+use crate::layout::{Header, Layout, factors_on};
+use crate::weights::{EMBEDDING, is_table, layer_of};
+use crate::{Adapter, Config, adapter};
 use std::{collections::HashMap, fmt, sync::Arc};
 use tensorite::{Device, Result, Tensor, gguf::Gguf};
 
@@ -25,12 +25,14 @@ impl Model {
 
     pub(crate) fn new(header: &Header, layout: Layout) -> Result<Self> {
         let mut weights = header.inventory.load(&layout.weights)?;
-        for (name, weight) in layout.weights.iter().filter(|(name, _)| name.starts_with(rope::FACTORS)) {
-            if let Some(factors) = &header.factors {
-                weights.insert(name.clone(), Tensor::from_slice(&weight.device, &weight.ty.shape, factors)?);
+        for (index, rotation) in layout.config.model.rotations.iter().enumerate() {
+            for name in layout.devices.iter().map(|device| factors_on(index, device)) {
+                if let (Some(factors), Some(weight)) = (&rotation.factors, layout.weights.get(&name)) {
+                    weights.insert(name, Tensor::from_slice(&weight.device, &weight.ty.shape, factors)?);
+                }
             }
         }
-        tracing::debug!(config = ?layout.config, rope = ?layout.rope, "loaded a model");
+        tracing::debug!(config = ?layout.config, "loaded a model");
         Ok(Self { layout: Arc::new(layout), weights: Arc::new(weights) })
     }
 
@@ -62,9 +64,9 @@ impl Model {
         let (config, tied) = (self.config(), self.layout.head_module() == EMBEDDING);
         let read = self.weights.iter().filter(|(_, tensor)| tensor.device() == device).map(|(name, tensor)| {
             let bytes = tensor.ty().bytes().expect("it was allocated");
-            match config.experts {
-                _ if name.starts_with(EMBEDDING) && !tied => bytes / config.vocabulary,
-                Some(experts) if tensor.shape().len() == 3 => bytes / experts.count * experts.used,
+            match layer_of(name).and_then(|layer| config.model.layers[layer].mixture()) {
+                _ if is_table(name) && !(tied && name.starts_with(EMBEDDING)) => bytes / tensor.shape()[0],
+                Some(experts) if name.contains("_exps.") => bytes / experts.count * experts.used,
                 _ => bytes,
             }
         });

@@ -1,7 +1,7 @@
 //! Which layers go to which device, and the memory that this takes, before anything is allocated.
 
 use crate::layout::{Header, Layout};
-use crate::{Adapter, ContextOptions, Logits, Model, Ranks, TrainerOptions, decoder, pieces, split, training};
+use crate::{Adapter, ContextOptions, Logits, Model, Ranks, TrainerOptions, cache, decoder, pieces, split, training};
 use std::collections::{HashMap, HashSet};
 use std::{fmt, ops::Range};
 use tensorite::{
@@ -60,7 +60,7 @@ pub struct Part {
     pub layers: Range<usize>,
     /// The weights.
     pub weights: u64,
-    /// The attention cache, when it is full.
+    /// The KV cache when it is full, and any recurrent states.
     pub cache: u64,
     /// Activations, the kernels' scratch, logits, and what crosses between devices. In training, also the adapter's
     /// new values, their gradients and their moments.
@@ -284,7 +284,7 @@ impl Trial {
         let layout = options.layout(header, &[(device.clone(), header.own.len())], &HashMap::new())?;
         let mut part = part(device, header.own.clone(), &layout, &[])?;
         for layer in header.own.clone() {
-            for (_, ty) in decoder::cache(&header.config, layer, &options.context)? {
+            for (_, ty) in cache::tensors(&header.config.model, layer, &options.context)? {
                 part.cache = part.cache.saturating_add(ty.bytes()? as u64);
             }
         }

@@ -3,42 +3,68 @@
 use std::ops::Range;
 use tensorite::{Error, Result, Source, TensorType, gguf};
 
+#[derive(Clone)]
 pub(crate) struct Stored<'a> {
     /// Its name in a graph.
     pub(crate) name: String,
     pub(crate) ty: TensorType,
-    /// It is these bytes of each of these tensors, one after another.
-    bytes: Range<usize>,
-    tensors: Vec<gguf::Tensor<'a>>,
+    place: Place<'a>,
+}
+
+#[derive(Clone)]
+enum Place<'a> {
+    Whole(gguf::Tensor<'a>),
+    /// Others of one size, end to end.
+    Stack(Vec<Stored<'a>>),
+    /// These bytes of every `stride` of another.
+    Part {
+        whole: Box<Stored<'a>>,
+        bytes: Range<usize>,
+        stride: usize,
+    },
 }
 
 impl<'a> Stored<'a> {
-    pub(crate) fn whole(tensor: gguf::Tensor<'a>) -> Result<Self> {
-        let ty = tensor.ty()?;
-        Ok(Self { name: tensor.name().to_owned(), ty, bytes: 0..ty.bytes()?, tensors: vec![tensor] })
+    /// A tensor, seen as this type of the same size.
+    pub(crate) fn whole(tensor: gguf::Tensor<'a>, ty: TensorType) -> Self {
+        Self { name: tensor.name().to_owned(), ty, place: Place::Whole(tensor) }
     }
 
-    /// Part of a whole tensor, along its outer axis.
-    pub(crate) fn rows(&self, name: String, rows: Range<usize>) -> Result<Self> {
-        let (row, mut ty) = (self.ty.bytes()? / self.ty.shape[0], self.ty);
-        ty.shape[0] = rows.len();
-        Ok(Self { name, ty, bytes: rows.start * row..rows.end * row, tensors: self.tensors.clone() })
+    /// These `rows` of every `period` along an axis.
+    pub(crate) fn rows(&self, name: String, axis: usize, rows: &Range<usize>, period: usize) -> Result<Self> {
+        let (row, mut ty) = (self.ty.bytes()? / self.ty.shape[..=axis].iter().product::<usize>(), self.ty);
+        ty.shape[axis] = ty.shape[axis] / period * rows.len();
+        let (whole, bytes) = (Box::new(self.clone()), rows.start * row..rows.end * row);
+        Ok(Self { name, ty, place: Place::Part { whole, bytes, stride: period * row } })
     }
 
-    /// Whole tensors of one shape, on a new outer axis. There is at least one.
+    /// The same bytes, under another name.
+    pub(crate) fn renamed(&self, name: String) -> Self {
+        Self { name, ..self.clone() }
+    }
+
+    /// Tensors of one shape, on a new outer axis. There is at least one.
     pub(crate) fn stack(name: String, parts: Vec<Self>) -> Result<Self> {
-        let Self { ty, bytes, name: first, .. } = &parts[0];
+        let Self { ty, name: first, .. } = &parts[0];
         if let Some(Self { name, .. }) = parts.iter().find(|part| part.ty != *ty) {
             return Err(Error::unsupported(format!("the tensors {first} and {name} are experts that differ in type")));
         }
-        let (ty, bytes) = (TensorType::new(ty.dtype, &[&[parts.len()], &ty.shape[..]].concat())?, bytes.clone());
-        Ok(Self { name, ty, bytes, tensors: parts.into_iter().flat_map(|part| part.tensors).collect() })
+        let ty = TensorType::new(ty.dtype, &[&[parts.len()], &ty.shape[..]].concat())?;
+        Ok(Self { name, ty, place: Place::Stack(parts) })
     }
 }
 
 impl Source for Stored<'_> {
     fn read_at(&self, offset: usize, into: &mut [u8]) -> Result<()> {
-        read_runs(&self.bytes, offset, into, |index, start, run| self.tensors[index].read_at(start, run))
+        match &self.place {
+            Place::Whole(tensor) => tensor.read_at(offset, into),
+            Place::Stack(parts) => read_runs(&(0..parts[0].ty.bytes()?), offset, into, |index, start, run| {
+                parts[index].read_at(start, run)
+            }),
+            Place::Part { whole, bytes, stride } => {
+                read_runs(bytes, offset, into, |index, start, run| whole.read_at(index * stride + start, run))
+            }
+        }
     }
 }
 

@@ -1,14 +1,10 @@
 //! Which tensors a model has.
 
-use crate::config::{Config, Family};
-use crate::{rope, stored::Stored};
+use crate::{Config, stored::Stored};
 use std::collections::HashSet;
-use tensorite::{Error, Result, gguf::Gguf};
-
-pub(crate) const EMBEDDING: &str = "token_embd";
-pub(crate) const OUTPUT: &str = "output";
-/// A layer's queries, keys and values as one module.
-pub(crate) const JOINED: &str = "attn_qkv";
+use tensorite::{Error, Result, TensorType, gguf::Gguf};
+use tensorite_families::{Architecture, Joint, LAYER_EMBEDDING, Need, POSITION_EMBEDDING};
+pub(crate) use tensorite_families::{EMBEDDING, OUTPUT};
 
 /// The tensors of a file, each checked against the metadata.
 pub(crate) struct Inventory<'a> {
@@ -20,94 +16,56 @@ pub(crate) struct Inventory<'a> {
 
 impl<'a> Inventory<'a> {
     pub(crate) fn new(gguf: &'a Gguf) -> Self {
-        Self { gguf, found: Vec::new(), used: [rope::FACTORS].into() }
+        Self { gguf, found: Vec::new(), used: HashSet::new() }
     }
 
     /// A decoder's tensors. Fails if one is missing, has the wrong shape, or has no part in the model.
-    pub(crate) fn take(gguf: &'a Gguf, family: &Family, config: &Config) -> Result<Self> {
-        let &Config { vocabulary, width, feed_forward, heads, key_size, value_size, .. } = config;
-        let mut all = Self::new(gguf);
-        all.weight(EMBEDDING, &[vocabulary, width])?;
-        all.weight("output_norm", &[width])?;
-        if all.optional(&format!("{OUTPUT}.weight"), &[vocabulary, width])? {
-            all.scales(OUTPUT, 1)?;
+    pub(crate) fn take(gguf: &'a Gguf, config: &Config) -> Result<Self> {
+        let (mut all, model) = (Self::new(gguf), &*config.model);
+        for tensor in &model.tensors {
+            match (all.find(model, &tensor.name, &tensor.shape)?, tensor.need) {
+                (None, Need::Required) => return Err(missing(&tensor.name)),
+                (None, _) | (_, Need::Unused) => {}
+                (Some(stored), _) => all.add_apart(model, stored)?,
+            }
         }
-        all.optional(&format!("{OUTPUT}.bias"), &[vocabulary])?;
-        for layer in 0..config.layers {
-            let name = |part| format!("blk.{layer}.{part}");
-            all.weight(&name("attn_norm"), &[width])?;
-            all.projections(layer, config)?;
-            all.scaled(&name("attn_output"), width, heads.saturating_mul(value_size))?;
-            if family.head_norm {
-                all.weight(&name("attn_q_norm"), &[key_size])?;
-                all.weight(&name("attn_k_norm"), &[key_size])?;
-            }
-            all.weight(&name("ffn_norm"), &[width])?;
-            if let Some(experts) = config.experts {
-                all.weight(&name("ffn_gate_inp"), &[experts.count, width])?;
-            }
-            for (part, [outputs, inputs]) in [
-                ("ffn_gate", [feed_forward, width]),
-                ("ffn_up", [feed_forward, width]),
-                ("ffn_down", [width, feed_forward]),
-            ] {
-                match config.experts {
-                    Some(experts) => all.experts(&name(part), [experts.count, outputs, inputs])?,
-                    None => all.scaled(&name(part), outputs, inputs)?,
-                }
-            }
+        let is_draft = |name: &&str| layer_of(name).is_some_and(|layer| model.draft_layers.contains(&layer));
+        all.used.extend(gguf.tensors().map(|tensor| tensor.name()).filter(is_draft));
+        // A scale is no use without its matrix.
+        if gguf.tensor(&format!("{OUTPUT}.weight")).is_none() {
+            all.used.remove(&*format!("{OUTPUT}.scale"));
         }
         all.refuse_strays(config.architecture, config.layers)?;
         Ok(all)
     }
 
-    /// A layer's queries, keys and values. If the file joins them, they are loaded apart all the same.
-    fn projections(&mut self, layer: usize, config: &Config) -> Result<()> {
-        let parts = config.projections().map(|(part, rows)| (format!("blk.{layer}.attn_{part}"), rows));
-        let (joined, total) = (format!("blk.{layer}.{JOINED}"), parts[2].1.end);
-        let Some(matrix) = self.checked(&format!("{joined}.weight"), &[total, config.width])? else {
-            return parts.iter().try_for_each(|(module, rows)| self.scaled(module, rows.len(), config.width));
+    /// A tensor by its own name, or else as part of a joint, or as the experts that Mixtral's first files have apart.
+    fn find(&mut self, model: &Architecture, name: &str, shape: &[usize]) -> Result<Option<Stored<'a>>> {
+        let (own, (module, parameter)) = (self.checked(name, shape)?, name.rsplit_once('.').unwrap_or((name, "")));
+        if own.is_some() {
+            return Ok(own);
+        }
+        if let Some(stem) = name.strip_suffix("_exps.weight")
+            && self.gguf.tensor(&format!("{stem}.0.weight")).is_some()
+        {
+            let each = (0..shape[0]).map(|expert| self.required(&format!("{stem}.{expert}.weight"), &shape[1..]));
+            return Stored::stack(name.into(), each.collect::<Result<_>>()?).map(Some);
+        }
+        let Some((joint, index)) = model.joint_of(module) else { return Ok(None) };
+        let mut shape = shape.to_vec();
+        row_axis(parameter, shape.len()).into_iter().for_each(|axis| shape[axis] = joint.groups * joint.period());
+        let whole = self.find(model, &format!("{}.{parameter}", joint.whole), &shape)?;
+        whole.map(|whole| part(&whole, joint, index, parameter)).transpose()
+    }
+
+    /// Adds a tensor, or its parts if it is the whole of a joint.
+    fn add_apart(&mut self, model: &Architecture, stored: Stored<'a>) -> Result<()> {
+        let (module, parameter) = stored.name.rsplit_once('.').unwrap_or_default();
+        let Some(joint) = model.joint(module) else {
+            self.found.push(stored);
+            return Ok(());
         };
-        let bias = self.checked(&format!("{joined}.bias"), &[total])?;
-        let scale = self.scale(&joined, 1)?;
-        for (module, rows) in parts {
-            self.found.push(matrix.rows(format!("{module}.weight"), rows.clone())?);
-            match &bias {
-                Some(bias) => self.found.push(bias.rows(format!("{module}.bias"), rows)?),
-                None => drop(self.optional(&format!("{module}.bias"), &[rows.len()])?),
-            }
-            self.found.extend(scale.as_ref().map(|scale| scale.rows(format!("{module}.scale"), 0..1)).transpose()?);
-        }
-        Ok(())
-    }
-
-    /// A stack of matrices. Mixtral's first files have a tensor for each.
-    fn experts(&mut self, module: &str, shape: [usize; 3]) -> Result<()> {
-        let (stack, name) = (format!("{module}_exps"), |expert| format!("{module}.{expert}.weight"));
-        if self.gguf.tensor(&name(0)).is_some() {
-            let each = (0..shape[0]).map(|expert| self.required(&name(expert), &shape[1..]));
-            let each = each.collect::<Result<Vec<_>>>()?;
-            self.found.push(Stored::stack(format!("{stack}.weight"), each)?);
-        } else {
-            self.weight(&stack, &shape)?;
-        }
-        self.scales(&stack, shape[0])
-    }
-
-    fn scaled(&mut self, module: &str, outputs: usize, inputs: usize) -> Result<()> {
-        self.linear(module, outputs, inputs)?;
-        self.scales(module, 1)
-    }
-
-    fn scales(&mut self, module: &str, count: usize) -> Result<()> {
-        self.scale(module, count).map(|scale| self.found.extend(scale))
-    }
-
-    /// The factor that NVFP4 files have for each of a module's matrices. That of its input serves only kernels that
-    /// round activations to four bits.
-    fn scale(&mut self, module: &str, count: usize) -> Result<Option<Stored<'a>>> {
-        self.checked(&format!("{module}.input_scale"), &[count])?;
-        self.checked(&format!("{module}.scale"), &[count])
+        (0..joint.parts.len()).try_for_each(|index| self.add_apart(model, part(&stored, joint, index, parameter)?))
     }
 
     pub(crate) fn linear(&mut self, module: &str, outputs: usize, inputs: usize) -> Result<()> {
@@ -124,21 +82,23 @@ impl<'a> Inventory<'a> {
     }
 
     fn required(&mut self, name: &str, shape: &[usize]) -> Result<Stored<'a>> {
-        self.checked(name, shape)?.ok_or_else(|| Error::malformed(format!("the tensor {name} is missing")))
+        self.checked(name, shape)?.ok_or_else(|| missing(name))
     }
 
     fn checked(&mut self, name: &str, shape: &[usize]) -> Result<Option<Stored<'a>>> {
         let Some(tensor) = self.gguf.tensor(name) else { return Ok(None) };
         let ty = tensor.ty()?;
         let fault = |problem: String| Err(Error::malformed(format!("the tensor {name} is {ty}, {problem}")));
-        if ty.shape[..] != *shape {
+        // ggml has no outer axes of length 1, so writers differ on them.
+        let inner = |shape: &[usize]| Vec::from_iter(shape.iter().copied().skip_while(|&len| len == 1));
+        if inner(&ty.shape) != inner(shape) {
             return fault(format!("and the metadata implies {shape:?}"));
         }
         if !(ty.dtype.is_float() || ty.dtype.is_quantized() && shape.len() > 1) {
             return fault("and must be of a float type, or a quantized one if it is a matrix".into());
         }
         self.used.insert(tensor.name());
-        Stored::whole(tensor).map(Some)
+        Ok(Some(Stored::whole(tensor, TensorType::new(ty.dtype, shape)?)))
     }
 
     /// A tensor that nothing reads means a variant of the family, which would run and give wrong answers.
@@ -154,4 +114,36 @@ impl<'a> Inventory<'a> {
     pub(crate) fn tensors(&self) -> &[Stored<'a>] {
         &self.found
     }
+}
+
+fn missing(name: &str) -> Error {
+    Error::malformed(format!("the tensor {name} is missing"))
+}
+
+/// The axis that has a module's outputs, in a parameter of this rank. A scale has none.
+fn row_axis(parameter: &str, rank: usize) -> Option<usize> {
+    match parameter {
+        "weight" => Some(rank - 2),
+        "bias" => Some(rank - 1),
+        _ => None,
+    }
+}
+
+fn part<'a>(whole: &Stored<'a>, joint: &Joint, index: usize, parameter: &str) -> Result<Stored<'a>> {
+    let (module, rows) = &joint.parts[index];
+    let name = format!("{module}.{parameter}");
+    match row_axis(parameter, whole.ty.shape.len()) {
+        Some(axis) => whole.rows(name, axis, rows, joint.period()),
+        None => Ok(whole.renamed(name)),
+    }
+}
+
+/// The layer that a tensor's name says.
+pub(crate) fn layer_of(name: &str) -> Option<usize> {
+    name.strip_prefix("blk.")?.split_once('.')?.0.parse().ok()
+}
+
+/// Whether a tensor belongs to a table whose rows are looked up.
+pub(crate) fn is_table(name: &str) -> bool {
+    name.split_once('.').is_some_and(|(module, _)| [EMBEDDING, LAYER_EMBEDDING, POSITION_EMBEDDING].contains(&module))
 }

@@ -1,9 +1,8 @@
 //! Adapters on tiny random models: running them, and training them.
 
-#[allow(dead_code, reason = "not every test needs all of it")]
 mod common;
 
-use common::{File, says};
+use common::{File, error, says};
 use tensorite::{Array, DType, Registry, Result, gguf::Gguf};
 use tensorite_models::{Adapter, Context, ContextOptions, Example, Logits, Model, Placement, PlacementOptions};
 use tensorite_models::{Trainer, TrainerOptions};
@@ -23,12 +22,11 @@ fn adapter_for(model: &File, alpha: f32, wanted: impl Fn(&str) -> bool) -> File 
     file.metadata.insert("adapter.type", "lora");
     file.metadata.insert("adapter.lora.alpha", alpha);
     for (name, (ty, _)) in model.tensors.iter().filter(|(name, _)| wanted(name)) {
-        let Some((outer, &[outputs, inputs])) = ty.shape.split_last_chunk() else { continue };
-        let [down, up] = if name.starts_with("token") {
-            [[outputs, RANK], [inputs, RANK]]
-        } else {
-            [[RANK, inputs], [outputs, RANK]]
-        };
+        let is_matrix =
+            name.ends_with(".weight") && !["conv1d.", "conv.weight", "_norm."].iter().any(|part| name.contains(part));
+        let Some((outer, &[outputs, inputs])) = ty.shape.split_last_chunk().filter(|_| is_matrix) else { continue };
+        let [down, up] =
+            if name.contains("embd") { [[outputs, RANK], [inputs, RANK]] } else { [[RANK, inputs], [outputs, RANK]] };
         file.add(&format!("{name}.lora_a"), &[outer, &down].concat());
         file.add(&format!("{name}.lora_b"), &[outer, &up].concat());
     }
@@ -46,7 +44,7 @@ fn merge(model: &mut File, adapter: &File, scale: f32) {
         let (Some(a), Some(b), &[.., outputs, inputs]) = (half("lora_a"), half("lora_b"), &ty.shape[..]) else {
             continue;
         };
-        let term = |row: usize, column: usize, r: usize| match name.starts_with("token") {
+        let term = |row: usize, column: usize, r: usize| match name.contains("embd") {
             true => a[row * RANK + r] * b[column * RANK + r],
             false => b[row * RANK + r] * a[(row / outputs * RANK + r) * inputs + column],
         };
@@ -59,12 +57,6 @@ fn logits(model: &Model, batch: usize) -> Result<Vec<f32>> {
     let mut options = ContextOptions::default();
     (options.length, options.batch) = (16, batch);
     Ok(Context::new(model, &options)?.feed(&TOKENS, Logits::All)?.to_vec())
-}
-
-fn error(found: &[f32], expected: &[f32]) -> f32 {
-    assert_eq!(found.len(), expected.len());
-    let squares: f32 = found.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
-    (squares / expected.iter().map(|value| value * value).sum::<f32>()).sqrt()
 }
 
 /// The model with a layer on each of two devices.
@@ -91,6 +83,20 @@ fn an_adapter_acts_as_if_it_were_added_to_the_weights() -> Result<()> {
             let error = error(&logits(model, batch)?, &expected);
             assert!(error < KEY_ROUNDING, "{family}, {model:?}, {batch} at a time: {error}");
         }
+    }
+    Ok(())
+}
+
+#[test]
+fn so_it_does_in_every_family() -> Result<()> {
+    for (name, mut file) in File::of_every_family() {
+        file.use_every_expert();
+        let changes = adapter_for(&file, 0.6, |name| !name.starts_with("token_embd"));
+        let (plain, adapted) = (file.load("cpu")?, split(&file, Some(changes.open(Adapter::from_gguf)?))?);
+        merge(&mut file, &changes, 0.6 / RANK as f32);
+        let (expected, found) = (logits(&file.load("cpu")?, 16)?, logits(&adapted, 16)?);
+        let errors = [error(&found, &expected), error(&logits(&plain, 16)?, &expected)];
+        assert!(errors[0] < KEY_ROUNDING && errors[1] > 0.1, "{name}: {errors:?}");
     }
     Ok(())
 }
@@ -203,9 +209,8 @@ fn gradient(model: &Model, start: &Adapter, batches: &[&[Example]], recompute: b
 
 #[test]
 fn the_loss_is_that_of_the_logits_at_the_tokens_that_count() -> Result<()> {
-    for (family, window) in FAMILIES.into_iter().map(|family| (family, 0u32)).chain([("llama", 4)]) {
-        let mut file = File::new(family, DType::F32);
-        file.metadata.insert(format!("{family}.attention.sliding_window"), window);
+    for (family, mut file) in File::of_every_family() {
+        file.use_every_expert();
         let (model, adapter) = (file.load("cpu")?, trainable(&file).open(Adapter::from_gguf)?);
         let (mut context, examples) =
             (Context::new(&model.with_adapter(&adapter)?, &ContextOptions::default())?, examples()?);

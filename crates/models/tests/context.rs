@@ -2,7 +2,7 @@
 
 mod common;
 
-use common::{File, VOCABULARY, says};
+use common::{File, VOCABULARY, error, says};
 use tensorite::{DType, DeviceKind, ErrorKind, Registry, Result};
 use tensorite_faulty::{FaultyBackend, FaultyDevice};
 use tensorite_models::{Context, ContextOptions, Logits, Model};
@@ -21,13 +21,6 @@ fn context(model: &Model, length: usize, batch: usize) -> Result<Context> {
 
 fn all_logits(model: &Model, batch: usize) -> Result<Vec<f32>> {
     Ok(context(model, 32, batch)?.feed(&TOKENS, Logits::All)?.to_vec())
-}
-
-/// The norm of the difference, over the norm of what was expected.
-fn error(found: &[f32], expected: &[f32]) -> f32 {
-    assert_eq!(found.len(), expected.len());
-    let squares: f32 = found.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
-    (squares / expected.iter().map(|value| value * value).sum::<f32>()).sqrt()
 }
 
 #[test]

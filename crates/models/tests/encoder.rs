@@ -1,6 +1,5 @@
 //! Encoders: what batching must not change, and what is refused. `tests/peer` checks the values on real weights.
 
-#[allow(dead_code)]
 mod common;
 
 use common::{File, VOCABULARY, says};

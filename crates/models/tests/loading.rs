@@ -27,9 +27,9 @@ fn a_token_reads_one_row_of_an_untied_embedding_and_only_its_experts() -> Result
 #[test]
 fn bad_metadata_is_named() {
     let cases: [(&str, Value, &str); 20] = [
-        ("general.architecture", "mamba".into(), "\"mamba\"; the families are llama, qwen2, qwen3, qwen3moe"),
+        ("general.architecture", "mamba".into(), "\"mamba\"; the families are llama, qwen2, qwen3, qwen3moe,"),
         ("general.architecture", "qwen2".into(), "qwen2.embedding_length is missing"),
-        ("llama.block_count", i32::MAX.into(), "blk.2.attn_norm.weight is missing"),
+        ("llama.block_count", 3u32.into(), "blk.2.attn_norm.weight is missing"),
         ("llama.block_count", 1u32.into(), "blk.1.attn_k.weight has no part in a llama model of 1 layers"),
         ("llama.block_count", "two".into(), "llama.block_count should be a whole number"),
         ("llama.embedding_length", u32::MAX.into(), "llama.embedding_length is 4294967295, and must be from 1 to"),
@@ -39,9 +39,13 @@ fn bad_metadata_is_named() {
             "token_embd.weight is f32 [50, 64], and the metadata implies [50, 32]",
         ),
         ("llama.attention.head_count", 0u32.into(), "head_count is 0"),
-        ("llama.attention.head_count", vec![4u32, 2].into(), "all layers must have one size"),
+        (
+            "llama.attention.head_count",
+            vec![4u32, 2].into(),
+            "blk.1.attn_q.weight is f32 [64, 64], and the metadata implies [32, 64]",
+        ),
         ("llama.attention.head_count_kv", 3u32.into(), "is 3, no divisor of 4 heads"),
-        ("llama.attention.key_length", i32::MAX.into(), "blk.0.attn_q.weight is f32 [64, 64]"),
+        ("llama.attention.key_length", i32::MAX.into(), "key_length is 2147483647, and must be from 1 to 65536"),
         ("llama.attention.layer_norm_rms_epsilon", f32::NAN.into(), "epsilon is NaN"),
         ("llama.attention.causal", false.into(), "llama.attention.causal is false"),
         ("prism.hadamard.version", 1u32.into(), "prism.hadamard.version: a Hadamard rotation"),

@@ -1,6 +1,5 @@
 //! Ranks as threads, which share a model's layers or an adapter's gradients.
 
-#[allow(dead_code, reason = "not every test needs all of it")]
 mod common;
 
 use common::{File, VOCABULARY, says};
@@ -123,6 +122,25 @@ fn ranks_give_the_logits_of_one_process() {
         let file = File::with_layers(family, DType::Q8_0, 4);
         let alone = converse(&file.load("reference").unwrap());
         assert!(shared((&file, count, &Traffic::default()), on_reference, converse) == alone, "{family}");
+    }
+}
+
+#[test]
+fn so_they_do_with_rings_states_and_embeddings_for_each_layer() {
+    for name in ["gemma4_text", "qwen3_5_text", "nemotron_h"] {
+        let converse = |model: &Model| {
+            let mut options = ContextOptions::default();
+            (options.length, options.batch) = (64, 8);
+            let (mut context, mut all) = (Context::new(model, &options).unwrap(), Vec::new());
+            for (kept, added) in [(0, 50), (50, 1), (45, 2), (4, 1)] {
+                context.truncate(kept);
+                all.extend_from_slice(context.feed(&tokens(added), Logits::Last).unwrap());
+            }
+            all
+        };
+        let file = File::tiny(name);
+        let alone = converse(&file.load("reference").unwrap());
+        assert!(shared((&file, 2, &Traffic::default()), on_reference, converse) == alone, "{name}");
     }
 }
 

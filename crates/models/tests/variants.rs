@@ -1,9 +1,8 @@
 //! Keys and tensors that change what a file computes, and those that must not.
 
-#[allow(dead_code, reason = "not every test needs all of it")]
 mod common;
 
-use common::{File, VOCABULARY, says};
+use common::{File, VOCABULARY, error, says};
 use tensorite::{DType, Result, TensorType, gguf::Value};
 use tensorite_models::{Context, ContextOptions, Logits};
 
@@ -20,12 +19,6 @@ fn context(file: &File, device: &str, batch: usize) -> Result<Context> {
 
 fn logits(file: &File) -> Result<Vec<f32>> {
     Ok(context(file, "cpu", 16)?.feed(&TOKENS, Logits::All)?.to_vec())
-}
-
-fn error(found: &[f32], expected: &[f32]) -> f32 {
-    assert_eq!(found.len(), expected.len());
-    let squares: f32 = found.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
-    (squares / expected.iter().map(|value| value * value).sum::<f32>()).sqrt()
 }
 
 #[test]

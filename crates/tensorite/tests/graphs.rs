@@ -107,6 +107,17 @@ fn a_value_read_from_a_state_keeps_what_it_saw() -> Result<()> {
 }
 
 #[test]
+fn rows_can_be_stored_in_pieces() -> Result<()> {
+    let graph = Graph::new();
+    let (state, ids) = (graph.state("state", F32, &[2, 3])?, graph.indices(&[1], &[1])?);
+    let pieces = [graph.constant(&[1, 2], &[7.0, 8.0])?, graph.constant(&[1, 1], &[9.0])?];
+    assert!(state.set_joined_rows(&pieces[..1], ids).unwrap_err().to_string().contains("pieces of [2] values"));
+    state.set_joined_rows(&pieces, ids)?;
+    graph.output("stored", state.read()?)?;
+    expect(&graph, &["state"], &[("stored", &[0.0, 1.0, 2.0, 7.0, 8.0, 9.0])])
+}
+
+#[test]
 fn a_quantized_weight_can_be_sliced() -> Result<()> {
     // Six Q8_0 blocks with a scale of 1, each filled with its own number.
     let bytes: Vec<u8> = (0..6).flat_map(|block| [0x00, 0x3c].into_iter().chain([block; 32])).collect();

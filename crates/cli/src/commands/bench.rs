@@ -200,6 +200,8 @@ fn sample(args: &Args, context: &mut Context, test: Test, depth: usize) -> Resul
     context.session().take_profile();
     let mut timed = || {
         context.truncate(depth);
+        // A window or a recurrent state may have to be read again, which is not part of the test.
+        context.feed(&[], Logits::None)?;
         test.run(context, random)
     };
     (0..args.repetitions.get()).map(|_| timed()).collect()

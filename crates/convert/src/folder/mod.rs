@@ -1,25 +1,23 @@
 //! Reads a model as the Transformers library saves it: `config.json`, safetensors and a tokenizer.
 
 mod bert;
-mod config;
+mod decoder;
 mod layout;
 mod plain;
-mod rope;
 mod sampling;
 mod sentence;
 mod shards;
 mod weights;
-mod window;
 
 pub(crate) use shards::file_names as weight_files;
 pub use shards::named_weights;
 
 use crate::{Model, Weight, json::Object, vocabulary};
 use bert::Bert;
-use config::Config;
 use sentence::Pipeline;
 use std::path::Path;
 use tensorite_base::{Result, ensure};
+use tensorite_families::Family;
 use tensorite_gguf::Metadata;
 
 /// What conversion reads or refuses beside the weights. Only the first must exist. A name that ends in `/` is a folder,
@@ -78,7 +76,7 @@ pub fn check_family(folder: &Path) -> Result<Metadata> {
 }
 
 enum Kind {
-    Decoder(Config),
+    Decoder(&'static Family),
     Encoder(Bert),
 }
 
@@ -86,36 +84,28 @@ fn configuration(folder: &Path) -> Result<(Kind, Object)> {
     plain::check_files(folder)?;
     ensure!(folder.join("config.json").exists(), "this folder has no config.json");
     let json = Object::read(folder, "config.json")?;
-    let kind = if is_encoder(&json) { Kind::Encoder(Bert::new(&json)?) } else { Kind::Decoder(Config::new(&json)?) };
-    plain::check_config(&json, matches!(&kind, Kind::Encoder(bert) if bert.is_reranker))?;
+    if !is_encoder(&json) {
+        return Ok((Kind::Decoder(decoder::family(&json)?), json));
+    }
+    let bert = Bert::new(&json)?;
+    plain::check_config(&json, bert.is_reranker)?;
+    let kind = Kind::Encoder(bert);
     Ok((kind, json))
 }
 
 pub(crate) fn read(folder: &Path) -> Result<Model<'static>> {
     let (mut kind, json) = configuration(folder)?;
-    let stored = shards::read(folder)?;
     let weights = match &mut kind {
-        Kind::Decoder(config) => {
-            config.complete(&json, &stored)?;
-            weights::gather(config, stored)?
-        }
-        Kind::Encoder(bert) => bert.gather(stored, &Pipeline::read(folder, &json, bert.is_reranker)?)?,
+        Kind::Decoder(family) => return decoder::read(folder, family, &json, true),
+        Kind::Encoder(bert) => bert.gather(shards::read(folder)?, &Pipeline::read(folder, &json, bert.is_reranker)?)?,
     };
     model(folder, &kind, &json, weights)
 }
 
 /// These weights, with all that the small files say.
-fn model(folder: &Path, kind: &Kind, json: &Object, mut weights: Vec<Weight<'static>>) -> Result<Model<'static>> {
+fn model(folder: &Path, kind: &Kind, json: &Object, weights: Vec<Weight<'static>>) -> Result<Model<'static>> {
     match kind {
-        Kind::Decoder(config) => {
-            let mut keys = config.keys();
-            weights.extend(rope::describe(json, config, &mut keys)?);
-            window::describe(json, config, &mut keys)?;
-            let mut metadata = describe(folder, config.family.architecture, &keys)?;
-            vocabulary::describe(folder, json, config.vocabulary as usize, false, &mut metadata)?;
-            sampling::describe(folder, json, keys.require("context_length")?, &mut metadata)?;
-            Ok(Model { metadata, weights })
-        }
+        Kind::Decoder(family) => decoder::read(folder, family, json, false),
         Kind::Encoder(bert) => {
             let pipeline = Pipeline::read(folder, json, bert.is_reranker)?;
             let mut metadata = describe(folder, bert.architecture(), &bert.keys(&pipeline))?;

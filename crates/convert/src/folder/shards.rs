@@ -73,6 +73,10 @@ impl Stored {
     pub(super) fn skip(&self, bytes: usize) -> Self {
         Self { start: self.start + bytes as u64, ..self.clone() }
     }
+
+    pub(super) fn is_bytes(&self) -> bool {
+        self.dtype == Dtype::U8
+    }
 }
 
 impl Source for Stored {

@@ -64,8 +64,12 @@ impl Mix {
             let is_matrix = matches!(ty.shape[..], [(2..), _] | [_, _, _]) && name.ends_with("weight");
             if ty.dtype.is_integer() {
                 ty.dtype
-            } else if self.body == F32 || (is_matrix && !LEFT_ALONE.iter().any(|part| name.contains(part))) {
-                self.for_matrix(name, ty.shape.row_len(), &outline)
+            } else if self.body == F32 || (is_matrix && !is_left_alone(name)) {
+                let wanted = self.for_matrix(name, ty.shape.row_len(), &outline);
+                // A folder's MXFP4 is the model as it was trained. Wider blocks would only cost memory.
+                let is_original = ty.dtype.is_quantized() && *plain != ty.dtype;
+                let bits = |dtype: DType| dtype.block_bytes() as f32 / dtype.block_len() as f32;
+                if is_original && wanted.is_quantized() && bits(wanted) >= bits(ty.dtype) { ty.dtype } else { wanted }
             } else {
                 *plain
             }
@@ -86,6 +90,11 @@ impl Mix {
         };
         fitting(wanted, row)
     }
+}
+
+fn is_left_alone(name: &str) -> bool {
+    // LFM2's projections have their convolution's name before theirs.
+    LEFT_ALONE.iter().any(|part| name.contains(part)) && !(name.contains("shortconv.") && name.contains("_proj."))
 }
 
 /// The type itself if its blocks divide the row, and otherwise one with shorter blocks that is no less precise.

@@ -1,8 +1,8 @@
 //! Ops that put a tensor together from parts.
 
 use crate::graph::{Kind, Part, Value};
-use crate::layout::{Layout, reach, spliced, unplaced};
-use tensorite_base::{DType, Dims, Result, TensorType, View, ensure};
+use crate::layout::{Layout, part, reach, spliced, unplaced};
+use tensorite_base::{DType, Dims, Result, TensorType, ensure};
 
 /// What lies beyond the ends of an axis `a b c`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -21,13 +21,6 @@ pub enum Padding {
 impl Padding {
     /// `0 0 | a b c | 0 0`
     pub const ZEROS: Self = Self::Value(0.0);
-}
-
-/// `len` indices of an axis of a view, from `start`.
-fn part(whole: View, axis: usize, start: usize, len: usize) -> View {
-    let mut shape = whole.shape;
-    shape[axis] = len;
-    Layout::Slice { axis, start }.apply(whole, shape).expect("strides express any slice")
 }
 
 impl Value<'_> {

@@ -9,17 +9,22 @@ use tensorite::{Result, ensure};
 /// This rank's layers, chosen so that all ranks hold about as many bytes of weights.
 pub(crate) fn layers_of(ranks: &Ranks, header: &Header) -> Result<Range<usize>> {
     let (layers, count) = (header.config.layers, ranks.count());
-    ensure!(count <= layers, "{count} ranks cannot share {layers} layers: each needs one");
-    let (tensors, mut bytes) = (header.inventory.tensors(), vec![0; layers]);
+    // Layers that read another's cache stay with it, and so do all between.
+    let first_shared = header.config.model.layers.iter().filter_map(|layer| layer.borrows_from()).min();
+    let units = first_shared.map_or(layers, |layer| layer + 1);
+    let joined = first_shared.map_or(String::new(), |layer| format!(", and those from {layer} on share their caches"));
+    ensure!(count <= units, "{count} ranks cannot share {layers} layers: each needs one{joined}");
+    let (tensors, mut bytes) = (header.inventory.tensors(), vec![0; units]);
     let is_tied = !tensors.iter().any(|tensor| tensor.name == format!("{OUTPUT}.weight"));
     for tensor in tensors {
-        let (size, is_embedding) = (tensor.ty.bytes()? as u64, tensor.name.starts_with(EMBEDDING));
-        bytes[home_of(&tensor.name, layers)] += size;
+        let (size, is_embedding) = (tensor.ty.bytes()? as u64, tensor.name == format!("{EMBEDDING}.weight"));
+        bytes[home_of(&tensor.name, units)] += size;
         if is_embedding && is_tied {
-            bytes[layers - 1] += size;
+            bytes[units - 1] += size;
         }
     }
-    let (cuts, stage) = (cuts(&bytes, count), (ranks.own() + count - 1) % count);
+    let (mut cuts, stage) = (cuts(&bytes, count), (ranks.own() + count - 1) % count);
+    cuts[count] = layers;
     Ok(cuts[stage]..cuts[stage + 1])
 }
 

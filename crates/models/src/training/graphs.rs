@@ -1,7 +1,7 @@
 //! The graphs of training: one that gives a batch's loss and sums its gradients, and one that applies the sums.
 
 use super::{TrainerOptions, banks::Bank, batch::Shape};
-use crate::decoder::{Decoder, POSITIONS, Sight, TOKENS};
+use crate::decoder::{Decoder, POSITIONS, Past, TOKENS};
 use crate::layout::Layout;
 use tensorite::train::clip_by_norm;
 use tensorite::{DType, Device, DeviceInfo, Graph, Result, Value};
@@ -25,8 +25,8 @@ pub(super) fn loss(layout: &Layout, shape: Shape, parameters: &[String], recompu
     let ids = |name, len| graph.input(name, DType::I32, &[len]);
     let (tokens, positions) = (ids(TOKENS, shape.tokens)?, ids(POSITIONS, shape.tokens)?);
     let (rows, targets) = (ids(ROWS, shape.rows)?, ids(TARGETS, shape.rows)?);
-    let decoder = Decoder::new(layout, positions, Sight::Batch { is_packed: shape.is_packed })?;
-    let mut x = decoder.embed(tokens)?;
+    let mut decoder = Decoder::new(layout, positions, Past::Batch { is_packed: shape.is_packed })?;
+    let mut x = on(&layout.layers[0], &graph, || decoder.embed(tokens))?;
     for layer in 0..layout.config.layers {
         let build = || on(&layout.layers[layer], &graph, || decoder.layer(x, layer, false));
         x = if recompute { graph.recomputed(build) } else { build() }?;
@@ -34,7 +34,9 @@ pub(super) fn loss(layout: &Layout, shape: Shape, parameters: &[String], recompu
     let x = decoder.output_norm(if shape.rows < shape.tokens { x.get_rows(rows)? } else { x })?;
     let matrix = decoder.modules.weight(layout.head_module())?;
     let weights = graph.input(WEIGHTS, DType::F32, &[shape.rows])?;
-    let losses = on(&layout.head().device, &graph, || x.linear_cross_entropy(matrix, targets))?;
+    let losses = on(&layout.head().device, &graph, || {
+        x.linear_cross_entropy_with(matrix, targets, |products| decoder.finish_logits(products))
+    })?;
     let loss = losses.mul(weights)?.sum(0)?.reshape(&[])?;
     graph.output(LOSS, loss)?;
 

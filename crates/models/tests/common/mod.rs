@@ -1,8 +1,11 @@
 //! Tiny random models, written as GGUF files.
 
+#![allow(dead_code, reason = "not every test needs all of it")]
+
 use std::{collections::BTreeMap, fmt::Debug};
 use tensorite::gguf::{Gguf, Metadata, Writer};
 use tensorite::{DType, Registry, Result, TensorType};
+use tensorite_families::{Family, Folder, Need, json::Object};
 use tensorite_models::Model;
 
 pub(crate) const VOCABULARY: usize = 50;
@@ -79,6 +82,60 @@ impl File {
         file
     }
 
+    /// The models of `families.json`, with their names.
+    pub(crate) fn of_every_family() -> impl Iterator<Item = (String, Self)> {
+        Vec::from_iter(listed()["models"].as_object().unwrap().keys().cloned()).into_iter().map(|name| {
+            let file = Self::tiny(&name);
+            (name, file)
+        })
+    }
+
+    /// One of them, with the tensors that its family declares.
+    pub(crate) fn tiny(name: &str) -> Self {
+        Self::tiny_with(name, &[])
+    }
+
+    pub(crate) fn tiny_with(name: &str, sizes: &[(&str, u32)]) -> Self {
+        let (listed, mut file) = (listed(), Self::empty(DType::F32));
+        let mut config = listed["common"].as_object().unwrap().clone();
+        config.extend(listed["models"][name].as_object().unwrap().clone());
+        config.insert("model_type".into(), name.split(' ').next().into());
+        config.extend(["vocab_size", "vocab_size_per_layer_input"].map(|key| (key.into(), VOCABULARY.into())));
+        config.extend(sizes.iter().map(|&(key, size)| (key.into(), size.into())));
+        let config = Object::new(name, config);
+        let folder = Folder::read(Family::of_config(&config).unwrap().unwrap(), &config, &|_| None).unwrap();
+        let architecture = folder.family.architecture;
+        file.metadata =
+            folder.keys.iter().map(|(key, value)| (format!("{architecture}.{key}"), value.clone())).collect();
+        file.metadata.insert("general.architecture", architecture);
+        for tensor in folder.describe().unwrap().tensors.iter().filter(|tensor| tensor.need == Need::Required) {
+            file.add(&tensor.name, &tensor.shape);
+            let change = match &tensor.name {
+                // A rate of decay is negative, and Gemma 4's scores have no factor.
+                name if name.ends_with("ssm_a") => |value: f32| -value.abs(),
+                name if name.ends_with("q_norm.weight") && architecture == "gemma4" => |value| value / 8.0,
+                _ => continue,
+            };
+            let values = file.tensors.get_mut(&tensor.name).unwrap().1.as_chunks_mut().0;
+            values.iter_mut().for_each(|bytes| *bytes = change(f32::from_le_bytes(*bytes)).to_le_bytes());
+        }
+        file
+    }
+
+    pub(crate) fn architecture(&self) -> &str {
+        self.metadata.require("general.architecture").unwrap()
+    }
+
+    /// Results jump where a token changes experts. Now none can.
+    pub(crate) fn use_every_expert(&mut self) {
+        let [count, used, groups] =
+            ["count", "used_count", "group_count"].map(|key| format!("{}.expert_{key}", self.architecture()));
+        if let Some(count) = self.metadata.get(&count).cloned() {
+            self.metadata.insert(used, count);
+            self.metadata.insert(groups, 1u32);
+        }
+    }
+
     /// Adds a vector of values near 1, or a matrix whose rows have a norm near 1.
     pub(crate) fn add(&mut self, name: &str, shape: &[usize]) {
         let (dtype, mean, spread) = match shape {
@@ -93,7 +150,6 @@ impl File {
     }
 
     /// Stores each layer's queries, keys and values as one `weight` or `bias`.
-    #[allow(dead_code, reason = "not every test needs it")]
     pub(crate) fn join_projections(&mut self, parameter: &str) {
         for layer in 0.. {
             let name = |part| format!("blk.{layer}.attn_{part}.{parameter}");
@@ -118,6 +174,17 @@ impl File {
         writer.finish()?;
         user(&Gguf::open(&path)?)
     }
+}
+
+fn listed() -> serde_json::Value {
+    serde_json::from_str(include_str!("../families.json")).unwrap()
+}
+
+/// The norm of the difference, over the norm of what was expected.
+pub(crate) fn error(found: &[f32], expected: &[f32]) -> f32 {
+    assert_eq!(found.len(), expected.len());
+    let squares: f32 = found.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
+    (squares / expected.iter().map(|value| value * value).sum::<f32>()).sqrt()
 }
 
 #[track_caller]

@@ -3,9 +3,10 @@
 mod nomic;
 mod tensors;
 
-use super::{config::MAX_VOCABULARY, sentence::Pipeline};
+use super::sentence::Pipeline;
 use crate::json::Object;
 use tensorite_base::Result;
+use tensorite_families::MAX_VOCABULARY;
 use tensorite_gguf::Metadata;
 
 /// The values of `model_type`.

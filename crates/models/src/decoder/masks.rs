@@ -1,0 +1,65 @@
+//! Which keys each token sees: all up to its own, or in some layers only a sliding window of them.
+
+use crate::cache::{PAGES, RANGES, SLOTS, Window};
+use tensorite::{DType, Mask, Result, Value};
+
+/// How the layers of one kind find their keys.
+#[derive(Clone, Copy)]
+pub(super) struct Reach<'g> {
+    pub(super) mask: Mask,
+    pub(super) operand: Value<'g>,
+    /// Where in a cache the batch's own keys go.
+    pub(super) slots: Value<'g>,
+    /// The length of a page and the pages in order, if that cache is a ring.
+    pub(super) pages: Option<(usize, Value<'g>)>,
+}
+
+/// Attention's masks in one graph.
+#[derive(Clone, Copy)]
+pub(super) struct Masks<'g> {
+    pub(super) full: Reach<'g>,
+    pub(super) windowed: Reach<'g>,
+}
+
+impl<'g> Masks<'g> {
+    /// For tokens at these positions of a cache.
+    pub(super) fn over_cache(positions: Value<'g>, window: Option<Window>) -> Result<Self> {
+        let full = Reach { mask: Mask::Causal, operand: positions, slots: positions, pages: None };
+        let Some(Window { ring, .. }) = window else { return Ok(Self { full, windowed: full }) };
+        let (input, tokens) =
+            (|name, shape: &[usize]| positions.graph().input(name, DType::I32, shape), positions.shape()[0]);
+        let mut windowed = Reach { mask: Mask::Ranges, operand: input(RANGES, &[tokens, 2])?, ..full };
+        if let Some(ring) = ring {
+            (windowed.slots, windowed.pages) =
+                (input(SLOTS, &[tokens])?, Some((ring.page, input(PAGES, &[ring.pages])?)));
+        }
+        Ok(Self { full, windowed })
+    }
+
+    /// For a batch that has only its own keys. `positions` start again with each example.
+    pub(super) fn over_batch(positions: Value<'g>, window: Option<usize>, is_packed: bool) -> Result<Self> {
+        let (graph, len) = (positions.graph(), positions.shape()[0]);
+        let own = graph.arange(len)?;
+        let start = own.sub(positions.cast(DType::F32)?)?;
+        let reach = |mask, operand| Reach { mask, operand, slots: positions, pages: None };
+        let from = |first: Value<'g>| -> Result<_> {
+            Ok(reach(Mask::Ranges, first.unsqueeze(1)?.concat(1, &[own.unsqueeze(1)?])?.cast(DType::I32)?))
+        };
+        let full = match is_packed {
+            true => from(start)?,
+            // As a constant, it lets the backward pass skip the keys that come later.
+            false => reach(Mask::Causal, graph.indices(&[len], &Vec::from_iter(0..len as i32))?),
+        };
+        let windowed = match window.filter(|&window| window < len) {
+            Some(window) => from((own - (window - 1) as f32)?.maximum(start)?)?,
+            None => full,
+        };
+        Ok(Self { full, windowed })
+    }
+
+    /// For some of the tokens.
+    pub(super) fn map(self, rows: impl Fn(Value<'g>) -> Result<Value<'g>>) -> Result<Self> {
+        let each = |reach: Reach<'g>| rows(reach.operand).map(|operand| Reach { operand, ..reach });
+        Ok(Self { full: each(self.full)?, windowed: each(self.windowed)? })
+    }
+}
