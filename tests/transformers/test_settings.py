@@ -267,6 +267,7 @@ OTHER_KEYS = {
         for value, length in [
             (LONGROPE, 32),
             ({key: LONGROPE[key] for key in ("short_factor", "long_factor")} | {"type": "longrope"}, 64),
+            (Refused(LONGROPE | {"long_factor": [3.0]}), 32),
         ]
     ],
     "smollm3": [{"sliding_window": Refused(5), "use_sliding_window": True}],

@@ -1,7 +1,7 @@
 //! What a family describes a model with. Blocks, tensors and ropes add their own methods in their files.
 
 use crate::blocks::{Branch, Norm};
-use crate::keys::{DRAFT_LAYERS, Keys, MAX_COUNT, MAX_SIZE};
+use crate::keys::{DRAFT_LAYERS, Keys, MAX_COUNT, MAX_LAYERS, MAX_SIZE};
 use crate::{Architecture, Change, EMBEDDING, Layer, Need, OUTPUT, Origin};
 use tensorite_base::Result;
 use tensorite_gguf::Gguf;
@@ -29,8 +29,8 @@ impl<'a> Builder<'a> {
         expected: &'a [&'a str],
         vocabulary: impl Fn() -> Result<usize>,
     ) -> Result<Self> {
-        let (width, layers) =
-            (keys.required("embedding_length", Keys::size)?, keys.required("block_count", Keys::count)?);
+        let width = keys.required("embedding_length", Keys::size)?;
+        let layers = keys.within("block_count", keys.required("block_count", Keys::size)?, 1, MAX_LAYERS)?;
         let trained_context = keys.required("context_length", Keys::size)?;
         let is_dynamic = keys.get("rope.scaling.dynamic")? == Some(true);
         let (rms, centred) = ("attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon");

@@ -10,6 +10,8 @@ pub const MAX_SIZE: usize = i32::MAX as usize;
 /// The most layers, heads, or values in a head. It is far above any real model's, and small enough that tables of this
 /// length can be made, and such counts multiplied, before a tensor has vouched for them.
 pub const MAX_COUNT: usize = 1 << 16;
+/// Every layer is described before any tensor is looked for, so this bounds what a damaged file can cost.
+pub(crate) const MAX_LAYERS: usize = 1 << 12;
 
 /// How many of the last layers are for multi-token prediction.
 pub(crate) const DRAFT_LAYERS: &str = "nextn_predict_layers";
@@ -100,7 +102,7 @@ impl<'a> Keys<'a> {
         }
     }
 
-    fn within(&self, key: &str, size: usize, least: usize, most: usize) -> Result<usize> {
+    pub(crate) fn within(&self, key: &str, size: usize, least: usize, most: usize) -> Result<usize> {
         match (least..=most).contains(&size) {
             true => Ok(size),
             false => Err(self.fault(key, format_args!("is {size}, and must be from {least} to {most}"))),

@@ -44,6 +44,14 @@ impl Builder<'_> {
         Ok(self.add_rotation(Rotation { rope, factors: None }))
     }
 
+    /// For a family whose layers with a window turn as the others do.
+    pub(crate) fn refuse_window_rope(&self, base: f32) -> Result<()> {
+        if self.keys.positive("rope.freq_base_swa")?.is_some_and(|own| own != base) {
+            return Err(self.keys.unsupported("rope.freq_base_swa", "this family's layers share one rope"));
+        }
+        Ok(())
+    }
+
     pub(crate) fn add_rotation(&mut self, rotation: Rotation) -> Option<usize> {
         self.model.rotations.push(rotation);
         Some(self.model.rotations.len() - 1)

@@ -3,7 +3,7 @@
 mod common;
 
 use common::{File, VOCABULARY, error, says};
-use tensorite::{DType, DeviceKind, Registry, Result};
+use tensorite::{DType, DeviceKind, Registry, Result, TensorType};
 use tensorite_families::Family;
 use tensorite_faulty::{FaultyBackend, FaultyDevice};
 use tensorite_models::{Context, ContextOptions, Logits, Model, Placement, PlacementOptions};
@@ -191,4 +191,26 @@ fn the_first_layout_of_qwen3_next_equals_the_later_one() -> Result<()> {
 fn a_model_with_a_table_of_positions_ends_with_it() -> Result<()> {
     says(cold(&File::tiny("gpt2").load("cpu")?, &tokens(129, 0)), "past 128 tokens");
     Ok(())
+}
+
+#[test]
+fn a_model_with_longrope_gives_its_original_context_as_its_own() -> Result<()> {
+    let mut file = File::tiny("phi3");
+    let dims: usize = file.metadata.require("phi3.rope.dimension_count")?;
+    file.metadata.insert("phi3.rope.scaling.original_context_length", 32u32);
+    let table = (TensorType::new(DType::F32, &[dims / 2])?, 2f32.to_le_bytes().repeat(dims / 2));
+    file.tensors.extend(["short", "long"].map(|name| (format!("rope_factors_{name}.weight"), table.clone())));
+    let model = file.load("cpu")?;
+    assert_eq!(model.config().trained_context, 32);
+    says(cold(&model, &tokens(33, 0)), "past 32 tokens");
+    Ok(())
+}
+
+#[test]
+fn a_family_with_one_rope_refuses_another_for_its_windows() {
+    for name in ["gemma2", "gpt_oss"] {
+        let mut file = File::tiny(name);
+        file.metadata.insert(format!("{}.rope.freq_base_swa", file.architecture()), 1000f32);
+        says(file.load("cpu").map(drop), "freq_base_swa");
+    }
 }

@@ -26,10 +26,11 @@ fn a_token_reads_one_row_of_an_untied_embedding_and_only_its_experts() -> Result
 
 #[test]
 fn bad_metadata_is_named() {
-    let cases: [(&str, Value, &str); 20] = [
+    let cases: [(&str, Value, &str); _] = [
         ("general.architecture", "mamba".into(), "\"mamba\"; the families are llama, qwen2, qwen3, qwen3moe,"),
         ("general.architecture", "qwen2".into(), "qwen2.embedding_length is missing"),
         ("llama.block_count", 3u32.into(), "blk.2.attn_norm.weight is missing"),
+        ("llama.block_count", 4097u32.into(), "must be from 1 to 4096"),
         ("llama.block_count", 1u32.into(), "blk.1.attn_k.weight has no part in a llama model of 1 layers"),
         ("llama.block_count", "two".into(), "llama.block_count should be a whole number"),
         ("llama.embedding_length", u32::MAX.into(), "llama.embedding_length is 4294967295, and must be from 1 to"),

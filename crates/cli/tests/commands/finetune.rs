@@ -136,7 +136,7 @@ fn wrong_usage_is_refused_before_any_training() {
     let sandbox = sandbox();
     fixture::write_gguf(&sandbox.path("base.gguf"), &fixture::base(), Weights::Random(1));
     let mut vast = fixture::base();
-    vast.insert("llama.block_count", 10_000);
+    vast.insert("llama.block_count", 4096);
     fixture::write_gguf(&sandbox.path("vast.gguf"), &vast, Weights::Random(1));
     sandbox.fails("bench vast.gguf --train", 1, "blk.1.attn_norm.weight is missing");
     sandbox.write("empty.txt", "\u{FEFF}\n");

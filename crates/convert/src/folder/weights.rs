@@ -16,6 +16,11 @@ const BUFFERS: [&str; 3] = ["rotary_emb.", ".attn.bias", ".attn.masked_bias"];
 const TOWERS: [&str; 6] =
     ["vision_tower.", "visual.", "multi_modal_projector.", "embed_vision.", "audio_tower.", "embed_audio."];
 
+/// The order of a layer's tensors, before any others. A checkpoint knows its model by a digest of the converted file's
+/// tensors, so a run could not resume if this changed.
+const ORDER: &str = "attn_norm ffn_norm attn_q_norm attn_k_norm attn_q attn_k attn_v attn_output \
+    ffn_gate_inp ffn_gate ffn_up ffn_down ffn_gate_exps ffn_up_exps ffn_down_exps";
+
 /// Takes off the names of the modules that wrap a text model.
 pub(super) fn unwrapped(stored: BTreeMap<String, Stored>) -> BTreeMap<String, Stored> {
     let wrappers = ["language_model.", "model.", "backbone.", "transformer."];
@@ -54,6 +59,7 @@ pub(super) fn gather(
             }
         }
     }
+    order_layers(&mut weights);
     for (name, factors) in &folder.tables {
         weights.push(weight(name, DType::F32, &[factors.len()], Box::new(Floats::new(factors.clone())))?);
     }
@@ -68,6 +74,22 @@ pub(super) fn gather(
     match gatherer.stored.keys().find(is_stray) {
         Some(name) => Err(Error::unsupported(format!("the tensor {name:?} has no place in config.json's model"))),
         None => Ok(weights),
+    }
+}
+
+fn order_layers(weights: &mut [Weight<'_>]) {
+    fn layer_and_module<'a>(weight: &'a Weight<'_>) -> Option<(&'a str, &'a str)> {
+        let mut parts = weight.name.strip_prefix("blk.")?.split('.');
+        parts.next().zip(parts.next())
+    }
+    let are_together = |a: &Weight<'_>, b: &Weight<'_>| {
+        layer_and_module(a).zip(layer_and_module(b)).is_some_and(|((a, _), (b, _))| a == b)
+    };
+    for layer in weights.chunk_by_mut(are_together) {
+        layer.sort_by_cached_key(|weight| {
+            let module = layer_and_module(weight).map(|(_, module)| module);
+            ORDER.split(' ').take_while(|&earlier| Some(earlier) != module).count()
+        });
     }
 }
 

@@ -45,6 +45,28 @@ fn experts_stack_in_numerical_order_whether_or_not_they_were_fused() {
     assert_eq!(folder.convert("q4_0").unwrap().tensor("blk.0.ffn_gate_inp.weight").unwrap().type_name(), "f32");
 }
 
+/// A checkpoint holds a digest of its model's tensors in this order.
+#[test]
+fn tensors_keep_the_order_that_checkpoints_know() {
+    let names = |folder: Folder| {
+        let gguf = folder.convert("f32").unwrap();
+        let names = gguf.tensors().map(|tensor| tensor.name().replace("blk.0.", "").replace(".weight", ""));
+        names.collect::<Vec<_>>().join(" ")
+    };
+    let mut dense = Folder::new(json!({"attention_bias": true}));
+    dense.tensors.insert("model.layers.0.self_attn.k_proj.bias".into(), (vec![16], vec![1.0; 16]));
+    assert_eq!(
+        names(dense),
+        "token_embd attn_norm ffn_norm attn_q attn_k attn_k.bias attn_v attn_output ffn_gate ffn_up ffn_down \
+         output_norm output"
+    );
+    assert_eq!(
+        names(Folder::with_experts()),
+        "token_embd attn_norm ffn_norm attn_q_norm attn_k_norm attn_q attn_k attn_v attn_output ffn_gate_inp \
+         ffn_gate_exps ffn_up_exps ffn_down_exps output_norm output"
+    );
+}
+
 #[test]
 fn shards_give_the_same_file() {
     let mut folder = Folder::new(json!({}));

@@ -23,8 +23,8 @@ fn describe(model: &mut Builder<'_>) -> Result<()> {
         return Err(keys.fault(key, format_args!("is {key_size}, and must exceed the {rope_size} values that turn")));
     }
     // With a tenth of `mscale_all_dim` in this key, YaRN sharpens whole scores, and not just the values that turn.
-if let Some((strength, log)) = model.yarn_sharpening()? {
-rotation.rope.magnitude /= 1.0 + 0.1 * log;
+    if let Some((strength, log)) = model.yarn_sharpening()? {
+        rotation.rope.magnitude /= 1.0 + 0.1 * log;
         scale *= (1.0 + strength * log).powi(2);
     }
     let latent = Latent {
@@ -119,7 +119,8 @@ fn translate(folder: &mut Folder<'_>) -> Result<()> {
             return Err(settings.unsupported("mscale_all_dim", "it goes only with yarn"));
         }
         let usual = 1.0 + 0.1 * folder.keys.require::<f32>("rope.scaling.factor")?.max(1.0).ln();
-        folder.set("rope.scaling.attn_factor", folder.keys.optional("rope.scaling.attn_factor")?.unwrap_or(1.0) * usual);
+        folder
+            .set("rope.scaling.attn_factor", folder.keys.optional("rope.scaling.attn_factor")?.unwrap_or(1.0) * usual);
         folder.set(SHARPENING, 0.1 * strength);
     }
     Ok(())
@@ -135,8 +136,8 @@ pub(super) fn experts(folder: &mut Folder<'_>, dense: u32) -> Result<()> {
 }
 
 pub(super) fn routing(folder: &mut Folder<'_>) -> Result<()> {
-folder.json.complete(json!({"n_group": 1, "topk_group": 1, "n_shared_experts": 1, "norm_topk_prob": true}));
-folder.experts(["n_routed_experts", "num_experts_per_tok", "moe_intermediate_size"])?;
+    folder.json.complete(json!({"n_group": 1, "topk_group": 1, "n_shared_experts": 1, "norm_topk_prob": true}));
+    folder.experts(["n_routed_experts", "num_experts_per_tok", "moe_intermediate_size"])?;
     folder.copy_sizes(&[
         ("expert_shared_count", "n_shared_experts"),
         ("expert_group_count", "n_group"),
@@ -146,5 +147,5 @@ folder.experts(["n_routed_experts", "num_experts_per_tok", "moe_intermediate_siz
     folder.only("scoring_func", &["sigmoid"])?;
     folder.set("expert_gating_func", 2u32);
     folder.set("expert_weights_norm", folder.json.is_on("norm_topk_prob"));
-Ok(())
+    Ok(())
 }

@@ -22,12 +22,16 @@ fn describe(model: &mut Builder<'_>) -> Result<()> {
     let is_second = model.keys.prefix() == "gemma2";
     model.norms = Change::PlusOne;
     scales(model)?;
-// Gemma 2's first files leave these out.
-let cap = |key, usual| if is_second && model.keys.value(key).is_none() { Ok(Some(usual)) } else { model.factor(key) };
-let score_cap = cap(SCORE_CAP, 50.0)?;
-(model.model.logit_cap, model.model.window) = (cap(LOGIT_CAP, 30.0)?, is_second.then_some(4096));
+    // Gemma 2's first files leave these out.
+    let cap =
+        |key, usual| if is_second && model.keys.value(key).is_none() { Ok(Some(usual)) } else { model.factor(key) };
+    let score_cap = cap(SCORE_CAP, 50.0)?;
+    (model.model.logit_cap, model.model.window) = (cap(LOGIT_CAP, 30.0)?, is_second.then_some(4096));
     let (rope, windows) = (model.rope(RopeLayout::Halves)?, model.windows(Some(if is_second { 2 } else { 6 }))?);
-    let window_rope = if is_second { rope } else { model.window_rope(model.head_size("attention.key_length")?, 1e4)? };
+    let window_rope = match is_second {
+        true => model.refuse_window_rope(model.plain_rope(RopeLayout::Halves)?.base).map(|()| rope)?,
+        false => model.window_rope(model.head_size("attention.key_length")?, 1e4)?,
+    };
     model.layers(|model, layer| {
         let mut attention = model.attention(if windows[layer] { window_rope } else { rope })?;
         let scalar = query_scalar(is_second, model.count(), model.model.width / attention.heads, attention.key_size);
@@ -37,7 +41,10 @@ let score_cap = cap(SCORE_CAP, 50.0)?;
             false => attention.head_norm = Some(HeadNorm::Each),
         }
         let feed_forward = feed_forward(model)?;
-        Ok(vec![mixer(model, attention), model.between(Some(FEED_FORWARD_NORM), feed_forward, Some(POST_FEED_FORWARD_NORM))])
+        Ok(vec![
+            mixer(model, attention),
+            model.between(Some(FEED_FORWARD_NORM), feed_forward, Some(POST_FEED_FORWARD_NORM)),
+        ])
     })
 }
 
@@ -63,10 +70,10 @@ fn translate(folder: &mut Folder<'_>) -> Result<()> {
     let is_second = folder.model_type() == "gemma2";
     folder.json.complete(json!({"query_pre_attn_scalar": 256, "sliding_window": 4096}));
     if is_second {
-// What is `null` must be written as off, since a missing key has a default.
-folder.set(SCORE_CAP, 0f32);
-folder.set("attention.sliding_window", 0u32);
-folder.json.complete(json!({
+        // What is `null` must be written as off, since a missing key has a default.
+        folder.set(SCORE_CAP, 0f32);
+        folder.set("attention.sliding_window", 0u32);
+        folder.json.complete(json!({
             "max_position_embeddings": 8192, "final_logit_softcapping": 30.0, "attn_logit_softcapping": 50.0,
         }));
     }
@@ -94,6 +101,6 @@ pub(super) fn sizes(folder: &mut Folder<'_>, vocabulary: u32) -> Result<()> {
     folder.biases(&["self_attn."], Some("attention_bias"));
     folder.only("hidden_activation", &["gelu_pytorch_tanh", "gelu_new"])?;
     // Without the key, llama.cpp caps at 30.
-folder.set(LOGIT_CAP, folder.json.positive(LOGIT_CAP)?.unwrap_or(0.0));
+    folder.set(LOGIT_CAP, folder.json.positive(LOGIT_CAP)?.unwrap_or(0.0));
     folder.copy_sizes(&[("feed_forward_length", "intermediate_size")])
 }

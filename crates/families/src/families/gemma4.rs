@@ -30,7 +30,7 @@ fn describe(model: &mut Builder<'_>) -> Result<()> {
             head_norm: Some(HeadNorm::Each),
             has_value_norm: true,
             values_are_keys: !(model.has(VALUES) || model.has("attn_qkv.weight") || model.file.is_none() && has_window),
-..model.attention(if has_window { window_rope } else { rope })?
+            ..model.attention(if has_window { window_rope } else { rope })?
         };
         if has_window {
             attention.key_size = window_size;
@@ -55,7 +55,12 @@ fn describe(model: &mut Builder<'_>) -> Result<()> {
 fn layer_embeddings(model: &mut Builder<'_>) -> Result<()> {
     let Some(size) = model.keys.unless_zero("embedding_length_per_layer_input", Keys::count)? else { return Ok(()) };
     let (all, vocabulary, width) = (model.count() * size, model.model.vocabulary, model.model.width);
-    model.plain(&format!("{LAYER_EMBEDDING}.weight"), "embed_tokens_per_layer.weight", &[vocabulary, all], Need::Required);
+    model.plain(
+        &format!("{LAYER_EMBEDDING}.weight"),
+        "embed_tokens_per_layer.weight",
+        &[vocabulary, all],
+        Need::Required,
+    );
     model.plain("per_layer_model_proj.weight", "per_layer_model_projection.weight", &[all, width], Need::Required);
     model.norm(Norm("per_layer_proj_norm", "per_layer_projection_norm"), size);
     model.model.layer_embedding = size;
@@ -69,7 +74,10 @@ fn feed_forward(model: &mut Builder<'_>) -> Result<Branch> {
     }
     let sources = ["router.proj", "experts"];
     let routed = Mixture { activation: Activation::Gelu, has_router_norm: true, sources, ..model.mixture()? };
-    let norms = [Norm("pre_ffw_norm_2", "pre_feedforward_layernorm_2"), Norm("post_ffw_norm_2", "post_feedforward_layernorm_2")];
+    let norms = [
+        Norm("pre_ffw_norm_2", "pre_feedforward_layernorm_2"),
+        Norm("post_ffw_norm_2", "post_feedforward_layernorm_2"),
+    ];
     let both = vec![
         model.between(Some(FEED_FORWARD_NORM), dense, Some(Norm("post_ffw_norm_1", "post_feedforward_layernorm_1"))),
         model.between(Some(norms[0]), routed, Some(norms[1])),
@@ -94,8 +102,11 @@ fn translate(folder: &mut Folder<'_>) -> Result<()> {
 
     let (json, shared) = (folder.json.clone(), folder.json.count("num_kv_shared_layers")?.unwrap_or(0));
     let [window_heads, heads] = full_layers(folder, &slides)?;
-    folder.set("attention.head_count_kv", Vec::from_iter(slides.iter().map(|&it| if it { window_heads } else { heads })));
-    if !json.is_on("attention_k_eq_v") { folder.expect(VALUES); }
+    folder
+        .set("attention.head_count_kv", Vec::from_iter(slides.iter().map(|&it| if it { window_heads } else { heads })));
+    if !json.is_on("attention_k_eq_v") {
+        folder.expect(VALUES);
+    }
     folder.set(SHARED, shared);
     if json.is_on("use_double_wide_mlp") {
         let (inner, layers) = (json.size("intermediate_size", None)?, folder.layers);
@@ -123,8 +134,10 @@ fn full_layers(folder: &mut Folder<'_>, slides: &[bool]) -> Result<[u32; 2]> {
         for name in all.keys() {
             let (own, layer) = (all.object_or_empty(name)?, name.parse().ok().and_then(|at: usize| found.get_mut(at)));
             let is_known = own.keys().all(|key| matches!(key, "head_dim" | "num_key_value_heads"));
-            *layer.filter(|_| is_known).ok_or_else(refusal)? =
-                (folder.head_dim(&own, "head_dim", Some(window_size))?, own.size("num_key_value_heads", Some(window_heads))?);
+            *layer.filter(|_| is_known).ok_or_else(refusal)? = (
+                folder.head_dim(&own, "head_dim", Some(window_size))?,
+                own.size("num_key_value_heads", Some(window_heads))?,
+            );
         }
         let full = found[slides.len() - 1];
         let expected = slides.iter().map(|&slides| if slides { (window_size, window_heads) } else { full });
@@ -143,6 +156,8 @@ fn full_layers(folder: &mut Folder<'_>, slides: &[bool]) -> Result<[u32; 2]> {
     let settings = folder.rope_by_layer_type([1e6, 1e4])?;
     folder.whole_rope(&settings, size)?;
     // llama.cpp demands the tensor.
-    if folder.tables.is_empty() { folder.tables.push((FACTORS, vec![1.0; size as usize / 2])); }
+    if folder.tables.is_empty() {
+        folder.tables.push((FACTORS, vec![1.0; size as usize / 2]));
+    }
     Ok([window_heads, heads])
 }

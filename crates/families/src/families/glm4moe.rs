@@ -6,7 +6,8 @@ use crate::{Builder, Family, Folder};
 use serde_json::json;
 use tensorite_base::{Result, RopeLayout};
 
-pub(super) const FAMILIES: &[Family] = &[Family { architecture: "glm4moe", model_types: &["glm4_moe"], translate, describe }];
+pub(super) const FAMILIES: &[Family] =
+    &[Family { architecture: "glm4moe", model_types: &["glm4_moe"], translate, describe }];
 
 const QUERY_NORM: &str = "attn_q_norm.weight";
 
@@ -14,7 +15,8 @@ fn describe(model: &mut Builder<'_>) -> Result<()> {
     model.allow_draft_layers()?;
     let rope = model.rope(RopeLayout::Halves)?;
     deepseek2::layers(model, |model, layer| {
-        let attention = Attention { head_norm: model.has(QUERY_NORM).then_some(HeadNorm::Each), ..model.attention(rope)? };
+        let attention =
+            Attention { head_norm: model.has(QUERY_NORM).then_some(HeadNorm::Each), ..model.attention(rope)? };
         let mixer = model.branch(MIXER_NORM, attention);
         let feed_forward = deepseek2::feed_forward(model, layer, Scoring::Sigmoid)?;
         Ok(vec![mixer, model.branch(POST_ATTENTION_NORM, feed_forward)])

@@ -26,7 +26,8 @@ fn describe(model: &mut Builder<'_>) -> Result<()> {
     ]);
     // A folder has the layers' matrices transposed.
     for matrix in model.model.tensors.iter_mut().filter(|tensor| tensor.is_adapted) {
-        matrix.origins = vec![Origin::new(matrix.origins[0].name.clone(), &[matrix.shape[1], matrix.shape[0]]).swap(0, 1)];
+        matrix.origins =
+            vec![Origin::new(matrix.origins[0].name.clone(), &[matrix.shape[1], matrix.shape[0]]).swap(0, 1)];
     }
     Ok(())
 }
@@ -43,11 +44,13 @@ fn translate(folder: &mut Folder<'_>) -> Result<()> {
     folder.norm_eps("layer_norm_epsilon")?;
     folder.sizes(json!({"vocab_size": 50_257, "tie_word_embeddings": true, "scale_attn_weights": true}))?;
     folder.set("attention.layer_norm_epsilon", folder.keys.require::<f32>("attention.layer_norm_rms_epsilon")?);
-folder.copy_sizes(&[("attention.head_count", "num_attention_heads")])?;
+    folder.copy_sizes(&[("attention.head_count", "num_attention_heads")])?;
     let inner = folder.json.size("n_inner", Some(folder.json.size("hidden_size", None)?.saturating_mul(4)))?;
     folder.set("feed_forward_length", inner);
     folder.biases(&["h."], None);
     folder.only("activation_function", &["gelu_new", "gelu_pytorch_tanh"])?;
     folder.only_on("scale_attn_weights")?;
-    folder.json.refuse(&["scale_attn_by_inverse_layer_idx", "add_cross_attention"].map(|key| (key, "GGUF has no key for it")))
+    folder
+        .json
+        .refuse(&["scale_attn_by_inverse_layer_idx", "add_cross_attention"].map(|key| (key, "GGUF has no key for it")))
 }

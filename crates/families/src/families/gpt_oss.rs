@@ -5,14 +5,13 @@ use crate::{Builder, Family, Folder, Origin, Storage};
 use serde_json::json;
 use tensorite_base::{DType, Result, RopeLayout};
 
-pub(super) const FAMILIES: &[Family] = &[Family { architecture: "gpt-oss", model_types: &["gpt_oss"], translate, describe }];
+pub(super) const FAMILIES: &[Family] =
+    &[Family { architecture: "gpt-oss", model_types: &["gpt_oss"], translate, describe }];
 
 fn describe(model: &mut Builder<'_>) -> Result<()> {
     // The model was trained with YaRN's ramp unrounded, and its first files have no key to say so.
     let rotation = model.scaled_rope(RopeLayout::Halves, false)?;
-    if model.keys.positive("rope.freq_base_swa")?.is_some_and(|base| base != rotation.rope.base) {
-        return Err(model.keys.unsupported("rope.freq_base_swa", "this family's layers share one rope"));
-    }
+    model.refuse_window_rope(rotation.rope.base)?;
     let (rope, windows) = (model.add_rotation(rotation), model.windows(Some(2))?);
     model.layers(|model, layer| {
         let attention = Attention { has_window: windows[layer], has_sinks: true, ..model.attention(rope)? };
@@ -29,7 +28,8 @@ fn stored_experts(model: &mut Builder<'_>, Mixture { count, inner, .. }: Mixture
     let width = model.model.width;
     for (part, source, half) in [("gate", "gate_up", Some(0)), ("up", "gate_up", Some(1)), ("down", "down", None)] {
         let [rows, columns] = if half.is_some() { [2 * inner, width] } else { [width, inner] };
-        let own_rows = |all: Origin| half.into_iter().fold(all, |all, at| all.split(1, &[inner, 2]).slice(2, at..at + 1));
+        let own_rows =
+            |all: Origin| half.into_iter().fold(all, |all, at| all.split(1, &[inner, 2]).slice(2, at..at + 1));
         let name = format!("mlp.experts.{source}_proj");
         let floats = model.origin(&name, &[count, columns, rows]).swap(1, 2);
         let blocks = model.origin(&name, &[count, rows, columns / DType::MXFP4.block_len()]).stored(Storage::Mxfp4);
@@ -40,8 +40,10 @@ fn stored_experts(model: &mut Builder<'_>, Mixture { count, inner, .. }: Mixture
 }
 
 fn translate(folder: &mut Folder<'_>) -> Result<()> {
-    folder.default_rope(json!({"rope_type": "yarn", "factor": 32, "truncate": false, "original_max_position_embeddings": 4096}));
-folder.sizes(json!({
+    folder.default_rope(
+        json!({"rope_type": "yarn", "factor": 32, "truncate": false, "original_max_position_embeddings": 4096}),
+    );
+    folder.sizes(json!({
         "max_position_embeddings": 131_072, "head_dim": 64, "sliding_window": 128, "rms_norm_eps": 1e-5,
         "attention_bias": true,
     }))?;

@@ -21,8 +21,8 @@ fn describe(model: &mut Builder<'_>) -> Result<()> {
         (model.factor("embedding_scale")?, model.factor("residual_scale")?);
     model.model.logit_scale = model.factor("logit_scale")?.map(f32::recip);
     // Converters reorder the rows for it even where nothing turns.
-let has_rope = model.keys.get(HAS_ROPE)? != Some(false);
-let rope = model.rope(RopeLayout::Interleaved)?.filter(|_| has_rope);
+    let has_rope = model.keys.get(HAS_ROPE)? != Some(false);
+    let rope = model.rope(RopeLayout::Interleaved)?.filter(|_| has_rope);
     model.layers(|model, _| {
         let mixer = if is_hybrid && model.size("attention.head_count_kv")?.is_none() {
             model.mamba("mamba")?.declare(model)
@@ -30,7 +30,7 @@ let rope = model.rope(RopeLayout::Interleaved)?.filter(|_| has_rope);
             Attention { scale: model.factor("attention.scale")?, ..model.attention(rope)? }.declare(model)
         };
         let feed_forward = feed_forward(model, is_hybrid)?;
-Ok(vec![model.branch(MIXER_NORM, mixer), model.branch(FEED_FORWARD_NORM, feed_forward)])
+        Ok(vec![model.branch(MIXER_NORM, mixer), model.branch(FEED_FORWARD_NORM, feed_forward)])
     })
 }
 
@@ -38,11 +38,14 @@ fn feed_forward(model: &mut Builder<'_>, is_hybrid: bool) -> Result<Block> {
     if model.size("expert_count")?.is_none() {
         let dense = model.feed_forward()?;
         let block = dense.declare(model);
-        if is_hybrid { stored_joined(model, "shared_mlp", "", &[], dense.inner); }
+        if is_hybrid {
+            stored_joined(model, "shared_mlp", "", &[], dense.inner);
+        }
         return Ok(block);
     }
     let sources = ["block_sparse_moe.router.layer", "block_sparse_moe.experts"];
-    let routed = Mixture { inner: model.required_size("feed_forward_length")?, normalize: true, sources, ..model.mixture()? };
+    let routed =
+        Mixture { inner: model.required_size("feed_forward_length")?, normalize: true, sources, ..model.mixture()? };
     let shared = model.size("expert_shared_feed_forward_length")?.map(|inner| FeedForward::shared(inner, "shared_mlp"));
     let block = if let Some(shared) = shared { model.with_shared(routed, shared) } else { routed.declare(model) };
     stored_joined(model, "block_sparse_moe", "_exps", &[routed.count], routed.inner);
@@ -53,7 +56,8 @@ fn feed_forward(model: &mut Builder<'_>, is_hybrid: bool) -> Result<Block> {
 /// A folder has the gate followed by the up as one matrix, or one stack of them.
 fn stored_joined(model: &mut Builder<'_>, source: &str, suffix: &str, stack: &[usize], inner: usize) {
     let width = model.model.width;
-    let stored = |name, shape: [usize; 2]| model.origin(&format!("{source}.{name}_linear.weight"), &[stack, &shape].concat());
+    let stored =
+        |name, shape: [usize; 2]| model.origin(&format!("{source}.{name}_linear.weight"), &[stack, &shape].concat());
     let half = |half: usize| stored("input", [2 * inner, width]).slice(stack.len(), half * inner..(half + 1) * inner);
     let origins: [(_, Origin); 3] = [("gate", half(0)), ("up", half(1)), ("down", stored("output", [width, inner]))];
     for (part, origin) in origins {
@@ -78,12 +82,13 @@ fn translate(folder: &mut Folder<'_>) -> Result<()> {
     }
 
     folder.json.complete(json!({"mamba_conv_bias": true, "mamba_n_groups": 1, "mamba_d_conv": 4, "mamba_expand": 2}));
-    folder.mamba(["mamba_n_heads", "mamba_n_groups", "mamba_d_state", "mamba_d_conv"], ["mamba_expand", "hidden_size"])?;
+    folder
+        .mamba(["mamba_n_heads", "mamba_n_groups", "mamba_d_state", "mamba_d_conv"], ["mamba_expand", "hidden_size"])?;
     folder.biases(&["conv1d."], Some("mamba_conv_bias"));
     folder.biases(&["mamba."], Some("mamba_proj_bias"));
     let is_mamba = folder.layer_types(&["mamba", "linear_attention"])?.unwrap_or(vec![true; folder.layers as usize]);
     folder.without_attention(is_mamba)?;
-if folder.json.switch("num_local_experts") == Some(false) {
+    if folder.json.switch("num_local_experts") == Some(false) {
         folder.copy_sizes(&[("feed_forward_length", "shared_intermediate_size")])?;
     } else {
         folder.experts(["num_local_experts", "num_experts_per_tok", "intermediate_size"])?;

@@ -18,19 +18,25 @@ fn describe(model: &mut Builder<'_>) -> Result<()> {
     let (rope, taps) = (model.rope(RopeLayout::Halves)?, model.taps(TAPS)?);
     let (dense, windows) = match model.keys.prefix() {
         "lfm2" => (model.count(), model.windows(None)?),
-        _ => (model.keys.unless_zero("leading_dense_block_count", Keys::size)?.unwrap_or(0), vec![false; model.count()]),
+        _ => {
+            (model.keys.unless_zero("leading_dense_block_count", Keys::size)?.unwrap_or(0), vec![false; model.count()])
+        }
     };
     model.layers(|model, layer| {
         let mixer = if model.size("attention.head_count_kv")?.is_none() {
             ShortConvolution { taps }.declare(model)
         } else {
-            Attention { head_norm: Some(HeadNorm::Each), has_window: windows[layer], ..model.attention(rope)? }.declare(model)
+            Attention { head_norm: Some(HeadNorm::Each), has_window: windows[layer], ..model.attention(rope)? }
+                .declare(model)
         };
         let feed_forward = match layer < dense {
             true => model.feed_forward()?.declare(model),
             false => Mixture { normalize: true, scale: None, ..model.scored_mixture(Scoring::Sigmoid)? }.declare(model),
         };
-        Ok(vec![model.branch(Norm("attn_norm", "operator_norm"), mixer), model.branch(Norm("ffn_norm", "ffn_norm"), feed_forward)])
+        Ok(vec![
+            model.branch(Norm("attn_norm", "operator_norm"), mixer),
+            model.branch(Norm("ffn_norm", "ffn_norm"), feed_forward),
+        ])
     })?;
     model.respell(&[
         (".mlp.", ".feed_forward."),

@@ -5,7 +5,8 @@ use crate::{Builder, Family, Folder};
 use serde_json::json;
 use tensorite_base::Result;
 
-pub(super) const FAMILIES: &[Family] = &[Family { architecture: "mamba2", model_types: &["mamba2"], translate, describe }];
+pub(super) const FAMILIES: &[Family] =
+    &[Family { architecture: "mamba2", model_types: &["mamba2"], translate, describe }];
 
 pub(super) const NORM: Norm = Norm("attn_norm", "norm");
 
@@ -26,8 +27,10 @@ fn translate(folder: &mut Folder<'_>) -> Result<()> {
         "use_conv_bias": true,
     }))?;
     folder.only("hidden_act", &["silu", "swish"])?;
-    folder.json.refuse(&[("rescale_prenorm_residual", "Transformers then rescales the weights whenever it loads them")])?;
-folder.biases(&["conv1d."], Some("use_conv_bias"));
+    folder
+        .json
+        .refuse(&[("rescale_prenorm_residual", "Transformers then rescales the weights whenever it loads them")])?;
+    folder.biases(&["conv1d."], Some("use_conv_bias"));
     folder.biases(&["mixer."], Some("use_bias"));
     folder.mamba(["num_heads", "n_groups", "state_size", "conv_kernel"], ["expand", "hidden_size"])
 }

@@ -12,11 +12,18 @@ fn describe(model: &mut Builder<'_>) -> Result<()> {
     let rope = model.rope(RopeLayout::Halves)?;
     model.layers(|model, _| {
         let attention = Attention { head_norm: Some(HeadNorm::Together), ..model.attention(rope)? };
-        let (inner, sources) = (model.required_size("feed_forward_length")?, ["block_sparse_moe.gate", "block_sparse_moe.experts"]);
-        let mixture = Mixture { inner, normalize: true, scale: None, sources, ..model.scored_mixture(Scoring::Sigmoid)? };
+        let (inner, sources) =
+            (model.required_size("feed_forward_length")?, ["block_sparse_moe.gate", "block_sparse_moe.experts"]);
+        let mixture =
+            Mixture { inner, normalize: true, scale: None, sources, ..model.scored_mixture(Scoring::Sigmoid)? };
         Ok(vec![model.branch(MIXER_NORM, attention), model.branch(FEED_FORWARD_NORM, mixture)])
     })?;
-    model.respell(&[("gate.e_score", "e_score"), (".gate_proj.", ".w1."), (".down_proj.", ".w2."), (".up_proj.", ".w3.")]);
+    model.respell(&[
+        ("gate.e_score", "e_score"),
+        (".gate_proj.", ".w1."),
+        (".down_proj.", ".w2."),
+        (".up_proj.", ".w3."),
+    ]);
     Ok(())
 }
 

@@ -1,20 +1,50 @@
 //! A file for each family, and the list of them.
 
+mod deepseek2;
+mod gemma;
+mod gemma4;
+mod glm4moe;
+mod gpt2;
+mod gpt_oss;
+mod granite;
+mod lfm2;
+mod llama;
+mod mamba2;
+mod minimax_m2;
+mod mistral3;
+mod nemotron_h;
+mod olmo2;
+mod phi3;
+mod qwen;
+mod qwen2moe;
+mod qwen35;
+mod smollm3;
+
 use crate::{Architecture, Builder, Folder, Layer, blocks::Block, json::Object, keys::Keys};
 use tensorite_base::Result;
 use tensorite_gguf::{Gguf, Metadata};
 
-macro_rules! families {
-    ($($file:ident),*) => {
-        $(mod $file;)*
-        const FAMILIES: &[&[Family]] = &[$($file::FAMILIES),*];
-    };
-}
-
-families!(
-    llama, qwen, qwen2moe, qwen35, gemma, gemma4, gpt_oss, deepseek2, glm4moe, minimax_m2, granite, nemotron_h, mamba2,
-    lfm2, mistral3, phi3, smollm3, olmo2, gpt2
-);
+const FAMILIES: &[&[Family]] = &[
+    llama::FAMILIES,
+    qwen::FAMILIES,
+    qwen2moe::FAMILIES,
+    qwen35::FAMILIES,
+    gemma::FAMILIES,
+    gemma4::FAMILIES,
+    gpt_oss::FAMILIES,
+    deepseek2::FAMILIES,
+    glm4moe::FAMILIES,
+    minimax_m2::FAMILIES,
+    granite::FAMILIES,
+    nemotron_h::FAMILIES,
+    mamba2::FAMILIES,
+    lfm2::FAMILIES,
+    mistral3::FAMILIES,
+    phi3::FAMILIES,
+    smollm3::FAMILIES,
+    olmo2::FAMILIES,
+    gpt2::FAMILIES,
+];
 
 /// The models that GGUF has under one architecture's name.
 #[derive(Debug)]

@@ -41,7 +41,12 @@ fn describe(model: &mut Builder<'_>) -> Result<()> {
 fn translate(folder: &mut Folder<'_>) -> Result<()> {
     let kinds = layer_kinds(folder)?;
     folder.json.replace("num_hidden_layers", kinds.len());
-    for (old, new) in [("mamba_n_groups", "n_groups"), ("mamba_d_conv", "conv_kernel"), ("mamba_conv_bias", "use_conv_bias"), ("mamba_dt_limit", "time_step_limit")] {
+    for (old, new) in [
+        ("mamba_n_groups", "n_groups"),
+        ("mamba_d_conv", "conv_kernel"),
+        ("mamba_conv_bias", "use_conv_bias"),
+        ("mamba_dt_limit", "time_step_limit"),
+    ] {
         folder.json.rename(old, new);
     }
     folder.norm_eps("layer_norm_epsilon")?;
@@ -50,7 +55,10 @@ fn translate(folder: &mut Folder<'_>) -> Result<()> {
     folder.heads()?;
     folder.only("mlp_hidden_act", &["relu2"])?;
     folder.only("mamba_hidden_act", &["silu", "swish"])?;
-    folder.mamba(["mamba_num_heads", "n_groups", "ssm_state_size", "conv_kernel"], ["mamba_num_heads", "mamba_head_dim"])?;
+    folder.mamba(
+        ["mamba_num_heads", "n_groups", "ssm_state_size", "conv_kernel"],
+        ["mamba_num_heads", "mamba_head_dim"],
+    )?;
     folder.biases(&["conv1d."], Some("use_conv_bias"));
     folder.biases(&["in_proj", "out_proj"], Some("use_bias"));
     folder.biases(&["up_proj", "down_proj", "latent_proj"], Some("mlp_bias"));
@@ -64,7 +72,8 @@ fn translate(folder: &mut Folder<'_>) -> Result<()> {
     }
     let inner = folder.json.size(if has_experts { "moe_intermediate_size" } else { "intermediate_size" }, None)?;
     let kv_heads: u32 = folder.keys.require("attention.head_count_kv")?;
-    let of_layers = |wanted: &str, size| Vec::from_iter(kinds.iter().map(|&kind| if wanted.contains(kind) { size } else { 0 }));
+    let of_layers =
+        |wanted: &str, size| Vec::from_iter(kinds.iter().map(|&kind| if wanted.contains(kind) { size } else { 0 }));
     folder.set("attention.head_count_kv", of_layers("*", kv_heads));
     folder.set("feed_forward_length", of_layers("-E", inner));
     Ok(())
@@ -73,7 +82,10 @@ fn translate(folder: &mut Folder<'_>) -> Result<()> {
 /// A letter for each layer, as in `hybrid_override_pattern`.
 fn layer_kinds(folder: &Folder<'_>) -> Result<Vec<char>> {
     let json = &folder.json;
-    let key = ["layer_types", "layers_block_type"].into_iter().find(|key| json.is_on(key)).unwrap_or("hybrid_override_pattern");
+    let key = ["layer_types", "layers_block_type"]
+        .into_iter()
+        .find(|key| json.is_on(key))
+        .unwrap_or("hybrid_override_pattern");
     let letter = |name| match name {
         "mamba" | "linear_attention" => 'M',
         "attention" | "full_attention" => '*',

@@ -5,11 +5,13 @@ use crate::{Builder, Family, Folder};
 use serde_json::json;
 use tensorite_base::{Result, RopeLayout};
 
-pub(super) const FAMILIES: &[Family] = &[Family { architecture: "olmo2", model_types: &["olmo2"], translate, describe }];
+pub(super) const FAMILIES: &[Family] =
+    &[Family { architecture: "olmo2", model_types: &["olmo2"], translate, describe }];
 
 fn describe(model: &mut Builder<'_>) -> Result<()> {
     let (rope, windows) = (model.rope(RopeLayout::Halves)?, model.windows(Some(4))?);
-    let window_rope = model.window_rope(model.head_size("attention.key_length")?, model.model.rotations[0].rope.base)?;
+    let window_rope =
+        model.window_rope(model.head_size("attention.key_length")?, model.model.rotations[0].rope.base)?;
     model.layers(|model, layer| {
         let plain = model.attention(if windows[layer] { window_rope } else { rope })?;
         let attention = Attention { has_window: windows[layer], head_norm: Some(HeadNorm::Together), ..plain };

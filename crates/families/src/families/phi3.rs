@@ -20,6 +20,8 @@ fn describe(model: &mut Builder<'_>) -> Result<()> {
             let (plain, original) = (model.plain_rope(RopeLayout::Halves)?, model.keys.required(ORIGINAL, Keys::size)?);
             TABLES.into_iter().for_each(|name| model.pass_over(name));
             model.model.limit = Some((original, "LongRoPE's second table"));
+            // Callers plan their sequences by this.
+            model.model.trained_context = model.model.trained_context.min(original);
             rope::Rotation::new(plain, rope::stored_factors(file, TABLES[0], plain.dims / 2)?)?
         }
     };
@@ -33,7 +35,9 @@ fn describe(model: &mut Builder<'_>) -> Result<()> {
 }
 
 fn translate(folder: &mut Folder<'_>) -> Result<()> {
-    folder.sizes(json!({"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5}))?;
+    folder.sizes(
+        json!({"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5}),
+    )?;
     folder.heads()?;
     folder.feed_forward()?;
     folder.window(vec![true; folder.layers as usize], |_| true)?;
@@ -45,8 +49,14 @@ fn translate(folder: &mut Folder<'_>) -> Result<()> {
         let usual = (1.0 + stretch.max(1.0).ln() / (original as f32).ln()).sqrt();
         folder.set("rope.scaling.attn_factor", settings.positive("attention_factor")?.unwrap_or(usual));
         folder.set(ORIGINAL, original);
-        folder.tables = vec![(TABLES[0], settings.require("short_factor")?), (TABLES[1], settings.require("long_factor")?)];
+        folder.tables =
+            vec![(TABLES[0], settings.require("short_factor")?), (TABLES[1], settings.require("long_factor")?)];
         settings.replace("rope_type", "default");
     }
-    folder.partial_rope_with(&settings)
+    folder.partial_rope_with(&settings)?;
+    let pairs = folder.turned(&settings)? as usize / 2;
+    match folder.tables.iter().zip(["short_factor", "long_factor"]).find(|((_, table), _)| table.len() != pairs) {
+        Some((_, key)) => Err(settings.fault(key, format_args!("must have {pairs} numbers, one for each pair"))),
+        None => Ok(()),
+    }
 }

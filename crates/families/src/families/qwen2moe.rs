@@ -5,7 +5,8 @@ use crate::{Builder, Family, Folder};
 use serde_json::json;
 use tensorite_base::{Result, RopeLayout};
 
-pub(super) const FAMILIES: &[Family] = &[Family { architecture: "qwen2moe", model_types: &["qwen2_moe"], translate, describe }];
+pub(super) const FAMILIES: &[Family] =
+    &[Family { architecture: "qwen2moe", model_types: &["qwen2_moe"], translate, describe }];
 
 const SHARED: &str = "expert_shared_feed_forward_length";
 

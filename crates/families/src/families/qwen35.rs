@@ -37,15 +37,18 @@ fn branches(model: &mut Builder<'_>, rope: Option<usize>, is_recurrent: bool) ->
         true => model.delta_net(architecture != "qwen3next")?.declare(model),
         false => Attention { head_norm: Some(HeadNorm::Each), has_gate: true, ..model.attention(rope)? }.declare(model),
     };
-    let feed_forward = if architecture == "qwen35" { model.feed_forward()?.declare(model) } else { qwen2moe::experts(model, true)? };
-Ok(vec![model.branch(MIXER_NORM, mixer), model.branch(POST_ATTENTION_NORM, feed_forward)])
+    let feed_forward =
+        if architecture == "qwen35" { model.feed_forward()?.declare(model) } else { qwen2moe::experts(model, true)? };
+    Ok(vec![model.branch(MIXER_NORM, mixer), model.branch(POST_ATTENTION_NORM, feed_forward)])
 }
 
 fn translate(folder: &mut Folder<'_>) -> Result<()> {
     let architecture = folder.family.architecture;
     if architecture == "qwen35moe" {
         // Its class has none of these settings.
-        ["norm_topk_prob", "decoder_sparse_step", "mlp_only_layers"].into_iter().for_each(|key| folder.json.remove(key));
+        ["norm_topk_prob", "decoder_sparse_step", "mlp_only_layers"]
+            .into_iter()
+            .for_each(|key| folder.json.remove(key));
     }
     folder.sizes(json!({
         "max_position_embeddings": 32_768, "head_dim": 256, "partial_rotary_factor": 0.25, "norm_topk_prob": true,

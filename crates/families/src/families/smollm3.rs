@@ -5,7 +5,8 @@ use crate::{Builder, Family, Folder};
 use serde_json::json;
 use tensorite_base::{Result, RopeLayout};
 
-pub(super) const FAMILIES: &[Family] = &[Family { architecture: "smollm3", model_types: &["smollm3"], translate, describe }];
+pub(super) const FAMILIES: &[Family] =
+    &[Family { architecture: "smollm3", model_types: &["smollm3"], translate, describe }];
 
 fn describe(model: &mut Builder<'_>) -> Result<()> {
     let rope = model.rope(RopeLayout::Interleaved)?;

@@ -3,7 +3,7 @@
 mod rope;
 mod window;
 
-use crate::keys::{DRAFT_LAYERS, MAX_COUNT};
+use crate::keys::{DRAFT_LAYERS, MAX_COUNT, MAX_LAYERS};
 use crate::{Architecture, Family, json::Object};
 
 use tensorite_base::Result;
@@ -124,7 +124,7 @@ impl<'a> Folder<'a> {
     /// The sizes that every family has. `defaults` are those of its class in Transformers that folders rely on.
     pub(crate) fn sizes(&mut self, defaults: serde_json::Value) -> Result<()> {
         self.json.complete(defaults);
-        self.layers = self.limited("num_hidden_layers", None, MAX_COUNT as u32)?;
+        self.layers = self.limited("num_hidden_layers", None, MAX_LAYERS as u32)?;
         self.set("block_count", self.layers);
         self.set("vocab_size", self.limited("vocab_size", None, MAX_VOCABULARY)?);
         self.set("attention.layer_norm_rms_epsilon", self.json.non_negative("rms_norm_eps")?.unwrap_or(1e-6));

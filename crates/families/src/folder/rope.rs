@@ -24,11 +24,16 @@ impl Folder<'_> {
     }
 
     pub(crate) fn partial_rope_with(&mut self, settings: &Object) -> Result<()> {
+        self.scaled_rope(settings, self.turned(settings)?)
+    }
+
+    /// How many of a head's values turn.
+    pub(crate) fn turned(&self, settings: &Object) -> Result<u32> {
         let dims = (f64::from(self.head_size) * settings.number(SHARE)?.unwrap_or(1.0)) as u32;
         if dims == 0 || dims > self.head_size || !dims.is_multiple_of(2) {
             return Err(settings.unsupported(SHARE, "an even number of each head's values must turn"));
         }
-        self.scaled_rope(settings, dims)
+        Ok(dims)
     }
 
     /// For a family whose rope is scaled unless the configuration describes another.
