@@ -24,8 +24,6 @@ const uint SLAB = 32, SLAB_PITCH = LINES / 4 + 1;
 
 // The lines, then the tile.
 shared uvec4 staged[(LINES + TOKENS) * PITCH];
-// What undoes each line's shrinking.
-shared float growths[LINES];
 // Each token's factor and row.
 shared float factors[TOKENS];
 shared uint rows[TOKENS];
@@ -49,7 +47,6 @@ void request(Tile tile, Line line, uint chunk) {
 }
 
 void multiply(Tile tile, Line line, uvec2 chunks) {
-    [[unroll]] for (uint i = 0; i < HIGH_BY * WIDE_BY; i++) sums[i] = Sums(0);
     if (chunks.x < chunks.y) request(tile, line, chunks.x);
     [[dont_unroll]] for (uint chunk = chunks.x; chunk < chunks.y; chunk++) {
         [[unroll]] for (uint i = 0; i < 8; i++) staged[THREAD * PITCH + i] = eight_weights(chunk, i);
@@ -78,8 +75,7 @@ void multiply(Tile tile, Line line, uvec2 chunks) {
 // The sums of four lines, for a token of the slab.
 vec4 results(uint token, uint quad) {
     vec4 values = factors[token] * uintBitsToFloat(staged[token % SLAB * SLAB_PITCH + quad]);
-    if (!MAY_OVERFLOW) return values;
-    return values * vec4(growths[4 * quad], growths[4 * quad + 1], growths[4 * quad + 2], growths[4 * quad + 3]);
+    return MAY_OVERFLOW && shrink != 0 ? values / shrink : values;
 }
 
 // Stores the slab's tokens. A thread keeps to four lines.
@@ -108,13 +104,15 @@ void main() {
         sources[i] = prepared_row(tile, min((i * THREADS + THREAD) / 8, tile.rows - 1));
     }
     share_levels();
-    [[dont_unroll]] for (bool may_repeat = MAY_OVERFLOW;; may_repeat = false) {
+    [[dont_unroll]] for (;;) {
+        // The first band starts afresh, and each later one takes the sums into its own unit.
+        [[unroll]] for (uint i = 0; i < HIGH_BY * WIDE_BY; i++) {
+            if (!MAY_OVERFLOW || shrink == 0 || shrink == 1) sums[i] = Sums(0);
+            else sums[i] = sums[i] * (1 / BAND);
+        }
         multiply(tile, line, chunks);
-        if (!may_repeat) break;
-        int excess = excess_of_line();
-        shrink = ldexp(1.0, -excess);
-        growths[THREAD] = ldexp(1.0, excess);
-        if (workgroup_max(uint(excess)) == 0) break;
+        if (!MAY_OVERFLOW || workgroup_max(uint(has_larger())) == 0) break;
+        shrink = shrink == 0 ? 1 : shrink * (1 / BAND);
     }
     if (THREAD < TOKENS) {
         factors[THREAD] = asks_early ? factor : factor_of(tile, min(THREAD, tile.rows - 1));

@@ -1,12 +1,28 @@
-// Weights as f16, for matrix units. A line with one that f16 cannot hold must be taken again, and made smaller.
+// Weights as f16, for matrix units.
+//
+// If f16 cannot hold one, all are taken again, once for each band of sizes. One factor for a whole line would lose its
+// small weights.
 
 const bool MAY_OVERFLOW = FORMAT != F16 && FORMAT != F8_E4M3;
 
-// The greatest float, scale or minimum of the thread's line so far; and what its weights are multiplied by.
-float greatest = 0, shrink = 1;
+// What a float or a scale must stay below, since no code is more than 2⁷.
+const float TOP = IS_FLOAT ? 32768.0 : 256.0;
+// The ratio of a band's ends. Seven such steps reach every float, and leave `shrink` a normal number.
+const float BAND = 262144.0;
 
-// By what power of two the line must be divided. No code is more than 2⁷.
-int excess_of_line() { return excess_over_half(floatBitsToUint(greatest) + (IS_FLOAT ? 0 : 7 << 23)); }
+// The greatest float, scale or minimum of the thread's line so far.
+float greatest = 0;
+// What the weights of the present band are multiplied by, from 1 down. With 0, all are taken as they are.
+float shrink = 0;
+
+// Whether the line has a weight above the present band.
+bool has_larger() { return !isinf(greatest) && greatest * (shrink == 0 ? 1 : shrink) >= TOP; }
+
+// `shrink` for the sizes of the band, and 0 for others. What is not finite belongs to every band.
+vec4 band_factors(vec4 sizes) {
+    vec4 own = sizes * shrink, factors = mix(vec4(shrink), vec4(0), lessThan(own, vec4(shrink == 1 ? 0 : TOP / BAND)));
+    return mix(mix(factors, vec4(0), greaterThanEqual(own, vec4(TOP))), vec4(shrink), isinf(own));
+}
 
 // Codes 0 and 2 of a word as f16. With these bits above it, a byte is that much more than 1024: no conversion is needed.
 uint two_weights(uint codes, Run run) {
@@ -24,14 +40,16 @@ uvec4 eight_weights(uint chunk, uint eighth) {
     if (IS_FLOAT) {
         vec4 a = values_of(0, run, eighth / 2, eighth % 2 * 2), b = values_of(0, run, eighth / 2, eighth % 2 * 2 + 1);
         greatest = max(greatest, max_of(max(abs(a), abs(b))));
-        return MAY_OVERFLOW ? to_halves(shrink * a, shrink * b) : to_halves(a, b);
+        if (MAY_OVERFLOW && shrink != 0) a *= band_factors(abs(a)), b *= band_factors(abs(b));
+        return to_halves(a, b);
     }
     run = run_of(0, chunk, eighth / 2);
-    if (eighth % (HAS_SCALE_PER_RUN ? 2 : 4) == 0) {
-        greatest = max(greatest, HAS_MINIMUM ? max(abs(run.scale), abs(run.minimum)) : abs(run.scale));
+    float size = HAS_MINIMUM ? max(abs(run.scale), abs(run.minimum)) : abs(run.scale);
+    if (eighth % (HAS_SCALE_PER_RUN ? 2 : 4) == 0) greatest = max(greatest, size);
+    if (shrink != 0) {
+        float factor = band_factors(vec4(size)).x;
+        run.scale *= factor, run.minimum *= factor;
     }
-    run.scale *= shrink;
-    run.minimum *= shrink;
     uvec2 codes = eighth % 2 == 0 ? run.codes.xy : run.codes.zw;
     return uvec4(two_weights(codes.x, run), two_weights(codes.x >> 8, run),
                  two_weights(codes.y, run), two_weights(codes.y >> 8, run));
