@@ -223,9 +223,8 @@ impl<'a> Folder<'a> {
     pub(crate) fn experts(&mut self, [count, used, inner]: [&str; 3]) -> Result<()> {
         let count =
             self.json.size(if self.json.is_on("num_local_experts") { "num_local_experts" } else { count }, None)?;
-        if let chosen = self.json.size(used, None)?
-            && chosen > count
-        {
+        let chosen = self.json.size(used, None)?;
+        if chosen > count {
             return Err(self.json.fault(used, format_args!("is {chosen}, and there are {count} experts")));
         }
         self.set("expert_count", count);

@@ -82,9 +82,8 @@ impl Folder<'_> {
         full.overrule(&scaling, scaling.keys());
         full.complete(json!({BASE: self.json.positive(BASE)?.unwrap_or(bases[0])}));
         sliding.complete(json!({BASE: self.json.positive("rope_local_base_freq")?.unwrap_or(bases[1])}));
-        if let (key, kind) = kind(&sliding)?
-            && kind != "default"
-        {
+        let (key, kind) = kind(&sliding)?;
+        if kind != "default" {
             return Err(sliding.unsupported(key, "the layers with a window cannot scale their rope"));
         }
         self.set("rope.freq_base_swa", required(&sliding, BASE)?);
