@@ -4,13 +4,10 @@ use crate::encoder;
 use crate::keys::MAX_SIZE;
 use crate::weights::EMBEDDING;
 use std::{fmt, sync::Arc};
-use tensorite::gguf::{Gguf, Metadata, Value};
+use tensorite::gguf::{Gguf, Metadata};
 use tensorite::{Error, Result};
 use tensorite_families::Architecture;
 pub(crate) use tensorite_families::Family;
-
-/// Tokens that llama.cpp never draws.
-const SUPPRESSED: &str = "tokenizer.ggml.suppress_tokens";
 
 fn family(metadata: &Metadata) -> Result<&'static Family> {
     let name: &str = metadata.require("general.architecture")?;
@@ -56,9 +53,6 @@ impl Config {
     /// The sizes that a file states, without loading it.
     pub fn from_gguf(gguf: &Gguf) -> Result<Self> {
         let family = family(gguf.metadata())?;
-        if matches!(gguf.metadata().get(SUPPRESSED), Some(Value::Array(ids)) if !ids.is_empty()) {
-            return Err(Error::unsupported(format!("cannot run a model that bans tokens with the key {SUPPRESSED}")));
-        }
         let model = family.describe(gguf, || vocabulary(gguf))?;
         let Architecture { vocabulary, trained_context, width, .. } = model;
         let (architecture, layers) = (family.architecture, model.layers.len());

@@ -51,7 +51,6 @@ fn bad_metadata_is_named() {
         ("llama.attention.causal", false.into(), "llama.attention.causal is false"),
         ("prism.hadamard.version", 1u32.into(), "prism.hadamard.version: a Hadamard rotation"),
         ("llama.nextn_predict_layers", 1u32.into(), "llama.nextn_predict_layers is 1"),
-        ("tokenizer.ggml.suppress_tokens", vec![3i32].into(), "tokenizer.ggml.suppress_tokens"),
         ("llama.rope.dimension_count", 18u32.into(), "is 18, and must be even and at most 16"),
         ("llama.rope.dimension_count", 8u32.into(), "rope_freqs.weight is f32 [8], and the metadata implies f32 [4]"),
         ("llama.rope.freq_base", (-1.0f32).into(), "freq_base is -1"),

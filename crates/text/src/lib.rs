@@ -33,7 +33,7 @@ mod tokenizer;
 
 pub use chat::{Channel, Chat, ChatTemplate, Message, ReplyDecoder, Transcript};
 #[doc(hidden)]
-pub use sampler::OTHER_SAMPLING;
+pub use sampler::{BANNED_TOKENS, OTHER_SAMPLING};
 pub use sampler::{Sampler, SamplerOptions, SamplerStep};
 #[doc(hidden)]
 pub use tokenizer::describe;

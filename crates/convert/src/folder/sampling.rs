@@ -5,7 +5,7 @@ use serde_json::Value;
 use std::path::Path;
 use tensorite_base::Result;
 use tensorite_gguf::Metadata;
-use tensorite_text::{OTHER_SAMPLING, Tokenizer};
+use tensorite_text::{BANNED_TOKENS, OTHER_SAMPLING, Tokenizer};
 
 const FILE: &str = "generation_config.json";
 
@@ -41,7 +41,6 @@ const OTHERS: &[(&str, f64)] = &[
     ("sequence_bias", 0.0),
     (STOPS, 0.0),
     ("token_healing", 0.0),
-    ("suppress_tokens", 0.0),
     ("begin_suppress_tokens", 0.0),
     ("watermarking_config", 0.0),
 ];
@@ -73,6 +72,9 @@ pub(super) fn describe(folder: &Path, config: &Object, context: u32, metadata: &
         if let Some(count) = settings.number(name)? {
             metadata.insert(key(name), count as i32);
         }
+    }
+    if let Some(banned) = settings.optional::<Vec<i32>>("suppress_tokens")?.filter(|banned| !banned.is_empty()) {
+        metadata.insert(BANNED_TOKENS, banned);
     }
     if let Some(order) = settings.optional::<&str>("sequence")? {
         metadata.insert(key("sequence"), order);

@@ -117,9 +117,11 @@ fn sampling_defaults_become_keys_or_are_refused_when_sampling() {
         json!({"do_sample": true, "num_beams": 1, "typical_p": 1.0, "min_length": 0, "bad_words_ids": [], "stray": 3}),
         &[("temp", "absent"), ("transformers.num_beams", "absent"), ("transformers.bad_words_ids", "absent")],
     );
+    let banning = convert(json!({"suppress_tokens": [3, 1]})).unwrap();
+    assert_eq!(SamplerOptions::from_gguf(banning.metadata()).unwrap().banned, [3, 1]);
     for (key, value) in [
         ("num_beams", json!(4)),
-        ("suppress_tokens", json!([1])),
+        ("begin_suppress_tokens", json!([1])),
         ("typical_p", json!(0.5)),
         ("stop_strings", json!("\n")),
         ("forced_bos_token_id", json!(0)),

@@ -2,7 +2,7 @@
 
 mod options;
 
-pub use options::{OTHER_SAMPLING, SamplerOptions, SamplerStep};
+pub use options::{BANNED_TOKENS, OTHER_SAMPLING, SamplerOptions, SamplerStep};
 
 use std::{cmp::Ordering, collections::HashSet};
 use tensorite_base::{Error, Result};
@@ -37,8 +37,9 @@ fn by_rank(a: &Candidate, b: &Candidate) -> Ordering {
 
 impl Sampler {
     /// A sampler, or an error that names the option that is out of range.
-    pub fn new(options: SamplerOptions) -> Result<Self> {
+    pub fn new(mut options: SamplerOptions) -> Result<Self> {
         options.check()?;
+        options.banned.sort_unstable();
         let random = options.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed);
         Ok(Self { options, random, candidates: Vec::new() })
     }
@@ -63,10 +64,10 @@ impl Sampler {
             () => top_k,
         };
         let none = HashSet::new();
-        keep_likeliest(candidates, logits, kept, if penalty_leads { &recent } else { &none }, repeat_penalty);
+        keep_likeliest(candidates, logits, kept, if penalty_leads { &recent } else { &none }, options);
         if candidates.is_empty() {
-            let cause = "no token can be chosen: every logit is NaN or minus infinity; the model may be damaged";
-            return Err(Error::invalid(cause));
+            let cause = "every logit is NaN or minus infinity, or its token is banned; the model may be damaged";
+            return Err(Error::invalid(format!("no token can be chosen: {cause}")));
         }
 
         let mut temperature = 1.0;
@@ -120,9 +121,16 @@ fn trim(candidates: &mut Vec<Candidate>, k: usize) -> f32 {
 }
 
 /// Finds the `k` likeliest after the penalty, in one pass, in which nearly every logit costs a single comparison.
-fn keep_likeliest(candidates: &mut Vec<Candidate>, logits: &[f32], k: usize, recent: &HashSet<u32>, penalty: f32) {
+fn keep_likeliest(
+    candidates: &mut Vec<Candidate>,
+    logits: &[f32],
+    k: usize,
+    recent: &HashSet<u32>,
+    options: &SamplerOptions,
+) {
+    let (is_allowed, penalty) = (|token: &u32| options.banned.binary_search(token).is_err(), options.repeat_penalty);
     candidates.clear();
-    candidates.extend(recent.iter().filter_map(|&token| {
+    candidates.extend(recent.iter().copied().filter(is_allowed).filter_map(|token| {
         let logit = *logits.get(token as usize).filter(|&&logit| logit > f32::NEG_INFINITY)?;
         Some(Candidate { token, logit: penalized(logit, penalty) })
     }));
@@ -131,7 +139,7 @@ fn keep_likeliest(candidates: &mut Vec<Candidate>, logits: &[f32], k: usize, rec
 
     let mut least = f32::NEG_INFINITY;
     for (token, &logit) in (0..).zip(logits) {
-        if logit > least && !recent.contains(&token) {
+        if logit > least && !recent.contains(&token) && is_allowed(&token) {
             candidates.push(Candidate { token, logit });
             if candidates.len() / 2 >= k {
                 least = trim(candidates, k);

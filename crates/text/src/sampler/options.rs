@@ -6,6 +6,9 @@ use tensorite_gguf::{FromValue, Metadata, Value};
 /// Starts the keys that keep, as JSON, those of Transformers' ways to choose a token that GGUF has no key for.
 pub const OTHER_SAMPLING: &str = "general.sampling.transformers.";
 
+/// The key of [`SamplerOptions::banned`].
+pub const BANNED_TOKENS: &str = "tokenizer.ggml.suppress_tokens";
+
 /// One of the things that a sampler does to the logits before it draws.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -42,6 +45,8 @@ pub struct SamplerOptions {
     pub repeat_penalty: f32,
     /// How many tokens count as recent.
     pub repeat_window: usize,
+    /// Tokens that are never chosen. They take no place in top-k, and no share in top-p.
+    pub banned: Vec<u32>,
     /// Each step once. By default the penalty applies first, then top-k, top-p and min-p, and the temperature last.
     pub order: Vec<SamplerStep>,
     /// Makes the choices repeatable. By default, each sampler chooses differently.
@@ -57,6 +62,7 @@ impl Default for SamplerOptions {
             min_p: 0.05,
             repeat_penalty: 1.0,
             repeat_window: 64,
+            banned: Vec::new(),
             order: STEPS.into(),
             seed: None,
         }
@@ -64,7 +70,7 @@ impl Default for SamplerOptions {
 }
 
 impl SamplerOptions {
-    /// The defaults, with what a model's `general.sampling.*` keys change in them, as llama.cpp reads those.
+    /// The defaults, with a model's banned tokens and its `general.sampling.*` keys, as llama.cpp reads those.
     ///
     /// A model that asks for Mirostat, XTC, the infill sampler, or one of Transformers' other ways to choose a token, such
     /// as beams, is refused, with the key's name.
@@ -74,6 +80,8 @@ impl SamplerOptions {
             return Err(Error::unsupported(format!("{key:.80} is {value:.80}, which is not supported")));
         }
         let mut options = Self::default();
+        let banned = metadata.optional::<&[i32]>(BANNED_TOKENS)?.unwrap_or_default();
+        options.banned = banned.iter().filter_map(|&token| token.try_into().ok()).collect();
         let key = |name: &str| format!("general.sampling.{name}");
         // llama.cpp reads a number from any value's spelling, and passes over one that spells none.
         let number = |name| match metadata.get(&key(name))? {

@@ -72,6 +72,26 @@ fn values_that_are_not_numbers_are_never_chosen() {
 }
 
 #[test]
+fn a_token_that_the_model_bans_is_never_chosen_and_takes_no_place() {
+    let key = ("tokenizer.ggml.suppress_tokens", vec![3, -1, 1, 900].into());
+    let banned = SamplerOptions::from_gguf(&Metadata::from_iter([key])).unwrap().banned;
+    let cases: [(Setting, &[u32]); 5] = [
+        (|_| {}, &[0, 2, 4]),
+        (|o| o.temperature = 0.0, &[4]),
+        (|o| o.top_k = 2, &[2, 4]),
+        (|o| o.top_p = 0.6, &[2, 4]),
+        (|o| o.repeat_penalty = 1.1, &[0, 2, 4]),
+    ];
+    for (set, expected) in cases {
+        let mut options = options(set);
+        options.banned.clone_from(&banned);
+        let mut sampler = Sampler::new(options).unwrap();
+        let drawn = BTreeSet::from_iter((0..200).map(|_| sampler.sample(&[0.0, 9.0, 0.1, 9.0, 0.2], &[1]).unwrap()));
+        assert_eq!(Vec::from_iter(drawn), expected);
+    }
+}
+
+#[test]
 fn options_out_of_range_are_refused() {
     let settings: [Setting; 4] =
         [|o| o.temperature = f32::NAN, |o| o.top_p = 1.5, |o| o.min_p = -0.1, |o| o.repeat_penalty = 0.0];
