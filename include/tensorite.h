@@ -630,10 +630,11 @@ tensorite_status tensorite_decoder_finish(tensorite_decoder *decoder, const char
 
 /* ---- Embeddings and reranking ---- */
 
-/* An encoder with its tokenizer. It gives texts their vectors, or if it is a reranker, scores documents for a query. */
+/* An encoder or a decoder, with its tokenizer. It gives texts their vectors, or if it is a reranker, scores documents
+ * for a query. */
 typedef struct tensorite_encoder tensorite_encoder;
 
-enum { TENSORITE_POOLING_OWN = 0, TENSORITE_POOLING_MEAN = 1, TENSORITE_POOLING_CLS = 2 };
+enum { TENSORITE_POOLING_OWN = 0, TENSORITE_POOLING_MEAN = 1, TENSORITE_POOLING_CLS = 2, TENSORITE_POOLING_LAST = 3 };
 
 typedef struct tensorite_encoder_options {
     size_t size;

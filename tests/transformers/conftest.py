@@ -9,6 +9,7 @@ import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 Program = Callable[..., subprocess.CompletedProcess[str]]
@@ -35,3 +36,21 @@ def tensorite(tmp_path_factory: pytest.TempPathFactory) -> Program:
         return done
 
     return run
+
+
+@pytest.fixture
+def convert(tensorite: Program, tmp_path: Path) -> Callable[..., Path]:
+    def converted(folder: Path, mix: str = "f32") -> Path:
+        tensorite("convert", folder, tmp_path / "model.gguf", "--type", mix)
+        return tmp_path / "model.gguf"
+
+    return converted
+
+
+@pytest.fixture
+def embed(tensorite: Program, tmp_path: Path) -> Callable[..., np.ndarray]:
+    def vectors(model: Path, lines: list[str]) -> np.ndarray:
+        tensorite("embed", model, "-f", "-", "-o", tmp_path / "out.npy", "--device", "cpu", stdin="\n".join(lines))
+        return np.load(tmp_path / "out.npy")
+
+    return vectors

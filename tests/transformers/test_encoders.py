@@ -114,24 +114,6 @@ def their_scores(folder, query, lines, limit=None):
 
 
 @pytest.fixture
-def convert(tensorite, tmp_path):
-    def converted(folder, mix="f32"):
-        tensorite("convert", folder, tmp_path / "model.gguf", "--type", mix)
-        return tmp_path / "model.gguf"
-
-    return converted
-
-
-@pytest.fixture
-def embed(tensorite, tmp_path):
-    def vectors(model, lines):
-        tensorite("embed", model, "-f", "-", "-o", tmp_path / "out.npy", "--device", "cpu", stdin="\n".join(lines))
-        return np.load(tmp_path / "out.npy")
-
-    return vectors
-
-
-@pytest.fixture
 def rerank(tensorite):
     def scores(model, query, lines, *flags):
         done = tensorite("rerank", model, "-p", query, "-f", "-", "--device", "cpu", *flags, stdin="\n".join(lines))

@@ -48,7 +48,8 @@ extern "C" fn tensorite_encoder_load(
         if let Some(given) = given {
             (options.batch, options.stream.threads) =
                 (NonZeroUsize::new(given.batch), NonZeroUsize::new(given.threads));
-            options.pooling = choice(&[None, Some(Pooling::Mean), Some(Pooling::Cls)], given.pooling, "pooling")?;
+            let poolings = [None, Some(Pooling::Mean), Some(Pooling::Cls), Some(Pooling::Last)];
+            options.pooling = choice(&poolings, given.pooling, "pooling")?;
         }
         let device =
             given.and_then(|given| given.device).map_or_else(|| registry.best(), |it| Ok(it.device.clone()))?;

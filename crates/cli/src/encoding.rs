@@ -89,7 +89,12 @@ impl Encoding {
                 && let Some(line) = lines.next()
             {
                 let encoded = encode(&self.tokenizer, line, self.limit)?;
-                self.cut.extend(encoded.is_cut.then_some(done + window.len() + 1));
+                let number = done + window.len() + 1;
+                ensure!(
+                    encoded.tokens > 0,
+                    "line {number} is empty, and this model adds no token that could stand for it"
+                );
+                self.cut.extend(encoded.is_cut.then_some(number));
                 tokens += encoded.tokens;
                 window.push(encoded.input);
             }

@@ -61,7 +61,7 @@ pub(crate) enum Needs {
     Logits,
     /// A decoder and a tokenizer.
     Text,
-    /// An encoder and a tokenizer.
+    /// An encoder or a decoder, and a tokenizer.
     Vectors,
     /// A reranker and a tokenizer.
     Scores,
@@ -80,7 +80,7 @@ impl Observer for Needs {
     fn accept(&self, metadata: &Metadata, header: Option<&Gguf>) -> tensorite::Result<()> {
         let is_encoder = match self {
             Self::File | Self::Tokens => None,
-            Self::Family | Self::Whole => Some(EncoderConfig::check_family(metadata).is_ok()),
+            Self::Family | Self::Whole => Some(EncoderConfig::is_meant(metadata)),
             Self::Logits | Self::Text => Some(false),
             Self::Vectors | Self::Scores => {
                 EncoderConfig::check_use(metadata, header, *self == Self::Scores)?;
@@ -89,10 +89,9 @@ impl Observer for Needs {
         };
         match (is_encoder, header) {
             (Some(true), Some(gguf)) => EncoderConfig::from_gguf(gguf).map(drop)?,
-            (Some(true), None) => EncoderConfig::check_family(metadata)?,
             (Some(false), Some(gguf)) => Config::from_gguf(gguf).map(drop)?,
             (Some(false), None) => Config::check_family(metadata)?,
-            (None, _) => {}
+            (Some(true), None) | (None, _) => {}
         }
         let has_tokenizer = metadata.get("tokenizer.ggml.tokens").is_some();
         if matches!(self, Self::Tokens | Self::Text | Self::Vectors | Self::Scores)

@@ -16,6 +16,9 @@ pub(crate) const MAX_LAYERS: usize = 1 << 12;
 /// How many of the last layers are for multi-token prediction.
 pub(crate) const DRAFT_LAYERS: &str = "nextn_predict_layers";
 
+/// Our own key, for a model that was saved without its output matrix. A file that only lacks one uses its embedding.
+pub const HEADLESS: &str = "headless";
+
 /// Present when a rotation is folded into the weights, which then need their inputs rotated too.
 const HADAMARD: &str = "prism.hadamard.";
 

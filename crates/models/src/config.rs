@@ -1,7 +1,7 @@
 //! A model's family and sizes, from a GGUF file's metadata.
 
 use crate::encoder;
-use crate::keys::MAX_SIZE;
+use crate::keys::{HEADLESS, Keys, MAX_SIZE};
 use crate::weights::EMBEDDING;
 use std::{fmt, sync::Arc};
 use tensorite::gguf::{Gguf, Metadata};
@@ -52,6 +52,16 @@ impl Config {
 
     /// The sizes that a file states, without loading it.
     pub fn from_gguf(gguf: &Gguf) -> Result<Self> {
+        let config = Self::of_layers(gguf)?;
+        if Keys::new(gguf.metadata(), config.architecture).get(HEADLESS)? == Some(true) {
+            let problem = "the model was saved without its output matrix, and predicts no tokens";
+            return Err(Error::unsupported(format!("{problem}: use `tensorite embed`")));
+        }
+        Ok(config)
+    }
+
+    /// Likewise, where no logits are wanted.
+    pub(crate) fn of_layers(gguf: &Gguf) -> Result<Self> {
         let family = family(gguf.metadata())?;
         let model = family.describe(gguf, || vocabulary(gguf))?;
         let Architecture { vocabulary, trained_context, width, .. } = model;

@@ -21,7 +21,10 @@ pub(crate) struct Header<'a> {
 
 impl<'a> Header<'a> {
     pub(crate) fn read(gguf: &'a Gguf) -> Result<Self> {
-        let config = Config::from_gguf(gguf)?;
+        Self::new(gguf, Config::from_gguf(gguf)?)
+    }
+
+    pub(crate) fn new(gguf: &'a Gguf, config: Config) -> Result<Self> {
         // The tensors vouch for the sizes, so no weight or cache is allocated before this.
         let inventory = Inventory::take(gguf, &config)?;
         Ok(Self { own: 0..config.layers, config, inventory, ranks: None })

@@ -57,7 +57,7 @@ fn distance(a: &[f32], b: &[f32]) -> f32 {
 #[test]
 fn a_vector_is_the_same_alone_and_in_any_batch() {
     let (file, sequences) = (bert(), sequences());
-    for pooling in [Pooling::Mean, Pooling::Cls] {
+    for pooling in [Pooling::Mean, Pooling::Cls, Pooling::Last] {
         let mut reference = load(&file, "reference", Some(pooling), 0).unwrap();
         let alone = Vec::from_iter(sequences.iter().flat_map(|tokens| reference.embed(&[tokens]).unwrap()));
         assert!(alone.chunks(WIDTH).all(|vector| (distance(vector, &[0.0; WIDTH]) - 1.0).abs() < 1e-5));
@@ -69,6 +69,36 @@ fn a_vector_is_the_same_alone_and_in_any_batch() {
             assert_eq!(encoder.embed(&sequences).unwrap(), together);
         }
     }
+}
+
+/// Sums in another order can round a key or a value to the neighbouring `f16`.
+#[test]
+fn a_decoder_of_any_family_keeps_the_sequences_of_a_batch_apart() {
+    let sequences = sequences();
+    for (name, file) in File::of_every_family() {
+        for pooling in [None, Some(Pooling::Mean)] {
+            let mut encoder = load(&file, "cpu", pooling, 0).unwrap();
+            let alone = Vec::from_iter(sequences.iter().flat_map(|tokens| encoder.embed(&[tokens]).unwrap()));
+            let (together, width) = (encoder.embed(&sequences).unwrap(), encoder.config().width);
+            assert!(distance(&alone[..width], &alone[4 * width..][..width]) > 0.01, "{name}");
+            assert!(distance(&together, &alone) < 1e-3, "{name}, {pooling:?}: {}", distance(&together, &alone));
+        }
+    }
+}
+
+#[test]
+fn a_decoder_pools_as_its_file_says_or_else_by_the_last_token() {
+    let mut file = File::tiny("llama");
+    let embed = |file: &File, pooling| load(file, "cpu", pooling, 0).and_then(|mut it| it.embed(&[[3, 1, 4]]));
+    let [last, mean] = [Pooling::Last, Pooling::Mean].map(|pooling| embed(&file, Some(pooling)).unwrap());
+    assert!(embed(&file, None).unwrap() == last && distance(&last, &mean) > 0.01);
+    says(embed(&file, Some(Pooling::Cls)), "sees no other");
+    file.metadata.insert("llama.pooling_type", 1u32);
+    file.metadata.insert("llama.headless", true);
+    assert_eq!(embed(&file, None).unwrap(), mean);
+    says(file.load("cpu"), "without its output matrix");
+    file.metadata.insert("llama.pooling_type", 4u32);
+    says(embed(&file, None), "pooling_type is 4");
 }
 
 /// The reference rounds no input, so there it must not matter which tokens are multiplied apart.
@@ -191,8 +221,7 @@ fn faulty_files_are_named() {
     refuses(|file| file.add("cls.output.weight", &[1, WIDTH]), "the pooler that llama.cpp's converter drops");
     refuses(|file| file.add("blk.0.ffn_gate.weight", &[INNER, WIDTH]), "blk.0.ffn_gate.weight has no part");
     refuses(|file| drop(file.metadata.insert("bert.attention.head_count", 5u32)), "no divisor");
-    refuses(|file| drop(file.metadata.insert("bert.pooling_type", 3u32)), "pooling_type is 3");
+    refuses(|file| drop(file.metadata.insert("bert.pooling_type", 5u32)), "pooling_type is 5");
     refuses(|file| drop(file.metadata.insert("bert.pooling_type", 4u32)), "lacks the tensor cls.weight");
-    refuses(|file| *file = File::new("llama", DType::F32), "is a decoder");
     says(bert().load("cpu"), "is an encoder");
 }

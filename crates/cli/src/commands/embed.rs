@@ -36,6 +36,7 @@ pub(crate) struct Args {
 enum PoolingArg {
     Mean,
     Cls,
+    Last,
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
@@ -43,6 +44,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let pooling = args.pooling.map(|pooling| match pooling {
         PoolingArg::Mean => Pooling::Mean,
         PoolingArg::Cls => Pooling::Cls,
+        PoolingArg::Last => Pooling::Last,
     });
     let mut encoding = Encoding::new(&args.model, Needs::Vectors, &args.encoder, pooling)?;
     let encode = |tokenizer: &Tokenizer, line: &str, limit| {

@@ -41,7 +41,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     args.compute.common.refuse_watching("graph runs nothing")?;
     let (mut compute, _) = args.compute.prepare()?;
     let (gguf, length) = (args.model.open_for(Needs::Family)?, args.ctx_size.map(NonZeroUsize::get));
-    let info = if EncoderConfig::check_family(gguf.metadata()).is_ok() {
+    let info = if EncoderConfig::is_meant(gguf.metadata()) {
         let (device, mut options) = compute.for_encoder()?;
         options.batch = args.batch;
         Encoder::estimate(&gguf, device, &options, encoding::limit(&EncoderConfig::from_gguf(&gguf)?, length)?)?

@@ -1,6 +1,7 @@
 //! Rearranges tensors as they are read.
 
 use super::shards::Stored;
+use std::ops::Range;
 use tensorite_base::{DType, Result, Source};
 use tensorite_families::{Change, View};
 use tensorite_quant::dequantize;
@@ -98,12 +99,16 @@ impl Source for Viewed {
     }
 }
 
+/// Some of a tensor's values. Its type has no blocks.
+pub(super) fn floats(source: &dyn Source, dtype: DType, range: Range<usize>) -> Result<Vec<f32>> {
+    let (mut bytes, mut values) = (vec![0; dtype.row_bytes(range.len())?], vec![0.0; range.len()]);
+    source.read_at(range.start * dtype.block_bytes(), &mut bytes)?;
+    dequantize(dtype, &bytes, &mut values).map(|()| values)
+}
+
 /// A function of each of a small tensor's values, as `f32`.
 pub(super) fn changed(source: &dyn Source, dtype: DType, len: usize, change: Change) -> Result<Floats> {
-    let (mut bytes, mut values) = (vec![0; dtype.row_bytes(len)?], vec![0.0; len]);
-    source.read_at(0, &mut bytes)?;
-    dequantize(dtype, &bytes, &mut values)?;
-    Ok(Floats::new(values.into_iter().map(|x| match change {
+    Ok(Floats::new(floats(source, dtype, 0..len)?.into_iter().map(|x| match change {
         Change::Same => x,
         Change::PlusOne => x + 1.0,
         Change::NegatedExp => -x.exp(),

@@ -2,6 +2,7 @@
 
 mod bert;
 mod decoder;
+mod fp8;
 mod layout;
 mod plain;
 mod sampling;
@@ -52,8 +53,7 @@ pub const SIDE_FILES: &[&str] = &[
 /// The further small files that a folder's [`SIDE_FILES`] name. What is damaged names none, and fails when it is read.
 pub fn named_files(folder: &Path) -> Vec<String> {
     let Ok(json) = Object::read(folder, "config.json") else { return Vec::new() };
-    let pooling = if is_encoder(&json) { sentence::pooling_files(folder) } else { Vec::new() };
-    shards::own_index(&json).into_iter().chain(pooling).collect()
+    shards::own_index(&json).into_iter().chain(sentence::pooling_files(folder)).collect()
 }
 
 /// Fails if a folder that holds only what Transformers fetches might convert to another model than the whole would.
@@ -89,6 +89,7 @@ fn configuration(folder: &Path) -> Result<(Kind, Object)> {
     }
     let bert = Bert::new(&json)?;
     plain::check_config(&json, bert.is_reranker)?;
+    plain::check_unquantized(&json)?;
     let kind = Kind::Encoder(bert);
     Ok((kind, json))
 }

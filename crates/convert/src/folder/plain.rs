@@ -22,6 +22,10 @@ pub(super) fn check_files(folder: &Path) -> Result<()> {
     quantization.map_or(Ok(()), |it| it.refuse(&[("quant_algo", UNQUANTIZED), ("quantized_layers", UNQUANTIZED)]))
 }
 
+pub(super) fn check_unquantized(json: &Object) -> Result<()> {
+    json.refuse(&[("quantization_config", UNQUANTIZED)])
+}
+
 /// The keys that Transformers reads for every family.
 pub(super) fn check_config(json: &Object, is_reranker: bool) -> Result<()> {
     let classes = json.optional::<Vec<&str>>("architectures")?.unwrap_or_default();
@@ -29,7 +33,6 @@ pub(super) fn check_config(json: &Object, is_reranker: bool) -> Result<()> {
         return Err(json.unsupported("architectures", "classifiers and other such heads are not supported"));
     }
     json.refuse(&[
-        ("quantization_config", UNQUANTIZED),
         ("per_layer_config", "all layers must have the same settings"),
         ("configuration_files", "save the one that you want as config.json"),
     ])

@@ -1,16 +1,19 @@
-//! What the Sentence Transformers library does around an encoder. A folder without its files gets its defaults.
+//! What the Sentence Transformers library does around a model. A folder without its files gets its defaults.
 
 use crate::json::{self, Object};
 use serde::{Deserialize, de::IgnoredAny};
 use std::collections::BTreeMap;
 use std::path::{Component, Path};
 use tensorite_base::{Error, Result};
+use tensorite_gguf::Metadata;
 
 pub(super) const MODULES: &str = "modules.json";
 
 /// The numbers of GGUF's `pooling_type`.
 const MEAN: u32 = 1;
 const CLS: u32 = 2;
+const LAST: u32 = 3;
+const RANK: u32 = 4;
 
 /// Each way to pool: its name, its flag in older files, and its number if it can be converted.
 const MODES: [(&str, &str, Option<u32>); 6] = [
@@ -20,22 +23,22 @@ const MODES: [(&str, &str, Option<u32>); 6] = [
     ("cls", "cls_token", Some(CLS)),
     ("max", "max_tokens", None),
     ("weightedmean", "weightedmean_tokens", None),
-    ("lasttoken", "lasttoken", None),
+    ("lasttoken", "lasttoken", Some(LAST)),
 ];
 
 pub(super) struct Pipeline {
-    pub(super) pooling: u32,
+    pooling: u32,
     /// The tokens that a text is cut to, if the library's own settings say, and otherwise.
     pub(super) length: Option<u32>,
-    pub(super) tokenizer_length: u32,
+    tokenizer_length: u32,
     /// The values that a vector is cut to.
-    pub(super) width: Option<u32>,
+    width: Option<u32>,
     /// Whether text is put in lower case before the tokenizer sees it.
     pub(super) lowercases: bool,
     /// Whether the model is told which of a pair's texts each token belongs to.
     pub(super) gives_types: bool,
     /// Whether a reranker's score goes through a sigmoid.
-    pub(super) has_sigmoid: bool,
+    has_sigmoid: bool,
 }
 
 #[derive(Deserialize)]
@@ -69,6 +72,12 @@ pub(super) fn pooling_files(folder: &Path) -> Vec<String> {
 }
 
 impl Pipeline {
+    /// A decoder has one only if it was saved to give vectors.
+    pub(super) fn of_decoder(folder: &Path, config: &Object) -> Result<Option<Self>> {
+        let pools = Module::all(folder)?.iter().any(|module| module.class() == "Pooling");
+        pools.then(|| Self::read(folder, config, false)).transpose()
+    }
+
     pub(super) fn read(folder: &Path, config: &Object, is_reranker: bool) -> Result<Self> {
         let mut pooling = None;
         for module @ Module { r#type, path } in &Module::all(folder)? {
@@ -100,7 +109,7 @@ impl Pipeline {
         // A tokenizer with no limit says 1e30, which saturates.
         let longest = tokenizer.positive("model_max_length")?;
         Ok(Self {
-            pooling: pooling.unwrap_or(MEAN),
+            pooling: if is_reranker { RANK } else { pooling.unwrap_or(MEAN) },
             width: library.count("truncate_dim")?.filter(|&width| width > 0),
             length: settings.count("max_seq_length")?.map(|_| settings.size("max_seq_length", None)).transpose()?,
             tokenizer_length: longest.map_or(u32::MAX, |most| most.ceil() as u32),
@@ -108,6 +117,19 @@ impl Pipeline {
             has_sigmoid: is_reranker && has_sigmoid(&library, config)?,
             lowercases: settings.optional("do_lower_case")?.unwrap_or(false),
         })
+    }
+
+    /// Adds its keys to those of a model of this many positions and this width. Only the first is GGUF's.
+    pub(super) fn describe(&self, positions: u32, width: u32, keys: &mut Metadata) {
+        keys.insert("pooling_type", self.pooling);
+        // `context_length` cannot serve, since it is also the number of positions in a table.
+        keys.insert("truncation_length", self.length.unwrap_or(self.tokenizer_length).min(positions));
+        if let Some(cut) = self.width.filter(|&cut| cut < width) {
+            keys.insert("truncation_width", cut);
+        }
+        if self.has_sigmoid {
+            keys.insert("classifier.sigmoid", true);
+        }
     }
 }
 
@@ -181,5 +203,5 @@ fn read_pooling(folder: &Path, name: &str) -> Result<u32> {
         return Ok(number);
     }
     let found = named.map_or_else(|| modes.iter().map(|mode| mode.0).collect(), |named| vec![named]);
-    Err(Error::unsupported(format!("{name}: it pools by {found:.80?}; only mean or cls alone can be converted")))
+    Err(Error::unsupported(format!("{name}: it pools by {found:.80?}; it must be one of mean, cls and lasttoken")))
 }

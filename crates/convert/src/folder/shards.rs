@@ -18,11 +18,11 @@ const MAP: &str = "weight_map";
 /// The bytes that are compared at a time.
 const PIECE: usize = 1 << 18;
 
-/// A tensor in a shard.
+/// A tensor in a shard, or one that is computed from such.
 #[derive(Clone)]
 pub(super) struct Stored {
-    shard: Arc<Shard>,
-    start: u64,
+    source: Arc<dyn Source + Send>,
+    start: usize,
     dtype: Dtype,
     pub(super) shape: Vec<usize>,
 }
@@ -33,6 +33,11 @@ struct Shard {
 }
 
 impl Stored {
+    /// `source` gives `f32` values.
+    pub(super) fn computed(shape: Vec<usize>, source: impl Source + Send + 'static) -> Self {
+        Self { source: Arc::new(source), start: 0, dtype: Dtype::F32, shape }
+    }
+
     pub(super) fn dtype(&self) -> Result<DType> {
         match self.dtype {
             Dtype::F32 => Ok(DType::F32),
@@ -71,33 +76,44 @@ impl Stored {
 
     /// The same tensor, without its first bytes.
     pub(super) fn skip(&self, bytes: usize) -> Self {
-        Self { start: self.start + bytes as u64, ..self.clone() }
+        Self { start: self.start + bytes, ..self.clone() }
     }
 
     pub(super) fn is_bytes(&self) -> bool {
         self.dtype == Dtype::U8
     }
+
+    pub(super) fn is_fp8(&self) -> bool {
+        self.dtype == Dtype::F8_E4M3
+    }
 }
 
 impl Source for Stored {
     fn read_at(&self, offset: usize, into: &mut [u8]) -> Result<()> {
-        let mut file = self.shard.file.lock().unwrap_or_else(PoisonError::into_inner);
-        let read = file.seek(SeekFrom::Start(self.start + offset as u64)).and_then(|_| file.read_exact(into));
-        read.map_err(|error| Error::from(error).context(&self.shard.name))
+        self.source.read_at(self.start + offset, into)
+    }
+}
+
+impl Source for Shard {
+    fn read_at(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
+        let read = file.seek(SeekFrom::Start(offset as u64)).and_then(|_| file.read_exact(into));
+        read.map_err(|error| Error::from(error).context(&self.name))
     }
 }
 
 /// Every tensor, by its name without the `model.` that a model saved with its head has before most.
 pub(super) fn read(folder: &Path) -> Result<BTreeMap<String, Stored>> {
-    let mut tensors = BTreeMap::new();
-    for file in file_names(folder)? {
-        for (name, stored) in read_shard(folder, &file).map_err(|error| error.context(&file))? {
-            if let Some(other) = tensors.insert(name.strip_prefix("model.").unwrap_or(&name).to_owned(), stored) {
-                return Err(Error::malformed(format!("both {} and {file} hold {name:?}", other.shard.name)));
+    let (files, mut tensors) = (file_names(folder)?, BTreeMap::new());
+    for file in &files {
+        for (name, stored) in read_shard(folder, file).map_err(|error| error.context(file))? {
+            let short = name.strip_prefix("model.").unwrap_or(&name).to_owned();
+            if let Some((other, _)) = tensors.insert(short, (file, stored)) {
+                return Err(Error::malformed(format!("both {other} and {file} hold {name:?}")));
             }
         }
     }
-    Ok(tensors)
+    Ok(tensors.into_iter().map(|(name, (_, stored))| (name, stored)).collect())
 }
 
 /// The file of weights, or their index, that `config.json` names in place of the usual ones.
@@ -186,8 +202,8 @@ fn read_shard(folder: &Path, name: &str) -> Result<Vec<(String, Stored)>> {
 
     let shard = Arc::new(Shard { name: name.to_owned(), file: Mutex::new(file) });
     let tensors = header.tensors().into_iter().map(|(name, info)| {
-        let start = data + info.data_offsets.0 as u64;
-        (name, Stored { shard: shard.clone(), start, dtype: info.dtype, shape: info.shape.clone() })
+        let start = data as usize + info.data_offsets.0;
+        (name, Stored { source: shard.clone(), start, dtype: info.dtype, shape: info.shape.clone() })
     });
     Ok(tensors.collect())
 }

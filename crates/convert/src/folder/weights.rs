@@ -34,15 +34,16 @@ pub(super) fn gather(
     folder: &Folder<'_>,
     model: &Architecture,
     stored: &BTreeMap<String, Stored>,
+    needs_head: bool,
 ) -> Result<Vec<Weight<'static>>> {
-    let (tied, mut stored) = (folder.json.optional("tie_word_embeddings")?, stored.clone());
-    if tied == Some(true) {
+    let mut stored = stored.clone();
+    if folder.json.optional("tie_word_embeddings")? == Some(true) {
         tie(&mut stored, model)?;
     }
     let (mut gatherer, mut weights) = (Gatherer { stored, used: BTreeSet::new() }, Vec::new());
     for tensor in &model.tensors {
         let is_there = |origin: &&Origin| gatherer.stored.contains_key(&first_name(origin));
-        let is_head = |origin: &&Origin| origin.name == HEAD && tied == Some(false);
+        let is_head = |origin: &&Origin| origin.name == HEAD && needs_head;
         let needed = tensor.origins.first().filter(|origin| tensor.need == Need::Required || is_head(origin));
         let Some(origin) = tensor.origins.iter().find(is_there).or(needed) else { continue };
         let (dtype, source) =

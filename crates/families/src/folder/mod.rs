@@ -128,17 +128,7 @@ impl<'a> Folder<'a> {
         self.set("block_count", self.layers);
         self.set("vocab_size", self.limited("vocab_size", None, MAX_VOCABULARY)?);
         self.set("attention.layer_norm_rms_epsilon", self.json.non_negative("rms_norm_eps")?.unwrap_or(1e-6));
-        self.copy_sizes(&[("embedding_length", "hidden_size"), ("context_length", "max_position_embeddings")])?;
-
-        let bare = format!("{}model", self.model_type().replace('_', ""));
-        let classes = self.json.optional::<Vec<&str>>("architectures")?.unwrap_or_default();
-        if self.json.optional("tie_word_embeddings")? == Some(false)
-            && classes.iter().any(|class| class.eq_ignore_ascii_case(&bare))
-        {
-            let problem = "it was saved without its lm_head, so it predicts no tokens";
-            return Err(self.json.unsupported("architectures", problem));
-        }
-        Ok(())
+        self.copy_sizes(&[("embedding_length", "hidden_size"), ("context_length", "max_position_embeddings")])
     }
 
     /// The sizes of attention. Those that the configuration leaves out come from the first layer's tensors, since their

@@ -1,49 +1,31 @@
-//! BERT and its variants, as a graph from one batch of sequences to their unit vectors or scores.
+//! BERT and its variants, as a graph for one batch of sequences.
 
-use super::{EncoderConfig, Pooling, batch::Shape, config::HEAD, family::Mixture, outliers::Outliers};
+use super::{EncoderConfig, Pooling, batch::Shape, config::HEAD, family::Mixture, graph::Batch, outliers::Outliers};
 use crate::modules::Modules;
 use crate::weights::EMBEDDING;
 use tensorite::{Attention, DType, Graph, Mask, Result, TensorType, Value};
 
-/// `i32 [count · length]`, with any token as padding.
-pub(super) const TOKENS: &str = "tokens";
-/// `i32 [count · length]`: each token's type. Only a reranker reads it.
-pub(super) const TYPES: &str = "types";
-/// `i32 [count, length]`: the position of each sequence's last token, repeated for all its tokens.
-pub(super) const LAST: &str = "last";
-/// `f32 [count, length, 1]`: each token's share of the mean, which is 0 for padding.
-pub(super) const SHARES: &str = "shares";
-/// `f32 [count, width]`, or `[count, 1]` for scores.
-pub(super) const VECTORS: &str = "vectors";
-
-/// Keeps a vector of zeros from becoming NaN.
-const LEAST_NORM: f32 = 1e-12;
-
-/// Weights are inputs, named as in the file.
-pub(super) fn build(
-    config: &EncoderConfig,
-    weights: impl Iterator<Item = (String, TensorType)>,
+/// Each sequence's pooled vector, or its score. Weights are inputs, named as in the file.
+pub(super) fn results<'g>(
+    config: &'g EncoderConfig,
+    weights: &[(String, TensorType)],
     pooling: Pooling,
-    shape: Shape,
-) -> Result<Graph> {
-    let (graph, Shape { count, length }) = (Graph::new(), shape);
-    let last = graph.input(LAST, DType::I32, &[count, length])?;
-    let shares = graph.input(SHARES, DType::F32, &[count, length, 1])?;
-    let bert = Bert { graph: &graph, config, modules: Modules::declare(&graph, weights)?, shape, last, shares };
-    let types = graph.input(TYPES, DType::I32, &[shape.tokens()])?;
-    let pooling = if config.is_reranker { Pooling::Cls } else { pooling };
+    batch: &Batch<'g>,
+) -> Result<Value<'g>> {
+    let &Batch { shape, tokens, types, last, shares } = batch;
+    let graph = tokens.graph();
+    let bert = Bert { graph, config, modules: Modules::declare(graph, weights.iter().cloned())?, shape, last, shares };
+    let only_first = config.is_reranker || pooling == Pooling::Cls;
 
-    let mut x = bert.embedding(graph.input(TOKENS, DType::I32, &[shape.tokens()])?, types)?;
+    let mut x = bert.embedding(tokens, types)?;
     for layer in 0..config.layers {
-        x = bert.layer(x, layer, pooling == Pooling::Cls && layer + 1 == config.layers)?;
+        x = bert.layer(x, layer, only_first && layer + 1 == config.layers)?;
     }
-    if pooling == Pooling::Mean {
-        x = x.reshape(&[count, length, config.hidden])?.mul(shares)?.sum(1)?.reshape(&[count, config.hidden])?;
+    match only_first {
+        true if config.is_reranker => bert.scores(x),
+        true => Ok(x),
+        false => batch.pool(x, pooling),
     }
-    let results =
-        if config.is_reranker { bert.scores(x)? } else { x.slice(1, 0..config.width)?.l2_norm(LEAST_NORM)? };
-    graph.output(VECTORS, results)?;
-    Ok(graph)
 }
 
 /// Hidden states are `[count · length, width]`, so that each product sees every token of the batch.

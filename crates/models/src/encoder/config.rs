@@ -1,7 +1,7 @@
 //! An encoder's sizes and tensors, from a GGUF file.
 
 use super::family::{ARCHITECTURES, Blocks, Mixture};
-use crate::config::{Family, vocabulary};
+use crate::config::{Config, Family, vocabulary};
 use crate::keys::Keys;
 use crate::weights::{EMBEDDING, Inventory};
 use tensorite::gguf::{Gguf, Metadata};
@@ -21,6 +21,8 @@ pub enum Pooling {
     Mean,
     /// The vector of the first token, `[CLS]`.
     Cls,
+    /// The vector of the last token. In a decoder, no other has seen the whole text.
+    Last,
 }
 
 /// An encoder's sizes.
@@ -43,13 +45,13 @@ pub struct EncoderConfig {
     pub width: usize,
     /// The values in a token's hidden state.
     pub hidden: usize,
-    /// The inner width of the feed-forward block.
+    /// The inner width of the feed-forward block. It is 0 for a decoder, whose layers may differ.
     pub feed_forward: usize,
-    /// The number of attention heads.
+    /// The number of attention heads, or likewise 0.
     pub heads: usize,
     /// What layer norms add to the variance.
     pub norm_eps: f32,
-    /// The pooling that the file names, or the mean if it names none.
+    /// The pooling that the file names. If it names none, the mean, or for a decoder the last token.
     pub pooling: Pooling,
     /// The rows of the table of token types.
     pub(super) token_types: usize,
@@ -59,18 +61,23 @@ pub struct EncoderConfig {
 }
 
 impl EncoderConfig {
-    /// Fails unless the metadata is an encoder's, which shows before there is a file.
+    /// Whether the model was made to give vectors or scores, which shows before there is a file.
     #[doc(hidden)]
-    pub fn check_family(metadata: &Metadata) -> Result<()> {
-        architecture(metadata).map(drop)
+    pub fn is_meant(metadata: &Metadata) -> bool {
+        let pools = |name| matches!(Keys::new(metadata, name).get::<i64>("pooling_type"), Ok(Some(1..=3)));
+        architecture(metadata).is_ok_and(|name| !is_decoder(name) || pools(name))
     }
 
     /// Fails unless the model is for reranking, or else for embedding, as asked.
     #[doc(hidden)]
     pub fn check_use(metadata: &Metadata, header: Option<&Gguf>, reranks: bool) -> Result<()> {
+        let name = architecture(metadata)?;
+        if reranks && is_decoder(name) {
+            return Err(Error::unsupported(format!("a {name} model is a decoder, and only a cross-encoder reranks")));
+        }
         let is_reranker = match header {
             Some(gguf) => Self::from_gguf(gguf)?.is_reranker,
-            None => Keys::new(metadata, architecture(metadata)?).get("pooling_type")? == Some(RANK),
+            None => Keys::new(metadata, name).get("pooling_type")? == Some(RANK),
         };
         check_use(is_reranker, reranks)
     }
@@ -79,6 +86,38 @@ impl EncoderConfig {
     pub fn from_gguf(gguf: &Gguf) -> Result<Self> {
         let architecture = architecture(gguf.metadata())?;
         let keys = Keys::new(gguf.metadata(), architecture);
+        let mut config = match is_decoder(architecture) {
+            true => Self::of_decoder(&Config::of_layers(gguf)?, &keys)?,
+            false => Self::of_bert(gguf, architecture, &keys)?,
+        };
+        config.truncation = config.positions.min(keys.size("truncation_length")?.unwrap_or(usize::MAX));
+        config.width = config.hidden.min(keys.size("truncation_width")?.unwrap_or(usize::MAX));
+        Ok(config)
+    }
+
+    fn of_decoder(config: &Config, keys: &Keys) -> Result<Self> {
+        let &Config { architecture, vocabulary, trained_context, layers, width, ref model } = config;
+        let positions = model.limit.map_or(trained_context, |(most, _)| most.min(trained_context));
+        Ok(Self {
+            architecture,
+            is_reranker: false,
+            vocabulary,
+            positions,
+            truncation: positions,
+            layers,
+            width,
+            hidden: width,
+            feed_forward: 0,
+            heads: 0,
+            norm_eps: model.norm_eps,
+            pooling: pooling(keys)?.unwrap_or(Pooling::Last),
+            token_types: 1,
+            has_sigmoid: false,
+            blocks: Blocks::default(),
+        })
+    }
+
+    fn of_bert(gguf: &Gguf, architecture: &'static str, keys: &Keys) -> Result<Self> {
         keys.refuse_variants()?;
         let width = keys.required("embedding_length", Keys::size)?;
         let heads = keys.required("attention.head_count", Keys::size)?;
@@ -93,12 +132,7 @@ impl EncoderConfig {
         // llama.cpp's converter names no pooling for a reranker.
         let named = keys.get::<i64>("pooling_type")?;
         let is_reranker = named == Some(RANK) || HEAD.iter().any(|module| has_weight(gguf, module));
-        let pooling = match named {
-            _ if is_reranker => Pooling::Cls,
-            None | Some(-1..=1) => Pooling::Mean,
-            Some(2) => Pooling::Cls,
-            Some(_) => return Err(keys.unsupported("pooling_type", "the types are 1 (mean), 2 (cls) and 4 (rank)")),
-        };
+        let pooling = if is_reranker { Pooling::Cls } else { pooling(keys)?.unwrap_or(Pooling::Mean) };
         if is_reranker {
             check_head(gguf)?;
         }
@@ -109,9 +143,9 @@ impl EncoderConfig {
             is_reranker,
             vocabulary: vocabulary(gguf)?,
             positions,
-            truncation: keys.size("truncation_length")?.map_or(positions, |length| length.min(positions)),
+            truncation: positions,
             layers: keys.required("block_count", Keys::size)?,
-            width: keys.size("truncation_width")?.map_or(width, |cut| cut.min(width)),
+            width,
             hidden: width,
             feed_forward: keys.required("feed_forward_length", Keys::size)?,
             heads,
@@ -119,7 +153,7 @@ impl EncoderConfig {
             pooling,
             token_types: token_types.max(1),
             has_sigmoid: keys.get("classifier.sigmoid")?.unwrap_or(false),
-            blocks: Blocks::read(architecture, &keys, width / heads)?,
+            blocks: Blocks::read(architecture, keys, width / heads)?,
         })
     }
 
@@ -172,12 +206,27 @@ impl EncoderConfig {
 
 fn architecture(metadata: &Metadata) -> Result<&'static str> {
     let name: &str = metadata.require("general.architecture")?;
-    ARCHITECTURES.into_iter().find(|&known| known == name).ok_or_else(|| {
+    let decoder = Family::named(name).map(|family| family.architecture);
+    ARCHITECTURES.into_iter().find(|&known| known == name).or(decoder).ok_or_else(|| {
         let known = ARCHITECTURES.join(", ");
-        Error::unsupported(match Family::named(name) {
-            Some(_) => format!("a {name} model is a decoder, for `tensorite run`; this needs an encoder: {known}"),
-            None => format!("the architecture {name:?} is no family of encoders; those are {known}"),
-        })
+        Error::unsupported(format!("the architecture {name:?} is no decoder that runs, nor an encoder: {known}"))
+    })
+}
+
+pub(super) fn is_decoder(architecture: &str) -> bool {
+    !ARCHITECTURES.contains(&architecture)
+}
+
+fn pooling(keys: &Keys) -> Result<Option<Pooling>> {
+    Ok(match keys.get::<i64>("pooling_type")? {
+        None | Some(-1..=0) => None,
+        Some(1) => Some(Pooling::Mean),
+        Some(2) => Some(Pooling::Cls),
+        Some(3) => Some(Pooling::Last),
+        Some(_) => {
+            let known = "the types are 1 (mean), 2 (cls), 3 (last), and for an encoder 4 (rank)";
+            return Err(keys.unsupported("pooling_type", known));
+        }
     })
 }
 

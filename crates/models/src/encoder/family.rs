@@ -6,7 +6,7 @@ use tensorite::{Result, Rope, RopeLayout};
 /// The values of `general.architecture`. RoBERTa and XLM-RoBERTa are `bert`, with their table of positions moved up.
 pub(crate) const ARCHITECTURES: [&str; 3] = ["bert", "nomic-bert", "nomic-bert-moe"];
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Blocks {
     /// Without it, each position has a row of `position_embd`.
     pub(super) rope: Option<Rope>,
@@ -26,7 +26,7 @@ pub(super) struct Mixture {
 
 impl Blocks {
     pub(super) fn read(architecture: &str, keys: &Keys, head_size: usize) -> Result<Self> {
-        let bert = Self { rope: None, is_gated: false, mixture: None };
+        let bert = Self::default();
         Ok(match architecture {
             "nomic-bert" => Self { rope: Some(rope(keys, head_size)?), is_gated: true, ..bert },
             "nomic-bert-moe" => Self { rope: Some(rope(keys, head_size)?), mixture: mixture(keys)?, ..bert },

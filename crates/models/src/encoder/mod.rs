@@ -4,16 +4,16 @@ mod batch;
 mod bert;
 mod config;
 mod family;
+mod graph;
 mod outliers;
 
 pub use config::{EncoderConfig, Pooling};
 pub(crate) use family::ARCHITECTURES;
 
-use crate::layout::Weight;
 use batch::Shape;
-use bert::{LAST, SHARES, TOKENS, TYPES, VECTORS};
 use config::check_use;
-use std::{cmp::Reverse, collections::HashMap, fmt, iter::repeat_n, num::NonZeroUsize};
+use graph::{LAST, Recipe, SHARES, TOKENS, TYPES, VECTORS, Weights};
+use std::{cmp::Reverse, fmt, iter::repeat_n, num::NonZeroUsize};
 use tensorite::gguf::Gguf;
 use tensorite::{
     DType, Device, DeviceKind, Error, ErrorKind, Executable, Result, RunInfo, Session, StreamOptions, Tensor, ensure,
@@ -63,8 +63,8 @@ struct Plan {
     shares: Tensor,
 }
 
-/// An encoder on a device. The dot product of two texts' vectors says how alike their meanings are. A reranker has
-/// no vectors, and [scores](Self::score) pairs of texts.
+/// An encoder on a device, or a decoder that serves as one. The dot product of two texts' vectors says how alike their
+/// meanings are. A reranker has no vectors, and [scores](Self::score) pairs of texts.
 ///
 /// ```no_run
 /// use tensorite::{Registry, gguf::Gguf};
@@ -78,10 +78,9 @@ struct Plan {
 /// # Ok::<(), tensorite::Error>(())
 /// ```
 pub struct Encoder {
-    config: EncoderConfig,
-    pooling: Pooling,
+    recipe: Recipe,
     batch: usize,
-    weights: HashMap<String, Tensor>,
+    weights: Weights,
     session: Session,
     /// The most recently used is last.
     plans: Vec<Plan>,
@@ -90,28 +89,18 @@ pub struct Encoder {
 impl Encoder {
     /// Checks the file's metadata against its tensors, then loads them. The file is not needed afterwards.
     pub fn load(gguf: &Gguf, device: &Device, options: &EncoderOptions) -> Result<Self> {
-        let config = EncoderConfig::from_gguf(gguf)?;
-        let inventory = config.inventory(gguf)?;
-        let session = options.session_on(device)?;
-        let places = inventory
-            .tensors()
-            .iter()
-            .enumerate()
-            .map(|(index, tensor)| (tensor.name.clone(), Weight::whole(tensor.ty, device, Some(index))));
-        let weights = inventory.load(&places.collect())?;
-        tracing::debug!(?config, "loaded an encoder");
-        let (pooling, batch) = (options.pooling.unwrap_or(config.pooling), options.batch_on(device));
-        Ok(Self { config, pooling, batch, weights, session, plans: Vec::new() })
+        let (recipe, load) = Recipe::read(gguf, device, options.pooling)?;
+        let (session, weights) = (options.session_on(device)?, load()?);
+        tracing::debug!(config = ?recipe.config, "loaded an encoder");
+        Ok(Self { recipe, batch: options.batch_on(device), weights, session, plans: Vec::new() })
     }
 
     /// The steps and the memory of a full batch of sequences of `length` tokens. It loads and allocates nothing.
     pub fn estimate(gguf: &Gguf, device: &Device, options: &EncoderOptions, length: usize) -> Result<RunInfo> {
-        let config = EncoderConfig::from_gguf(gguf)?;
-        let (inventory, positions) = (config.inventory(gguf)?, config.positions);
+        let (recipe, _) = Recipe::read(gguf, device, options.pooling)?;
+        let positions = recipe.config.positions;
         ensure!((1..=positions).contains(&length), "a sequence has from 1 to {positions} tokens, not {length}");
-        let weights = inventory.tensors().iter().map(|tensor| (tensor.name.clone(), tensor.ty));
-        let shape = Shape::full(length, options.batch_on(device), positions);
-        let graph = bert::build(&config, weights, options.pooling.unwrap_or(config.pooling), shape)?;
+        let graph = recipe.build(Shape::full(length, options.batch_on(device), positions))?;
         options.session_on(device)?.estimate(&graph, |_| None)
     }
 
@@ -119,8 +108,8 @@ impl Encoder {
     ///
     /// Sequences of like length run together, so pass many at once.
     pub fn embed(&mut self, sequences: &[impl AsRef<[u32]>]) -> Result<Vec<f32>> {
-        check_use(self.config.is_reranker, false)?;
-        self.run_all(sequences.iter().map(|tokens| (tokens.as_ref(), &[][..])), self.config.width)
+        check_use(self.config().is_reranker, false)?;
+        self.run_all(sequences.iter().map(|tokens| (tokens.as_ref(), &[][..])), self.config().width)
     }
 
     /// A reranker's score for each pair of a query and a document: the higher, the more relevant. A pair is its tokens
@@ -128,8 +117,8 @@ impl Encoder {
     ///
     /// Scores are logits, unless the model's authors ask for a sigmoid.
     pub fn score(&mut self, pairs: &[(impl AsRef<[u32]>, impl AsRef<[u32]>)]) -> Result<Vec<f32>> {
-        check_use(self.config.is_reranker, true)?;
-        let (pairs, known) = (pairs.iter().map(|pair| (pair.0.as_ref(), pair.1.as_ref())), self.config.token_types);
+        check_use(self.config().is_reranker, true)?;
+        let (pairs, known) = (pairs.iter().map(|pair| (pair.0.as_ref(), pair.1.as_ref())), self.config().token_types);
         for (index, (tokens, types)) in pairs.clone().enumerate() {
             ensure!(tokens.len() == types.len(), "pair {index} has {} tokens and {} types", tokens.len(), types.len());
             // A model of one type tells none apart.
@@ -144,7 +133,7 @@ impl Encoder {
 
     /// `width` values for each sequence.
     fn run_all<'a>(&mut self, sequences: impl Iterator<Item = Input<'a>>, width: usize) -> Result<Vec<f32>> {
-        let EncoderConfig { vocabulary, positions, .. } = self.config;
+        let EncoderConfig { vocabulary, positions, .. } = *self.config();
         let mut queue = Vec::from_iter(sequences.enumerate());
         for &(index, (tokens, _)) in &queue {
             let len = tokens.len();
@@ -208,9 +197,8 @@ impl Encoder {
     }
 
     fn compile(&mut self, shape: Shape) -> Result<Plan> {
-        let weights = self.weights.iter().map(|(name, tensor)| (name.clone(), tensor.ty()));
-        let mut executable = self.session.compile(&bert::build(&self.config, weights, self.pooling, shape)?)?;
-        for (name, tensor) in &self.weights {
+        let mut executable = self.session.compile(&self.recipe.build(shape)?)?;
+        for (name, tensor) in self.weights.iter() {
             executable.bind(name, tensor)?;
         }
         let mut input = |name, dtype, shape: &[usize]| -> Result<_> {
@@ -226,7 +214,7 @@ impl Encoder {
 
     /// The sizes.
     pub fn config(&self) -> &EncoderConfig {
-        &self.config
+        &self.recipe.config
     }
 
     /// The session that computes, for its threads, its limits and its profile.
@@ -237,6 +225,6 @@ impl Encoder {
 
 impl fmt::Debug for Encoder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Encoder").field("config", &self.config).field("session", &self.session).finish_non_exhaustive()
+        f.debug_struct("Encoder").field("config", self.config()).field("session", &self.session).finish_non_exhaustive()
     }
 }

@@ -137,7 +137,7 @@ fn an_encoder_brings_the_files_that_its_modules_name_and_only_embed_takes_it() {
 
     let (sandbox, mock) = serve(safetensors(Weights::Random(1)));
     sandbox.write("lines", "a");
-    sandbox.fails("embed hf:o/r -f lines -o out.npy", 1, "is a decoder");
+    sandbox.fails("rerank hf:o/r -f lines -p a", 1, "is a decoder");
     sandbox.fails("tokenize hf:o/r -p a", 1, "no vocabulary");
     assert_eq!(mock.sent(), ["config.json"]);
 }

@@ -12,9 +12,6 @@ use tensorite_gguf::Metadata;
 /// The values of `model_type`.
 pub(super) const NAMES: [&str; 4] = ["bert", "roberta", "xlm-roberta", "nomic_bert"];
 
-/// The number of a reranker in GGUF's `pooling_type`.
-const RANK: u32 = 4;
-
 #[derive(Clone, Copy, PartialEq)]
 enum Family {
     Bert,
@@ -120,18 +117,9 @@ impl Bert {
             ("feed_forward_length", self.feed_forward),
             ("vocab_size", self.vocabulary),
             ("attention.head_count", self.heads),
-            ("pooling_type", if self.is_reranker { RANK } else { pipeline.pooling }),
-            // Our own key. `context_length` cannot serve, since it is also the number of positions in the table.
-            ("truncation_length", pipeline.length.unwrap_or(pipeline.tokenizer_length).min(positions)),
         ];
         let mut keys: Metadata = numbers.into_iter().map(|(key, number)| (key, number.into())).collect();
-        // These two are our own as well.
-        if let Some(width) = pipeline.width.filter(|&width| width < self.width) {
-            keys.insert("truncation_width", width);
-        }
-        if pipeline.has_sigmoid {
-            keys.insert("classifier.sigmoid", true);
-        }
+        pipeline.describe(positions, self.width, &mut keys);
         if let Family::Nomic { rope_base, .. } = self.family {
             keys.insert("rope.freq_base", rope_base);
         }
