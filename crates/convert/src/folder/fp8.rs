@@ -2,9 +2,10 @@
 //!
 //! GGUF has no type with such blocks, so they are read as the `f32` values that they stand for.
 
-use super::{layout::floats, shards::Stored};
+use super::layout::{Floats, read_values};
+use super::shards::Stored;
 use crate::json::Object;
-use std::{collections::BTreeMap, ops::Range};
+use std::collections::BTreeMap;
 use tensorite_base::{DType, Error, Result, Source};
 
 const KEY: &str = "quantization_config";
@@ -36,16 +37,15 @@ impl Fp8 {
     /// Joins each such matrix with its scales.
     pub(super) fn apply(&self, mut stored: BTreeMap<String, Stored>) -> Result<BTreeMap<String, Stored>> {
         stored.retain(|name, _| !INPUT_SCALES.iter().any(|end| name.ends_with(end)));
-        for name in Vec::from_iter(stored.iter().filter(|(_, it)| it.is_fp8()).map(|(name, _)| name.clone())) {
-            let scales = stored.remove(&format!("{name}{SCALES}"));
-            let scaled = self.scaled(stored.remove(&name), scales);
+        for (name, codes) in Vec::from_iter(stored.extract_if(.., |_, tensor| tensor.is_fp8())) {
+            let scaled = self.scaled(codes, stored.remove(&format!("{name}{SCALES}")));
             stored.insert(name.clone(), scaled.map_err(|error| error.context(format_args!("the tensor {name}")))?);
         }
         Ok(stored)
     }
 
-    fn scaled(&self, codes: Option<Stored>, scales: Option<Stored>) -> Result<Stored> {
-        let Some((codes, scales)) = codes.zip(scales) else {
+    fn scaled(&self, codes: Stored, scales: Option<Stored>) -> Result<Stored> {
+        let Some(scales) = scales else {
             return Err(Error::malformed(format!("it is in FP8, and its scales (*{SCALES}) are missing")));
         };
         let [ref outer @ .., rows @ (1..), columns @ (1..)] = codes.shape[..] else {
@@ -77,8 +77,9 @@ struct Scaled {
 impl Scaled {
     /// Which scale a value has, and how many values from it on have the same.
     fn locate(&self, at: usize) -> (usize, usize) {
-        let (&Self { size: [rows, columns], block, grid, .. }, row) = (self, at / self.size[1]);
-        let (band, column) = (row / rows * grid[0] + row % rows / block[0], at % columns);
+        let &Self { size: [rows, columns], block, grid, .. } = self;
+        let (row, column) = (at / columns, at % columns);
+        let band = row / rows * grid[0] + row % rows / block[0];
         (band * grid[1] + column / block[1], (block[1] - column % block[1]).min(columns - column))
     }
 }
@@ -88,17 +89,16 @@ impl Source for Scaled {
         if into.is_empty() {
             return Ok(());
         }
-        let Range { start, end } = offset / size_of::<f32>()..(offset + into.len()).div_ceil(size_of::<f32>());
-        let mut values = floats(&self.codes, DType::F8_E4M3, start..end)?;
+        let (start, end) = (offset / size_of::<f32>(), (offset + into.len()).div_ceil(size_of::<f32>()));
+        let mut values = read_values(&self.codes, DType::F8_E4M3, start..end)?;
         let [first, last] = [start, end - 1].map(|at| self.locate(at).0 / self.grid[1] * self.grid[1]);
-        let scales = floats(&self.scales, self.scale_type, first..last + self.grid[1])?;
+        let scales = read_values(&self.scales, self.scale_type, first..last + self.grid[1])?;
         let mut at = start;
         while at < end {
             let (scale, len) = self.locate(at);
             values[at - start..].iter_mut().take(len).for_each(|value| *value *= scales[scale - first]);
             at += len;
         }
-        let bytes = Vec::from_iter(values.into_iter().map(f32::to_le_bytes));
-        bytes.as_flattened().read_at(offset % size_of::<f32>(), into)
+        Floats::new(values).read_at(offset % size_of::<f32>(), into)
     }
 }

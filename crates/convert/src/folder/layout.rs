@@ -100,7 +100,7 @@ impl Source for Viewed {
 }
 
 /// Some of a tensor's values. Its type has no blocks.
-pub(super) fn floats(source: &dyn Source, dtype: DType, range: Range<usize>) -> Result<Vec<f32>> {
+pub(super) fn read_values(source: &dyn Source, dtype: DType, range: Range<usize>) -> Result<Vec<f32>> {
     let (mut bytes, mut values) = (vec![0; dtype.row_bytes(range.len())?], vec![0.0; range.len()]);
     source.read_at(range.start * dtype.block_bytes(), &mut bytes)?;
     dequantize(dtype, &bytes, &mut values).map(|()| values)
@@ -108,7 +108,7 @@ pub(super) fn floats(source: &dyn Source, dtype: DType, range: Range<usize>) -> 
 
 /// A function of each of a small tensor's values, as `f32`.
 pub(super) fn changed(source: &dyn Source, dtype: DType, len: usize, change: Change) -> Result<Floats> {
-    Ok(Floats::new(floats(source, dtype, 0..len)?.into_iter().map(|x| match change {
+    Ok(Floats::new(read_values(source, dtype, 0..len)?.into_iter().map(|x| match change {
         Change::Same => x,
         Change::PlusOne => x + 1.0,
         Change::NegatedExp => -x.exp(),

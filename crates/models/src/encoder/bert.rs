@@ -21,11 +21,8 @@ pub(super) fn results<'g>(
     for layer in 0..config.layers {
         x = bert.layer(x, layer, only_first && layer + 1 == config.layers)?;
     }
-    match only_first {
-        true if config.is_reranker => bert.scores(x),
-        true => Ok(x),
-        false => batch.pool(x, pooling),
-    }
+    let pooled = if only_first { x } else { batch.pool(x, pooling)? };
+    if config.is_reranker { bert.scores(pooled) } else { Ok(pooled) }
 }
 
 /// Hidden states are `[count · length, width]`, so that each product sees every token of the batch.

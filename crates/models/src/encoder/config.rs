@@ -58,6 +58,8 @@ pub struct EncoderConfig {
     /// Whether a reranker's authors ask for scores from 0 to 1.
     pub(super) has_sigmoid: bool,
     pub(super) blocks: Blocks,
+    /// What a decoder has in place of those blocks.
+    pub(super) decoder: Option<Config>,
 }
 
 impl EncoderConfig {
@@ -87,7 +89,7 @@ impl EncoderConfig {
         let architecture = architecture(gguf.metadata())?;
         let keys = Keys::new(gguf.metadata(), architecture);
         let mut config = match is_decoder(architecture) {
-            true => Self::of_decoder(&Config::of_layers(gguf)?, &keys)?,
+            true => Self::of_decoder(Config::of_layers(gguf)?, &keys)?,
             false => Self::of_bert(gguf, architecture, &keys)?,
         };
         config.truncation = config.positions.min(keys.size("truncation_length")?.unwrap_or(usize::MAX));
@@ -95,8 +97,8 @@ impl EncoderConfig {
         Ok(config)
     }
 
-    fn of_decoder(config: &Config, keys: &Keys) -> Result<Self> {
-        let &Config { architecture, vocabulary, trained_context, layers, width, ref model } = config;
+    fn of_decoder(config: Config, keys: &Keys) -> Result<Self> {
+        let Config { architecture, vocabulary, trained_context, layers, width, ref model } = config;
         let positions = model.limit.map_or(trained_context, |(most, _)| most.min(trained_context));
         Ok(Self {
             architecture,
@@ -114,6 +116,7 @@ impl EncoderConfig {
             token_types: 1,
             has_sigmoid: false,
             blocks: Blocks::default(),
+            decoder: Some(config),
         })
     }
 
@@ -154,6 +157,7 @@ impl EncoderConfig {
             token_types: token_types.max(1),
             has_sigmoid: keys.get("classifier.sigmoid")?.unwrap_or(false),
             blocks: Blocks::read(architecture, keys, width / heads)?,
+            decoder: None,
         })
     }
 
@@ -213,7 +217,7 @@ fn architecture(metadata: &Metadata) -> Result<&'static str> {
     })
 }
 
-pub(super) fn is_decoder(architecture: &str) -> bool {
+fn is_decoder(architecture: &str) -> bool {
     !ARCHITECTURES.contains(&architecture)
 }
 

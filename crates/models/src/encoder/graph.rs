@@ -1,9 +1,9 @@
 //! The graph from one batch of sequences to their unit vectors or scores, through BERT's layers or a decoder's.
 
-use super::{EncoderConfig, Pooling, batch::Shape, bert, config::is_decoder};
+use super::{EncoderConfig, Pooling, batch::Shape, bert};
 use crate::decoder::{Decoder, Past};
 use crate::layout::{Header, Layout, Weight};
-use crate::{Config, Model, weights::OUTPUT};
+use crate::{Model, weights::OUTPUT};
 use std::{collections::HashMap, sync::Arc};
 use tensorite::{DType, Device, Graph, Result, Tensor, TensorType, Value, ensure, gguf::Gguf};
 
@@ -53,9 +53,9 @@ impl Recipe {
     pub(super) fn read<'a>(gguf: &'a Gguf, device: &Device, pooling: Option<Pooling>) -> Result<(Self, Load<'a>)> {
         let config = EncoderConfig::from_gguf(gguf)?;
         let pooling = pooling.unwrap_or(config.pooling);
-        if is_decoder(config.architecture) {
+        if let Some(decoder) = &config.decoder {
             ensure!(pooling != Pooling::Cls, "a decoder's first token sees no other: pool by the mean or the last");
-            let header = Header::new(gguf, Config::of_layers(gguf)?)?;
+            let header = Header::new(gguf, decoder.clone())?;
             let mut layout = Layout::new(&header, &[(device.clone(), config.layers)], &HashMap::new(), false)?;
             layout.weights.retain(|name, _| name.split('.').next() != Some(OUTPUT));
             let recipe = Self { config, pooling, layers: Layers::Decoder(Box::new(layout.clone())) };
