@@ -29,12 +29,14 @@
 
 mod chat;
 mod sampler;
+mod stop;
 mod tokenizer;
 
 pub use chat::{Channel, Chat, ChatTemplate, Message, ReplyDecoder, Transcript};
 #[doc(hidden)]
 pub use sampler::{BANNED_TOKENS, OTHER_SAMPLING};
-pub use sampler::{Sampler, SamplerOptions, SamplerStep};
+pub use sampler::{LogProbabilities, Sampler, SamplerOptions, SamplerStep};
+pub use stop::StopStrings;
 #[doc(hidden)]
 pub use tokenizer::describe;
 pub use tokenizer::{Decoder, Pair, Sequence, Tokenizer};

@@ -1,13 +1,19 @@
 //! Chooses the next token from a model's logits.
 
+mod log_probabilities;
+mod logits;
+mod noise;
 mod options;
 
+pub use log_probabilities::LogProbabilities;
 pub use options::{BANNED_TOKENS, OTHER_SAMPLING, SamplerOptions, SamplerStep};
 
-use std::{cmp::Ordering, collections::HashSet};
-use tensorite_base::{Error, Result};
+use logits::{Logits, Scale};
+use noise::Noise;
+use std::mem;
+use tensorite_base::{Error, Result, ensure};
 
-/// Draws tokens.
+/// Draws tokens, in time that is linear in the vocabulary.
 ///
 /// ```
 /// use tensorite_text::{Sampler, SamplerOptions};
@@ -20,142 +26,98 @@ use tensorite_base::{Error, Result};
 #[derive(Clone, Debug)]
 pub struct Sampler {
     options: SamplerOptions,
-    random: fastrand::Rng,
-    candidates: Vec<Candidate>,
-}
-
-#[derive(Clone, Copy, Debug)]
-struct Candidate {
-    token: u32,
-    logit: f32,
-}
-
-/// Likeliest first, and among equals the lowest id.
-fn by_rank(a: &Candidate, b: &Candidate) -> Ordering {
-    b.logit.total_cmp(&a.logit).then(a.token.cmp(&b.token))
+    seed: u64,
+    /// The calls of [`sample`](Self::sample) so far.
+    draws: usize,
 }
 
 impl Sampler {
     /// A sampler, or an error that names the option that is out of range.
-    pub fn new(mut options: SamplerOptions) -> Result<Self> {
+    pub fn new(options: SamplerOptions) -> Result<Self> {
         options.check()?;
-        options.banned.sort_unstable();
-        let random = options.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed);
-        Ok(Self { options, random, candidates: Vec::new() })
+        Ok(Self { seed: options.seed.unwrap_or_else(|| fastrand::u64(..)), options, draws: 0 })
+    }
+
+    /// The options that it was made with.
+    pub fn options(&self) -> &SamplerOptions {
+        &self.options
     }
 
     /// The token to follow `history`. A logit of NaN or minus infinity is never chosen; it is an error if all are.
+    ///
+    /// Each call draws anew. The presence and frequency penalties count all of `history`.
     pub fn sample(&mut self, logits: &[f32], history: &[u32]) -> Result<u32> {
+        self.draws += 1;
+        self.choose(Logits::new(logits, None), history, history, self.draws)
+    }
+
+    /// As [`sample`](Self::sample), but the draw is a function of the seed and of the position, `history.len()`.
+    ///
+    /// So a reply repeats however it is batched, and a draft is checked exactly by sampling each of its positions and
+    /// comparing. The first `prompt` tokens of `history` are free of the presence and frequency penalties. With
+    /// `allowed`, token `t` can be chosen only if bit `t % 32` of word `t / 32` is set.
+    pub fn sample_at(&self, logits: &[f32], history: &[u32], prompt: usize, allowed: Option<&[u32]>) -> Result<u32> {
+        ensure!(prompt <= history.len(), "a history of {} tokens has no prompt of {prompt}", history.len());
+        self.choose(Logits::new(logits, allowed), history, &history[prompt..], history.len())
+    }
+
+    fn choose(&self, mut logits: Logits<'_>, history: &[u32], reply: &[u32], position: usize) -> Result<u32> {
         use SamplerStep::{MinP, Penalty, Temperature, TopK, TopP};
-        let Self { options, random, candidates } = self;
-        let SamplerOptions { top_p, min_p, repeat_penalty, .. } = *options;
-        let window = if repeat_penalty == 1.0 { 0 } else { options.repeat_window.min(history.len()) };
-        let recent: HashSet<u32> = history[history.len() - window..].iter().copied().collect();
-        let top_k = if options.top_k == 0 { logits.len() } else { options.top_k };
+        let options = &self.options;
+        let banned = options.banned.iter().map(|&token| (token, f32::NEG_INFINITY));
+        for (token, bias) in options.logit_bias.iter().copied().chain(banned) {
+            if let Some(logit) = logits.edit().get_mut(token as usize) {
+                *logit += bias;
+            }
+        }
 
-        // What may come first is done in the one pass over all logits.
-        let (order, is_greedy) = (&options.order, options.temperature == 0.0);
-        let before = |step| order.iter().take_while(move |&&own| own != step);
-        let penalty_leads = recent.is_empty() || before(Penalty).all(|&step| step == Temperature && !is_greedy);
-        let kept = match () {
-            () if !penalty_leads => logits.len(),
-            () if is_greedy => 1,
-            () if before(TopK).any(|&step| step == TopP) => logits.len(),
-            () => top_k,
-        };
-        let none = HashSet::new();
-        keep_likeliest(candidates, logits, kept, if penalty_leads { &recent } else { &none }, options);
-        if candidates.is_empty() {
+        let best = |logits: &Logits<'_>| {
             let cause = "every logit is NaN or minus infinity, or its token is banned; the model may be damaged";
-            return Err(Error::invalid(format!("no token can be chosen: {cause}")));
-        }
-
-        let mut temperature = 1.0;
-        let mut steps = order.iter();
-        loop {
-            let best = candidates.iter().copied().min_by(by_rank).expect("each step keeps the likeliest");
-            if best.logit.is_infinite() || candidates.len() == 1 || temperature == 0.0 {
-                return Ok(best.token);
+            logits.best().ok_or_else(|| Error::invalid(format!("no token can be chosen: {cause}")))
+        };
+        let (mut temperature, mut will_penalize) = (1.0, options.penalizes());
+        for step in &options.order {
+            if *step == Penalty && mem::take(&mut will_penalize) {
+                self.penalize(logits.edit(), history, reply);
+                continue;
             }
-            let weight = move |candidate: &Candidate| f64::from(((candidate.logit - best.logit) / temperature).exp());
-            let floor = move |share: f32| best.logit + share.min(1.0).ln() * temperature;
-            match steps.next() {
-                Some(Penalty) if !penalty_leads => {
-                    let repeated = candidates.iter_mut().filter(|candidate| recent.contains(&candidate.token));
-                    repeated.for_each(|candidate| candidate.logit = penalized(candidate.logit, repeat_penalty));
-                }
-                Some(TopK) if candidates.len() > top_k => _ = trim(candidates, top_k),
-                Some(TopP) if top_p < 1.0 => {
-                    let total: f64 = candidates.iter().map(weight).sum();
-                    // Tokens under this share of the mean weight cannot add up to what top-p leaves out, so they need
-                    // no sorting.
-                    let least = floor((f64::from(1.0 - top_p) * total / candidates.len() as f64) as f32);
-                    candidates.retain(|candidate| candidate.logit >= least);
-                    candidates.sort_unstable_by(by_rank);
-                    candidates.truncate(reach(candidates, f64::from(top_p) * total, weight) + 1);
-                }
-                Some(MinP) => {
-                    let least = floor(min_p);
-                    candidates.retain(|candidate| candidate.logit >= least);
-                }
-                Some(Temperature) => temperature = options.temperature,
-                Some(Penalty | TopK | TopP) => {}
-                None => {
-                    let goal = (1.0 - random.f64()) * candidates.iter().map(weight).sum::<f64>();
-                    return Ok(candidates[reach(candidates, goal, weight)].token);
-                }
+            let best = best(&logits)?;
+            // No step drops the likeliest token, so only a penalty can change a greedy choice.
+            if best.logit().is_infinite() || options.temperature == 0.0 && (!will_penalize || *step == Temperature) {
+                return Ok(best.token());
+            }
+            let scale = Scale { best: best.logit(), temperature };
+            match step {
+                TopK if options.top_k > 0 => logits.keep_likeliest(options.top_k),
+                TopP if options.top_p < 1.0 => logits.keep_share(options.top_p, scale),
+                MinP if options.min_p > 0.0 => logits.keep_from(scale.logit(options.min_p.ln())),
+                Temperature => temperature = options.temperature,
+                Penalty | TopK | TopP | MinP => {}
             }
         }
+        Ok(logits.draw(best(&logits)?, temperature, Noise::new(self.seed, position)))
     }
-}
 
-fn penalized(logit: f32, penalty: f32) -> f32 {
-    if logit > 0.0 { logit / penalty } else { logit * penalty }
-}
-
-/// Keeps the `k` likeliest, and gives the least of their logits.
-fn trim(candidates: &mut Vec<Candidate>, k: usize) -> f32 {
-    let least = candidates.select_nth_unstable_by(k - 1, by_rank).1.logit;
-    candidates.truncate(k);
-    least
-}
-
-/// Finds the `k` likeliest after the penalty, in one pass, in which nearly every logit costs a single comparison.
-fn keep_likeliest(
-    candidates: &mut Vec<Candidate>,
-    logits: &[f32],
-    k: usize,
-    recent: &HashSet<u32>,
-    options: &SamplerOptions,
-) {
-    let (is_allowed, penalty) = (|token: &u32| options.banned.binary_search(token).is_err(), options.repeat_penalty);
-    candidates.clear();
-    candidates.extend(recent.iter().copied().filter(is_allowed).filter_map(|token| {
-        let logit = *logits.get(token as usize).filter(|&&logit| logit > f32::NEG_INFINITY)?;
-        Some(Candidate { token, logit: penalized(logit, penalty) })
-    }));
-    // A set has no order, and a seed must give the same draws every time.
-    candidates.sort_unstable_by(by_rank);
-
-    let mut least = f32::NEG_INFINITY;
-    for (token, &logit) in (0..).zip(logits) {
-        if logit > least && !recent.contains(&token) && is_allowed(&token) {
-            candidates.push(Candidate { token, logit });
-            if candidates.len() / 2 >= k {
-                least = trim(candidates, k);
+    fn penalize(&self, logits: &mut [f32], history: &[u32], reply: &[u32]) {
+        let SamplerOptions { repeat_penalty, repeat_window, presence_penalty, frequency_penalty, .. } = self.options;
+        // The rule is told whether the token comes for the first time.
+        let mut apply = |tokens: &[u32], rule: &dyn Fn(f32, bool) -> f32| {
+            let mut is_new = vec![true; logits.len()];
+            for token in tokens.iter().map(|&token| token as usize) {
+                if let Some(logit) = logits.get_mut(token) {
+                    *logit = rule(*logit, mem::take(&mut is_new[token]));
+                }
             }
+        };
+        if repeat_penalty != 1.0 {
+            apply(&history[history.len().saturating_sub(repeat_window)..], &|logit, is_new| match is_new {
+                true if logit > 0.0 => logit / repeat_penalty,
+                true => logit * repeat_penalty,
+                false => logit,
+            });
+        }
+        if presence_penalty != 0.0 || frequency_penalty != 0.0 {
+            apply(reply, &|logit, is_new| logit - frequency_penalty - if is_new { presence_penalty } else { 0.0 });
         }
     }
-    if candidates.len() > k {
-        trim(candidates, k);
-    }
-}
-
-/// The place at which the running sum of weights reaches `goal`; the last one, if rounding keeps it short.
-fn reach(candidates: &[Candidate], mut goal: f64, weight: impl Fn(&Candidate) -> f64) -> usize {
-    let reached = candidates.iter().position(|candidate| {
-        goal -= weight(candidate);
-        goal <= 0.0
-    });
-    reached.unwrap_or(candidates.len() - 1)
 }

@@ -13,7 +13,7 @@ pub const BANNED_TOKENS: &str = "tokenizer.ggml.suppress_tokens";
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum SamplerStep {
-    /// Applies [`SamplerOptions::repeat_penalty`].
+    /// Applies [`SamplerOptions::repeat_penalty`], and then the presence and frequency penalties.
     Penalty,
     /// Applies [`SamplerOptions::top_k`].
     TopK,
@@ -45,6 +45,12 @@ pub struct SamplerOptions {
     pub repeat_penalty: f32,
     /// How many tokens count as recent.
     pub repeat_window: usize,
+    /// Is taken from the logit of each token that the reply already has.
+    pub presence_penalty: f32,
+    /// Is taken from a token's logit for each time that the reply has it.
+    pub frequency_penalty: f32,
+    /// Tokens, and what is added to their logits before any step. Minus infinity bans a token.
+    pub logit_bias: Vec<(u32, f32)>,
     /// Tokens that are never chosen. They take no place in top-k, and no share in top-p.
     pub banned: Vec<u32>,
     /// Each step once. By default the penalty applies first, then top-k, top-p and min-p, and the temperature last.
@@ -62,6 +68,9 @@ impl Default for SamplerOptions {
             min_p: 0.05,
             repeat_penalty: 1.0,
             repeat_window: 64,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            logit_bias: Vec::new(),
             banned: Vec::new(),
             order: STEPS.into(),
             seed: None,
@@ -144,6 +153,10 @@ impl SamplerOptions {
         }
     }
 
+    pub(super) fn penalizes(&self) -> bool {
+        self.repeat_penalty != 1.0 || self.presence_penalty != 0.0 || self.frequency_penalty != 0.0
+    }
+
     pub(super) fn check(&self) -> Result<()> {
         let Self { temperature, top_p, min_p, repeat_penalty, ref order, .. } = *self;
         ensure!((0.0..=f32::MAX).contains(&temperature), "the temperature must be 0 or more, not {temperature}");
@@ -153,6 +166,15 @@ impl SamplerOptions {
             repeat_penalty > 0.0 && repeat_penalty.is_finite(),
             "the repetition penalty must be more than 0, not {repeat_penalty}"
         );
+        for (name, penalty) in [("presence", self.presence_penalty), ("frequency", self.frequency_penalty)] {
+            ensure!(penalty.is_finite(), "the {name} penalty must be finite, not {penalty}");
+        }
+        for &(token, bias) in &self.logit_bias {
+            ensure!(
+                bias.is_finite() || bias < 0.0,
+                "the logit bias of token {token} must be finite or -inf, not {bias}"
+            );
+        }
         for step in STEPS {
             let count = order.iter().filter(|&&own| own == step).count();
             ensure!(count == 1, "the sequence of steps must have {step:?} once, not {count} times");

@@ -5,6 +5,7 @@ mod chat;
 mod pairs;
 mod sampler;
 mod sentence_piece;
+mod stop;
 mod tokenizer;
 mod tokenizer_json;
 mod transcripts;
