@@ -213,6 +213,10 @@ typedef struct tsb_table {
     void (*step_times)(tsb_stream *stream, tsb_reply *reply);
     /* Measures the hardware in about a second, for reply->limits. Default: TSB_UNSUPPORTED. */
     tsb_status (*measure_limits)(tsb_stream *stream, tsb_reply *reply);
+    /* Zeros in the host's memory, aligned for any number, that `read` and `write` reach with no copy in between. The
+     * host hands `*owner` to `free_host` before it closes the device. Default, unless both are given: ordinary memory. */
+    tsb_status (*allocate_host)(tsb_device *device, size_t bytes, uint8_t **start, void **owner, tsb_reply *reply);
+    void (*free_host)(void *owner);
 } tsb_table;
 
 #if defined(_WIN32)

@@ -144,7 +144,7 @@ pub trait HostMemory {
 }
 
 /// Bytes that stay at one address until they are dropped.
-pub type HostBytes = Box<dyn DerefMut<Target = [u8]> + Send>;
+pub type HostBytes = Box<dyn DerefMut<Target = [u8]> + Send + Sync>;
 
 /// Bytes that can be fetched piece by piece, so that loading a weight never needs a whole second copy of it.
 pub trait Source: Sync {

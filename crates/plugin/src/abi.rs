@@ -167,6 +167,8 @@ pub(crate) struct Table {
     pub threads: Option<unsafe extern "C" fn(Handle) -> usize>,
     pub step_times: Option<unsafe extern "C" fn(Handle, *mut Reply)>,
     pub measure_limits: Option<unsafe extern "C" fn(Handle, *mut Reply) -> Status>,
+    pub allocate_host: Option<unsafe extern "C" fn(Handle, usize, *mut *mut u8, *mut Handle, *mut Reply) -> Status>,
+    pub free_host: Option<unsafe extern "C" fn(Handle)>,
 }
 
 impl Table {

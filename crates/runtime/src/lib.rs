@@ -13,6 +13,7 @@ mod discovery;
 mod executable;
 mod expansion;
 mod host;
+mod host_floats;
 mod info;
 mod listing;
 mod partition;
@@ -28,6 +29,7 @@ mod verify;
 
 pub use device::{Device, Origin};
 pub use executable::Executable;
+pub use host_floats::HostFloats;
 pub use info::{Fallback, MemoryUse, RunInfo, Step};
 pub use profile::{Profile, ProfiledStep};
 pub use registry::{Registry, Skipped};

@@ -60,6 +60,8 @@ pub use tensorite_base::{
 };
 pub use tensorite_gguf as gguf;
 pub use tensorite_graph::{CustomOp, Graph, Operand, Padding, Port, Resize, Role, Sequences, State, Value, Window};
+#[doc(hidden)]
+pub use tensorite_runtime::HostFloats;
 pub use tensorite_runtime::{
     Device, Element, Executable, Fallback, MemoryUse, Origin, Profile, ProfiledStep, RunInfo, Session, Skipped, Step,
     Tensor,

@@ -4,7 +4,7 @@ use super::decode;
 use super::object::{Object, status};
 use crate::abi::{self, Handle, Reply, Status};
 use std::sync::Arc;
-use tensorite_base::{Buffer, DType, Device, Error, Result, Source, TensorType};
+use tensorite_base::{Buffer, DType, Device, Error, HostBytes, Result, Source, TensorType};
 
 pub(super) type ExportedDevice = Arc<dyn Device>;
 pub(super) type ExportedBuffer = Arc<dyn Buffer>;
@@ -33,6 +33,26 @@ pub(super) unsafe extern "C" fn allocate(device: Handle, len: usize, out: *mut H
         let device = Object::<ExportedDevice>::get(device);
         let buffer = device.call(|device| device.allocate(len));
         status(reply, buffer.map(|buffer| out.write(device.child::<ExportedBuffer>(buffer))))
+    }
+}
+
+pub(super) unsafe extern "C" fn allocate_host(
+    device: Handle,
+    len: usize,
+    start: *mut *mut u8,
+    owner: *mut Handle,
+    reply: *mut Reply,
+) -> Status {
+    // SAFETY: `devices` made the handle, and the host lends the rest for this call.
+    unsafe {
+        let device = Object::<ExportedDevice>::get(device);
+        let none = || Error::unsupported("the device has no use for special memory of the host");
+        let bytes = device.call(|device| device.host_memory().ok_or_else(none)?.allocate(len));
+        let lend = |bytes| {
+            owner.write(device.child::<HostBytes>(bytes));
+            start.write(Object::<HostBytes>::get_mut(*owner).value.as_mut_ptr());
+        };
+        status(reply, bytes.map(lend))
     }
 }
 

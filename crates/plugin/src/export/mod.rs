@@ -79,6 +79,8 @@ pub fn table<E: Export>() -> *const c_void {
             threads: Some(stream::threads),
             step_times: Some(stream::step_times),
             measure_limits: Some(stream::measure_limits),
+            allocate_host: Some(device::allocate_host),
+            free_host: Some(free::<tensorite_base::HostBytes>),
         }
     };
     ptr::from_ref(table).cast()

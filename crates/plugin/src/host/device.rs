@@ -1,11 +1,11 @@
 //! A plug-in's device.
 
-use super::{OpenBackend, answers::ask, buffer::PluginBuffer, stream::PluginStream};
+use super::{OpenBackend, answers::ask, buffer::PluginBuffer, host_memory, stream::PluginStream};
 use crate::abi::{Handle, Table};
 use std::sync::Arc;
 use tensorite_base::{
-    Buffer, Device, DeviceInfo, DeviceMemory, Instruction, Program, Result, StorageId, StorageKind, Stream,
-    StreamOptions, View,
+    Buffer, Device, DeviceInfo, DeviceMemory, HostBytes, HostMemory, Instruction, Program, Result, StorageId,
+    StorageKind, Stream, StreamOptions, View,
 };
 
 pub(super) struct PluginDevice {
@@ -61,8 +61,18 @@ impl Device for PluginDevice {
         Ok(Arc::new(PluginBuffer::allocate(&self.open, bytes)?))
     }
 
+    fn host_memory(&self) -> Option<&dyn HostMemory> {
+        self.open.table().allocate_host.map(|_| self as _)
+    }
+
     fn open_stream(&self, options: &StreamOptions) -> Result<Box<dyn Stream>> {
         Ok(Box::new(PluginStream::open(&self.open, options)?))
+    }
+}
+
+impl HostMemory for PluginDevice {
+    fn allocate(&self, bytes: usize) -> Result<HostBytes> {
+        host_memory::allocate(&self.open, bytes)
     }
 }
 

@@ -6,6 +6,7 @@
 mod answers;
 mod buffer;
 mod device;
+mod host_memory;
 mod stream;
 
 use crate::abi::{self, Handle, Table};

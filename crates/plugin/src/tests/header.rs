@@ -109,7 +109,7 @@ fn the_header_has_our_layouts_and_numbers() {
         tsb_weight = Weight: size r#type rank shape bytes context read;
         tsb_table = Table: size abi_version open devices supports allocate write read free_buffer open_stream compile
             run free_plan close close_device close_stream function memory load_weight estimate synchronize
-            set_interrupt threads step_times measure_limits;
+            set_interrupt threads step_times measure_limits allocate_host free_host;
     };
     facts.extend(tags());
     facts.extend(abi::ERROR_KINDS.iter().map(|kind| constant("", kind)).zip(1..));

@@ -104,8 +104,20 @@ impl Device for Probe {
         note(format!("allocate {bytes}")).map(|()| Arc::new(Self::new("buffer")) as _)
     }
 
+    fn host_memory(&self) -> Option<&dyn HostMemory> {
+        Some(&Lender)
+    }
+
     fn open_stream(&self, options: &StreamOptions) -> Result<Box<dyn Stream>> {
         note(format!("open_stream {options:?}")).map(|()| Box::new(Self::new("stream")) as _)
+    }
+}
+
+struct Lender;
+
+impl HostMemory for Lender {
+    fn allocate(&self, bytes: usize) -> Result<HostBytes> {
+        note(format!("lend {bytes}")).map(|()| Box::new(vec![7u8; bytes]) as _)
     }
 }
 

@@ -25,6 +25,9 @@ fn tour(backend: &dyn Backend) -> Result<String> {
     let (first, second, mut read) = (device.allocate(64)?, device.allocate(64)?, [0; 2]);
     first.write(61, &[1, 2, 3])?;
     first.read(7, &mut read)?;
+    let mut lent = device.host_memory().unwrap().allocate(3)?;
+    lent[1] = 9;
+    first.write(0, &lent)?;
     first.load_weight(16, ty, &[0u8, 1, 2, 3, 4].as_slice())?;
     let mut stream = device.open_stream(&options)?;
     let (estimate, plan) = (stream.estimate(&program)?, stream.compile(&program)?);
@@ -50,7 +53,8 @@ fn every_argument_and_result_crosses_unchanged() {
 #[test]
 fn errors_keep_their_kind_and_message_and_panics_become_errors() {
     let plugin = Probe::exported().unwrap();
-    let calls = "devices supports allocate write read load_weight open_stream estimate compile run synchronize measure";
+    let calls =
+        "devices supports allocate write read lend load_weight open_stream estimate compile run synchronize measure";
     for call in calls.split(' ') {
         for kind in ERROR_KINDS {
             FAULT.set(Some((call, Some(kind))));
