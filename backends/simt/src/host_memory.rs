@@ -21,6 +21,9 @@ struct Loan {
     loans: Loans,
 }
 
+// SAFETY: a shared one only reads its bytes.
+unsafe impl Sync for Loan {}
+
 impl Lender {
     pub(crate) fn new(gpu: &Arc<Gpu>) -> Self {
         Self { gpu: Arc::clone(gpu), loans: Loans::default() }
