@@ -38,6 +38,8 @@ FOR_THE_PEER = {
     "glm4_moe_lite": {"scoring_func": "sigmoid", "first_k_dense_replace": 1},
     "minimax_m2": {"scoring_func": "sigmoid"},
     "gpt2": {"n_ctx": 128},
+    # And it knows the indexer's layers only by this name, which they also have.
+    "qwen4_exp_text": {"layer_types": ["linear_attention", "full_attention"]},
 }
 # And it is misled by these, which they lack.
 UNPUBLISHED = {
@@ -239,10 +241,17 @@ DELTA = {
     "ssm_alpha": "linear_attn.in_proj_a",
     "ssm_beta": "linear_attn.in_proj_b",
 }
+STREAMS = {
+    "hc_attn_down": "attn_hyper_connection.input_mix_weight_down",
+    "hc_ffn_inject": "mlp_hyper_connection.block_inject_weight",
+    "ple_key": "ple.key_proj",
+    "ple_value": "ple.value_proj",
+}
 TRAINED = {
     "gemma4_text": ATTENTION | {"ffn_down": "mlp.down_proj"},
     "gpt_oss": ATTENTION,
     "qwen3_5_text": ATTENTION | DELTA,
+    "qwen4_exp_text": ATTENTION | DELTA | STREAMS,
     "granitemoehybrid": ATTENTION | {"ssm_in": "mamba.in_proj", "ssm_out": "mamba.out_proj"},
     "glm4_moe_lite": LATENT | {"ffn_up_shexp": "mlp.shared_experts.up_proj"},
 }

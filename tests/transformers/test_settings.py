@@ -46,7 +46,8 @@ SIZES = {
     "v_head_dim": 20, "num_heads": 12, "state_size": 8, "ssm_state_size": 8, "expand": 3, "conv_kernel": 3, "n_groups": 1,
     "mamba_num_heads": 5, "mamba_head_dim": 8, "mamba_n_heads": 12, "mamba_n_groups": 1, "mamba_d_state": 8,
     "mamba_d_head": 8, "mamba_d_conv": 2, "mamba_expand": 3, "conv_L_cache": 4, "block_multiple_of": 16, "n_inner": 40,
-    "vocab_size_per_layer_input": 70,
+    "vocab_size_per_layer_input": 70, "hc_count": 3, "hc_lowrank": 12, "ple_embed_dim": 18, "ple_conv_kernel_size": 3,
+    "heads_per_ngram": 3, "ngram_vocab_size_base": 24, "indexer_n_heads": 20, "indexer_head_dim": 12,
 }  # fmt: skip
 # Where the others leave no choice.
 OWN_SIZES = {
@@ -73,6 +74,7 @@ INERT = {
     "num_logits_to_keep": 2, "use_mamba_kernels": False, "mamba_ssm_cache_dtype": "float16",
     "moe_shared_expert_overlap": False, "reorder_and_upcast_attn": False, "summary_type": "mean",
     "summary_use_proj": False, "summary_activation": "tanh", "summary_proj_to_labels": False,
+    "split_ngram_parts": 5, "make_ngram_vocab_size_divisible_by": 7,
 }  # fmt: skip
 DROPOUTS = "attention_dropout attention_probs_dropout_prob classifier_dropout hidden_dropout_prob hidden_dropout"
 INERT |= dict.fromkeys([*DROPOUTS.split(), "resid_pdrop", "embd_pdrop", "attn_pdrop", "summary_first_dropout"], 0.5)
@@ -145,6 +147,13 @@ FIELDS = {
     "logits_scaling": [MISSING],
     "residual_multiplier": [MISSING],
     "attention_multiplier": [MISSING],
+    "output_gate_type": [Refused("silu"), Refused(None)],
+    "indexer_kv_heads": [Refused(2)],
+    "indexer_budget": [4, 64],
+    "indexer_compress_ratio": [1, 2, 8],
+    "ple_layer_ids": [[], Refused([1, 2]), Refused([0])],
+    "ngram_size": [2, 5, Refused(1)],
+    "seed": [7],
     "is_decoder": [Refused(True)],
     # BERT takes it only with is_decoder, so that is in OTHER_KEYS.
     "add_cross_attention": [],
@@ -169,6 +178,8 @@ OWN_FIELDS = {
     "qwen3_5_moe_text": RECURRENT,
     "qwen3_next": RECURRENT,
     "granitemoehybrid": RECURRENT,
+    # Its n-grams stop at this token.
+    "qwen4_exp_text": {"layer_types": [], "eos_token_id": [TOKENS[9], [TOKENS[9], TOKENS[4]], Refused(None)]},
     "gemma2": {"sliding_window": [5, MISSING]},
     "gemma3_text": {"layer_types": [[FULL, SLIDING] * 3], "rope_parameters": GEMMA_ROPES, "sliding_window": [5]},
     "gemma4_text": GEMMA4 | {"layer_types": [[FULL, SLIDING, SLIDING, SLIDING, SLIDING]]},
@@ -244,6 +255,13 @@ OTHER_KEYS = {
     ],
     "qwen3_5_text": [{"layer_types": MISSING, "full_attention_interval": 1}],
     "qwen3_5_moe_text": [{"norm_topk_prob": False, "decoder_sparse_step": 2}],
+    "qwen4_exp_text": [
+        {"layer_types": ["indexed_attention", "linear_attention"], "ple_layer_ids": [2]},
+        {"layer_types": [FULL, FULL], "ple_layer_ids": None},
+        {"ple_conv_kernel_size": 1},
+        {"indexer_compress_ratio": 5, "indexer_budget": 10},
+        {"partial_rotary_factor": MISSING},
+    ],
     "qwen2_moe": [
         {"use_sliding_window": True, "sliding_window": 5} | own
         for own in ({}, {"layer_types": [FULL, SLIDING]}, {"max_window_layers": 0})

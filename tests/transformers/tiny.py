@@ -26,9 +26,11 @@ def randomize(model: torch.nn.Module) -> None:
     """Give every stored tensor values that matter: gains near 1, and the rest near 0."""
     torch.manual_seed(0)
     for name, tensor in model.state_dict().items():
+        if not tensor.is_floating_point():
+            continue
         is_gain = "norm" in name.lower() and "bias" not in name or name.endswith(("scale", "scalar", ".D"))
         # These families store a gain as its distance from 1.
-        is_offset = model.config.model_type.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next"))
+        is_offset = model.config.model_type.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next", "qwen4"))
         tensor.normal_(float(is_gain and (not is_offset or "linear_attn" in name)), 0.1)
         if model.config.model_type.startswith("gemma4") and "q_norm" in name:
             # Its scores have no factor, so trained gains are small.

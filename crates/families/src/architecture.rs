@@ -1,6 +1,6 @@
 //! All that a model is, but for the values of its weights.
 
-use crate::blocks::{Block, Branch, Mixture, Norm};
+use crate::blocks::{Block, Branch, Mixture, NGrams, Norm, Streams};
 use crate::{Joint, Tensor, rope::Rotation};
 use std::ops::Range;
 
@@ -25,6 +25,10 @@ pub struct Architecture {
     pub embedding_scale: Option<f32>,
     /// The values in the embedding that a token has for each layer, as in Gemma 4's small models, or 0.
     pub layer_embedding: usize,
+    /// The hyper-connections, if a token has several hidden states.
+    pub streams: Option<Streams>,
+    /// How a token finds the embeddings of its n-grams, if it has any.
+    pub ngrams: Option<NGrams>,
     /// Multiplies each branch's result before it joins the hidden state.
     pub residual_scale: Option<f32>,
     /// Multiplies the logits.
@@ -53,10 +57,10 @@ pub struct Layer {
 }
 
 impl Layer {
-    /// The block in which tokens meet. It is the first, if there is one.
+    /// The block in which tokens meet, if there is one.
     pub fn mixer(&self) -> Option<&Block> {
         let is_mixer = |block: &&Block| block.is_recurrent() || matches!(block, Block::Attention(_) | Block::Latent(_));
-        self.branches.first().map(|branch| &branch.block).filter(is_mixer)
+        self.branches.iter().map(|branch| &branch.block).find(is_mixer)
     }
 
     /// The earlier layer whose keys and values it reads, if it has none of its own.
@@ -81,6 +85,11 @@ impl Layer {
 }
 
 impl Architecture {
+    /// The values in all of a token's hidden states.
+    pub fn hidden(&self) -> usize {
+        self.width * self.streams.map_or(1, |streams| streams.count)
+    }
+
     /// The joint that a module is a part of, and its place there.
     pub fn joint_of(&self, module: &str) -> Option<(&Joint, usize)> {
         self.joints.iter().find_map(|joint| Some((joint, joint.parts.iter().position(|(part, _)| part == module)?)))

@@ -80,7 +80,7 @@ impl<'a> Builder<'a> {
             })?;
             self.model.layers.push(Layer { branches });
         }
-        self.norm(self.model.output_norm, width);
+        self.output_norm();
         self.plain(&format!("{OUTPUT}.weight"), "lm_head.weight", &[vocabulary, width], Need::Optional);
         self.declare(&format!("{OUTPUT}.bias"), &[vocabulary], Need::Optional, []);
         self.scale(OUTPUT, 1);

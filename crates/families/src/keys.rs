@@ -97,6 +97,16 @@ impl<'a> Keys<'a> {
         flags.map(Some).ok_or_else(|| self.fault(key, format_args!("must have {layers} flags")))
     }
 
+    /// A list of integers of any type, none of which is negative.
+    pub fn numbers(&self, key: &str) -> Result<Option<Vec<u64>>> {
+        let Some(value) = self.value(key) else { return Ok(None) };
+        let numbers = match value {
+            Value::Array(items) => items.iter().map(|item| u64::from_value(&item)).collect(),
+            _ => None,
+        };
+        numbers.map(Some).ok_or_else(|| self.fault(key, "must be a list of whole numbers, none of them negative"))
+    }
+
     /// Fails unless a key's value divides a count of something.
     pub fn check_divisor(&self, key: &str, divisor: usize, count: usize, of: &str) -> Result<()> {
         match divisor > 0 && count.is_multiple_of(divisor) {

@@ -26,6 +26,11 @@ pub enum Storage {
     Floats,
     /// As this many tensors, which GGUF stacks. The name has `{}` for each one's number.
     Numbered(usize),
+    /// As any number of tensors, each with some of the rows. The name has `{}` for each one's number, unless there is
+    /// only one. Rows past the shape's are padding.
+    Shards,
+    /// As two matrices of that shape, whose rows GGUF joins. The name has `{}` for each of these words.
+    SideBySide([&'static str; 2]),
     /// As `NAME_blocks` and `NAME_scales`. The shape and the views count blocks of 32 values.
     Mxfp4,
 }

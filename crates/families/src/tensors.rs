@@ -7,7 +7,7 @@ use std::ops::Range;
 
 /// The module that has a row for each token.
 pub const EMBEDDING: &str = "token_embd";
-/// Likewise, with a part of the row for each layer.
+/// Likewise, with a part of the row for each layer. A model with n-grams has their table under this name.
 pub const LAYER_EMBEDDING: &str = "per_layer_token_embd";
 /// The module that has a row for each position, in a model without rope.
 pub const POSITION_EMBEDDING: &str = "position_embd";

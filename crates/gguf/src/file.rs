@@ -132,6 +132,10 @@ impl Part {
         Ok((Self { path: path.to_owned(), file, map: OnceLock::new() }, header))
     }
 
+    pub(crate) fn try_clone(&self) -> Result<Self> {
+        Ok(Self { path: self.path.clone(), file: self.file.try_clone()?, map: OnceLock::new() })
+    }
+
     /// The whole file, mapped when first asked for.
     pub(crate) fn mapped(&self) -> Result<&[u8]> {
         #[allow(unsafe_code)]

@@ -21,6 +21,7 @@ pub(crate) struct Header {
 }
 
 /// A row of the tensor table.
+#[derive(Clone)]
 pub(crate) struct Entry {
     pub(crate) name: String,
     pub(crate) shape: Dims,

@@ -51,6 +51,12 @@ impl<'a> Tensor<'a> {
             .ok_or_else(|| Error::malformed(format!("the file was cut short before the tensor {:?}", self.name())))
     }
 
+    /// A source of the same bytes that outlives the [`Gguf`](crate::Gguf). It keeps the file open.
+    #[doc(hidden)]
+    pub fn detach(&self) -> Result<impl Source + Send + use<>> {
+        Ok(Detached { part: self.part.try_clone()?, entry: self.entry.clone() })
+    }
+
     fn known_size(&self) -> Result<usize> {
         self.size().map_or_else(|| self.ty()?.bytes(), Ok)
     }
@@ -65,6 +71,17 @@ impl Source for Tensor<'_> {
         );
         (self.part.read_at(self.entry.offset + offset as u64, into))
             .map_err(|error| Error::from(error).context(format_args!("reading the tensor {name:?}")))
+    }
+}
+
+struct Detached {
+    part: Part,
+    entry: Entry,
+}
+
+impl Source for Detached {
+    fn read_at(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        Tensor { part: &self.part, entry: &self.entry }.read_at(offset, into)
     }
 }
 

@@ -69,9 +69,11 @@ impl Config {
         Ok(Self { architecture, vocabulary, trained_context, layers, width, model: Arc::new(model) })
     }
 
-    /// The values that a token takes from one layer to the next: its hidden state, and any embeddings for each layer.
+    /// The values that a token takes from one layer to the next: its hidden states, and any embeddings that
+    /// later layers read.
     pub(crate) fn carried(&self) -> usize {
-        self.width + self.layers * self.model.layer_embedding
+        let ngrams = self.model.ngrams.as_ref().map_or(0, |ngrams| ngrams.width());
+        self.model.hidden() + self.layers * self.model.layer_embedding + ngrams
     }
 
     /// Fails if a sequence of this length would be computed wrongly.

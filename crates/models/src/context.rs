@@ -3,7 +3,7 @@
 use crate::cache::{self, Ledger, Window, hadamard};
 use crate::decoder::{self, HIDDEN, LOGITS, POSITIONS, TOKENS};
 use crate::ranks::pipeline::{Upstream, pieces};
-use crate::{Model, Ranks, keys::MAX_SIZE};
+use crate::{Model, Ranks, keys::MAX_SIZE, ngrams::NGRAM_ROWS};
 use std::{collections::HashMap, fmt, ops::Range, sync::Arc};
 use tensorite::{DType, Error, ErrorKind, Executable, Result, Session, StreamOptions, Tensor, ensure};
 
@@ -86,6 +86,8 @@ pub struct Context {
     session: Session,
     options: ContextOptions,
     tokens: Vec<u32>,
+    /// Those that the first layer has read, if it looks up n-grams. Unlike `tokens`, any rank can keep these.
+    history: Vec<u32>,
     cache: HashMap<String, Tensor>,
     ledger: Ledger,
     /// The most recently used is last.
@@ -128,6 +130,7 @@ impl Context {
             session: Session::with_devices(&layout.devices, &options.stream)?,
             options: options.clone(),
             tokens: Vec::new(),
+            history: Vec::new(),
             cache,
             ledger: Ledger::new(Window::of(&config.model, options), cache::is_recurrent(&config.model)),
             plans: Vec::new(),
@@ -267,6 +270,11 @@ impl Context {
             }
             Input::Hidden(values) => self.session.write(&plan.inputs[HIDDEN], values),
         }?;
+        if let (Input::Tokens(ids), Some(table)) = (input, &self.model.layout.ngrams) {
+            self.history.resize(position, 0);
+            self.history.extend(ids);
+            self.session.write(&plan.inputs[NGRAM_ROWS], &table.read(&self.history, position)?)?;
+        }
         for (name, indices) in self.ledger.enter(position, count).into_iter().chain([(POSITIONS, positions)]) {
             self.session.write(&plan.inputs[name], &indices)?;
         }

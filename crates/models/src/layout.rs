@@ -2,10 +2,11 @@
 
 use crate::adapter::{self, Adapter};
 use crate::decoder::LOGITS;
+use crate::ngrams::NGramTable;
 use crate::pieces::{self, Piece};
 use crate::weights::{EMBEDDING, Inventory, OUTPUT, is_table, layer_of};
 use crate::{Config, Ranks, ranks};
-use std::{collections::HashMap, ops::Range};
+use std::{collections::HashMap, ops::Range, sync::Arc};
 use tensorite::{DType, Device, Port, Result, TensorType, ensure, gguf::Gguf};
 use tensorite_families::rope;
 
@@ -72,6 +73,8 @@ pub(crate) struct Layout {
     pub(crate) ranks: Option<Ranks>,
     /// By their names in a graph, which are mostly those in the file.
     pub(crate) weights: HashMap<String, Weight>,
+    /// The table that stays in the file. The process with the first layer reads it.
+    pub(crate) ngrams: Option<Arc<NGramTable>>,
     /// That of the adapter whose tensors are among the weights.
     pub(crate) alpha: f32,
     /// The weights and caches that lie apart from their layers, with the ops that those layers' devices lack.
@@ -120,7 +123,8 @@ impl Layout {
         let devices = devices.into_iter().map(|(device, _)| device).collect();
         let (config, moved) = (header.config.clone(), moved.clone());
         let (own, ranks) = (header.own.clone(), header.ranks.clone());
-        Ok(Self { config, devices, layers, own, ranks, weights, alpha: 0.0, moved })
+        let ngrams = header.inventory.ngrams.clone().filter(|_| own.start == 0);
+        Ok(Self { config, devices, layers, own, ranks, weights, ngrams, alpha: 0.0, moved })
     }
 
     /// Puts an adapter's tensors beside the weights that they change, in place of any earlier adapter's.

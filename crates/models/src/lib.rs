@@ -27,6 +27,7 @@ mod layout;
 mod loading;
 mod model;
 mod modules;
+mod ngrams;
 mod pieces;
 mod placement;
 mod ranks;

@@ -15,7 +15,8 @@ pub struct Model {
 }
 
 impl Model {
-    /// Checks the file's metadata against its tensors, then loads them. The file is not needed afterwards.
+    /// Checks the file's metadata against its tensors, then loads them. The file is not needed afterwards, unless it
+    /// has a table of n-grams: the model then keeps it open, and it must not change.
     ///
     /// This device does all the work. A [`Placement`](crate::Placement) uses others where it lacks memory or an op.
     pub fn load(gguf: &Gguf, device: &Device) -> Result<Self> {

@@ -210,7 +210,7 @@ impl<'a> Placement<'a> {
         &self.trial.fallbacks
     }
 
-    /// Loads the weights. The file is not needed afterwards.
+    /// Loads the weights, as [`Model::load`] does.
     pub fn load(self) -> Result<Model> {
         let model = Model::new(&self.header, self.trial.layout)?;
         self.options.adapter.iter().try_fold(model, |model, adapter| model.with_adapter(adapter))

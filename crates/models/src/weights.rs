@@ -1,7 +1,7 @@
 //! Which tensors a model has.
 
-use crate::{Config, stored::Stored};
-use std::collections::HashSet;
+use crate::{Config, ngrams::NGramTable, stored::Stored};
+use std::{collections::HashSet, sync::Arc};
 use tensorite::{Error, Result, TensorType, gguf::Gguf};
 use tensorite_families::{Architecture, Joint, LAYER_EMBEDDING, Need, POSITION_EMBEDDING};
 pub(crate) use tensorite_families::{EMBEDDING, OUTPUT};
@@ -12,11 +12,13 @@ pub(crate) struct Inventory<'a> {
     found: Vec<Stored<'a>>,
     /// The names in the file that are accounted for.
     used: HashSet<&'a str>,
+    /// It is not among the tensors, since no device holds it.
+    pub(crate) ngrams: Option<Arc<NGramTable>>,
 }
 
 impl<'a> Inventory<'a> {
     pub(crate) fn new(gguf: &'a Gguf) -> Self {
-        Self { gguf, found: Vec::new(), used: HashSet::new() }
+        Self { gguf, found: Vec::new(), used: HashSet::new(), ngrams: None }
     }
 
     /// A decoder's tensors. Fails if one is missing, has the wrong shape, or has no part in the model.
@@ -28,6 +30,11 @@ impl<'a> Inventory<'a> {
                 (None, _) | (_, Need::Unused) => {}
                 (Some(stored), _) => all.add_apart(model, stored)?,
             }
+        }
+        let table = format!("{LAYER_EMBEDDING}.weight");
+        if let Some((ngrams, tensor)) = model.ngrams.as_ref().zip(gguf.tensor(&table)) {
+            all.found.retain(|stored| stored.name != table);
+            all.ngrams = Some(Arc::new(NGramTable::open(ngrams, tensor)?));
         }
         let is_draft = |name: &&str| layer_of(name).is_some_and(|layer| model.draft_layers.contains(&layer));
         all.used.extend(gguf.tensors().map(|tensor| tensor.name()).filter(is_draft));

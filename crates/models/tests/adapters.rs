@@ -21,7 +21,9 @@ fn adapter_for(model: &File, alpha: f32, wanted: impl Fn(&str) -> bool) -> File 
     file.metadata.insert("general.type", "adapter");
     file.metadata.insert("adapter.type", "lora");
     file.metadata.insert("adapter.lora.alpha", alpha);
-    for (name, (ty, _)) in model.tensors.iter().filter(|(name, _)| wanted(name)) {
+    // A table of n-grams stays in the file, where nothing changes it.
+    let is_loaded = |name: &str| !(model.architecture() == "qwen4exp" && name.starts_with("per_layer_token_embd"));
+    for (name, (ty, _)) in model.tensors.iter().filter(|(name, _)| wanted(name) && is_loaded(name)) {
         let is_matrix =
             name.ends_with(".weight") && !["conv1d.", "conv.weight", "_norm."].iter().any(|part| name.contains(part));
         let Some((outer, &[outputs, inputs])) = ty.shape.split_last_chunk().filter(|_| is_matrix) else { continue };
@@ -227,6 +229,17 @@ fn the_loss_is_that_of_the_logits_at_the_tokens_that_count() -> Result<()> {
         assert_eq!(found.tokens, 15);
         assert!((found.sum as f32 / expected - 1.0).abs() < 1e-4, "{family}: {found:?}, not {expected}");
     }
+    Ok(())
+}
+
+#[test]
+fn an_indexer_only_chooses_and_so_cannot_be_trained() -> Result<()> {
+    let file = File::tiny("qwen4_exp_text");
+    let (model, options) = (file.load("cpu")?, TrainerOptions::default());
+    let given = adapter_for(&file, 0.6, |name| name.contains("indexer.q_proj")).open(Adapter::from_gguf)?;
+    says(Trainer::new(&model, &given, &options)?.accumulate(&examples()?), "cannot train blk.1.indexer.q_proj");
+    let new = gradient(&model, &Adapter::untrained(model.config(), RANK, 1.0, 0)?, &[&examples()?], true)?;
+    assert!(new.iter().all(|value| value.is_finite()) && new.iter().any(|&value| value != 0.0));
     Ok(())
 }
 

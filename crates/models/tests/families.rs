@@ -87,7 +87,7 @@ fn the_cache_of_gemma_3_4b_takes_under_a_gigabyte_for_32768_tokens() -> Result<(
 
 #[test]
 fn a_quantized_cache_works_for_rings_shared_keys_and_latents() -> Result<()> {
-    for name in ["gpt_oss", "gemma4_text", "deepseek_v3"] {
+    for name in ["gpt_oss", "gemma4_text", "deepseek_v3", "qwen4_exp_text"] {
         let (mut file, tokens) = (File::tiny(name), tokens(40, 0));
         file.use_every_expert();
         let model = file.load("cpu")?;
@@ -127,7 +127,7 @@ fn two_devices_give_the_same_logits_and_no_token_copies_a_cache() -> Result<()> 
 
 #[test]
 fn a_feed_that_fails_leaves_rings_and_states_as_good_as_they_were() -> Result<()> {
-    for name in ["gemma2", "granitemoehybrid"] {
+    for name in ["gemma2", "granitemoehybrid", "qwen4_exp_text"] {
         let (gpu, mut registry) = (FaultyDevice::new("gpu", DeviceKind::Gpu, 1 << 24), Registry::empty());
         registry.register(FaultyBackend(vec![gpu.clone()]));
         let model = File::tiny(name).open(|gguf| Model::load(gguf, &registry.best()?))?;
@@ -153,6 +153,7 @@ fn joined_matrices_equal_separate_ones() -> Result<()> {
         ("qwen3_5_text", "blk.0.attn_qkv_gate", &["attn_qkv", "attn_gate"][..]),
         ("qwen3_5_text", "blk.0.ssm_beta_alpha", &["ssm_beta", "ssm_alpha"]),
         ("qwen3_5_text", "blk.1.attn_qkv", &["attn_q", "attn_k", "attn_v"]),
+        ("qwen4_exp_text", "blk.1.hc_ffn_down_inject", &["hc_ffn_down", "hc_ffn_inject"]),
         ("gemma4_text with experts", "blk.1.ffn_gate_up_exps", &["ffn_gate_exps", "ffn_up_exps"]),
     ] {
         let mut file = File::tiny(name);
@@ -185,6 +186,72 @@ fn the_first_layout_of_qwen3_next_equals_the_later_one() -> Result<()> {
     file.tensors.insert("blk.0.ssm_in.weight".into(), (ty, order.map(|head| heads[head]).concat()));
     assert!(error(&cold(&file.load("cpu")?, &tokens(9, 0))?, &expected) < CACHE_ROUNDING);
     Ok(())
+}
+
+#[test]
+fn an_indexer_drops_keys_once_there_are_more_whole_blocks_than_it_may_choose() -> Result<()> {
+    let mut file = File::tiny("qwen4_exp_text");
+    let sparse = file.load("cpu")?;
+    file.metadata.insert("qwen4exp.attention.compress_ratios", vec![0u32; 2]);
+    let dense = file.load("cpu")?;
+    let apart =
+        |len| Ok::<_, tensorite::Error>(error(&cold(&sparse, &tokens(len, 0))?, &cold(&dense, &tokens(len, 0))?));
+    // It chooses two blocks of four.
+    assert!(apart(11)? < CACHE_ROUNDING && apart(12)? > 10.0 * CACHE_ROUNDING);
+    Ok(())
+}
+
+#[test]
+fn a_table_of_ngrams_takes_no_memory_on_any_device() -> Result<()> {
+    let measure = |rows| -> Result<_> {
+        let (gpu, mut registry) = (FaultyDevice::new("gpu", DeviceKind::Gpu, 1 << 24), Registry::empty());
+        registry.register(FaultyBackend(vec![gpu.clone()]));
+        let mut placement = PlacementOptions::default();
+        placement.context = options(32, 5);
+        let file = File::tiny_with("qwen4_exp_text", &[("ngram_vocab_size_base", rows)]);
+        let (parts, model) = file.open(|gguf| {
+            let placement = Placement::new(gguf, &registry, &placement)?;
+            Ok((placement.parts()?, placement.load()?))
+        })?;
+        cold(&model, &tokens(9, 0))?;
+        Ok((Vec::from_iter(parts.iter().map(|part| part.total())), gpu.counts().held))
+    };
+    // The larger table alone is more than the device has.
+    assert_eq!(measure(70_000)?, measure(50)?);
+    Ok(())
+}
+
+#[test]
+fn a_quantized_table_of_ngrams_gives_the_values_that_it_stands_for() -> Result<()> {
+    let (mut file, name) =
+        (File::tiny_with("qwen4_exp_text", &[("ple_embed_dim", 128)]), "per_layer_token_embd.weight");
+    let (ty, bytes) = file.tensors[name].clone();
+    let mut values = Vec::from_iter(bytes.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)));
+    let narrow = TensorType::new(DType::Q4_0, &ty.shape)?;
+    let mut blocks = vec![0; narrow.bytes()?];
+    tensorite_quant::quantize(narrow.dtype, &values, &mut blocks)?;
+    tensorite_quant::dequantize(narrow.dtype, &blocks, &mut values)?;
+    file.tensors.insert(name.into(), (ty, values.into_iter().flat_map(f32::to_le_bytes).collect()));
+    let expected = cold(&file.load("cpu")?, &tokens(9, 0))?;
+    file.tensors.insert(name.into(), (narrow, blocks));
+    assert_eq!(cold(&file.load("cpu")?, &tokens(9, 0))?, expected);
+    Ok(())
+}
+
+#[test]
+fn keys_that_do_not_fit_a_table_of_ngrams_or_an_indexer_are_refused() {
+    for (key, numbers, problem) in [
+        ("ple.head_offsets", vec![0, 0, 0, u64::MAX - 100], "per_layer_token_embd.weight"),
+        ("ple.head_offsets", vec![0, 0, 0, 1000], "per_layer_token_embd.weight"),
+        ("ple.head_vocab_sizes", vec![5, 5, 0, 5], "leaves a head with no rows"),
+        ("ple.layer_multipliers", vec![3, 5], "must have 3 numbers"),
+        ("ple.layers", vec![1], "only one layer, with a delta net"),
+        ("attention.compress_ratios", vec![0, 3], "no divisor of 8"),
+    ] {
+        let mut file = File::tiny("qwen4_exp_text");
+        file.metadata.insert(format!("qwen4exp.{key}"), numbers);
+        says(file.load("cpu"), problem);
+    }
 }
 
 #[test]

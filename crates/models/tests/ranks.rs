@@ -127,7 +127,12 @@ fn ranks_give_the_logits_of_one_process() {
 
 #[test]
 fn so_they_do_with_rings_states_and_embeddings_for_each_layer() {
-    for name in ["gemma4_text", "qwen3_5_text", "nemotron_h"] {
+    // Only the rank with the first layer reads n-grams, and here they are for the last.
+    let mut late = File::tiny_with("qwen4_exp_text", &[("num_hidden_layers", 3)]);
+    late.metadata.insert("qwen4exp.ple.layers", vec![2u32]);
+    late.tensors = late.tensors.into_iter().map(|(name, it)| (name.replace("blk.0.ple_", "blk.2.ple_"), it)).collect();
+    let usual = ["gemma4_text", "qwen3_5_text", "nemotron_h", "qwen4_exp_text"].map(|name| (File::tiny(name), 2));
+    for (file, count) in usual.into_iter().chain([(late, 3)]) {
         let converse = |model: &Model| {
             let mut options = ContextOptions::default();
             (options.length, options.batch) = (64, 8);
@@ -138,9 +143,8 @@ fn so_they_do_with_rings_states_and_embeddings_for_each_layer() {
             }
             all
         };
-        let file = File::tiny(name);
-        let alone = converse(&file.load("reference").unwrap());
-        assert!(shared((&file, 2, &Traffic::default()), on_reference, converse) == alone, "{name}");
+        let (name, alone) = (file.architecture(), converse(&file.load("reference").unwrap()));
+        assert!(shared((&file, count, &Traffic::default()), on_reference, converse) == alone, "{name} on {count}");
     }
 }
 

@@ -45,7 +45,8 @@ pub(super) fn read(
         stored = fp8.apply(stored)?;
     }
     let shape_of = |name: &str| Some(stored.get(name)?.shape.clone());
-    let folder = Folder::read(family, config, &shape_of)?;
+    let mut folder = Folder::read(family, config, &shape_of)?;
+    weights::take_buffers(&mut folder, &stored)?;
     let model = folder.describe()?;
     let weights = if with_weights { weights::gather(&folder, &model, &stored, needs_head)? } else { Vec::new() };
 

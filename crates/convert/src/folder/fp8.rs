@@ -11,6 +11,8 @@ use tensorite_base::{DType, Error, Result, Source};
 const KEY: &str = "quantization_config";
 /// Follows a matrix's name. Despite it, the scales multiply.
 const SCALES: &str = "_scale_inv";
+/// Follows the name of a table, whose shards all have this one scale.
+const TABLE_SCALE: &str = ".weight_scale";
 /// These serve only kernels that round their inputs to 8-bit floats too.
 const INPUT_SCALES: [&str; 2] = ["activation_scale", ".input_scale"];
 
@@ -37,8 +39,12 @@ impl Fp8 {
     /// Joins each such matrix with its scales.
     pub(super) fn apply(&self, mut stored: BTreeMap<String, Stored>) -> Result<BTreeMap<String, Stored>> {
         stored.retain(|name, _| !INPUT_SCALES.iter().any(|end| name.ends_with(end)));
+        let of_tables =
+            BTreeMap::from_iter(stored.extract_if(.., |name, _| name.ends_with(&format!("embedding{TABLE_SCALE}"))));
         for (name, codes) in Vec::from_iter(stored.extract_if(.., |_, tensor| tensor.is_fp8())) {
-            let scaled = self.scaled(codes, stored.remove(&format!("{name}{SCALES}")));
+            let shared =
+                name.rsplit_once(".shard_").and_then(|(table, _)| of_tables.get(&format!("{table}{TABLE_SCALE}")));
+            let scaled = self.scaled(codes, stored.remove(&format!("{name}{SCALES}")).or(shared.cloned()));
             stored.insert(name.clone(), scaled.map_err(|error| error.context(format_args!("the tensor {name}")))?);
         }
         Ok(stored)

@@ -9,19 +9,26 @@ use tensorite_quant::dequantize;
 /// Runs that lie at most this many bytes apart are read together, which costs less than another system call.
 const GAP: usize = 1 << 12;
 
-/// Tensors of one size, one after another: GGUF keeps a layer's experts in one tensor.
-pub(super) struct Stacked {
-    pub(super) parts: Vec<Stored>,
-    pub(super) part_bytes: usize,
+/// Tensors one after another: GGUF keeps a layer's experts in one tensor, and also the shards of a table.
+pub(super) struct Stacked(Vec<(Range<usize>, Stored)>);
+
+impl Stacked {
+    pub(super) fn new(parts: Vec<Stored>) -> Self {
+        let mut end = 0;
+        Self(Vec::from_iter(parts.into_iter().map(|part| {
+            end += part.bytes();
+            (end - part.bytes()..end, part)
+        })))
+    }
 }
 
 impl Source for Stacked {
     fn read_at(&self, mut offset: usize, mut into: &mut [u8]) -> Result<()> {
         while !into.is_empty() {
-            let (part, start, piece);
-            (part, start) = (offset / self.part_bytes, offset % self.part_bytes);
-            (piece, into) = into.split_at_mut(into.len().min(self.part_bytes - start));
-            self.parts[part].read_at(start, piece)?;
+            let (bytes, part) = &self.0[self.0.partition_point(|(bytes, _)| bytes.end <= offset)];
+            let piece;
+            (piece, into) = into.split_at_mut(into.len().min(bytes.end - offset));
+            part.read_at(offset - bytes.start, piece)?;
             offset += piece.len();
         }
         Ok(())
@@ -30,7 +37,7 @@ impl Source for Stacked {
 
 /// Views of a stored tensor, end to end. They count in units of `unit` bytes.
 pub(super) struct Viewed {
-    stored: Stored,
+    stored: Box<dyn Source>,
     unit: usize,
     /// Each view's length, its offset, and its axes, of which the last is contiguous. All are in bytes.
     views: Vec<(usize, View)>,
@@ -44,7 +51,7 @@ struct Run {
 }
 
 impl Viewed {
-    pub(super) fn new(stored: Stored, unit: usize, views: &[View]) -> Self {
+    pub(super) fn new(stored: impl Source + 'static, unit: usize, views: &[View]) -> Self {
         let in_bytes = |view: &View| {
             let (mut axes, mut run) =
                 (Vec::from_iter(view.axes.iter().map(|&(len, stride)| (len, stride * unit))), unit);
@@ -54,7 +61,7 @@ impl Viewed {
             axes.push((run, 1));
             (axes.iter().map(|(len, _)| len).product(), View { offset: view.offset * unit, axes })
         };
-        Self { stored, unit, views: views.iter().map(in_bytes).collect() }
+        Self { stored: Box::new(stored), unit, views: views.iter().map(in_bytes).collect() }
     }
 
     /// Where a byte of the result lies in the file, and how many follow it there.

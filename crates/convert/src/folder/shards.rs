@@ -70,13 +70,26 @@ impl Stored {
         self.read_at(0, &mut bytes).map(|()| bytes.iter().all(|&byte| byte == 0))
     }
 
-    fn bytes(&self) -> usize {
+    pub(super) fn bytes(&self) -> usize {
         self.shape.iter().product::<usize>() * self.dtype.bitsize() / 8
     }
 
     /// The same tensor, without its first bytes.
     pub(super) fn skip(&self, bytes: usize) -> Self {
         Self { start: self.start + bytes, ..self.clone() }
+    }
+
+    /// The values of a short vector of `i64`, none of which may be negative.
+    pub(super) fn counts(&self, len: usize) -> Result<Vec<u64>> {
+        let (dtype, shape) = (self.dtype, &self.shape);
+        ensure!(
+            dtype == Dtype::I64 && *shape == [len],
+            "it is {dtype:?} {shape:?}, and config.json implies I64 [{len}]"
+        );
+        let mut words = vec![[0; 8]; len];
+        self.read_at(0, words.as_flattened_mut())?;
+        let counts = words.into_iter().map(|word| u64::try_from(i64::from_le_bytes(word)));
+        counts.collect::<Result<_, _>>().map_err(|_| Error::malformed("it has a negative value"))
     }
 
     pub(super) fn is_bytes(&self) -> bool {

@@ -5,7 +5,7 @@ use super::shards::Stored;
 use crate::Weight;
 use std::collections::{BTreeMap, BTreeSet};
 use tensorite_base::{DType, Error, Result, Source, TensorType};
-use tensorite_families::{Architecture, Change, EMBEDDING, Folder, Need, Origin, Storage};
+use tensorite_families::{Architecture, Change, EMBEDDING, Folder, Need, Origin, Storage, View};
 
 const HEAD: &str = "lm_head.weight";
 
@@ -29,6 +29,16 @@ pub(super) fn unwrapped(stored: BTreeMap<String, Stored>) -> BTreeMap<String, St
     stored.into_iter().map(|(name, stored)| (inner(&name), stored)).collect()
 }
 
+/// Moves the tensors that GGUF has as keys into those.
+pub(super) fn take_buffers(folder: &mut Folder<'_>, stored: &BTreeMap<String, Stored>) -> Result<()> {
+    for (key, name) in &folder.buffers {
+        let Some(buffer) = stored.get(name) else { continue };
+        let counts = buffer.counts(folder.keys.require::<&[u64]>(key)?.len());
+        folder.keys.insert(*key, counts.map_err(|error| error.context(format_args!("the tensor {name}")))?);
+    }
+    Ok(())
+}
+
 /// Fails if a tensor is missing, has another shape than the configuration implies, or would be left behind.
 pub(super) fn gather(
     folder: &Folder<'_>,
@@ -40,7 +50,8 @@ pub(super) fn gather(
     if folder.json.optional("tie_word_embeddings")? == Some(true) {
         tie(&mut stored, model)?;
     }
-    let (mut gatherer, mut weights) = (Gatherer { stored, used: BTreeSet::new() }, Vec::new());
+    let used = folder.buffers.iter().map(|(_, name)| name.clone()).collect();
+    let (mut gatherer, mut weights) = (Gatherer { stored, used }, Vec::new());
     for tensor in &model.tensors {
         let is_there = |origin: &&Origin| gatherer.stored.contains_key(&first_name(origin));
         let is_head = |origin: &&Origin| origin.name == HEAD && needs_head;
@@ -102,7 +113,8 @@ fn weight(name: &str, dtype: DType, shape: &[usize], source: Box<dyn Source>) ->
 fn first_name(origin: &Origin) -> String {
     match origin.storage {
         Storage::Floats => origin.name.clone(),
-        Storage::Numbered(_) => origin.name.replace("{}", "0"),
+        Storage::Numbered(_) | Storage::Shards => origin.name.replace("{}", "0"),
+        Storage::SideBySide([first, _]) => origin.name.replace("{}", first),
         Storage::Mxfp4 => format!("{}_blocks", origin.name),
     }
 }
@@ -140,12 +152,17 @@ impl Gatherer {
                 })
             }
             Storage::Numbered(count) => {
-                let each = (0..count).map(|number| self.floats(&name.replace("{}", &number.to_string()), shape));
-                let (parts, dtypes): (Vec<_>, Vec<_>) = each.collect::<Result<_>>()?;
-                if dtypes.iter().any(|&dtype| dtype != dtypes[0]) {
-                    return Err(Error::unsupported(format!("the tensors {} differ in type", name.replace("{}", "*"))));
-                }
-                Ok((dtypes[0], Box::new(Stacked { parts, part_bytes: dtypes[0].row_bytes(len / count)? })))
+                let (dtype, all) = self.stack(name, (0..count).map(|number| (number.to_string(), shape.clone())))?;
+                Ok((dtype, Box::new(all)))
+            }
+            Storage::Shards => {
+                let (dtype, all) = self.stack(name, self.shards(name, shape)?)?;
+                Ok((dtype, Box::new(all)))
+            }
+            Storage::SideBySide(words) => {
+                let (dtype, both) = self.stack(name, words.map(|word| (word.into(), shape.clone())))?;
+                let by_row = View { offset: 0, axes: vec![(shape[0], shape[1]), (2, len / 2), (shape[1], 1)] };
+                Ok((dtype, Box::new(Viewed::new(both, dtype.block_bytes(), &[by_row]))))
             }
             Storage::Mxfp4 => {
                 let codes = self.bytes(&format!("{name}_blocks"), &[shape, &[Mxfp4::CODE_BYTES][..]].concat())?;
@@ -153,6 +170,33 @@ impl Gatherer {
                 Ok((DType::MXFP4, Box::new(Mxfp4 { scales, codes: Viewed::new(codes, Mxfp4::CODE_BYTES, views) })))
             }
         }
+    }
+
+    /// Tensors of one type, each by what stands for the `{}` in its name and by its shape. There is at least one.
+    fn stack(&mut self, name: &str, each: impl IntoIterator<Item = (String, Vec<usize>)>) -> Result<(DType, Stacked)> {
+        let each = each.into_iter().map(|(word, shape)| self.floats(&name.replace("{}", &word), &shape));
+        let (parts, dtypes): (Vec<_>, Vec<_>) = each.collect::<Result<_>>()?;
+        if dtypes.iter().any(|&dtype| dtype != dtypes[0]) {
+            return Err(Error::unsupported(format!("the tensors {} differ in type", name.replace("{}", "*"))));
+        }
+        Ok((dtypes[0], Stacked::new(parts)))
+    }
+
+    /// The numbers and shapes of a table's shards. Together they have at least the rows of `shape`.
+    fn shards(&self, name: &str, shape: &[usize]) -> Result<Vec<(String, Vec<usize>)>> {
+        let numbers = (0..if name.contains("{}") { usize::MAX } else { 1 }).map(|number| number.to_string());
+        let shards = Vec::from_iter(numbers.map_while(|number| {
+            let rows = *self.stored.get(&name.replace("{}", &number))?.shape.first()?;
+            Some((number, vec![rows, shape[1]]))
+        }));
+        let rows = shards.iter().fold(0, |all, (_, shape)| shape[0].saturating_add(all));
+        if rows < shape[0] {
+            let (name, next) = (name.replace("{}", "*"), shards.len());
+            let problem =
+                format!("{name} has {rows} rows in its first {next} shards, and the model needs {}", shape[0]);
+            return Err(Error::malformed(problem));
+        }
+        Ok(shards)
     }
 
     /// Several of GGUF's tensors may come from one, so it stays.

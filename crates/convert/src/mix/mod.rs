@@ -30,7 +30,17 @@ pub struct Mix {
 }
 
 /// Parts of the names of matrices that stay as they are: small, sensitive, or read by ops that take only floats.
-const LEFT_ALONE: &[&str] = &["_norm.", "ffn_gate_inp.", "position_embd.", "token_types.", "conv", "cls."];
+const LEFT_ALONE: &[&str] = &[
+    "_norm.",
+    "ffn_gate_inp.",
+    "position_embd.",
+    "token_types.",
+    "conv",
+    "cls.",
+    "ple_norm_",
+    "indexer.q_proj.",
+    "indexer.k_proj.",
+];
 
 impl Mix {
     /// Every mix, from the largest files to the smallest.

@@ -1,6 +1,6 @@
 //! The mixers that keep something of every token.
 
-use super::{Block, Declare, Norm};
+use super::{Block, Declare, Indexer, Norm};
 use crate::{Builder, Need, keys::Keys};
 use tensorite_base::{Result, RopeLayout};
 
@@ -42,6 +42,8 @@ pub struct Attention {
     pub has_sinks: bool,
     /// The earlier layer whose keys and values it reads, if it has none of its own.
     pub cache_of: Option<usize>,
+    /// What chooses the keys that a token sees, if it does not see all.
+    pub indexer: Option<Indexer>,
 }
 
 /// What a norm on queries or keys spans.

@@ -2,11 +2,17 @@
 
 mod attention;
 mod feed_forward;
+pub(crate) mod indexer;
+pub(crate) mod ngrams;
 mod recurrent;
+mod streams;
 
 pub use attention::{Attention, HeadNorm, Latent};
 pub use feed_forward::{Activation, FeedForward, Mixture, Scoring};
+pub use indexer::Indexer;
+pub use ngrams::NGrams;
 pub use recurrent::{DeltaNet, Mamba, ShortConvolution};
+pub use streams::{OUTPUT_CONNECTION, Streams};
 
 use crate::Builder;
 
@@ -29,6 +35,8 @@ pub struct Branch {
     pub block: Block,
     /// For its result.
     pub post_norm: Option<Norm>,
+    /// The module through which it reads and writes the [`Streams`].
+    pub connection: Option<&'static str>,
 }
 
 /// A function from hidden states to their change.
@@ -44,6 +52,8 @@ pub enum Block {
     Mixture(Mixture),
     /// The layer's own embedding of the token, gated by the hidden state.
     LayerEmbedding,
+    /// The embeddings of the token's [`NGrams`], gated by each of its [`Streams`].
+    NGrams,
     /// Branches side by side, as routed and shared experts are. One without a norm has that of the whole.
     Sum(Vec<Branch>),
 }
@@ -51,7 +61,10 @@ pub enum Block {
 impl Block {
     /// Whether it carries a state of fixed size from token to token.
     pub fn is_recurrent(&self) -> bool {
-        matches!(self, Self::DeltaNet(_) | Self::Mamba(_) | Self::ShortConvolution(_))
+        match self {
+            Self::Attention(attention) => attention.indexer.is_some(),
+            _ => matches!(self, Self::DeltaNet(_) | Self::Mamba(_) | Self::ShortConvolution(_)),
+        }
     }
 }
 
@@ -77,7 +90,7 @@ impl Builder<'_> {
         norm.into_iter().for_each(|norm| self.norm(norm, self.model.width));
         let block = block.declare(self);
         post_norm.into_iter().for_each(|norm| self.norm(norm, self.model.width));
-        Branch { norm, block, post_norm }
+        Branch { norm, block, post_norm, connection: None }
     }
 
     /// Routed experts, beside one that every token uses.

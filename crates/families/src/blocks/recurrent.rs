@@ -21,6 +21,8 @@ pub struct DeltaNet {
     pub is_tiled: bool,
     /// Whether the queries, keys and values are three matrices, as in the first files of Qwen3-Next.
     pub has_separate_inputs: bool,
+    /// Whether a sigmoid gates the result, and not SiLU.
+    pub has_sigmoid_gate: bool,
 }
 
 /// Mamba-2 (Dao and Gu, 2024).
@@ -95,7 +97,16 @@ impl Builder<'_> {
         let Mamba { groups: key_heads, ratio, head_size: value_size, state_size: key_size, taps, .. } =
             self.mamba("")?;
         let has_separate_inputs = !is_tiled && self.has("ssm_in.weight") && !self.has("attn_qkv.weight");
-        Ok(DeltaNet { key_heads, ratio, key_size, value_size, taps, is_tiled, has_separate_inputs })
+        Ok(DeltaNet {
+            key_heads,
+            ratio,
+            key_size,
+            value_size,
+            taps,
+            is_tiled,
+            has_separate_inputs,
+            has_sigmoid_gate: false,
+        })
     }
 }
 

@@ -18,6 +18,7 @@ mod phi3;
 mod qwen;
 mod qwen2moe;
 mod qwen35;
+mod qwen4exp;
 mod smollm3;
 
 use crate::{Architecture, Builder, Folder, Layer, blocks::Block, json::Object, keys::Keys};
@@ -29,6 +30,7 @@ const FAMILIES: &[&[Family]] = &[
     qwen::FAMILIES,
     qwen2moe::FAMILIES,
     qwen35::FAMILIES,
+    qwen4exp::FAMILIES,
     gemma::FAMILIES,
     gemma4::FAMILIES,
     gpt_oss::FAMILIES,

@@ -18,11 +18,8 @@ fn describe(model: &mut Builder<'_>) -> Result<()> {
     model.allow_draft_layers()?;
     model.norms = Change::PlusOne;
     let (rope, drafts) = (model.rope(RopeLayout::Halves)?, model.converted_drafts());
-    let listed = model.keys.flags("attention.recurrent_layers", model.model.draft_layers.end)?;
-    let period = model.keys.size("full_attention_interval")?.unwrap_or(4);
-    model.layers(|model, layer| {
-        branches(model, rope, listed.as_ref().map_or(!(layer + 1).is_multiple_of(period), |flags| flags[layer]))
-    })?;
+    let is_recurrent = recurrent_layers(model)?;
+    model.layers(|model, layer| branches(model, rope, is_recurrent[layer]))?;
     for layer in drafts.clone() {
         model.within(layer, format!("mtp.layers.{}.", layer - drafts.start), |model| branches(model, rope, false))?;
         let inputs = ["fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"];
@@ -31,11 +28,23 @@ fn describe(model: &mut Builder<'_>) -> Result<()> {
     Ok(())
 }
 
+/// For each layer that runs, whether it has a delta net.
+pub(super) fn recurrent_layers(model: &Builder<'_>) -> Result<Vec<bool>> {
+    let listed = model.keys.flags("attention.recurrent_layers", model.model.draft_layers.end)?;
+    let period = model.keys.size("full_attention_interval")?.unwrap_or(4);
+    let flag = |layer: usize| listed.as_ref().map_or(!(layer + 1).is_multiple_of(period), |flags| flags[layer]);
+    Ok((0..model.count()).map(flag).collect())
+}
+
+pub(super) fn attention(model: &Builder<'_>, rope: Option<usize>) -> Result<Attention> {
+    Ok(Attention { head_norm: Some(HeadNorm::Each), has_gate: true, ..model.attention(rope)? })
+}
+
 fn branches(model: &mut Builder<'_>, rope: Option<usize>, is_recurrent: bool) -> Result<Vec<Branch>> {
     let architecture = model.keys.prefix();
     let mixer = match is_recurrent {
         true => model.delta_net(architecture != "qwen3next")?.declare(model),
-        false => Attention { head_norm: Some(HeadNorm::Each), has_gate: true, ..model.attention(rope)? }.declare(model),
+        false => attention(model, rope)?.declare(model),
     };
     let feed_forward =
         if architecture == "qwen35" { model.feed_forward()?.declare(model) } else { qwen2moe::experts(model, true)? };
@@ -43,8 +52,7 @@ fn branches(model: &mut Builder<'_>, rope: Option<usize>, is_recurrent: bool) ->
 }
 
 fn translate(folder: &mut Folder<'_>) -> Result<()> {
-    let architecture = folder.family.architecture;
-    if architecture == "qwen35moe" {
+    if folder.family.architecture == "qwen35moe" {
         // Its class has none of these settings.
         ["norm_topk_prob", "decoder_sparse_step", "mlp_only_layers"]
             .into_iter()
@@ -53,6 +61,12 @@ fn translate(folder: &mut Folder<'_>) -> Result<()> {
     folder.sizes(json!({
         "max_position_embeddings": 32_768, "head_dim": 256, "partial_rotary_factor": 0.25, "norm_topk_prob": true,
     }))?;
+    hybrid(folder, "input_layernorm")
+}
+
+/// The keys of both mixers and of the networks. `norm` is one that every layer has.
+pub(super) fn hybrid(folder: &mut Folder<'_>, norm: &str) -> Result<()> {
+    let architecture = folder.family.architecture;
     folder.heads()?;
     folder.biases(&["self_attn."], Some("attention_bias"));
     if architecture != "qwen35" {
@@ -69,7 +83,7 @@ fn translate(folder: &mut Folder<'_>) -> Result<()> {
     let size = |key| folder.json.size(key, None);
     folder.set("ssm.inner_size", size("linear_num_value_heads")?.saturating_mul(size("linear_value_head_dim")?));
 
-    let drafts = folder.draft_layers(|layer| format!("mtp.layers.{layer}.input_layernorm.weight"));
+    let drafts = folder.draft_layers(|layer| format!("mtp.layers.{layer}.{norm}.weight"));
     match folder.layer_types(&["linear_attention", "mamba"])? {
         Some(flags) => folder.set("attention.recurrent_layers", [flags, vec![false; drafts as usize]].concat()),
         None => folder.set("full_attention_interval", folder.json.size("full_attention_interval", Some(4))?),

@@ -28,6 +28,10 @@ pub struct Folder<'a> {
     pub keys: Metadata,
     /// The tables of divisors for rope's frequencies, which GGUF has as tensors of these names.
     pub tables: Vec<(&'static str, Vec<f32>)>,
+    /// The keys that a folder may also have as tensors of integers, with those names. The tensors then overrule them.
+    pub buffers: Vec<(&'static str, String)>,
+    /// The text model's settings as they were written.
+    pub(crate) text_config: Object,
     expected: Vec<&'static str>,
     pub(crate) layers: u32,
     pub(crate) head_size: u32,
@@ -45,6 +49,7 @@ impl<'a> Folder<'a> {
     ) -> Result<Self> {
         let text = config.object("text_config")?.filter(|_| !config.has("num_hidden_layers"));
         let (has_towers, mut json) = (text.is_some(), text.unwrap_or_else(|| config.clone()));
+        let text_config = json.clone();
         json.overrule(config, OUTER_KEYS);
         if json.optional::<&str>("model_type")?.is_none() {
             json.overrule(config, ["model_type"]);
@@ -64,6 +69,8 @@ impl<'a> Folder<'a> {
             has_towers,
             keys,
             tables: Vec::new(),
+            buffers: Vec::new(),
+            text_config,
             expected: Vec::new(),
             layers: 0,
             head_size: 0,
@@ -173,7 +180,7 @@ impl<'a> Folder<'a> {
         }
     }
 
-    fn limited(&self, key: &str, default: Option<u32>, limit: u32) -> Result<u32> {
+    pub(crate) fn limited(&self, key: &str, default: Option<u32>, limit: u32) -> Result<u32> {
         match self.json.size(key, default)? {
             size if size > limit => Err(self.json.fault(key, format_args!("is {size}, and the limit is {limit}"))),
             size => Ok(size),

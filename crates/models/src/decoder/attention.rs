@@ -3,7 +3,7 @@
 use super::{Past, Scope};
 use crate::cache::{self, hadamard};
 use crate::layout::factors_on;
-use tensorite::{DType, Result, Value};
+use tensorite::{DType, Mask, Result, Value};
 use tensorite_families::blocks::{Attention, HeadNorm, Latent};
 
 /// Transformers gives the norms on latents this, whatever the model's other norms have.
@@ -11,11 +11,13 @@ const LATENT_EPS: f32 = 1e-6;
 
 /// What the op needs of either block.
 #[derive(Clone, Copy, Default)]
-struct Scores {
+struct Scores<'g> {
     scale: f32,
     cap: Option<f32>,
     has_window: bool,
     cache_of: Option<usize>,
+    /// `[tokens, slots]`, to be added in place of the usual mask.
+    sparse: Option<Value<'g>>,
 }
 
 impl<'g> Scope<'_, 'g> {
@@ -45,8 +47,9 @@ impl<'g> Scope<'_, 'g> {
             Ok(vec![vec![keys], vec![values]])
         };
         let scale = block.scale.unwrap_or((key_size as f32).sqrt().recip());
+        let sparse = block.indexer.map_or(Ok(None), |indexer| self.sparse_mask(x, &indexer, block.rope))?;
         let attended =
-            self.attend(queries, keys_and_values, value_size, Scores { scale, cap, has_window, cache_of })?;
+            self.attend(queries, keys_and_values, value_size, Scores { scale, cap, has_window, cache_of, sparse })?;
         let attended = attended.reshape(&[tokens, heads * value_size])?;
         if block.has_gate { self.linear(x, "attn_q_gate")?.sigmoid()?.mul(attended) } else { Ok(attended) }
     }
@@ -69,10 +72,14 @@ impl<'g> Scope<'_, 'g> {
         by_head(attended, "attn_v_b")?.reshape(&[tokens, heads * block.value_size])
     }
 
-    fn rope(&self, x: Value<'g>, rotation: Option<usize>) -> Result<Value<'g>> {
+    pub(super) fn rope(&self, x: Value<'g>, rotation: Option<usize>) -> Result<Value<'g>> {
+        self.rope_at(x, rotation, self.decoder.positions)
+    }
+
+    pub(super) fn rope_at(&self, x: Value<'g>, rotation: Option<usize>, positions: Value<'g>) -> Result<Value<'g>> {
         let (Some(index), decoder) = (rotation, self.decoder) else { return Ok(x) };
         let factors = decoder.modules.named(&factors_on(index, &decoder.layout.layers[self.layer]));
-        x.rope(decoder.model.rotations[index].rope, decoder.positions, factors)
+        x.rope(decoder.model.rotations[index].rope, positions, factors)
     }
 
     /// `own` gives the batch's keys, and then its values unless they are the first `value_size` of each key. Either
@@ -82,7 +89,7 @@ impl<'g> Scope<'_, 'g> {
         queries: Value<'g>,
         own: impl FnOnce() -> Result<Vec<Vec<Value<'g>>>>,
         value_size: usize,
-        Scores { scale, cap, has_window, cache_of }: Scores,
+        Scores { scale, cap, has_window, cache_of, sparse }: Scores<'g>,
     ) -> Result<Value<'g>> {
         let decoder = self.decoder;
         let reach = if has_window { decoder.masks.windowed } else { decoder.masks.full };
@@ -121,9 +128,15 @@ impl<'g> Scope<'_, 'g> {
             decoder.attended.borrow_mut().insert(self.layer, [all[0], values]);
         }
         let [keys, values] = decoder.attended.borrow()[&cache_of.unwrap_or(self.layer)];
-        let mut op = tensorite::Attention::new(scale, reach.mask);
+        let (mask, operand) = match sparse {
+            Some(all) => {
+                (Mask::Additive, all.unsqueeze(1)?.broadcast(&[&queries.shape()[..2], &all.shape()[1..]].concat())?)
+            }
+            None => (reach.mask, reach.operand),
+        };
+        let mut op = tensorite::Attention::new(scale, mask);
         (op.soft_cap, op.page_len) = (cap.unwrap_or(0.0), reach.pages.map_or(0, |(len, _)| len));
         let (sinks, pages) = (self.parameter("attn_sinks.weight"), reach.pages.map(|(_, pages)| pages));
-        spread(queries.attention_with(op, keys, values, Some(reach.operand), sinks, pages)?)
+        spread(queries.attention_with(op, keys, values, Some(operand), sinks, pages)?)
     }
 }

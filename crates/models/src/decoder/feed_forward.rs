@@ -109,7 +109,7 @@ fn network<'g>(
 }
 
 /// The values of each innermost row that its ids name.
-fn pick<'g>(rows: Value<'g>, ids: Value<'g>) -> Result<Value<'g>> {
+pub(super) fn pick<'g>(rows: Value<'g>, ids: Value<'g>) -> Result<Value<'g>> {
     rows.unsqueeze(rows.rank())?.get_rows(ids)?.squeeze(rows.rank())
 }
 

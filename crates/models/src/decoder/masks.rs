@@ -14,6 +14,17 @@ pub(super) struct Reach<'g> {
     pub(super) pages: Option<(usize, Value<'g>)>,
 }
 
+impl<'g> Reach<'g> {
+    /// `[tokens, places]`: 1 where a token does not see the key at a place, which is given in `f32`.
+    pub(super) fn is_outside(self, places: Value<'g>) -> Result<Value<'g>> {
+        let bounds = self.operand.cast(DType::F32)?;
+        match self.mask {
+            Mask::Ranges => places.less(bounds.slice(1, ..1)?)? + places.greater(bounds.slice(1, 1..)?),
+            _ => places.greater(bounds.unsqueeze(1)?),
+        }
+    }
+}
+
 /// Attention's masks in one graph.
 #[derive(Clone, Copy)]
 pub(super) struct Masks<'g> {

@@ -4,18 +4,20 @@
 
 mod attention;
 mod feed_forward;
+mod indexer;
 mod masks;
 mod products;
 mod recurrent;
+mod streams;
 
 use crate::layout::Layout;
 use crate::modules::Modules;
 use crate::weights::{EMBEDDING, OUTPUT};
-use crate::{ContextOptions, Logits, cache};
+use crate::{ContextOptions, Logits, cache, ngrams::NGRAM_ROWS};
 use masks::Masks;
 use std::{cell::RefCell, collections::HashMap};
 use tensorite::{DType, Graph, Result, Sequences, Value};
-use tensorite_families::blocks::{Block, Branch, Norm};
+use tensorite_families::blocks::{Block, Branch, Norm, OUTPUT_CONNECTION};
 use tensorite_families::{Architecture, LAYER_EMBEDDING, Layer, POSITION_EMBEDDING};
 
 pub(crate) const TOKENS: &str = "tokens";
@@ -70,7 +72,7 @@ pub(crate) struct Decoder<'g> {
     masks: Masks<'g>,
     /// The slots that recurrent layers start from and end in, if the cache has any.
     sequences: Option<Sequences<'g>>,
-    /// Each token's embeddings for all layers, `[tokens, layers · size]`.
+    /// Each token's embeddings for all layers, `[tokens, layers · size]`, or those of its n-grams.
     layer_inputs: Option<Value<'g>>,
     /// The keys and values of each layer so far, for those that have none of their own.
     attended: RefCell<HashMap<usize, [Value<'g>; 2]>>,
@@ -115,16 +117,21 @@ impl<'g> Decoder<'g> {
             let projected = self.norm(by_layer, "per_layer_proj_norm")?.reshape(&own.shape())?;
             self.layer_inputs = Some(((own * (size as f32).sqrt())?.add(projected)? * 0.5f32.sqrt())?);
         }
-        Ok(x)
+        if let Some(ngrams) = &self.model.ngrams {
+            let rows = self.graph.input(NGRAM_ROWS, DType::F32, &[x.shape()[0], ngrams.width()])?;
+            self.layer_inputs = Some(self.modules.find(LAYER_EMBEDDING, "scale").map_or(Ok(rows), |it| rows.mul(it))?);
+        }
+        self.model.streams.map_or(Ok(x), |streams| x.tile(1, streams.count))
     }
 
     /// The hidden state among what another rank has sent.
     fn receive(&mut self, carried: Value<'g>) -> Result<Value<'g>> {
-        if self.model.layer_embedding == 0 {
+        let hidden = self.model.hidden();
+        if carried.shape()[1] == hidden {
             return Ok(carried);
         }
-        self.layer_inputs = Some(carried.slice(1, self.model.width..)?);
-        carried.slice(1, ..self.model.width)
+        self.layer_inputs = Some(carried.slice(1, hidden..)?);
+        carried.slice(1, ..hidden)
     }
 
     /// Leaves only the last token for the layers that follow.
@@ -137,15 +144,27 @@ impl<'g> Decoder<'g> {
     pub(crate) fn layer(&self, mut x: Value<'g>, layer: usize, only_last: bool) -> Result<Value<'g>> {
         let scope = Scope { decoder: self, layer };
         for branch in &self.model.layers[layer].branches {
-            let change = scaled(scope.branch(x, branch, None, only_last)?, self.model.residual_scale)?;
-            x = change.add(if only_last { last_row(x)? } else { x })?;
+            // The n-grams come before the mixer, which needs every token.
+            let only_last = only_last && branch.block != Block::NGrams;
+            let kept = |rows| if only_last { last_row(rows) } else { Ok(rows) };
+            let change = match branch.connection.map(|module| scope.named(module)) {
+                None => scope.branch(x, branch, None, only_last),
+                Some(connection) => {
+                    let [input, normed] = self.read_streams(x, &connection)?;
+                    self.write_streams(scope.branch(input, branch, None, only_last)?, kept(normed)?, &connection)
+                }
+            };
+            x = scaled(change?, self.model.residual_scale)?.add(kept(x)?)?;
         }
         scope.parameter("layer_output_scale.weight").map_or(Ok(x), |scale| x.mul(scale))
     }
 
     /// The last layer's result, as the output matrix takes it.
     pub(crate) fn output_norm(&self, x: Value<'g>) -> Result<Value<'g>> {
-        self.norm(x, self.model.output_norm.0)
+        match self.model.streams {
+            None => self.norm(x, self.model.output_norm.0),
+            Some(_) => self.read_streams(x, OUTPUT_CONNECTION).map(|[mean, _]| mean),
+        }
     }
 
     fn logits(&self, x: Value<'g>) -> Result<Value<'g>> {
@@ -176,6 +195,7 @@ impl<'g> Scope<'_, 'g> {
             Block::FeedForward(network) => self.feed_forward(normed, network),
             Block::Mixture(mixture) => self.mixture(x, normed, mixture),
             Block::LayerEmbedding => self.layer_embedding(normed()?),
+            Block::NGrams => self.ngrams(x),
             Block::Sum(branches) => {
                 let results = branches.iter().map(|branch| self.branch(x, branch, norm, only_last));
                 results.reduce(|sum, next| next? + sum).expect("a sum has branches")

@@ -1,7 +1,7 @@
 //! The recurrent mixers, up to the output matrix. Each has a short convolution, and all but LFM2's then a recurrence.
 
 use super::{Past, Scope};
-use crate::cache::{self, STATE_SLOTS};
+use crate::cache::{self, MATRICES, STATE_SLOTS, TAIL};
 use tensorite::{DType, Graph, Padding, Recurrence, Result, Sequences, State, Value};
 use tensorite_families::blocks::{DeltaNet, Mamba};
 
@@ -26,7 +26,8 @@ impl<'g> Scope<'_, 'g> {
             true => self.linear(x, "ssm_q")?.concat(1, &[self.linear(x, "ssm_k")?, self.linear(x, "ssm_v")?])?,
             false => self.linear(x, "attn_qkv")?,
         };
-        let gate = self.linear(x, "attn_gate")?.silu()?;
+        let gate = self.linear(x, "attn_gate")?;
+        let gate = if block.has_sigmoid_gate { gate.sigmoid() } else { gate.silu() }?;
         let rates = self.linear(x, "ssm_beta")?.sigmoid()?.reshape(&[tokens, outer, inner])?;
         let decays =
             (self.time_steps(x, "ssm_alpha")? * self.required("ssm_a"))?.reshape(&[tokens, outer, inner, 1])?;
@@ -72,19 +73,28 @@ impl<'g> Scope<'_, 'g> {
         (self.linear(x, module)? + self.required("ssm_dt.bias"))?.softplus()
     }
 
-    /// One of the layer's tensors in a context's cache, with the slots to use.
-    fn state(&self, index: usize) -> Result<Option<(State<'g>, Sequences<'g>)>> {
-        let (Past::Cache(options), Some(sequences)) = (self.decoder.past, self.decoder.sequences) else {
+    /// One of the layer's tensors in a context's cache, by the ending of its name.
+    pub(super) fn cached(&self, ending: &str) -> Result<Option<State<'g>>> {
+        let (Past::Cache(options), name) = (self.decoder.past, cache::name(self.layer, ending)) else {
             return Ok(None);
         };
-        let (name, ty) = &cache::tensors(self.decoder.model, self.layer, options)?[index];
-        Ok(Some((self.decoder.graph.state(name, ty.dtype, &ty.shape)?, sequences)))
+        let all = cache::tensors(self.decoder.model, self.layer, options)?;
+        let (_, ty) = all.iter().find(|(own, _)| *own == name).expect("the layer keeps it");
+        self.decoder.graph.state(&name, ty.dtype, &ty.shape).map(Some)
     }
 
     fn convolution(&self, x: Value<'g>, module: &str) -> Result<Value<'g>> {
-        let weights = self.required(&format!("{module}.weight"));
-        let sums = match self.state(0)? {
-            Some((tail, sequences)) => tail.recurrence(Recurrence::Convolution, &[x, weights], sequences)?,
+        let sums = self.convolve(x, self.required(&format!("{module}.weight")), TAIL)?;
+        self.decoder.modules.biased(sums, &self.named(module))
+    }
+
+    /// Each channel with its own `weights: [channels, taps]`, of which the last is for the token itself.
+    pub(super) fn convolve(&self, x: Value<'g>, weights: Value<'g>, tail: &str) -> Result<Value<'g>> {
+        if weights.shape()[1] == 1 {
+            return x * weights.squeeze(1);
+        }
+        match self.cached(tail)?.zip(self.decoder.sequences) {
+            Some((tail, sequences)) => tail.recurrence(Recurrence::Convolution, &[x, weights], sequences),
             // How many examples a batch has is not part of its shape, so each tap stops at its example's start.
             None => {
                 let (tokens, taps) = (x.shape()[0], weights.shape()[1]);
@@ -93,15 +103,14 @@ impl<'g> Scope<'_, 'g> {
                     let is_inside = (positions + (tap as f32 + 2.0 - taps as f32))?.step()?;
                     (padded.slice(0, tap..tap + tokens)? * weights.at(1, tap))? * is_inside
                 };
-                (1..taps).try_fold(tap(0)?, |sum, index| sum + tap(index))?
+                (1..taps).try_fold(tap(0)?, |sum, index| sum + tap(index))
             }
-        };
-        self.decoder.modules.biased(sums, &self.named(module))
+        }
     }
 
     /// The inputs are the queries, keys, log-decays, values and rates, with two axes of heads.
     fn recurrence(&self, op: Recurrence, mut inputs: [Value<'g>; 5]) -> Result<Value<'g>> {
-        if let Some((matrices, sequences)) = self.state(1)? {
+        if let Some((matrices, sequences)) = self.cached(MATRICES)?.zip(self.decoder.sequences) {
             return matrices.recurrence(op, &inputs, sequences);
         }
         // Likewise, the batch is one sequence here, which forgets all at the start of each example.
@@ -113,7 +122,7 @@ impl<'g> Scope<'_, 'g> {
         Ok(graph.full(&shape, 0.0)?.recurrence(op, &inputs, Sequences::new(graph.indices(&[1], &[0])?, none, none))?.0)
     }
 
-    fn positions(&self) -> Result<Value<'g>> {
+    pub(super) fn positions(&self) -> Result<Value<'g>> {
         self.decoder.positions.cast(DType::F32)
     }
 }

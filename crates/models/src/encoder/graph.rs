@@ -3,7 +3,7 @@
 use super::{EncoderConfig, Pooling, batch::Shape, bert};
 use crate::decoder::{Decoder, Past};
 use crate::layout::{Header, Layout, Weight};
-use crate::{Model, weights::OUTPUT};
+use crate::{Model, ngrams::NGramTable, weights::OUTPUT};
 use std::{collections::HashMap, sync::Arc};
 use tensorite::{DType, Device, Graph, Result, Tensor, TensorType, Value, ensure, gguf::Gguf};
 
@@ -67,6 +67,13 @@ impl Recipe {
         let places = types.iter().cloned().enumerate().map(place).collect();
         let recipe = Self { config, pooling, layers: Layers::Bert(types) };
         Ok((recipe, Box::new(move || inventory.load(&places).map(Arc::new))))
+    }
+
+    pub(super) fn ngrams(&self) -> Option<&NGramTable> {
+        match &self.layers {
+            Layers::Bert(_) => None,
+            Layers::Decoder(layout) => layout.ngrams.as_deref(),
+        }
     }
 
     pub(super) fn build(&self, shape: Shape) -> Result<Graph> {

@@ -10,6 +10,7 @@ mod outliers;
 pub use config::{EncoderConfig, Pooling};
 pub(crate) use family::ARCHITECTURES;
 
+use crate::ngrams::NGRAM_ROWS;
 use batch::Shape;
 use config::check_use;
 use graph::{LAST, Recipe, SHARES, TOKENS, TYPES, VECTORS, Weights};
@@ -61,6 +62,7 @@ struct Plan {
     types: Tensor,
     last: Tensor,
     shares: Tensor,
+    ngram_rows: Option<Tensor>,
 }
 
 /// An encoder on a device, or a decoder that serves as one. The dot product of two texts' vectors says how alike their
@@ -87,7 +89,7 @@ pub struct Encoder {
 }
 
 impl Encoder {
-    /// Checks the file's metadata against its tensors, then loads them. The file is not needed afterwards.
+    /// Checks the file's metadata against its tensors, then loads them, as [`Model::load`](crate::Model::load) does.
     pub fn load(gguf: &Gguf, device: &Device, options: &EncoderOptions) -> Result<Self> {
         let (recipe, load) = Recipe::read(gguf, device, options.pooling)?;
         let (session, weights) = (options.session_on(device)?, load()?);
@@ -177,6 +179,9 @@ impl Encoder {
         self.session.write(&plan.types, &kinds)?;
         self.session.write(&plan.last, &last)?;
         self.session.write(&plan.shares, &shares)?;
+        if let Some((table, rows)) = self.recipe.ngrams().zip(plan.ngram_rows.as_ref()) {
+            self.session.write(rows, &table.read_packed(&ids, |at| at.is_multiple_of(shape.length))?)?;
+        }
         self.session.run(&mut plan.executable)?;
         self.session.read(plan.executable.output(VECTORS)?)
     }
@@ -201,6 +206,7 @@ impl Encoder {
         for (name, tensor) in self.weights.iter() {
             executable.bind(name, tensor)?;
         }
+        let rows = executable.ports().find(|port| port.name == NGRAM_ROWS).map(|port| port.ty);
         let mut input = |name, dtype, shape: &[usize]| -> Result<_> {
             let tensor = Tensor::zeros(self.session.device(), dtype, shape)?;
             executable.bind(name, &tensor).map(|()| tensor)
@@ -209,7 +215,8 @@ impl Encoder {
         let types = input(TYPES, DType::I32, &[shape.tokens()])?;
         let last = input(LAST, DType::I32, &[shape.count, shape.length])?;
         let shares = input(SHARES, DType::F32, &[shape.count, shape.length, 1])?;
-        Ok(Plan { shape, executable, tokens, types, last, shares })
+        let ngram_rows = rows.map(|ty| input(NGRAM_ROWS, ty.dtype, &ty.shape)).transpose()?;
+        Ok(Plan { shape, executable, tokens, types, last, shares, ngram_rows })
     }
 
     /// The sizes.

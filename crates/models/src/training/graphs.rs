@@ -4,7 +4,7 @@ use super::{TrainerOptions, banks::Bank, batch::Shape};
 use crate::decoder::{Decoder, POSITIONS, Past, TOKENS};
 use crate::layout::Layout;
 use tensorite::train::clip_by_norm;
-use tensorite::{DType, Device, DeviceInfo, Graph, Result, Value};
+use tensorite::{DType, Device, DeviceInfo, Error, Graph, Result, Value};
 
 pub(super) const ROWS: &str = "rows";
 pub(super) const TARGETS: &str = "targets";
@@ -42,7 +42,8 @@ pub(super) fn loss(layout: &Layout, shape: Shape, parameters: &[String], recompu
 
     let values = Vec::from_iter(parameters.iter().map(|name| decoder.modules.named(name).expect("it is a weight")));
     for (name, gradient) in parameters.iter().zip(loss.gradients(&values)?) {
-        let gradient = gradient.expect("the loss depends on every matrix");
+        let gradient =
+            gradient.ok_or_else(|| Error::unsupported(format!("cannot train {name}: it has no gradient")))?;
         graph.state(&format!("{name}{GRADIENT}"), DType::F32, &gradient.shape())?.add(gradient)?;
     }
     Ok(graph)

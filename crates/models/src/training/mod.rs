@@ -8,7 +8,7 @@ pub use batch::Example;
 
 use crate::decoder::{POSITIONS, TOKENS};
 use crate::layout::Layout;
-use crate::{Adapter, Model, Ranks};
+use crate::{Adapter, Model, Ranks, ngrams::NGRAM_ROWS};
 use batch::{Batch, Shape};
 use graphs::{COUNT, GRADIENT, LOSS, MOMENTS, NORM, RATE, ROWS, STEP, TARGETS, WEIGHTS};
 use std::{collections::BTreeMap, fmt, ops::AddAssign};
@@ -175,6 +175,9 @@ impl Trainer {
         }
 
         let (session, (_, plan)) = (&mut self.session, self.plans.last_mut().expect("it was just put there"));
+        if let Some(table) = &self.model.layout.ngrams {
+            plan.write(session, NGRAM_ROWS, &table.read_packed(&batch.tokens, |at| batch.positions[at] == 0)?)?;
+        }
         for (name, ids) in
             [(TOKENS, batch.tokens), (POSITIONS, batch.positions), (ROWS, batch.rows), (TARGETS, batch.targets)]
         {
