@@ -28,11 +28,13 @@
 #![forbid(unsafe_code)]
 
 mod chat;
+mod grammar;
 mod sampler;
 mod stop;
 mod tokenizer;
 
 pub use chat::{Channel, Chat, ChatTemplate, Message, ReplyDecoder, Transcript};
+pub use grammar::{Constraint, Grammar, GrammarCompiler};
 #[doc(hidden)]
 pub use sampler::{BANNED_TOKENS, OTHER_SAMPLING};
 pub use sampler::{LogProbabilities, Sampler, SamplerOptions, SamplerStep};

@@ -198,6 +198,19 @@ impl<'a> Decoder<'a> {
     }
 }
 
+impl Tokenizer {
+    /// What a token adds to a text, which may be a part of a character. A control token has no bytes.
+    pub fn bytes(&self, token: u32) -> Option<Vec<u8>> {
+        let text = self.vocabulary.printed(token)?;
+        let own = self.decodings.iter().find_map(|step| match step {
+            Decoding::ByteLevel => printed_bytes(text),
+            Decoding::ByteFallback => spelt_byte(text).map(|byte| vec![byte]),
+            _ => None,
+        });
+        Some(own.unwrap_or_else(|| self.decoder().all(&[token]).into()))
+    }
+}
+
 /// Takes the text of all bytes but those of a last character that may yet end.
 fn whole_characters(bytes: &mut Vec<u8>) -> String {
     let tail = bytes.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());

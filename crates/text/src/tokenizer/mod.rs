@@ -153,6 +153,11 @@ impl Tokenizer {
         ids
     }
 
+    /// What a token of the vocabulary is called.
+    pub(crate) fn spelling(&self, token: u32) -> &str {
+        &self.vocabulary.tokens[token as usize]
+    }
+
     pub(crate) fn control_tokens(&self) -> impl Iterator<Item = &str> {
         self.pipeline.controls.tokens.iter().map(|token| token.content.as_str())
     }

@@ -2,6 +2,7 @@
 
 mod channels;
 mod chat;
+mod grammar;
 mod pairs;
 mod sampler;
 mod sentence_piece;
