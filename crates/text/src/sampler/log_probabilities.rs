@@ -28,4 +28,10 @@ impl LogProbabilities {
         let top = ranks.iter().rev().map(|rank| (rank.token(), log_probability(rank.logit()))).collect();
         Ok(Self { chosen: log_probability(chosen), top })
     }
+
+    /// The same from a row's likeliest tokens, best first, and the logarithm of its total. None if they lack `token`.
+    pub fn of_shortlist(shortlist: &[(u32, f32)], log_total: f32, token: u32, top: usize) -> Option<Self> {
+        let all = shortlist.iter().map(|&(token, logit)| (token, logit - log_total));
+        Some(Self { chosen: all.clone().find(|own| own.0 == token)?.1, top: all.take(top).collect() })
+    }
 }

@@ -3,8 +3,8 @@
 //! One vectorised pass finds the largest logit of each block. Dropping tokens only raises a cut, and whatever comes
 //! later skips the blocks that lie under it. Nothing sorts the vocabulary, so every step takes linear time.
 
-use super::noise::Noise;
-use std::{borrow::Cow, cell::OnceCell};
+use super::{noise::Noise, shortlist::Unlisted};
+use std::{borrow::Cow, cell::OnceCell, mem};
 
 pub(super) const BLOCK: usize = 64;
 
@@ -19,7 +19,7 @@ const BANDS: [f32; 7] = [3.0, 5.0, 7.0, 9.0, 11.0, 14.0, f32::INFINITY];
 pub(super) struct Rank(u64);
 
 impl Rank {
-    fn new(logit: f32, token: u32) -> Self {
+    pub(super) fn new(logit: f32, token: u32) -> Self {
         // Adding 0 makes the two zeros one.
         let bits = (logit + 0.0).to_bits();
         let ordered = if bits >> 31 == 0 { bits | 1 << 31 } else { !bits };
@@ -47,17 +47,53 @@ pub(super) struct Logits<'a> {
     maxima: OnceCell<Vec<f32>>,
     /// The lowest rank that is kept, once a step has dropped tokens.
     cut: Option<Rank>,
+    /// For a shortlist, the values' tokens, in rising order. Its ranks hold places in this.
+    ids: Option<&'a [u32]>,
+    unlisted: Option<Unlisted>,
 }
 
 impl<'a> Logits<'a> {
     /// Keeps the tokens whose bits are set in `allowed`, or all.
     pub(super) fn new(values: &'a [f32], allowed: Option<&[u32]>) -> Self {
         let values = allowed.map_or(values.into(), |allowed| masked(values, allowed).into());
-        Self { values, maxima: OnceCell::new(), cut: None }
+        Self { values, maxima: OnceCell::new(), cut: None, ids: None, unlisted: None }
     }
 
-    /// The values, to change them. Those of dropped tokens are minus infinity.
-    pub(super) fn edit(&mut self) -> &mut [f32] {
+    pub(super) fn listed(ids: &'a [u32], values: &'a [f32], unlisted: Option<Unlisted>) -> Self {
+        Self { ids: Some(ids), unlisted, ..Self::new(values, None) }
+    }
+
+    /// Changes each token's logit by a rule, which is told whether the token comes for the first time.
+    pub(super) fn change(&mut self, tokens: &[u32], rule: impl Fn(usize, f32, bool) -> f32) {
+        if tokens.is_empty() {
+            return;
+        }
+        let (ids, mut unlisted, values) = (self.ids, self.unlisted, self.edit());
+        let mut is_new = vec![true; values.len()];
+        for (index, token) in tokens.iter().enumerate() {
+            let place = ids.map_or(Some(*token as usize), |ids| ids.binary_search(token).ok());
+            if let Some(place) = place.filter(|&place| place < values.len()) {
+                values[place] = rule(index, values[place], mem::take(&mut is_new[place]));
+            } else if let Some(unlisted) = &mut unlisted {
+                unlisted.change(|logit| rule(index, logit, true).max(rule(index, logit, false)));
+            }
+        }
+        self.unlisted = unlisted;
+    }
+
+    /// The token of a rank, unless one that is not listed may be likelier.
+    pub(super) fn known(&self, rank: Rank) -> Option<u32> {
+        let token = self.ids.map_or(rank.token(), |ids| ids[rank.token() as usize]);
+        self.unlisted.is_none_or(|unlisted| rank >= unlisted.bound).then_some(token)
+    }
+
+    /// The tokens that are not listed, if any of them may still be kept.
+    fn doubtful(&self) -> Option<Unlisted> {
+        self.unlisted.filter(|unlisted| self.cut < Some(unlisted.bound))
+    }
+
+    /// The values, with minus infinity for the dropped tokens.
+    fn edit(&mut self) -> &mut [f32] {
         self.maxima.take();
         let values = self.values.to_mut();
         if let Some(cut) = self.cut.take() {
@@ -90,8 +126,10 @@ impl<'a> Logits<'a> {
     }
 
     pub(super) fn keep_likeliest(&mut self, count: usize) {
-        if count < self.values.len() {
-            self.cut = self.likeliest(count).into_iter().min();
+        self.unlisted.iter_mut().for_each(|unlisted| unlisted.count = count);
+        if count <= self.values.len() {
+            let ranks = self.likeliest(count);
+            self.cut = ranks.iter().min().copied().filter(|_| ranks.len() == count).or(self.cut);
         }
     }
 
@@ -101,7 +139,8 @@ impl<'a> Logits<'a> {
 
     /// Keeps the fewest likeliest whose weights add up to this share of all.
     pub(super) fn keep_share(&mut self, share: f32, scale: Scale) {
-        let (mut wanted, mut ceiling) = (f64::from(share) * self.total(scale), None);
+        let total = self.total(scale) + self.doubtful().map_or(0.0, |unlisted| unlisted.weight(scale));
+        let (mut wanted, mut ceiling) = (f64::from(share) * total, None);
         for floor in BANDS.map(|depth| scale.logit(-depth)) {
             let mut band = &mut self.gather(floor, ceiling)[..];
             let weight = scale.sum(band);
@@ -134,11 +173,16 @@ impl<'a> Logits<'a> {
         self.blocks_from(f32::MIN).map(sum).sum()
     }
 
-    /// The kept token with the largest sum of scaled logit and noise.
-    pub(super) fn draw(&self, best: Rank, temperature: f32, noise: Noise) -> u32 {
+    /// The kept token with the largest sum of scaled logit and noise, unless one that is not listed may be kept.
+    pub(super) fn draw(&self, best: Rank, temperature: f32, noise: Noise) -> Option<u32> {
         let scaled = |logit: f32| (f64::from(logit) - f64::from(best.logit())) / f64::from(temperature);
+        if let Some(ids) = self.ids {
+            let kept = self.gather(f32::MIN, None).into_iter().map(|rank| (rank.logit(), ids[rank.token() as usize]));
+            let scores = kept.map(|(logit, token)| (scaled(logit) + noise.of(token as usize), token));
+            return scores.max_by(|a, b| a.0.total_cmp(&b.0)).map(|best| best.1).filter(|_| self.doubtful().is_none());
+        }
         let (cut, mut chosen) = (self.cut.unwrap_or(Rank::floor(f32::MIN)), best.token() as usize);
-        let mut record = noise.block(chosen / BLOCK).at(chosen % BLOCK);
+        let mut record = noise.of(chosen);
         for (index, block, maximum) in self.blocks_from(cut.logit()) {
             let noise = noise.block(index);
             let luck = noise.largest();
@@ -154,7 +198,7 @@ impl<'a> Logits<'a> {
                 }
             }
         }
-        chosen as u32
+        Some(chosen as u32)
     }
 
     fn maxima(&self) -> &[f32] {
@@ -195,7 +239,7 @@ impl Scale {
     }
 
     #[inline]
-    fn weight(self, logit: f32) -> f32 {
+    pub(super) fn weight(self, logit: f32) -> f32 {
         exp((logit - self.best) / self.temperature)
     }
 

@@ -4,6 +4,7 @@ mod log_probabilities;
 mod logits;
 mod noise;
 mod options;
+mod shortlist;
 
 pub use log_probabilities::LogProbabilities;
 pub use options::{BANNED_TOKENS, OTHER_SAMPLING, SamplerOptions, SamplerStep};
@@ -48,7 +49,7 @@ impl Sampler {
     /// Each call draws anew. The presence and frequency penalties count all of `history`.
     pub fn sample(&mut self, logits: &[f32], history: &[u32]) -> Result<u32> {
         self.draws += 1;
-        self.choose(Logits::new(logits, None), history, history, self.draws)
+        self.choose(Logits::new(logits, None), history, history, self.draws).ok_or_else(no_token)
     }
 
     /// As [`sample`](Self::sample), but the draw is a function of the seed and of the position, `history.len()`.
@@ -58,33 +59,27 @@ impl Sampler {
     /// `allowed`, token `t` can be chosen only if bit `t % 32` of word `t / 32` is set.
     pub fn sample_at(&self, logits: &[f32], history: &[u32], prompt: usize, allowed: Option<&[u32]>) -> Result<u32> {
         ensure!(prompt <= history.len(), "a history of {} tokens has no prompt of {prompt}", history.len());
-        self.choose(Logits::new(logits, allowed), history, &history[prompt..], history.len())
+        self.choose(Logits::new(logits, allowed), history, &history[prompt..], history.len()).ok_or_else(no_token)
     }
 
-    fn choose(&self, mut logits: Logits<'_>, history: &[u32], reply: &[u32], position: usize) -> Result<u32> {
+    fn choose(&self, mut logits: Logits<'_>, history: &[u32], reply: &[u32], position: usize) -> Option<u32> {
         use SamplerStep::{MinP, Penalty, Temperature, TopK, TopP};
         let options = &self.options;
-        let banned = options.banned.iter().map(|&token| (token, f32::NEG_INFINITY));
-        for (token, bias) in options.logit_bias.iter().copied().chain(banned) {
-            if let Some(logit) = logits.edit().get_mut(token as usize) {
-                *logit += bias;
-            }
-        }
+        let biased = Vec::from_iter(options.logit_bias.iter().map(|bias| bias.0));
+        logits.change(&biased, |index, logit, _| logit + options.logit_bias[index].1);
+        logits.change(&options.banned, |_, _, _| f32::NEG_INFINITY);
 
-        let best = |logits: &Logits<'_>| {
-            let cause = "every logit is NaN or minus infinity, or its token is banned; the model may be damaged";
-            logits.best().ok_or_else(|| Error::invalid(format!("no token can be chosen: {cause}")))
-        };
         let (mut temperature, mut will_penalize) = (1.0, options.penalizes());
         for step in &options.order {
             if *step == Penalty && mem::take(&mut will_penalize) {
-                self.penalize(logits.edit(), history, reply);
+                self.penalize(&mut logits, history, reply);
                 continue;
             }
-            let best = best(&logits)?;
+            let best = logits.best()?;
+            let token = logits.known(best)?;
             // No step drops the likeliest token, so only a penalty can change a greedy choice.
             if best.logit().is_infinite() || options.temperature == 0.0 && (!will_penalize || *step == Temperature) {
-                return Ok(best.token());
+                return Some(token);
             }
             let scale = Scale { best: best.logit(), temperature };
             match step {
@@ -95,29 +90,26 @@ impl Sampler {
                 Penalty | TopK | TopP | MinP => {}
             }
         }
-        Ok(logits.draw(best(&logits)?, temperature, Noise::new(self.seed, position)))
+        logits.draw(logits.best()?, temperature, Noise::new(self.seed, position))
     }
 
-    fn penalize(&self, logits: &mut [f32], history: &[u32], reply: &[u32]) {
+    fn penalize(&self, logits: &mut Logits<'_>, history: &[u32], reply: &[u32]) {
         let SamplerOptions { repeat_penalty, repeat_window, presence_penalty, frequency_penalty, .. } = self.options;
-        // The rule is told whether the token comes for the first time.
-        let mut apply = |tokens: &[u32], rule: &dyn Fn(f32, bool) -> f32| {
-            let mut is_new = vec![true; logits.len()];
-            for token in tokens.iter().map(|&token| token as usize) {
-                if let Some(logit) = logits.get_mut(token) {
-                    *logit = rule(*logit, mem::take(&mut is_new[token]));
-                }
-            }
-        };
         if repeat_penalty != 1.0 {
-            apply(&history[history.len().saturating_sub(repeat_window)..], &|logit, is_new| match is_new {
+            logits.change(&history[history.len().saturating_sub(repeat_window)..], |_, logit, is_new| match is_new {
                 true if logit > 0.0 => logit / repeat_penalty,
                 true => logit * repeat_penalty,
                 false => logit,
             });
         }
         if presence_penalty != 0.0 || frequency_penalty != 0.0 {
-            apply(reply, &|logit, is_new| logit - frequency_penalty - if is_new { presence_penalty } else { 0.0 });
+            let once = |is_new| if is_new { presence_penalty } else { 0.0 };
+            logits.change(reply, |_, logit, is_new| logit - frequency_penalty - once(is_new));
         }
     }
+}
+
+fn no_token() -> Error {
+    let cause = "every logit is NaN or minus infinity, or its token is banned; the model may be damaged";
+    Error::invalid(format!("no token can be chosen: {cause}"))
 }

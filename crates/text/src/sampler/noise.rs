@@ -28,6 +28,10 @@ impl Noise {
         Self { key: split_mix(split_mix(seed, 0), position) }
     }
 
+    pub(super) fn of(self, token: usize) -> f64 {
+        self.block(token / BLOCK).at(token % BLOCK)
+    }
+
     pub(super) fn block(self, index: usize) -> BlockNoise {
         let key = split_mix(self.key, index);
         BlockNoise { key, shortest_wait: wait(key) / BLOCK as f64, luckiest: key as usize % BLOCK }
