@@ -14,7 +14,7 @@ pub(super) fn family(config: &Object) -> Result<&'static Family> {
 }
 
 /// Whether it was saved from the class that has no head, such as `LlamaModel`.
-fn is_bare(json: &Object) -> Result<bool> {
+pub(super) fn is_bare(json: &Object) -> Result<bool> {
     let bare = format!("{}model", json.require::<&str>("model_type")?.replace('_', ""));
     let classes = json.optional::<Vec<&str>>("architectures")?.unwrap_or_default();
     Ok(classes.iter().any(|class| class.eq_ignore_ascii_case(&bare)))

@@ -58,8 +58,9 @@ pub fn named_files(folder: &Path) -> Vec<String> {
 
 /// Fails if a folder that holds only what Transformers fetches might convert to another model than the whole would.
 pub fn check_unlisted(folder: &Path) -> Result<()> {
-    let name = sentence::MODULES;
-    let is_known = !is_encoder(&Object::read(folder, "config.json")?) || folder.join(name).exists();
+    let (name, json) = (sentence::MODULES, Object::read(folder, "config.json")?);
+    // A decoder that was saved without its head was saved to give vectors.
+    let is_known = folder.join(name).exists() || !(is_encoder(&json) || decoder::is_bare(&json)?);
     ensure!(is_known, "{name} has not been downloaded, and may say how the model pools; run once with the hub");
     Ok(())
 }

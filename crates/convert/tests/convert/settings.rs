@@ -2,7 +2,7 @@
 
 use crate::fixture::{Folder, assert_fails, assert_keys, values};
 use serde_json::{Value, json};
-use tensorite_convert::check_family;
+use tensorite_convert::{check_family, check_unlisted};
 use tensorite_text::SamplerOptions;
 
 #[test]
@@ -167,4 +167,18 @@ fn a_bias_that_the_configuration_denies_is_refused_unless_it_is_zero() {
     assert!(folder.convert("f32").unwrap().tensor("blk.0.attn_v.bias").is_none());
     folder.tensors.insert(name.into(), (vec![16], vec![1.0; 16]));
     assert_fails(folder.convert("f32"), "attention_bias is not true");
+}
+
+#[test]
+fn a_decoder_without_its_head_may_lack_its_pooling_and_is_not_guessed_at() {
+    let saved = |class: &str| {
+        let folder = Folder::new(json!({"architectures": [class], "tie_word_embeddings": true}));
+        folder.write("config.json", &folder.config);
+        folder
+    };
+    check_unlisted(&saved("LlamaForCausalLM").path("")).unwrap();
+    let bare = saved("LlamaModel");
+    assert_fails(check_unlisted(&bare.path("")), "modules.json has not been downloaded");
+    bare.write("modules.json", &json!([]));
+    check_unlisted(&bare.path("")).unwrap();
 }
