@@ -108,7 +108,7 @@ for line in sys.stdin:
     def set_vocab(self):
         self.gguf_writer.add_tokenizer_model("no_vocab")
         self.gguf_writer.add_vocab_size(self.hparams["vocab_size"])
-    usual.set_vocab, usual.no_mtp = set_vocab, True
+    usual.set_vocab, usual.no_mtp = set_vocab, not config.get("has_drafts")
     getattr(usual, "Ministral3Model", usual).set_vocab = set_vocab
     try:
         usual(folder, gguf.LlamaFileType.ALL_F32, folder / "theirs.gguf", hparams=config).write()
@@ -195,17 +195,21 @@ def test_mxfp4_experts_keep_their_values(tensorite, peer_convert, tmp_path):
 
 
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2}
 WITH_TOWERS = {
     "gemma3": ("gemma3_text", TOWER | {"image_size": 8, "patch_size": 4}),
     "gemma4": ("gemma4_text", TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4}),
-    "qwen3_5": ("qwen3_5_text", {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2}),
+    "qwen3_5": ("qwen3_5_text", QWEN_TOWER),
+    "qwen4_exp": ("qwen4_exp_text", QWEN_TOWER),
 }
 
 
 @pytest.mark.parametrize("name", WITH_TOWERS)
 def test_a_folder_with_a_vision_tower_runs_as_its_text_model(name, tensorite, tmp_path):
     (text, tower), loader = WITH_TOWERS[name], transformers.AutoModelForImageTextToText
-    tiny.save(tmp_path, {"model_type": name, "text_config": MODELS[text], "vision_config": tower}, loader)
+    # Qwen4-Exp's n-grams stop at its text model's own end token, and not at this one.
+    config = {"model_type": name, "text_config": MODELS[text], "vision_config": tower, "eos_token_id": TOKENS[5]}
+    tiny.save(tmp_path, config, loader)
     done = tensorite("convert", tmp_path, tmp_path / "model.gguf", "--type", "f32")
     assert "only its text model" in done.stderr
     found = our_logits(tensorite, tmp_path / "model.gguf", TOKENS)
@@ -231,6 +235,59 @@ def test_a_layer_for_multi_token_prediction_is_kept_and_not_run(name, tensorite,
     assert np.array_equal(kept["blk.2.nextn.eh_proj.weight"], tensors[f"{prefix}{extra[0]}.weight"])
     assert np.array_equal(kept["blk.2.attn_output.weight"], kept["blk.1.attn_output.weight"])
     assert max(error(found, exact) for found in (our_logits(tensorite, model, TOKENS), peer_logits(model))) < BOUND
+
+
+# For each, a folder's layers that serve as those for drafts, and the shapes of their other tensors.
+DRAFTS = {
+    "qwen4_exp_text": (
+        {"model.layers.1.": "mtp.layers.0.", "model.hyper_connection_mixer.": "mtp.hyper_connection_mixer."},
+        {"fc_embedding": (64, 64), "fc_hidden": (64, 64), "pre_fc_norm_embedding": 64, "pre_fc_norm_hidden": 256},
+    ),
+    "nemotron_h with experts": (
+        {"backbone.layers.0.": "mtp.layers.0.", "backbone.layers.1.": "mtp.layers.1."},
+        {"layers.0.eh_proj": (64, 128), "layers.0.enorm": 64, "layers.0.hnorm": 64, "layers.1.final_layernorm": 64},
+    ),
+}
+
+
+def add_drafts(folder, name, **settings):
+    (sources, others), tensors = DRAFTS[name], load_file(folder / "model.safetensors")
+    for (old, new), key in itertools.product(sources.items(), list(tensors)):
+        if key.startswith(old):
+            tensors[key.replace(old, new)] = torch.rand_like(tensors[key])
+    tensors |= {f"mtp.{module}.weight": torch.rand(shape) for module, shape in others.items()}
+    save_file(tensors, folder / "changed")
+    (folder / "changed").replace(folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | settings))
+
+
+@pytest.mark.parametrize("name", DRAFTS)
+def test_so_is_one_of_another_layout_as_the_peer_keeps_it(name, tensorite, peer_logits, peer_convert, tmp_path):
+    exact = save_whole(tmp_path, name)
+    add_drafts(tmp_path, name, has_drafts=True, num_nextn_predict_layers=1, mtp_num_hidden_layers=1)
+    files, prefix = (
+        (converted(tensorite, tmp_path), peer_convert(tmp_path)),
+        f"blk.{MODELS[name]['num_hidden_layers']}.",
+    )
+    ours, theirs = ({it.name: it.data for it in GGUFReader(file).tensors if prefix in it.name} for file in files)
+    for whole in [key for key in theirs if "_down_inject" in key]:
+        ours[whole] = np.concatenate([ours.pop(whole.replace("down_inject", part)) for part in ("down", "inject")])
+    if name.startswith("nemotron"):
+        # It deals the halves of each head alternately, which changes no score in attention that has no rope.
+        for key in (f"{prefix}attn_q.weight", f"{prefix}attn_k.weight"):
+            ours[key] = ours[key].reshape(-1, 2, 16, 64).swapaxes(1, 2)
+    assert f"{prefix}nextn.eh_proj.weight" in ours
+    np.testing.assert_equal(*({key: data.ravel() for key, data in it.items()} for it in (ours, theirs)))
+    found = [*(our_logits(tensorite, file, TOKENS) for file in files), peer_logits(files[0])]
+    assert max(error(logits, exact) for logits in found) < BOUND
+
+
+def test_other_kinds_of_nemotrons_drafts_are_refused_by_name(tensorite, tmp_path):
+    tiny.save(tmp_path, MODELS["nemotron_h with experts"])
+    add_drafts(tmp_path, "nemotron_h with experts", mtp_layers_block_type=["mamba", "moe"])
+    done = tensorite("convert", tmp_path, tmp_path / "model.gguf", "--type", "f32", may_refuse=True)
+    assert "mtp_layers_block_type" in done.stderr
 
 
 # In each, the modules whose columns GGUF does not reorder. Their rows may be, since the second halves start as zeros.

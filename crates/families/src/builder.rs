@@ -103,11 +103,11 @@ impl<'a> Builder<'a> {
     }
 
     /// The tensors with which such a layer joins a hidden state and the next token, and its last norm.
-    pub(crate) fn draft_inputs(&mut self, [joining, token, hidden, last]: [&'static str; 4]) {
+    pub(crate) fn draft_inputs(&mut self, [joining, token, hidden, last]: [&str; 4]) {
         let width = self.model.width;
         self.plain("nextn.eh_proj.weight", &format!("{joining}.weight"), &[width, 2 * width], Need::Required);
-        for norm in [Norm("nextn.enorm", token), Norm("nextn.hnorm", hidden), Norm("nextn.shared_head_norm", last)] {
-            self.norm(norm, width);
+        for (name, source) in [("nextn.enorm", token), ("nextn.hnorm", hidden), ("nextn.shared_head_norm", last)] {
+            self.named_norm(name, source, width);
         }
     }
 

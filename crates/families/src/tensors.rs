@@ -84,6 +84,11 @@ impl Builder<'_> {
     }
 
     pub(crate) fn norm(&mut self, Norm(name, source): Norm, len: usize) {
+        self.named_norm(name, source, len);
+    }
+
+    /// Likewise, by names that are computed.
+    pub(crate) fn named_norm(&mut self, name: &str, source: &str, len: usize) {
         let origin = self.origin(&format!("{source}.weight"), &[len]).changed(self.norms);
         self.declare(&format!("{name}.weight"), &[len], Need::Required, [origin]);
         if self.model.has_layer_norms {

@@ -45,10 +45,11 @@ impl Builder<'_> {
 
     /// A norm of each stream, with gains of its own. A file has those end to end, or as rows.
     pub(crate) fn stream_norm(&mut self, name: &str, source: &str) {
-        let (name, hidden, width) = (format!("{name}.weight"), self.model.hidden(), self.model.width);
-        let shape = self.stored(&name).filter(|shape| *shape == [hidden / width, width]).unwrap_or(vec![hidden]);
-        let origin = self.origin(&format!("{source}.weight"), &[hidden]).changed(self.norms);
-        self.declare(&name, &shape, crate::Need::Required, [origin]);
+        let (gains, hidden, width) = (format!("{name}.weight"), self.model.hidden(), self.model.width);
+        self.named_norm(name, source, hidden);
+        if let Some(rows) = self.stored(&gains).filter(|shape| *shape == [hidden / width, width]) {
+            self.tensor(&gains).shape = rows;
+        }
     }
 
     /// What comes before the output matrix.

@@ -1,7 +1,7 @@
 //! NVIDIA's Nemotron-H and Nemotron 3. Each layer is one block: Mamba-2, attention with no rope, a network, or experts.
 
 use super::{deepseek2, mamba2};
-use crate::blocks::{Activation, Declare, FeedForward, Mixture, Scoring};
+use crate::blocks::{Activation, Block, Declare, FeedForward, Mixture, Norm, Scoring};
 use crate::{Builder, Family, Folder};
 use serde_json::json;
 use tensorite_base::Result;
@@ -24,22 +24,41 @@ fn describe(model: &mut Builder<'_>) -> Result<()> {
             (Some(inner), _) if model.size("expert_count")?.is_none() => {
                 FeedForward { activation, source: "mixer", ..FeedForward::new(inner) }.declare(model)
             }
-            (Some(_), _) => {
-                let (latent, sources) = (model.size("moe_latent_size")?, ["mixer.gate", "mixer.experts"]);
-                let scored = model.scored_mixture(Scoring::Sigmoid)?;
-                let routed = Mixture { activation, scoring: Scoring::Sigmoid, latent, sources, ..scored };
-                let shared = FeedForward::shared(model.required_size(SHARED)?, "mixer.shared_experts");
-                model.with_shared(routed, FeedForward { activation, ..shared })
-            }
+            (Some(_), _) => experts(model)?,
         };
         Ok(vec![model.branch(mamba2::NORM, block)])
     })?;
+    // A folder has a layer for multi-token prediction as two: attention, and then experts.
+    let drafts = model.converted_drafts();
+    for layer in drafts.clone() {
+        let [first, second] = [0, 1].map(|half| format!("layers.{}.", 2 * (layer - drafts.start) + half));
+        model.within(layer, format!("mtp.{first}"), |model| {
+            model.attention(None).map(|it| model.branch(mamba2::NORM, it))
+        })?;
+        model.within(layer, format!("mtp.{second}"), |model| {
+            experts(model).map(|it| model.branch(Norm("post_attention_norm", "norm"), it))
+        })?;
+        let inputs = [(&first, "eh_proj"), (&first, "enorm"), (&first, "hnorm"), (&second, "final_layernorm")];
+        let inputs = inputs.map(|(half, module)| format!("{half}{module}"));
+        model.within(layer, "mtp.".into(), |model| model.draft_inputs(inputs.each_ref().map(String::as_str)));
+    }
     model.respell(&[("self_attn.", "mixer.")]);
     Ok(())
 }
 
+fn experts(model: &mut Builder<'_>) -> Result<Block> {
+    let (activation, scoring) = (Activation::SquaredRelu, Scoring::Sigmoid);
+    let (latent, sources) = (model.size("moe_latent_size")?, ["mixer.gate", "mixer.experts"]);
+    let routed = Mixture { activation, scoring, latent, sources, ..model.scored_mixture(scoring)? };
+    let shared = FeedForward::shared(model.required_size(SHARED)?, "mixer.shared_experts");
+    Ok(model.with_shared(routed, FeedForward { activation, ..shared }))
+}
+
 fn translate(folder: &mut Folder<'_>) -> Result<()> {
-    let kinds = layer_kinds(folder)?;
+    let (key, kinds) = layer_kinds(folder, &["layer_types", "layers_block_type"], "hybrid_override_pattern")?;
+    if !["M*-", "M*E"].iter().any(|known| kinds.iter().all(|&kind| known.contains(kind))) {
+        return Err(folder.json.unsupported(key, "the layers may be Mamba, attention, and either networks or experts"));
+    }
     folder.json.replace("num_hidden_layers", kinds.len());
     for (old, new) in [
         ("mamba_n_groups", "n_groups"),
@@ -72,20 +91,33 @@ fn translate(folder: &mut Folder<'_>) -> Result<()> {
     }
     let inner = folder.json.size(if has_experts { "moe_intermediate_size" } else { "intermediate_size" }, None)?;
     let kv_heads: u32 = folder.keys.require("attention.head_count_kv")?;
-    let of_layers =
-        |wanted: &str, size| Vec::from_iter(kinds.iter().map(|&kind| if wanted.contains(kind) { size } else { 0 }));
+    let drafts = folder.draft_layers(|layer| format!("mtp.layers.{}.eh_proj.weight", 2 * layer)) as usize;
+    if drafts > 0 {
+        check_drafts(folder, has_experts)?;
+    }
+    let of_layers = |wanted: &str, size| {
+        let own = kinds.iter().map(|&kind| if wanted.contains(kind) { size } else { 0 });
+        Vec::from_iter(own.chain(vec![size; drafts]))
+    };
     folder.set("attention.head_count_kv", of_layers("*", kv_heads));
     folder.set("feed_forward_length", of_layers("-E", inner));
     Ok(())
 }
 
-/// A letter for each layer, as in `hybrid_override_pattern`.
-fn layer_kinds(folder: &Folder<'_>) -> Result<Vec<char>> {
+fn check_drafts(folder: &mut Folder<'_>, has_experts: bool) -> Result<()> {
+    folder.json.complete(json!({"mtp_hybrid_override_pattern": "*E"}));
+    let (key, kinds) = layer_kinds(folder, &["mtp_layers_block_type"], "mtp_hybrid_override_pattern")?;
+    if kinds != ['*', 'E'] || !has_experts {
+        let advice = "GGUF keeps such a layer only as attention and experts, in a model that has experts";
+        return Err(folder.json.unsupported(key, advice));
+    }
+    Ok(())
+}
+
+/// The first of these lists that is there, or else the pattern, and a letter for each of its layers.
+fn layer_kinds<'k>(folder: &Folder<'_>, lists: &[&'k str], pattern: &'k str) -> Result<(&'k str, Vec<char>)> {
     let json = &folder.json;
-    let key = ["layer_types", "layers_block_type"]
-        .into_iter()
-        .find(|key| json.is_on(key))
-        .unwrap_or("hybrid_override_pattern");
+    let key = lists.iter().copied().find(|key| json.is_on(key)).unwrap_or(pattern);
     let letter = |name| match name {
         "mamba" | "linear_attention" => 'M',
         "attention" | "full_attention" => '*',
@@ -93,12 +125,9 @@ fn layer_kinds(folder: &Folder<'_>) -> Result<Vec<char>> {
         "moe" => 'E',
         _ => '?',
     };
-    let kinds: Vec<_> = match key {
-        "hybrid_override_pattern" => json.require::<&str>(key)?.chars().collect(),
-        _ => json.require::<Vec<&str>>(key)?.into_iter().map(letter).collect(),
+    let kinds = match key == pattern {
+        true => json.require::<&str>(key)?.chars().collect(),
+        false => json.require::<Vec<&str>>(key)?.into_iter().map(letter).collect(),
     };
-    if !["M*-", "M*E"].iter().any(|known| kinds.iter().all(|&kind| known.contains(kind))) {
-        return Err(json.unsupported(key, "the layers may be Mamba, attention, and either networks or experts"));
-    }
-    Ok(kinds)
+    Ok((key, kinds))
 }
