@@ -76,6 +76,18 @@ impl Config {
         self.model.hidden() + self.layers * self.model.layer_embedding + ngrams
     }
 
+    /// The most tokens that the model can compute rightly.
+    #[doc(hidden)]
+    pub fn longest(&self) -> usize {
+        self.model.limit.map_or(MAX_SIZE, |(most, _)| most)
+    }
+
+    /// Whether tokens choose among experts.
+    #[doc(hidden)]
+    pub fn has_experts(&self) -> bool {
+        self.model.layers.iter().any(|layer| layer.mixture().is_some())
+    }
+
     /// Fails if a sequence of this length would be computed wrongly.
     pub(crate) fn check_length(&self, tokens: usize) -> Result<()> {
         if let Some((most, missing)) = self.model.limit

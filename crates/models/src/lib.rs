@@ -31,6 +31,7 @@ mod ngrams;
 mod pieces;
 mod placement;
 mod ranks;
+mod runner;
 mod split;
 mod stored;
 mod training;
@@ -45,4 +46,6 @@ pub use encoder::{Encoder, EncoderConfig, EncoderOptions, Pooling};
 pub use model::Model;
 pub use placement::{Part, Placement, PlacementOptions};
 pub use ranks::{Ranks, Transport};
+#[doc(hidden)]
+pub use runner::{PAGE, PagedRunner, Room, Segment};
 pub use training::{Example, Loss, Trainer, TrainerOptions};

@@ -60,6 +60,13 @@ impl Model {
         &self.layout.config
     }
 
+    /// The devices that hold its layers in this process, in their order.
+    pub fn devices(&self) -> Vec<Device> {
+        let mut devices = self.layout.layers.clone();
+        devices.dedup();
+        devices
+    }
+
     /// The bytes of weights that generating one token reads on a device. Its memory bandwidth bounds that time.
     pub fn bytes_per_token(&self, device: &Device) -> u64 {
         let (config, tied) = (self.config(), self.layout.head_module() == EMBEDDING);

@@ -21,11 +21,11 @@ impl NGramTable {
         Ok(Self { ngrams: ngrams.clone(), row, bytes: Box::new(tensor.detach()?) })
     }
 
-    /// The rows for a sequence's tokens from `first` on. They also depend on a few tokens before that.
-    pub(crate) fn read(&self, sequence: &[u32], first: usize) -> Result<Vec<f32>> {
-        let mut values = vec![0.0; (sequence.len() - first) * self.ngrams.width()];
+    /// The rows for the last token of each n-gram. One that is short begins its sequence.
+    fn read(&self, ngrams: &[Vec<u32>]) -> Result<Vec<f32>> {
+        let mut values = vec![0.0; ngrams.len() * self.ngrams.width()];
         let mut bytes = vec![0; self.row.bytes()?];
-        let rows = (first..sequence.len()).flat_map(|at| self.ngrams.rows(&sequence[..at], sequence[at]));
+        let rows = ngrams.iter().flat_map(|ngram| self.ngrams.rows(&ngram[..ngram.len() - 1], ngram[ngram.len() - 1]));
         for (row, into) in rows.zip(values.chunks_mut(self.ngrams.row_len)) {
             self.bytes.read_at(row as usize * bytes.len(), &mut bytes)?;
             tensorite_quant::dequantize(self.row.dtype, &bytes, into)?;
@@ -33,16 +33,21 @@ impl NGramTable {
         Ok(values)
     }
 
+    /// The rows for a step's tokens, given its [`HISTORY`](crate::runner::step::HISTORY).
+    pub(crate) fn read_each(&self, tokens: &[i32], history: &[i32]) -> Result<Vec<f32>> {
+        let ngram =
+            |(before, token): (&[i32], &i32)| before.iter().chain([token]).flat_map(|&id| u32::try_from(id)).collect();
+        self.read(&Vec::from_iter(history.chunks(self.ngrams.longest() - 1).zip(tokens).map(ngram)))
+    }
+
     /// The rows for a batch of whole sequences, end to end. `starts_anew` tells the place of each first token.
     pub(crate) fn read_packed(&self, tokens: &[i32], starts_anew: impl Fn(usize) -> bool) -> Result<Vec<f32>> {
-        let (mut values, mut sequence) = (Vec::new(), Vec::new());
-        for (place, &token) in tokens.iter().enumerate() {
-            if starts_anew(place) {
-                sequence.clear();
-            }
-            sequence.push(token as u32);
-            values.extend(self.read(&sequence, sequence.len() - 1)?);
-        }
-        Ok(values)
+        let mut start = 0;
+        let ngram = |place: usize| {
+            start =
+                if starts_anew(place) { place } else { start.max((place + 1).saturating_sub(self.ngrams.longest())) };
+            tokens[start..=place].iter().map(|&id| id as u32).collect()
+        };
+        self.read(&Vec::from_iter((0..tokens.len()).map(ngram)))
     }
 }

@@ -1,11 +1,12 @@
 //! Which layers go to which device, and the memory that this takes, before anything is allocated.
 
+use crate::cache::{Capacity, Window};
 use crate::layout::{Header, Layout};
 use crate::{Adapter, ContextOptions, Logits, Model, Ranks, TrainerOptions, cache, decoder, pieces, split, training};
 use std::collections::{HashMap, HashSet};
 use std::{fmt, ops::Range};
 use tensorite::{
-    Device, DeviceKind, Error, ErrorKind, Fallback, Registry, Result, RunInfo, Session, ensure, gguf::Gguf,
+    Device, DeviceKind, Error, ErrorKind, Fallback, Graph, Registry, Result, RunInfo, Session, ensure, gguf::Gguf,
 };
 
 /// One part in this many of a device's free memory is left alone if layers can go elsewhere. Drivers round
@@ -200,7 +201,7 @@ impl<'a> Placement<'a> {
         if let Some(options) = &self.options.training {
             return training::estimate(&mut session, layout, context.batch, options).map(|[batch, _]| batch);
         }
-        let graph = decoder::build(layout, context, context.batch.min(context.length), *logits)?;
+        let graph = graph(layout, context, context.batch.min(context.length), *logits)?;
         session.estimate(&graph, |port| layout.place(port))
     }
 
@@ -238,7 +239,7 @@ impl Trial {
         let mut layout = options.layout(header, counts, &moved)?;
         let mut session = Session::with_devices(&layout.devices, stream)?;
         let mut estimate = |layout: &Layout, tokens, logits| {
-            session.estimate(&decoder::build(layout, &options.context, tokens, logits)?, |port| layout.place(port))
+            session.estimate(&graph(layout, &options.context, tokens, logits)?, |port| layout.place(port))
         };
 
         // A weight or cache that an op must fetch would be copied for every token, so it moves to the op, once.
@@ -284,7 +285,9 @@ impl Trial {
         let layout = options.layout(header, &[(device.clone(), header.own.len())], &HashMap::new())?;
         let mut part = part(device, header.own.clone(), &layout, &[])?;
         for layer in header.own.clone() {
-            for (_, ty) in cache::tensors(&header.config.model, layer, &options.context)? {
+            for (_, ty) in
+                cache::tensors(&header.config.model, layer, &Capacity::of(&header.config.model, &options.context))?
+            {
                 part.cache = part.cache.saturating_add(ty.bytes()? as u64);
             }
         }
@@ -306,6 +309,12 @@ impl Trial {
         let layers = (part.room().unsigned_abs() / u128::from(layer) / 2).clamp(1, part.layers.len() as u128);
         Ok(taker.map(|(to, _)| (from, to, layers as usize)))
     }
+}
+
+/// That of a context's batch.
+fn graph(layout: &Layout, options: &ContextOptions, tokens: usize, logits: Logits) -> Result<Graph> {
+    let model = &layout.config.model;
+    decoder::build(layout, &Capacity::of(model, options), &cache::shape(Window::of(model, options), tokens, logits))
 }
 
 /// What a device needs to run these graphs. The last one's states count as the cache.

@@ -3,21 +3,21 @@
 //! Queries and keys are rotated alike, which keeps their products, and attention's result is rotated back. It is a
 //! Hadamard matrix, as in QuaRot (Ashkboos et al., 2024), and so its own inverse.
 
-use crate::ContextOptions;
+use super::Capacity;
 use tensorite::{DType, Device, Result, Tensor, TensorType, f16};
 use tensorite_families::{Architecture, blocks::Block};
 
 const LARGEST: usize = 128;
 
 /// The name and the size of a layer's matrix, if its cache needs one. With eight bits it gains too little for its time.
-pub(crate) fn matrix(model: &Architecture, layer: usize, options: &ContextOptions) -> Option<(String, usize)> {
+pub(crate) fn matrix(model: &Architecture, layer: usize, capacity: &Capacity) -> Option<(String, usize)> {
     let sizes = match model.layers[layer].mixer()? {
         Block::Attention(own) => own.key_size | own.value_size,
         Block::Latent(own) => own.rank | own.rope_size,
         _ => return None,
     };
     let size = 1 << (sizes | LARGEST).trailing_zeros();
-    (options.cache == DType::Q4_0).then(|| (format!("blk.{layer}.cache_hadamard"), size))
+    (capacity.dtype == DType::Q4_0).then(|| (format!("blk.{layer}.cache_hadamard"), size))
 }
 
 pub(crate) fn tensor(device: &Device, size: usize) -> Result<Tensor> {

@@ -3,7 +3,8 @@
 //! A ring loses old keys, and a recurrent state cannot be undone. After a rewind, a context therefore goes on from the
 //! latest point that all its layers can reach, and reads the tokens from there again.
 
-use super::{PAGES, RANGES, SLOTS, SNAPSHOTS, STATE_SLOTS, Window};
+use super::{SNAPSHOTS, Window};
+use crate::runner::step::{STATES, WINDOW_KEYS};
 
 /// The recurrent layers' states after some number of tokens.
 #[derive(Clone, Copy)]
@@ -14,7 +15,6 @@ struct Snapshot {
     is_boundary: bool,
 }
 
-/// Ranks that run the same batches have the same ledger.
 pub(crate) struct Ledger {
     pub(crate) window: Option<Window>,
     /// The first position that the rings still hold.
@@ -50,6 +50,7 @@ impl Ledger {
     /// Enters a batch, and gives the graph's inputs that place it. All numbers fit, as a context's length does.
     pub(crate) fn enter(&mut self, position: usize, count: usize) -> Vec<(&'static str, Vec<i32>)> {
         let (mut inputs, positions) = (Vec::new(), position..position + count);
+        let [ranges_name, slots_name, pages_name] = WINDOW_KEYS;
         if position == 0 {
             self.oldest = 0;
         }
@@ -58,19 +59,19 @@ impl Ledger {
             // In a ring, keys are counted from the start of the first page that the batch sees.
             let base = ring.map_or(0, |ring| first_key(position) / ring.page * ring.page);
             let ranges = positions.clone().flat_map(|at| [first_key(at), at].map(|key| (key - base) as i32));
-            inputs.push((RANGES, ranges.collect()));
+            inputs.push((ranges_name, ranges.collect()));
             if let Some(ring) = ring {
                 self.oldest = self.oldest.max(positions.end.saturating_sub(ring.slots()));
-                inputs.push((SLOTS, positions.map(|at| (at % ring.slots()) as i32).collect()));
+                inputs.push((slots_name, positions.map(|at| (at % ring.slots()) as i32).collect()));
                 inputs.push((
-                    PAGES,
+                    pages_name,
                     (0..ring.pages).map(|page| ((base / ring.page + page) % ring.pages) as i32).collect(),
                 ));
             }
         }
         if let Some(snapshots) = &mut self.snapshots {
             let slots = advance(snapshots, position, count);
-            inputs.extend(STATE_SLOTS.into_iter().zip(slots.map(|slot| vec![slot])));
+            inputs.extend(STATES.into_iter().skip(1).zip(slots.map(|slot| vec![slot])));
         }
         inputs
     }

@@ -5,18 +5,12 @@ mod ledger;
 
 pub(crate) use ledger::Ledger;
 
-use crate::ContextOptions;
+use crate::runner::step::{Keys, Shape};
+use crate::{ContextOptions, Logits};
+use std::fmt;
 use tensorite::{DType, Result, TensorType, ensure};
 use tensorite_families::Architecture;
 use tensorite_families::blocks::{Attention, Block};
-
-/// The inputs that say where a batch lies in the layers with a window: each token's first and last key, and in a ring,
-/// its slot and the order of the pages.
-pub(crate) const RANGES: &str = "window_ranges";
-pub(crate) const SLOTS: &str = "window_slots";
-pub(crate) const PAGES: &str = "window_pages";
-/// Those that name the slots in which recurrent layers start and end.
-pub(crate) const STATE_SLOTS: [&str; 2] = ["state_from", "state_to"];
 
 /// How the names of a layer's tensors end, beside those of its keys and values.
 pub(crate) const TAIL: &str = "conv";
@@ -26,11 +20,54 @@ pub(crate) const INDEX_TAIL: &str = "index_conv";
 pub(crate) const NGRAM_TAIL: &str = "ngram_conv";
 
 /// A recurrent layer has room for its latest state and three earlier ones.
-const SNAPSHOTS: usize = 4;
+pub(crate) const SNAPSHOTS: usize = 4;
 
 /// A ring's pages are about as long as its window, within these bounds. Kernels work on tiles of a page's keys.
 const SHORTEST_PAGE: usize = 16;
 const LONGEST_PAGE: usize = 256;
+
+/// The sizes of a cache's tensors.
+#[derive(Clone, Copy)]
+pub(crate) struct Capacity {
+    pub(crate) dtype: DType,
+    /// The keys of a layer without a window, and of one with it.
+    pub(crate) slots: usize,
+    window_slots: usize,
+    /// The states of a recurrent layer.
+    states: usize,
+}
+
+impl Capacity {
+    pub(crate) fn new(dtype: DType, [slots, window_slots, states]: [usize; 3]) -> Self {
+        Self { dtype, slots, window_slots, states }
+    }
+
+    /// That of a context.
+    pub(crate) fn of(model: &Architecture, options: &ContextOptions) -> Self {
+        let ring = Window::of(model, options).and_then(|window| window.ring);
+        Self::new(options.cache, [options.length, ring.map_or(options.length, Ring::slots), SNAPSHOTS])
+    }
+
+    pub(crate) fn sizes(self) -> [usize; 3] {
+        [self.slots, self.window_slots, self.states]
+    }
+
+    pub(crate) fn at_least(self, other: Self) -> Self {
+        Self::new(self.dtype, [0, 1, 2].map(|at| self.sizes()[at].max(other.sizes()[at])))
+    }
+}
+
+impl fmt::Display for Capacity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "a cache of {} tokens", self.slots)
+    }
+}
+
+/// That of a context's step.
+pub(crate) fn shape(window: Option<Window>, tokens: usize, logits: Logits) -> Shape {
+    let keys = |window: Window| window.ring.map_or(Keys::Ranges, |Ring { page, pages }| Keys::Paged { page, pages });
+    Shape::in_order(tokens, logits, window.map(keys))
+}
 
 /// A window that is shorter than the context.
 #[derive(Clone, Copy)]
@@ -72,31 +109,26 @@ pub(crate) fn name(layer: usize, ending: &str) -> String {
 }
 
 /// The names and types of what a layer keeps. Attention's are `[heads, slots, size]`, so that it streams each head.
-pub(crate) fn tensors(
-    model: &Architecture,
-    layer: usize,
-    options: &ContextOptions,
-) -> Result<Vec<(String, TensorType)>> {
-    let (dtype, block) = (options.cache, options.cache.block_len());
+pub(crate) fn tensors(model: &Architecture, layer: usize, capacity: &Capacity) -> Result<Vec<(String, TensorType)>> {
+    let (&Capacity { dtype, slots, window_slots, states: count }, block) = (capacity, capacity.dtype.block_len());
     let named = |ending, dtype, shape: &[usize]| Ok((name(layer, ending), TensorType::new(dtype, shape)?));
     let rows = |name, shape @ [.., size]: [usize; 3]| {
         ensure!(size.is_multiple_of(block), "a {dtype} cache needs heads of a multiple of {block} values, not {size}");
         named(name, dtype, &shape)
     };
-    let tail = |ending, channels, taps: usize| named(ending, DType::F32, &[SNAPSHOTS, channels, taps - 1]);
+    let tail = |ending, channels, taps: usize| named(ending, DType::F32, &[count, channels, taps - 1]);
     let states = |channels, taps, matrices: [usize; 4]| -> Result<_> {
-        Ok(vec![tail(TAIL, channels, taps)?, named(MATRICES, DType::F32, &[&[SNAPSHOTS], &matrices[..]].concat())?])
+        Ok(vec![tail(TAIL, channels, taps)?, named(MATRICES, DType::F32, &[&[count], &matrices[..]].concat())?])
     };
     let mut all = match model.layers[layer].mixer() {
         Some(Block::Attention(own)) if own.cache_of.is_none() => {
-            let ring = Window::of(model, options).and_then(|window| window.ring).filter(|_| own.has_window);
-            let slots = ring.map_or(options.length, Ring::slots);
+            let slots = if own.has_window { window_slots } else { slots };
             Ok(vec![rows("k", [own.kv_heads, slots, own.key_size])?, rows("v", [own.kv_heads, slots, own.value_size])?])
         }
         Some(Block::Latent(own)) => {
             // The values are the start of each key, so they too must be whole blocks.
-            rows("k", [1, options.length, own.rank])?;
-            Ok(vec![rows("k", [1, options.length, own.rank + own.rope_size])?])
+            rows("k", [1, slots, own.rank])?;
+            Ok(vec![rows("k", [1, slots, own.rank + own.rope_size])?])
         }
         Some(Block::DeltaNet(own)) => {
             states(own.channels(), own.taps, [own.heads()[0], own.heads()[1], own.value_size, own.key_size])
@@ -111,7 +143,7 @@ pub(crate) fn tensors(
         match (&branch.block, &model.ngrams) {
             (Block::Attention(Attention { indexer: Some(own), .. }), _) => {
                 // A rounding here would change which keys a token sees.
-                all.push(named(INDEX_KEYS, DType::F32, &[1, options.length, own.size])?);
+                all.push(named(INDEX_KEYS, DType::F32, &[1, slots, own.size])?);
                 all.extend((own.block_len > 1).then(|| tail(INDEX_TAIL, own.size, own.block_len)).transpose()?);
             }
             (Block::NGrams, Some(own)) if own.span() > 1 => all.push(tail(NGRAM_TAIL, model.hidden(), own.span())?),

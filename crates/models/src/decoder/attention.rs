@@ -94,7 +94,7 @@ impl<'g> Scope<'_, 'g> {
         let decoder = self.decoder;
         let reach = if has_window { decoder.masks.windowed } else { decoder.masks.full };
         let matrix = match decoder.past {
-            Past::Cache(options) => hadamard::matrix(decoder.model, self.layer, options),
+            Past::Cache(capacity, _) => hadamard::matrix(decoder.model, self.layer, capacity),
             Past::Batch { .. } => None,
         };
         let matrix = matrix.map(|(name, size)| decoder.graph.input(&name, DType::F16, &[size, size])).transpose()?;
@@ -112,8 +112,8 @@ impl<'g> Scope<'_, 'g> {
                 Past::Batch { .. } => {
                     own()?.iter().map(|pieces| joined(pieces)?.cast(DType::F16)).collect::<Result<_>>()?
                 }
-                Past::Cache(options) => {
-                    let tensors = cache::tensors(decoder.model, self.layer, options)?;
+                Past::Cache(capacity, _) => {
+                    let tensors = cache::tensors(decoder.model, self.layer, capacity)?;
                     let stored = tensors.iter().zip(own()?).map(|((name, ty), pieces)| {
                         let by_slot = decoder.graph.state(name, ty.dtype, &ty.shape)?.permute(&[1, 0, 2])?;
 

@@ -1,6 +1,6 @@
 //! The blocks that work on each token alone. `normed` gives their input anew for each step that reads it.
 
-use super::{Scope, last_row, products::ROUTER, scaled};
+use super::{Scope, products::ROUTER, scaled};
 use tensorite::{DType, Result, Value};
 use tensorite_families::blocks::{Activation, FeedForward, Mixture, Scoring};
 
@@ -81,7 +81,7 @@ impl<'g> Scope<'_, 'g> {
 
     pub(super) fn layer_embedding(&self, x: Value<'g>) -> Result<Value<'g>> {
         let (all, size) = (self.decoder.layer_inputs.expect("the model has them"), self.decoder.model.layer_embedding);
-        let all = if x.shape()[0] == 1 { last_row(all)? } else { all };
+        let all = if x.shape()[0] < all.shape()[0] { self.decoder.wanted(all)? } else { all };
         let own = all.slice(1, self.layer * size..(self.layer + 1) * size)?;
         self.linear(self.linear(x, "inp_gate")?.gelu()?.mul(own)?, "proj")
     }

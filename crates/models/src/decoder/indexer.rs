@@ -43,7 +43,7 @@ impl<'g> Scope<'_, 'g> {
         graph.full(&[], f32::NEG_INFINITY)?.keep((is_dropped + is_outside)?)?.cast(DType::F16)?.detach().map(Some)
     }
 
-    /// `[slots, size]`, with this batch's among them. A key turns by the position of its block's first token.
+    /// `[slots, size]` as masks count them, with this batch's. A key turns by the position of its block's first token.
     fn block_keys(&self, x: Value<'g>, block: &Indexer, rope: Option<usize>) -> Result<Value<'g>> {
         let (decoder, len) = (self.decoder, block.block_len);
         let shares = decoder.graph.constant(&[block.size, len], &vec![(len as f32).recip(); block.size * len])?;
@@ -53,7 +53,10 @@ impl<'g> Scope<'_, 'g> {
         let Some(cache) = self.cached(INDEX_KEYS)? else { return keys.squeeze(1) };
         let by_slot = cache.permute(&[1, 0, 2])?;
         by_slot.set_rows(keys, decoder.masks.full.slots)?;
-        by_slot.read()?.squeeze(1)
+        let keys = by_slot.read()?.squeeze(1)?;
+        let Some((page, table)) = decoder.masks.full.pages else { return Ok(keys) };
+        let by_page = keys.reshape(&[keys.shape()[0] / page, page, block.size])?;
+        by_page.get_rows(table)?.reshape(&[table.shape()[0] * page, block.size])
     }
 }
 

@@ -1,6 +1,6 @@
 //! Which keys each token sees: all up to its own, or in some layers only a sliding window of them.
 
-use crate::cache::{PAGES, RANGES, SLOTS, Window};
+use crate::runner::step::{KEYS, Keys, Shape, WINDOW_KEYS};
 use tensorite::{DType, Mask, Result, Value};
 
 /// How the layers of one kind find their keys.
@@ -10,7 +10,7 @@ pub(super) struct Reach<'g> {
     pub(super) operand: Value<'g>,
     /// Where in a cache the batch's own keys go.
     pub(super) slots: Value<'g>,
-    /// The length of a page and the pages in order, if that cache is a ring.
+    /// The length of a page and the pages in order, if that cache is paged.
     pub(super) pages: Option<(usize, Value<'g>)>,
 }
 
@@ -34,17 +34,20 @@ pub(super) struct Masks<'g> {
 
 impl<'g> Masks<'g> {
     /// For tokens at these positions of a cache.
-    pub(super) fn over_cache(positions: Value<'g>, window: Option<Window>) -> Result<Self> {
-        let full = Reach { mask: Mask::Causal, operand: positions, slots: positions, pages: None };
-        let Some(Window { ring, .. }) = window else { return Ok(Self { full, windowed: full }) };
-        let (input, tokens) =
-            (|name, shape: &[usize]| positions.graph().input(name, DType::I32, shape), positions.shape()[0]);
-        let mut windowed = Reach { mask: Mask::Ranges, operand: input(RANGES, &[tokens, 2])?, ..full };
-        if let Some(ring) = ring {
-            (windowed.slots, windowed.pages) =
-                (input(SLOTS, &[tokens])?, Some((ring.page, input(PAGES, &[ring.pages])?)));
-        }
-        Ok(Self { full, windowed })
+    pub(super) fn over_cache(positions: Value<'g>, shape: &Shape) -> Result<Self> {
+        let input = |name, shape: &[usize]| positions.graph().input(name, DType::I32, shape);
+        let reach = |keys, [ranges, slots, table]: [&'static str; 3]| -> Result<_> {
+            let mut reach = Reach { mask: Mask::Causal, operand: positions, slots: positions, pages: None };
+            if keys != Keys::Causal {
+                (reach.mask, reach.operand) = (Mask::Ranges, input(ranges, &[shape.tokens, 2])?);
+            }
+            if let Keys::Paged { page, pages } = keys {
+                (reach.slots, reach.pages) = (input(slots, &[shape.tokens])?, Some((page, input(table, &[pages])?)));
+            }
+            Ok(reach)
+        };
+        let full = reach(shape.keys, KEYS)?;
+        Ok(Self { full, windowed: shape.window_keys.map_or(Ok(full), |keys| reach(keys, WINDOW_KEYS))? })
     }
 
     /// For a batch that has only its own keys. `positions` start again with each example.

@@ -12,42 +12,48 @@ mod streams;
 
 use crate::layout::Layout;
 use crate::modules::Modules;
+use crate::runner::step::{ROWS, Rows, Shape};
 use crate::weights::{EMBEDDING, OUTPUT};
-use crate::{ContextOptions, Logits, cache, ngrams::NGRAM_ROWS};
+use crate::{cache, cache::Capacity, ngrams::NGRAM_ROWS};
 use masks::Masks;
 use std::{cell::RefCell, collections::HashMap};
 use tensorite::{DType, Graph, Result, Sequences, Value};
 use tensorite_families::blocks::{Block, Branch, Norm, OUTPUT_CONNECTION};
 use tensorite_families::{Architecture, LAYER_EMBEDDING, Layer, POSITION_EMBEDDING};
 
-pub(crate) const TOKENS: &str = "tokens";
+pub(crate) use crate::runner::step::{POSITIONS, TOKENS};
+
 /// What a rank without the first layer is given in place of the tokens.
 pub(crate) const HIDDEN: &str = "hidden";
-pub(crate) const POSITIONS: &str = "positions";
 pub(crate) const LOGITS: &str = "logits";
 
-/// The graph that puts `tokens` tokens into a context's cache. Weights are inputs, named as in the layout.
-pub(crate) fn build(layout: &Layout, options: &ContextOptions, tokens: usize, logits: Logits) -> Result<Graph> {
-    let (graph, config) = (Graph::new(), &layout.config);
+/// The graph that puts a step's tokens into a cache. Weights are inputs, named as in the layout.
+pub(crate) fn build(layout: &Layout, capacity: &Capacity, shape: &Shape) -> Result<Graph> {
+    let (graph, config, &Shape { tokens, rows, .. }) = (Graph::new(), &layout.config, shape);
     let positions = graph.input(POSITIONS, DType::I32, &[tokens])?;
-    let mut decoder = Decoder::new(layout, positions, Past::Cache(options))?;
+    let mut decoder = Decoder::new(layout, positions, Past::Cache(capacity, shape))?;
     let mut x = match layout.own.start {
         0 => decoder.embed(graph.input(TOKENS, DType::I32, &[tokens])?)?,
         _ => decoder.receive(graph.input(HIDDEN, DType::F32, &[tokens, config.carried()])?)?,
     };
-    // After the last layer that keeps anything of them, tokens do not meet again, so only the last need go on.
-    let keeps = |layer: &Layer| layer.mixer().is_some() && layer.borrows_from().is_none();
-    let last_to_keep =
-        config.model.layers.iter().rposition(keeps).filter(|_| logits == Logits::Last && layout.has_head());
+    // After the last layer that keeps anything of them, tokens do not meet again, so only the wanted ones need go on.
+    // But only a slice can narrow a mask, so listed ones wait for the last mixer.
+    let keeps = |layer: &Layer| layer.mixer().is_some() && (layer.borrows_from().is_none() || rows != Rows::Last);
+    let narrows = matches!(rows, Rows::Last | Rows::Listed(_)) && layout.has_head();
+    let last_to_keep = config.model.layers.iter().rposition(keeps).filter(|_| narrows);
     for layer in layout.own.clone() {
         if last_to_keep.is_some_and(|last| layer > last) {
             x = decoder.narrow(x)?;
         }
         x = decoder.layer(x, layer, last_to_keep == Some(layer))?;
     }
-    let result = if layout.has_head() { decoder.logits(x)? } else { x.concat(1, decoder.layer_inputs.as_slice())? };
+    let result = if layout.has_head() {
+        decoder.logits(decoder.wanted(x)?)?
+    } else {
+        x.concat(1, decoder.layer_inputs.as_slice())?
+    };
     // With no output, all that follows the last write to the cache is dead, and lowering drops it.
-    if logits != Logits::None {
+    if rows != Rows::None {
         graph.output(LOGITS, result)?;
     }
     Ok(graph)
@@ -56,8 +62,8 @@ pub(crate) fn build(layout: &Layout, options: &ContextOptions, tokens: usize, lo
 /// Where a token finds those before it.
 #[derive(Clone, Copy)]
 pub(crate) enum Past<'g> {
-    /// In a context's cache, which the batch's own join first.
-    Cache(&'g ContextOptions),
+    /// In a cache, which the batch's own join first.
+    Cache(&'g Capacity, &'g Shape),
     /// In the batch alone. If it is packed, it has several examples, which do not see each other.
     Batch { is_packed: bool },
 }
@@ -70,6 +76,8 @@ pub(crate) struct Decoder<'g> {
     past: Past<'g>,
     positions: Value<'g>,
     masks: Masks<'g>,
+    /// The tokens whose logits are wanted, if they are listed.
+    listed: Option<Value<'g>>,
     /// The slots that recurrent layers start from and end in, if the cache has any.
     sequences: Option<Sequences<'g>>,
     /// Each token's embeddings for all layers, `[tokens, layers · size]`, or those of its n-grams.
@@ -91,14 +99,20 @@ impl<'g> Decoder<'g> {
         let pieces = layout.weights.iter().map(|(name, weight)| weight.pieces(name)).collect::<Result<Vec<_>>>()?;
         let modules = Modules::declare(graph, pieces.into_iter().flatten().map(|piece| (piece.name, piece.ty)))?;
         let (masks, sequences) = match past {
-            Past::Cache(options) => {
-                let sequences = cache::is_recurrent(model).then(|| recurrent::sequences(graph));
-                (Masks::over_cache(positions, cache::Window::of(model, options))?, sequences.transpose()?)
+            Past::Cache(_, shape) => {
+                let sequences = cache::is_recurrent(model).then(|| recurrent::sequences(graph, shape.sequences));
+                (Masks::over_cache(positions, shape)?, sequences.transpose()?)
             }
             Past::Batch { is_packed } => (Masks::over_batch(positions, model.window, is_packed)?, None),
         };
+        let listed = match past {
+            Past::Cache(_, &Shape { rows: Rows::Listed(count), .. }) => {
+                Some(graph.input(ROWS, DType::I32, &[count])?)
+            }
+            _ => None,
+        };
         let (layer_inputs, attended) = (None, RefCell::default());
-        Ok(Self { graph, layout, model, modules, past, positions, masks, sequences, layer_inputs, attended })
+        Ok(Self { graph, layout, model, modules, past, positions, masks, listed, sequences, layer_inputs, attended })
     }
 
     pub(crate) fn embed(&mut self, tokens: Value<'g>) -> Result<Value<'g>> {
@@ -134,24 +148,35 @@ impl<'g> Decoder<'g> {
         carried.slice(1, ..hidden)
     }
 
-    /// Leaves only the last token for the layers that follow.
-    fn narrow(&mut self, x: Value<'g>) -> Result<Value<'g>> {
-        (self.positions, self.masks) = (last_row(self.positions)?, self.masks.map(last_row)?);
-        last_row(x)
+    /// The rows of the tokens whose logits are wanted, unless it has only those already.
+    fn wanted(&self, x: Value<'g>) -> Result<Value<'g>> {
+        match (self.past, self.listed) {
+            (_, Some(listed)) if x.shape()[0] > listed.shape()[0] => x.get_rows(listed),
+            (Past::Cache(_, Shape { rows: Rows::Last, .. }), _) => last_row(x),
+            _ => Ok(x),
+        }
     }
 
-    /// With `only_last`, the result has just the last token.
-    pub(crate) fn layer(&self, mut x: Value<'g>, layer: usize, only_last: bool) -> Result<Value<'g>> {
+    /// Leaves only those tokens for the layers that follow.
+    fn narrow(&mut self, x: Value<'g>) -> Result<Value<'g>> {
+        if self.listed.is_none() {
+            (self.positions, self.masks) = (last_row(self.positions)?, self.masks.map(last_row)?);
+        }
+        self.wanted(x)
+    }
+
+    /// If it `narrows`, the result has just the tokens whose logits are wanted.
+    pub(crate) fn layer(&self, mut x: Value<'g>, layer: usize, narrows: bool) -> Result<Value<'g>> {
         let scope = Scope { decoder: self, layer };
         for branch in &self.model.layers[layer].branches {
             // The n-grams come before the mixer, which needs every token.
-            let only_last = only_last && branch.block != Block::NGrams;
-            let kept = |rows| if only_last { last_row(rows) } else { Ok(rows) };
+            let narrows = narrows && branch.block != Block::NGrams;
+            let kept = |rows| if narrows { self.wanted(rows) } else { Ok(rows) };
             let change = match branch.connection.map(|module| scope.named(module)) {
-                None => scope.branch(x, branch, None, only_last),
+                None => scope.branch(x, branch, None, narrows),
                 Some(connection) => {
                     let [input, normed] = self.read_streams(x, &connection)?;
-                    self.write_streams(scope.branch(input, branch, None, only_last)?, kept(normed)?, &connection)
+                    self.write_streams(scope.branch(input, branch, None, narrows)?, kept(normed)?, &connection)
                 }
             };
             x = scaled(change?, self.model.residual_scale)?.add(kept(x)?)?;
@@ -182,10 +207,10 @@ impl<'g> Decoder<'g> {
 impl<'g> Scope<'_, 'g> {
     /// What a branch adds to `x`. Each reader computes the norm anew, which then costs nothing: it is the prologue of
     /// that reader's products. `outer` is the norm of the sum that the branch is part of.
-    fn branch(&self, x: Value<'g>, branch: &Branch, outer: Option<Norm>, only_last: bool) -> Result<Value<'g>> {
+    fn branch(&self, x: Value<'g>, branch: &Branch, outer: Option<Norm>, narrows: bool) -> Result<Value<'g>> {
         let norm = branch.norm.or(outer);
         let normed = || norm.map_or(Ok(x), |Norm(name, _)| self.norm(x, name));
-        let project = |mixed, module| self.linear(if only_last { last_row(mixed)? } else { mixed }, module);
+        let project = |mixed, module| self.linear(if narrows { self.decoder.wanted(mixed)? } else { mixed }, module);
         let result = match &branch.block {
             Block::Attention(attention) => project(self.attention(normed()?, attention)?, "attn_output"),
             Block::Latent(latent) => project(self.latent_attention(normed()?, latent)?, "attn_output"),
@@ -197,7 +222,7 @@ impl<'g> Scope<'_, 'g> {
             Block::LayerEmbedding => self.layer_embedding(normed()?),
             Block::NGrams => self.ngrams(x),
             Block::Sum(branches) => {
-                let results = branches.iter().map(|branch| self.branch(x, branch, norm, only_last));
+                let results = branches.iter().map(|branch| self.branch(x, branch, norm, narrows));
                 results.reduce(|sum, next| next? + sum).expect("a sum has branches")
             }
         }?;

@@ -1,7 +1,8 @@
 //! The recurrent mixers, up to the output matrix. Each has a short convolution, and all but LFM2's then a recurrence.
 
 use super::{Past, Scope};
-use crate::cache::{self, MATRICES, STATE_SLOTS, TAIL};
+use crate::cache::{self, MATRICES, TAIL};
+use crate::runner::step::STATES;
 use tensorite::{DType, Graph, Padding, Recurrence, Result, Sequences, State, Value};
 use tensorite_families::blocks::{DeltaNet, Mamba};
 
@@ -11,10 +12,10 @@ const LENGTH_EPS: f32 = 1e-6;
 /// A log-decay that leaves nothing of a state in `f32`, and is still small enough to be summed with others.
 const FORGET: f32 = -110.0;
 
-/// A context's one sequence.
-pub(super) fn sequences(graph: &Graph) -> Result<Sequences<'_>> {
-    let [from, to] = STATE_SLOTS.map(|name| graph.input(name, DType::I32, &[1]));
-    Ok(Sequences::new(graph.indices(&[1], &[0])?, from?, to?))
+/// Those of a step.
+pub(super) fn sequences(graph: &Graph, count: usize) -> Result<Sequences<'_>> {
+    let input = |index: usize| graph.input(STATES[index], DType::I32, &[count]);
+    Ok(Sequences::new(if count == 1 { graph.indices(&[1], &[0]) } else { input(0) }?, input(1)?, input(2)?))
 }
 
 impl<'g> Scope<'_, 'g> {
@@ -75,10 +76,10 @@ impl<'g> Scope<'_, 'g> {
 
     /// One of the layer's tensors in a context's cache, by the ending of its name.
     pub(super) fn cached(&self, ending: &str) -> Result<Option<State<'g>>> {
-        let (Past::Cache(options), name) = (self.decoder.past, cache::name(self.layer, ending)) else {
+        let (Past::Cache(capacity, _), name) = (self.decoder.past, cache::name(self.layer, ending)) else {
             return Ok(None);
         };
-        let all = cache::tensors(self.decoder.model, self.layer, options)?;
+        let all = cache::tensors(self.decoder.model, self.layer, capacity)?;
         let (_, ty) = all.iter().find(|(own, _)| *own == name).expect("the layer keeps it");
         self.decoder.graph.state(&name, ty.dtype, &ty.shape).map(Some)
     }

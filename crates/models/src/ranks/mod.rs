@@ -6,7 +6,7 @@ mod stages;
 pub(crate) use stages::layers_of;
 
 use std::fmt;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use tensorite::{Result, ensure};
 
@@ -34,7 +34,7 @@ struct Shared {
     own: usize,
     count: usize,
     transport: Mutex<Box<dyn Transport>>,
-    contexts: AtomicU64,
+    contexts: AtomicU32,
 }
 
 impl Ranks {
@@ -80,7 +80,7 @@ impl Ranks {
         self.0.transport.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn next_context(&self) -> u64 {
+    fn next_context(&self) -> u32 {
         self.0.contexts.fetch_add(1, Relaxed)
     }
 }

@@ -1,13 +1,13 @@
-//! A context over several ranks.
+//! A runner over several ranks.
 //!
 //! Rank 0 sends each request to all the others. Activations then go from rank 1 up to the highest, and on to rank 0. A
 //! long input is cut into pieces, so that each rank works on one while the next works on the one before. A rank that
 //! fails sends its error in place of each piece that is left, so all stay in step and rank 0's caller gets it.
 
 use super::{Ranks, Transport};
-use crate::context::Input;
-use crate::{Context, ContextOptions, Model};
-use std::{collections::HashMap, ops::Range, thread};
+use crate::runner::{Room, Runner, Sizes, step::Shape, step::Step};
+use crate::{Model, cache::Capacity};
+use std::{borrow::Cow, collections::HashMap, iter, ops::Range, thread};
 use tensorite::{DType, Error, ErrorKind, Result, StreamOptions};
 
 /// With this many pieces for each rank, all work for four fifths of the time or more.
@@ -19,45 +19,57 @@ const SMALLEST_PIECE: usize = 64;
 const KINDS: [ErrorKind; 5] =
     [ErrorKind::Internal, ErrorKind::Invalid, ErrorKind::Unsupported, ErrorKind::OutOfMemory, ErrorKind::DeviceLost];
 
-pub(super) enum Request {
-    Open { context: u64, options: ContextOptions },
-    Feed { context: u64, position: usize, piece: usize, tokens: Vec<u32> },
-    Grow { context: u64, length: usize, held: usize },
-    Close { context: u64 },
+pub(super) enum Request<'a> {
+    Open { context: u32, sizes: Sizes },
+    Run { context: u32, steps: Cow<'a, [Step]> },
+    Grow { context: u32, capacity: Capacity, held: usize },
+    Rooms { context: u32, largest: Shape },
+    Close { context: u32 },
     Stop,
 }
 
-impl Request {
+impl Request<'_> {
     pub(super) fn to_bytes(&self) -> Vec<u8> {
+        // Only a batch can be larger, and no step has that many tokens.
+        let word = |size: usize| u32::try_from(size).unwrap_or(u32::MAX);
+        let cache = |capacity: Capacity| [&[capacity.dtype.id()], &capacity.sizes().map(word)[..]].concat();
+        let with = |mut words: Vec<u32>, steps: &[Step]| {
+            steps.iter().for_each(|step| step.encode(&mut words));
+            words
+        };
         let words = match *self {
-            Self::Open { context, options: ContextOptions { length, batch, cache, .. } } => {
-                vec![0, context, length as u64, batch as u64, cache.id().into()]
+            Self::Open { context, sizes: Sizes { capacity, batch, plans } } => {
+                [vec![0, context, word(batch), word(plans)], cache(capacity)].concat()
             }
-            Self::Feed { context, position, piece, ref tokens } => [1, context, position as u64, piece as u64]
-                .into_iter()
-                .chain(tokens.iter().map(|&id| id.into()))
-                .collect(),
+            Self::Run { context, ref steps } => with(vec![1, context], steps),
             Self::Close { context } => vec![2, context],
             Self::Stop => vec![3],
-            Self::Grow { context, length, held } => vec![4, context, length as u64, held as u64],
+            Self::Grow { context, capacity, held } => [vec![4, context, word(held)], cache(capacity)].concat(),
+            Self::Rooms { context, largest } => with(vec![5, context], &[Step { shape: largest, inputs: Vec::new() }]),
         };
-        words.into_iter().flat_map(u64::to_le_bytes).collect()
+        words.into_iter().flat_map(u32::to_le_bytes).collect()
     }
 
-    fn from_bytes(bytes: &[u8], stream: &StreamOptions) -> Option<Self> {
-        let words: Vec<_> = bytes.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word)).collect();
+    fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        let words: Vec<_> = bytes.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)).collect();
+        let cache = |words: &[u32]| {
+            let [dtype, sizes @ ..] = <[u32; 4]>::try_from(words).ok()?;
+            Some(Capacity::new(DType::from_id(dtype)?, sizes.map(|size| size as usize)))
+        };
         Some(match words[..] {
-            [0, context, length, batch, cache] => {
-                let (length, batch, cache) = (length as usize, batch as usize, DType::from_id(cache as u32)?);
-                Self::Open { context, options: ContextOptions { length, batch, cache, stream: stream.clone() } }
-            }
-            [1, context, position, piece @ 1..=u64::MAX, ref tokens @ ..] => {
-                let tokens = tokens.iter().map(|&id| id as u32).collect();
-                Self::Feed { context, position: position as usize, piece: piece as usize, tokens }
+            [0, context, batch, plans, ref rest @ ..] => Self::Open {
+                context,
+                sizes: Sizes { capacity: cache(rest)?, batch: batch as usize, plans: plans as usize },
+            },
+            [1, context, ref rest @ ..] => {
+                let mut rest = rest;
+                let steps = iter::from_fn(|| (!rest.is_empty()).then(|| Step::decode(&mut rest)));
+                Self::Run { context, steps: steps.collect::<Option<_>>()? }
             }
             [2, context] => Self::Close { context },
             [3] => Self::Stop,
-            [4, context, length, held] => Self::Grow { context, length: length as usize, held: held as usize },
+            [4, context, held, ref rest @ ..] => Self::Grow { context, capacity: cache(rest)?, held: held as usize },
+            [5, context, ref rest @ ..] => Self::Rooms { context, largest: Step::decode(&mut &*rest)?.shape },
             _ => return None,
         })
     }
@@ -93,48 +105,50 @@ pub(crate) fn pieces(count: usize, piece: usize) -> impl Iterator<Item = Range<u
     (0..count).step_by(piece).map(move |start| start..count.min(start.saturating_add(piece)))
 }
 
-/// The other ranks' parts of one of rank 0's contexts.
+/// The other ranks' parts of one of rank 0's runners.
 pub(crate) struct Upstream {
     ranks: Ranks,
-    context: u64,
-    batch: usize,
+    context: u32,
 }
 
 impl Upstream {
-    pub(crate) fn open(ranks: &Ranks, options: &ContextOptions) -> Result<Self> {
-        let upstream = Self { ranks: ranks.clone(), context: ranks.next_context(), batch: options.batch };
-        upstream.ask_each(&Request::Open { context: upstream.context, options: options.clone() }).map(|()| upstream)
+    pub(crate) fn open(ranks: &Ranks, sizes: Sizes) -> Result<Self> {
+        let upstream = Self { ranks: ranks.clone(), context: ranks.next_context() };
+        upstream.ask_each(&Request::Open { context: upstream.context, sizes }).map(|_| upstream)
     }
 
     /// If only some fail, the others keep their larger caches, which does no harm.
-    pub(crate) fn grow(&self, length: usize, held: usize) -> Result<()> {
-        self.ask_each(&Request::Grow { context: self.context, length, held })
+    pub(crate) fn grow(&self, capacity: Capacity, held: usize) -> Result<()> {
+        self.ask_each(&Request::Grow { context: self.context, capacity, held }).map(drop)
     }
 
-    /// For a request that each rank answers with nothing, or with an error.
-    fn ask_each(&self, request: &Request) -> Result<()> {
+    pub(crate) fn rooms(&self, largest: Shape) -> Result<Vec<Room>> {
+        let values = self.ask_each(&Request::Rooms { context: self.context, largest })?;
+        Ok(values.as_chunks::<4>().0.iter().map(|&[bytes, costs @ ..]| Room { bytes, costs }).collect())
+    }
+
+    /// For a request that each rank answers for itself. Gives all their values, or the first error.
+    fn ask_each(&self, request: &Request) -> Result<Vec<f32>> {
         let mut answers = Vec::new();
         self.ask(request, |transport| {
             (1..self.ranks.count()).try_for_each(|rank| receive(transport, rank).map(|answer| answers.push(answer)))
         })?;
-        answers.into_iter().try_for_each(|answer| answer.map(drop))
+        Ok(answers.into_iter().collect::<Result<Vec<_>>>()?.concat())
     }
 
-    /// Has the others compute their layers, and gives `finish` each piece's range and activations as they arrive.
-    pub(crate) fn feed(
-        &self,
-        tokens: &[u32],
-        position: usize,
-        mut finish: impl FnMut(Range<usize>, &[f32]) -> Result<()>,
-    ) -> Result<()> {
+    /// The length of the pieces that keep all ranks busy with so many tokens.
+    pub(crate) fn piece(&self, tokens: usize) -> usize {
         // Powers of two keep the sizes few, and so the plans.
-        let piece = (tokens.len() / (PIECES_PER_RANK * self.ranks.count())).max(SMALLEST_PIECE);
-        let piece = self.batch.min(1 << piece.ilog2());
-        self.ask(&Request::Feed { context: self.context, position, piece, tokens: tokens.to_vec() }, |transport| {
+        1 << (tokens / (PIECES_PER_RANK * self.ranks.count())).max(SMALLEST_PIECE).ilog2()
+    }
+
+    /// Has the others compute their layers, and gives `finish` each step's activations as they arrive.
+    pub(crate) fn run(&self, steps: &[Step], mut finish: impl FnMut(&Step, &[f32]) -> Result<()>) -> Result<()> {
+        self.ask(&Request::Run { context: self.context, steps: steps.into() }, |transport| {
             let mut outcome = Ok(());
-            for range in pieces(tokens.len(), piece) {
+            for step in steps {
                 let hidden = receive(transport, self.ranks.count() - 1)?;
-                outcome = outcome.and_then(|()| finish(range, &hidden?));
+                outcome = outcome.and_then(|()| finish(step, &hidden?));
             }
             outcome
         })
@@ -169,27 +183,30 @@ impl Model {
         let (own, transport, mut contexts) = (ranks.own(), &mut **ranks.transport(), HashMap::new());
         let blame = |error: Error| error.context(format_args!("rank {own}"));
         loop {
-            match Request::from_bytes(&transport.receive(0)?, stream).ok_or_else(|| out_of_step(0))? {
-                Request::Open { context, options } => {
-                    let opened = Context::of_own_layers(self, &options).map(|new| contexts.insert(context, new));
+            match Request::from_bytes(&transport.receive(0)?).ok_or_else(|| out_of_step(0))? {
+                Request::Open { context, sizes } => {
+                    let opened = Runner::of_own_layers(self, sizes, stream).map(|new| contexts.insert(context, new));
                     send(transport, 0, opened.map_err(blame).as_ref().map(|_| &[][..]))?;
                 }
-                Request::Feed { context, position, piece, tokens } => {
-                    let (context, mut failure) = (contexts.get_mut(&context).ok_or_else(|| out_of_step(0))?, None);
-                    for range in pieces(tokens.len(), piece) {
+                Request::Run { context, steps } => {
+                    let (runner, mut failure) = (contexts.get_mut(&context).ok_or_else(|| out_of_step(0))?, None);
+                    for step in steps.iter() {
                         let hidden = if own > 1 { receive(transport, own - 1)? } else { Ok(Vec::new()) };
-                        let result = failure.take().map_or(hidden, Err).and_then(|hidden| {
-                            let input =
-                                if own > 1 { Input::Hidden(&hidden) } else { Input::Tokens(&tokens[range.clone()]) };
-                            context.pass_on(input, position + range.start).map_err(blame)
-                        });
-                        send(transport, (own + 1) % ranks.count(), result.as_ref().copied())?;
+                        let hidden = failure.take().map_or(hidden, Err);
+                        let result = hidden.and_then(|hidden| runner.pass_on(step, &hidden).map_err(blame));
+                        send(transport, (own + 1) % ranks.count(), result.as_deref())?;
                         failure = result.err();
                     }
                 }
-                Request::Grow { context, length, held } => {
-                    let grown = contexts.get_mut(&context).ok_or_else(|| out_of_step(0))?.grow_own_layers(length, held);
+                Request::Grow { context, capacity, held } => {
+                    let grown = contexts.get_mut(&context).ok_or_else(|| out_of_step(0))?.grow(capacity, held);
                     send(transport, 0, grown.map_err(blame).as_ref().map(|()| &[][..]))?;
+                }
+                Request::Rooms { context, largest } => {
+                    let rooms = contexts.get_mut(&context).ok_or_else(|| out_of_step(0))?.rooms(largest);
+                    let values = |room: Room| [room.bytes].into_iter().chain(room.costs);
+                    let values = rooms.map(|rooms| Vec::from_iter(rooms.into_iter().flat_map(values)));
+                    send(transport, 0, values.map_err(blame).as_deref())?;
                 }
                 Request::Close { context } => drop(contexts.remove(&context)),
                 Request::Stop => return Ok(()),

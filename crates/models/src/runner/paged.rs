@@ -1,0 +1,244 @@
+//! Steps over many sequences, whose keys lie in pools of pages.
+//!
+//! A step's page table lists each sequence's pages one after another, and a token's range counts keys in that table.
+//! Steps are padded to a few sizes, so that a few plans serve them all. The padding's keys go to a spare page at the end
+//! of each pool, and it sees none.
+
+use super::step::{KEYS, Keys, ROWS, Rows, STATES, Shape, Step, WINDOW_KEYS};
+use super::{Room, Runner, Sizes};
+use crate::cache::{self, Capacity};
+use crate::ranks::pipeline::pieces;
+use crate::{Adapter, ContextOptions, Model};
+use std::sync::Arc;
+use tensorite::{Error, Result, Session, Tensor};
+use tensorite_families::{Architecture, blocks::Block};
+
+/// The tokens in a page. Kernels read tiles of as many keys.
+pub const PAGE: usize = 64;
+
+/// Enough for every size of step up to 512 tokens, with and without prompts in it.
+const PLANS: usize = 128;
+/// The output matrix is read once for up to about this many rows, so fewer get no plan of their own.
+const FEWEST_ROWS: usize = 8;
+
+/// One sequence's part of a step.
+#[derive(Clone, Copy, Debug)]
+pub struct Segment<'a> {
+    /// The tokens that the cache has.
+    pub past: &'a [u32],
+    /// Those that it gains.
+    pub tokens: &'a [u32],
+    /// How many of the last need logits.
+    pub rows: usize,
+    /// The pages of both, in the layers that keep every key.
+    pub pages: &'a [u32],
+    /// Those in the layers with a window, less the first `skipped`.
+    pub window_pages: &'a [u32],
+    /// How many pages lie before the window.
+    pub skipped: usize,
+    /// The slots in which recurrent layers start and end. A new sequence starts in none.
+    pub states: [Option<u32>; 2],
+}
+
+/// A model with a paged cache. Whoever uses it decides which page holds what.
+pub struct PagedRunner {
+    runner: Runner,
+    model: Arc<Architecture>,
+    window: Option<usize>,
+    /// The pages of both kinds, and the states.
+    sizes: [usize; 3],
+    options: ContextOptions,
+}
+
+/// The size of step that holds this many tokens. There are eight in each octave.
+fn bucket(tokens: usize) -> usize {
+    tokens.next_multiple_of(1 << tokens.ilog2().saturating_sub(3))
+}
+
+impl PagedRunner {
+    /// It starts with about the cache of a context with these options. No sequence will have over `longest` tokens.
+    pub fn new(model: &Model, options: &ContextOptions, longest: usize, adapters: &[&Adapter]) -> Result<Self> {
+        ContextOptions { length: longest, ..options.clone() }.check().and(options.check())?;
+        if model.layout.ranks.is_some() && !adapters.is_empty() {
+            return Err(Error::unsupported("requests cannot choose adapters when ranks share the layers"));
+        }
+        let own = Arc::clone(&model.config().model);
+        let (window, pages) = (own.window.filter(|&len| len < longest), options.length.min(longest).div_ceil(PAGE));
+        let window_pages = window.map_or(0, |len| pages.min(len.saturating_add(options.batch).div_ceil(PAGE) + 1));
+        let sizes = [pages, window_pages, cache::SNAPSHOTS];
+        let all = Sizes { capacity: Self::capacity(options, window, sizes), batch: options.batch, plans: PLANS };
+        let mut runner = Runner::new(model, all, &options.stream)?;
+        for adapter in adapters {
+            runner.models.push(model.with_adapter(adapter)?);
+        }
+        Ok(Self { runner, model: own, window, sizes, options: options.clone() })
+    }
+
+    /// A window that no sequence outgrows is none, and its layers then have the same pages as the others.
+    fn capacity(
+        options: &ContextOptions,
+        window: Option<usize>,
+        [pages, window_pages, states]: [usize; 3],
+    ) -> Capacity {
+        let window_pages = if window.is_some() { window_pages } else { pages };
+        Capacity::new(options.cache, [(pages + 1) * PAGE, (window_pages + 1) * PAGE, states])
+    }
+
+    /// How many keys a token sees in the layers with a window, if there are any.
+    pub fn window(&self) -> Option<usize> {
+        self.window
+    }
+
+    /// Whether sequences need slots for states.
+    pub fn is_recurrent(&self) -> bool {
+        cache::is_recurrent(&self.model)
+    }
+
+    /// How many pages, pages for windows, and slots for states there are.
+    pub fn sizes(&self) -> [usize; 3] {
+        self.sizes
+    }
+
+    /// Makes the pools larger, and keeps their contents. After an error they are as they were.
+    pub fn grow(&mut self, sizes: [usize; 3]) -> Result<()> {
+        self.runner.grow(Self::capacity(&self.options, self.window, sizes), u32::MAX as usize)?;
+        self.sizes = sizes;
+        Ok(())
+    }
+
+    /// What each device can spare if steps have up to so many rows of logits. Its costs are those of a unit of each pool.
+    pub fn rooms(&mut self, rows: usize) -> Result<Vec<Room>> {
+        let (tokens, keys) = (self.options.batch, Keys::Paged { page: PAGE, pages: self.sizes[0] });
+        let rows = if rows < tokens { Rows::Listed(rows) } else { Rows::All };
+        let mut rooms = self.runner.rooms(Shape { tokens, rows, keys, window_keys: None, sequences: 1 })?;
+        for Room { costs, .. } in &mut rooms {
+            let [full, windowed] = [costs[0], costs[1]].map(|token| token * PAGE as f32);
+            (costs[0], costs[1]) = if self.window.is_some() { (full, windowed) } else { (full + windowed, 0.0) };
+        }
+        Ok(rooms)
+    }
+
+    /// Whether other processes hold some of the layers.
+    pub fn has_ranks(&self) -> bool {
+        self.runner.upstream.is_some()
+    }
+
+    /// The session that computes.
+    pub fn session(&mut self) -> &mut Session {
+        &mut self.runner.session
+    }
+
+    /// Starts a step of at most a batch of tokens: of the model itself for adapter 0, or else with that one of the
+    /// adapters. The tensor will have the segments' rows of logits in order, and perhaps some more.
+    pub fn start(&mut self, adapter: usize, segments: &[Segment]) -> Result<Option<Tensor>> {
+        let steps = match *segments {
+            // Ranks each work on one piece of a prompt while the next works on the one before.
+            [whole @ Segment { past, tokens, rows: 0 | 1, states: [from, to], .. }]
+                if self.runner.piece(tokens.len()) < tokens.len() =>
+            {
+                let all = [past, tokens].concat();
+                let step = |range: std::ops::Range<usize>| {
+                    let (rows, from) = (
+                        if range.end == tokens.len() { whole.rows } else { 0 },
+                        if range.start > 0 { to } else { from },
+                    );
+                    let (past, tokens) = (&all[..past.len() + range.start], &tokens[range]);
+                    self.step(&[Segment { past, tokens, rows, states: [from, to], ..whole }])
+                };
+                pieces(tokens.len(), self.runner.piece(tokens.len())).map(step).collect()
+            }
+            _ => vec![self.step(segments)],
+        };
+        let mut last = None;
+        self.runner.run(adapter, &steps, |_, logits| {
+            last = Some(logits);
+            Ok(())
+        })?;
+        Ok(last)
+    }
+
+    fn step(&self, segments: &[Segment]) -> Step {
+        let (mut rows, mut count) = (Vec::new(), 0);
+        for segment in segments {
+            count += segment.tokens.len();
+            rows.extend((count - segment.rows..count).map(|row| row as i32));
+        }
+        let tokens = bucket(count).min(self.options.batch);
+        let wanted = match rows[..] {
+            [] => Rows::None,
+            [only] if only as usize == tokens - 1 => Rows::Last,
+            _ if rows.len() == count => Rows::All,
+            _ => Rows::Listed(rows.len().next_power_of_two().max(FEWEST_ROWS).min(tokens - 1)),
+        };
+        let shape = Shape { tokens, rows: wanted, keys: Keys::Causal, window_keys: None, sequences: 1 };
+        let mut step = Step { shape, inputs: Vec::new() };
+        if let Rows::Listed(len) = wanted {
+            rows.resize(len, 0);
+            *step.input(ROWS) = rows;
+        }
+        segments.iter().for_each(|segment| step.push(&self.model, segment.past, segment.tokens));
+        (count..tokens).for_each(|_| step.push(&self.model, &[], &[0]));
+
+        // A lone sequence mostly has the first pages in order, and then needs no table.
+        let is_in_order = |own: &Segment| own.pages.iter().zip(0..).all(|(&page, place)| page == place);
+        if !matches!(segments, [only] if count == tokens && is_in_order(only)) {
+            step.shape.keys = self.place_keys(&mut step, segments, None);
+        }
+        if self.window.is_some() {
+            step.shape.window_keys = Some(self.place_keys(&mut step, segments, self.window));
+        }
+        if self.is_recurrent() {
+            place_states(&mut step, segments, tokens - count);
+        }
+        step
+    }
+
+    /// Adds the ranges, the slots and the page table for the layers with this window, or with none.
+    fn place_keys(&self, step: &mut Step, segments: &[Segment], window: Option<usize>) -> Keys {
+        let (names, pool) = if window.is_some() { (WINDOW_KEYS, self.sizes[1]) } else { (KEYS, self.sizes[0]) };
+        let first_key = |at: usize| window.map_or(0, |len| (at + 1).saturating_sub(len));
+        // Sparse attention chooses blocks of keys, counted from the start of the table.
+        let blocks = Vec::from_iter(self.model.layers.iter().filter_map(|layer| match layer.mixer()? {
+            Block::Attention(own) => own.indexer.map(|indexer| indexer.block_len),
+            _ => None,
+        }));
+        let (mut ranges, mut slots, mut table) = (Vec::new(), Vec::new(), Vec::new());
+        for own in segments {
+            let (pages, skipped) = if window.is_some() { (own.window_pages, own.skipped) } else { (own.pages, 0) };
+            let positions = own.past.len()..own.past.len() + own.tokens.len();
+            while blocks.iter().any(|&len| !(table.len() * PAGE).is_multiple_of(len)) {
+                table.push(0);
+            }
+            let (first_page, start) = (first_key(positions.start) / PAGE, table.len() * PAGE);
+            table.extend(
+                pages[first_page - skipped..positions.end.div_ceil(PAGE) - skipped].iter().map(|&page| page as i32),
+            );
+            for at in positions {
+                ranges.extend([first_key(at), at].map(|key| (start + key - first_page * PAGE) as i32));
+                slots.push((pages[at / PAGE - skipped] as usize * PAGE + at % PAGE) as i32);
+            }
+        }
+        let last = ranges[ranges.len() - 1];
+        for token in slots.len()..step.shape.tokens {
+            ranges.extend([last + 1, last]);
+            slots.push((pool * PAGE + token % PAGE) as i32);
+        }
+        // A table as long as the pool keeps the plans few. But sparse attention scores every key in it.
+        let pages = table.len().max(if blocks.is_empty() { pool } else { 0 }).next_power_of_two();
+        step.inputs.extend(names.into_iter().zip([ranges, slots, table]));
+        Keys::Paged { page: PAGE, pages }
+    }
+}
+
+/// Adds where each sequence's recurrence starts and ends. The padding is one more, and any others are empty.
+fn place_states(step: &mut Step, segments: &[Segment], padding: usize) {
+    let sequences = (segments.len() + padding.min(1)).next_power_of_two().min(step.shape.tokens);
+    let mut start = 0;
+    for index in 0..sequences {
+        let (len, states) = segments.get(index).map_or((0, [None; 2]), |own| (own.tokens.len(), own.states));
+        let [from, to] = states.map(|slot| slot.map_or(-1, |slot| slot as i32));
+        STATES.into_iter().zip([start, from, to]).for_each(|(name, value)| step.input(name).push(value));
+        start += len as i32;
+    }
+    step.shape.sequences = sequences;
+}
