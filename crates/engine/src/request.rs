@@ -1,0 +1,48 @@
+//! What is asked of an engine.
+
+use tensorite_text::{Chat, Grammar, Message, SamplerOptions};
+
+/// What a reply follows.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Prompt {
+    /// A conversation, which the model's template lays out.
+    Chat(Chat),
+    /// A text to continue. Control tokens in it are read as such.
+    Text(String),
+    /// Tokens to continue.
+    Tokens(Vec<u32>),
+}
+
+/// A prompt, and how to reply to it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Request {
+    /// What the reply follows.
+    pub prompt: Prompt,
+    /// How tokens are chosen. By default, as [the model says](crate::Processor::sampling).
+    pub sampling: Option<SamplerOptions>,
+    /// The most tokens in the reply.
+    pub max_tokens: Option<usize>,
+    /// The answer ends before the first of these that it has. They are not looked for in reasoning or in calls of tools.
+    pub stop: Vec<String>,
+    /// What the reply must be: JSON of a schema, a match of an expression, or a sentence of a grammar.
+    pub grammar: Option<Grammar>,
+    /// The name of one of the [engine's adapters](crate::EngineOptions::adapters).
+    pub adapter: Option<String>,
+    /// Gives each token its log-probability, and so many of the likeliest tokens with theirs.
+    pub log_probabilities: Option<usize>,
+}
+
+impl Request {
+    /// With no limit, and the model's own way of sampling.
+    pub fn new(prompt: Prompt) -> Self {
+        let stop = Vec::new();
+        Self { prompt, sampling: None, max_tokens: None, stop, grammar: None, adapter: None, log_probabilities: None }
+    }
+
+    /// For the assistant's next turn.
+    pub fn chat(messages: &[Message]) -> Self {
+        Self::new(Prompt::Chat(messages.into()))
+    }
+}

@@ -1,0 +1,319 @@
+//! The engine's thread: it schedules a step, starts it, and chooses each sequence's tokens from its logits.
+//!
+//! All else that the host does for those tokens, such as text, stop strings, events and a grammar's next mask, waits
+//! until a GPU has the next step to work on.
+
+use crate::drafter::{self, Drafter};
+use crate::job::{Job, Order, Row};
+use crate::scheduler::{Bounds, Budget, Geometry, Next, Piece, Scheduler, Sequence};
+use crate::shortlist::{Shortlist, Shortlists};
+use crate::speculation::Costs;
+use crate::{EngineOptions, Hooks, Moment, Stats, engine::Shared, memory};
+use std::sync::mpsc::{Receiver, TryRecvError};
+use std::time::Instant;
+use tensorite::{DeviceKind, Error, ErrorKind, Result, Session, Tensor};
+use tensorite_models::{Model, PAGE, PagedRunner, Segment};
+
+/// With more sequences than this, no draft could pay, and none is looked for.
+const MOST_TO_SPECULATE: usize = 32;
+
+/// A model with its cache.
+struct Loaded {
+    runner: PagedRunner,
+    /// `None` if the logits lie in the host's memory anyway.
+    shortlists: Option<Shortlists>,
+    /// Whether starting a step returns before it ends.
+    is_asynchronous: bool,
+    costs: Costs,
+    geometry: Geometry,
+    bounds: [Bounds; 3],
+}
+
+impl Loaded {
+    fn new(model: &Model, options: &EngineOptions, longest: usize, hooks: &mut Hooks) -> Result<Self> {
+        let mut context = options.context.clone();
+        context.length = context.length.min(options.cache_tokens.unwrap_or(usize::MAX));
+        let adapters = Vec::from_iter(options.adapters.iter().map(|(_, adapter)| adapter));
+        let mut runner = PagedRunner::new(model, &context, longest, &adapters)?;
+        hooks.watch.iter_mut().for_each(|watch| watch(runner.session(), Moment::Opened));
+
+        let geometry = Geometry { page: PAGE, window: runner.window(), is_recurrent: runner.is_recurrent() };
+        let (rooms, pages) =
+            (runner.rooms(options.sequences)?, options.cache_tokens.map(|tokens| tokens.div_ceil(PAGE)));
+        let bounds = memory::bounds(runner.sizes(), rooms, geometry, options.sequences, pages);
+        let devices = model.devices();
+        let on_gpus = devices.iter().filter(|device| device.info().kind > DeviceKind::Cpu).count();
+        let is_head_on_gpu = devices.last().is_some_and(|device| device.info().kind > DeviceKind::Cpu);
+        // A further token shares the weights that a step reads, but for experts that it alone chooses.
+        let token = match (on_gpus == devices.len(), model.config().has_experts()) {
+            (true, false) => 0.08,
+            (true, true) | (false, false) => 0.25,
+            (false, true) => 0.5,
+        };
+        let costs = Costs { token, rejection: f32::from(geometry.is_recurrent) };
+        let is_asynchronous = on_gpus == 1 && devices.len() == 1 && !runner.has_ranks();
+        Ok(Self {
+            runner,
+            shortlists: is_head_on_gpu.then(Shortlists::default),
+            is_asynchronous,
+            costs,
+            geometry,
+            bounds,
+        })
+    }
+}
+
+pub(crate) struct Worker<'t> {
+    shared: &'t Shared,
+    options: EngineOptions,
+    hooks: Hooks,
+    /// An error only after the model could not be loaded again.
+    loaded: Result<Loaded>,
+    drafter: Option<Drafter>,
+    scheduler: Scheduler<Job<'t>>,
+    /// Those that have left the scheduler, and still have events to send.
+    ended: Vec<Job<'t>>,
+    /// Holds a row of logits.
+    row: Vec<f32>,
+    stats: Stats,
+}
+
+/// One row of a step's logits, which are still on their device.
+struct StepRow<'a> {
+    session: &'a mut Session,
+    logits: &'a Tensor,
+    index: usize,
+    shortlist: Option<&'a Shortlist>,
+    values: &'a mut [f32],
+    fetched: &'a mut u64,
+}
+
+impl Row for StepRow<'_> {
+    fn shortlist(&self) -> Option<&Shortlist> {
+        self.shortlist
+    }
+
+    fn whole(&mut self) -> Result<&[f32]> {
+        let start = self.index * self.logits.shape()[1] * size_of::<f32>();
+        self.session.read_bytes_at(self.logits, start, bytemuck::cast_slice_mut(self.values))?;
+        *self.fetched += 1;
+        Ok(self.values)
+    }
+}
+
+impl<'t> Worker<'t> {
+    pub(crate) fn new(model: Model, shared: &'t Shared, mut options: EngineOptions, mut hooks: Hooks) -> Result<Self> {
+        let loaded = Loaded::new(&model, &options, shared.longest, &mut hooks)?;
+        let budget =
+            Budget { tokens: options.context.batch, sequences: options.sequences, prompts_first: hooks.prompts_first };
+        let drafter = options.draft.take().map(|draft| Drafter::new(draft, &model, &options.context));
+        // Logits past the tokenizer's tokens are padding.
+        let tokens = shared.processor.as_ref().map_or(usize::MAX, |own| own.tokenizer().vocabulary_size());
+        let (scheduler, row) =
+            (Scheduler::new(budget, loaded.geometry, loaded.bounds), vec![0.0; tokens.min(shared.vocabulary)]);
+        Ok(Self {
+            shared,
+            options,
+            hooks,
+            loaded: Ok(loaded),
+            drafter,
+            scheduler,
+            ended: Vec::new(),
+            row,
+            stats: Stats::default(),
+        })
+    }
+
+    /// Works until the engine and all its replies are dropped.
+    pub(crate) fn serve(mut self, orders: &Receiver<Vec<Order>>) {
+        let mut is_idle = true;
+        loop {
+            let received = if is_idle { orders.recv().map_err(TryRecvError::from) } else { orders.try_recv() };
+            match received {
+                Ok(orders) => orders.into_iter().for_each(|order| self.accept(order)),
+                Err(TryRecvError::Empty) => {
+                    is_idle = !self.advance();
+                    continue;
+                }
+                Err(TryRecvError::Disconnected) => return,
+            }
+            is_idle = false;
+        }
+    }
+
+    fn accept(&mut self, order: Order) {
+        let adapter = order.adapter;
+        let (job, tokens) = Job::new(order, self.shared.processor.as_ref().map(|own| own.tokenizer()));
+        self.scheduler.waiting.push_back(Sequence::new(job, tokens, adapter));
+    }
+
+    /// Does one step, and says whether there may be more to do.
+    fn advance(&mut self) -> bool {
+        if let Err(error) = &self.loaded {
+            self.scheduler.waiting.iter_mut().for_each(|own| own.job.outcome = Some(Err(error.clone())));
+        }
+        self.ended.extend(self.scheduler.remove(|own| own.job.is_over()).into_iter().map(|own| own.job));
+        self.speculate();
+        let next = self.scheduler.next(&mut |sizes| {
+            let grown = self.loaded.as_mut().map_err(|error| error.clone()).and_then(|own| own.runner.grow(sizes));
+            grown.inspect_err(|error| tracing::debug!("the cache cannot grow: {error}")).is_ok()
+        });
+        match next {
+            Next::Step(pieces) => {
+                if let Err(error) = self.step(&pieces) {
+                    self.scheduler.abort(&pieces).into_iter().for_each(|own| self.fail(own.job, &error));
+                }
+            }
+            Next::Outgrown(sequence) => self.reload(sequence),
+            Next::Idle => {
+                self.deliver();
+                return false;
+            }
+        }
+        true
+    }
+
+    fn fail(&mut self, mut job: Job<'t>, error: &Error) {
+        if error.kind() == ErrorKind::DeviceLost {
+            self.shared.failure.get_or_init(|| error.clone());
+        }
+        job.outcome.get_or_insert(Err(error.clone()));
+        self.ended.push(job);
+    }
+
+    /// Places the layers anew for a sequence that does not fit alone, if that can be done, and reads it again.
+    fn reload(&mut self, sequence: Sequence<Job<'t>>) {
+        let (tokens, placed) = (sequence.tokens.len(), self.options.context.length);
+        let is_on_gpu = self.loaded.as_ref().is_ok_and(|own| own.shortlists.is_some() && !own.runner.has_ranks());
+        let can_help = is_on_gpu && tokens > placed && self.options.cache_tokens.is_none();
+        let message = format!("the cache has no room for a sequence of {tokens} tokens");
+        let full = Error::new(ErrorKind::OutOfMemory, message);
+        let Some(reload) = self.hooks.reload.as_mut().filter(|_| can_help) else {
+            return self.fail(sequence.job, &full);
+        };
+        // The old weights must leave the devices first.
+        self.loaded = Err(full);
+        self.options.context.length = tokens.next_power_of_two().min(self.shared.longest);
+        let model = reload(self.options.context.length);
+        self.loaded = model.and_then(|model| Loaded::new(&model, &self.options, self.shared.longest, &mut self.hooks));
+        self.scheduler.waiting.push_front(sequence);
+        match &self.loaded {
+            Ok(loaded) => self.scheduler.restart(loaded.bounds),
+            Err(error) => _ = self.shared.failure.get_or_init(|| error.clone()),
+        }
+    }
+
+    /// Gives a draft to each reply for which one should pay.
+    fn speculate(&mut self) {
+        let running = &mut self.scheduler.running;
+        let (count, has_prompt) = (running.len(), running.iter().any(|own| own.tokens.len() == own.prompt));
+        let Ok(Loaded { costs, .. }) = self.loaded else { return };
+        if !self.options.speculate || has_prompt || count > MOST_TO_SPECULATE {
+            return;
+        }
+        for Sequence { job, tokens, prompt, draft, .. } in running.iter_mut().filter(|own| own.unread() == 1) {
+            *draft = job.lookup.draft(tokens, *prompt, costs, count);
+            if let Some(drafter) =
+                self.drafter.as_mut().filter(|_| draft.len() <= 1 && count <= drafter::MOST_SEQUENCES)
+            {
+                let sampling = (&job.rules.sampler, self.row.len());
+                match drafter.draft(&mut job.drafts, (tokens, *prompt), sampling, costs, count) {
+                    Ok(own) if !own.is_empty() => *draft = own,
+                    Ok(_) => {}
+                    Err(error) => tracing::debug!("the draft model failed: {error}"),
+                }
+            }
+            draft.truncate(job.end() - tokens.len() - 1);
+            if let Some(constraint) = job.rules.constraint.as_mut().filter(|_| !draft.is_empty()) {
+                draft.truncate(constraint.accepted(draft).unwrap_or(0));
+            }
+        }
+    }
+
+    fn step(&mut self, pieces: &[Piece]) -> Result<()> {
+        if !self.loaded.as_ref().is_ok_and(|own| own.is_asynchronous) {
+            self.deliver();
+        }
+        let logits = self.start(pieces)?;
+        self.deliver();
+        for piece in pieces.iter().filter(|piece| piece.rows > 0) {
+            // The mask is kept, and an error comes again when it is needed.
+            self.scheduler.running[piece.sequence].job.rules.constraint.iter_mut().for_each(|own| _ = own.allowed());
+        }
+
+        let Loaded { runner, shortlists, .. } = self.loaded.as_mut().map_err(|error| error.clone())?;
+        let session = runner.session();
+        let lists = shortlists.as_mut().map_or(Ok(Vec::new()), |own| own.finish(session))?;
+        session.synchronize()?;
+        let (now, mut first_row, mut moment) = (Instant::now(), 0, Moment::Generation);
+        for piece in pieces {
+            let Sequence { job, tokens, prompt, cached, .. } = &mut self.scheduler.running[piece.sequence];
+            moment = if tokens.len() == *prompt { Moment::Prompt } else { moment };
+            let draft = &piece.tokens[piece.tokens.len() - piece.rows.saturating_sub(1)..];
+            job.usage.cached_tokens = cached.unwrap_or(0);
+            job.usage.drafted_tokens += draft.len();
+            for (row, logits) in (0..piece.rows).zip(logits.iter().cycle()) {
+                // A stop string may have been found since the step began.
+                if job.outcome.is_some() {
+                    break;
+                }
+                let (index, values, fetched) = (first_row + row, &mut self.row[..], &mut self.stats.fetched_rows);
+                job.choose(
+                    &mut StepRow { session, logits, index, shortlist: lists.get(index), values, fetched },
+                    tokens,
+                    now,
+                );
+                if job.outcome.is_some() || draft.get(row) != tokens.last() {
+                    break;
+                }
+                job.usage.accepted_tokens += 1;
+            }
+            first_row += piece.rows;
+            self.stats.computed_tokens += piece.tokens.len() as u64;
+            self.scheduler.commit(piece);
+        }
+        self.stats.largest_batch = self.stats.largest_batch.max(pieces.len());
+        self.hooks.watch.iter_mut().for_each(|watch| watch(session, moment));
+        Ok(())
+    }
+
+    /// Starts the model, and after it the device's part of sampling.
+    fn start(&mut self, pieces: &[Piece]) -> Result<Option<Tensor>> {
+        let Loaded { runner, shortlists, .. } = self.loaded.as_mut().map_err(|error| error.clone())?;
+        let running = &self.scheduler.running;
+        let segments = Vec::from_iter(pieces.iter().map(|Piece { sequence, tokens, rows, state }| {
+            let (own, held) = (&running[*sequence], &running[*sequence].holding);
+            let (past, window_pages, skipped) =
+                (&own.tokens[..held.len], &held.present.window[..], held.present.skipped);
+            Segment {
+                past,
+                tokens,
+                rows: *rows,
+                pages: &held.pages,
+                window_pages,
+                skipped,
+                states: [held.present.state, *state],
+            }
+        }));
+        let logits = runner.start(running[pieces[0].sequence].adapter, &segments)?;
+        let sampled = pieces.iter().filter(|piece| piece.rows > 0);
+        let len = sampled.filter_map(|piece| running[piece.sequence].job.shortlist_len()).max();
+        if let (Some(shortlists), Some(logits), Some(len)) = (shortlists, &logits, len) {
+            shortlists.start(runner.session(), logits, self.row.len(), len)?;
+        }
+        Ok(logits)
+    }
+
+    /// Publishes the figures first, so that they are current for whoever sees a reply end.
+    fn deliver(&mut self) {
+        let Scheduler { running, waiting, steps, preemptions, .. } = &self.scheduler;
+        let [tokens_in_use, cache_tokens] = self.scheduler.pages().map(|pages| pages * PAGE);
+        let (running, waiting, steps, preemptions) = (running.len(), waiting.len(), *steps, *preemptions);
+        self.shared.publish(Stats { running, waiting, tokens_in_use, cache_tokens, steps, preemptions, ..self.stats });
+        let Scheduler { running, waiting, .. } = &mut self.scheduler;
+        // Only those that were set aside, at the head of the queue, have run.
+        let set_aside = waiting.iter_mut().take_while(|own| own.cached.is_some());
+        running.iter_mut().chain(set_aside).for_each(|own| own.job.deliver());
+        self.ended.drain(..).for_each(|mut job| job.deliver());
+    }
+}
