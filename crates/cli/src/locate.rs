@@ -12,7 +12,7 @@ use tensorite_hub::{Hub, Name, Observer};
 use tensorite_models::{Config, EncoderConfig};
 use tensorite_text::Tokenizer;
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub(crate) struct ModelArg {
     /// A GGUF file, a folder with config.json and safetensors, or hf:OWNER/REPO[@REVISION][:TYPE]
     #[arg(value_name = "MODEL")]
@@ -20,6 +20,10 @@ pub(crate) struct ModelArg {
 }
 
 impl ModelArg {
+    pub(crate) fn new(model: &Path) -> Self {
+        Self { model: model.into() }
+    }
+
     pub(crate) fn as_typed(&self) -> &Path {
         &self.model
     }

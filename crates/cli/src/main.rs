@@ -8,11 +8,11 @@ mod commands;
 mod compute;
 mod encoding;
 mod files;
-mod generate;
 mod locate;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod npy;
+mod printer;
 mod profile;
 mod progress;
 mod prompt;

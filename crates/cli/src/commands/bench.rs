@@ -1,5 +1,6 @@
 //! `tensorite bench`: times the same work as llama-bench.
 
+use super::bench_sequences;
 use crate::{
     Usage,
     compute::ComputeArgs,
@@ -7,6 +8,7 @@ use crate::{
     profile::AllLimits,
 };
 use anyhow::{Result, ensure};
+use clap::builder::ArgPredicate::IsPresent;
 use serde_json::json;
 use std::{
     fmt,
@@ -24,16 +26,22 @@ pub(crate) struct Args {
 
     /// Lengths of prompts to read; 0 skips the test
     #[arg(short = 'p', long, value_name = "N", value_delimiter = ',', default_value = "512")]
-    #[arg(default_value_if("train", "true", "1024"))]
+    #[arg(default_value_if("train", "true", "1024"), default_value_if("sequences", IsPresent, "0"))]
     pub(super) n_prompt: Vec<usize>,
 
     /// Numbers of tokens to generate; 0 skips the test
     #[arg(short = 'n', long, value_name = "N", value_delimiter = ',', default_value = "128")]
+    #[arg(default_value_if("sequences", IsPresent, "64"))]
     n_gen: Vec<usize>,
 
     /// Numbers of tokens that are in the cache before each test
     #[arg(short = 'd', long, alias = "n-depth", value_name = "N", value_delimiter = ',', default_value = "0")]
+    #[arg(default_value_if("sequences", IsPresent, "256"))]
     depth: Vec<usize>,
+
+    /// Generate for so many sequences at once, through the engine (then -p 0 -n 64 -d 256 by default)
+    #[arg(long, value_name = "N", value_delimiter = ',')]
+    sequences: Vec<NonZeroUsize>,
 
     /// Timed runs of each test
     #[arg(short, long, value_name = "RUNS", default_value = "5")]
@@ -52,7 +60,7 @@ pub(crate) struct Args {
     pub(super) json: bool,
 
     /// Time steps of finetune instead, on -p tokens (then 1024 by default), and give their memory
-    #[arg(long, conflicts_with_all = ["n_gen", "depth", "batch"])]
+    #[arg(long, conflicts_with_all = ["n_gen", "depth", "batch", "sequences"])]
     pub(super) train: bool,
 
     /// The rank of the adapter that is trained [default: 16]
@@ -73,18 +81,28 @@ enum Test {
     Prompt(usize),
     /// One token at a time, each until its logits are on the host.
     Generation(usize),
+    /// So many steps, each of which gives so many sequences their likeliest token.
+    Batch { sequences: usize, steps: usize },
 }
 
 impl Test {
     fn tokens(self) -> usize {
-        let (Self::Prompt(tokens) | Self::Generation(tokens)) = self;
+        let (Self::Prompt(tokens) | Self::Generation(tokens) | Self::Batch { steps: tokens, .. }) = self;
         tokens
+    }
+
+    /// The tokens in the cache at its end.
+    fn length(self, depth: usize) -> usize {
+        match self {
+            Self::Batch { sequences, steps } => bench_sequences::cache_tokens(sequences, depth, steps),
+            _ => depth.saturating_add(self.tokens()),
+        }
     }
 
     fn warm_up(self) -> Self {
         match self {
-            Self::Prompt(_) => self,
             Self::Generation(_) => Self::Generation(1),
+            _ => self,
         }
     }
 
@@ -102,7 +120,11 @@ impl Test {
 
 impl fmt::Display for Test {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{}{}", if let Self::Prompt(_) = self { "pp" } else { "tg" }, self.tokens()))
+        f.pad(&match self {
+            Self::Prompt(tokens) => format!("pp{tokens}"),
+            Self::Generation(tokens) => format!("tg{tokens}"),
+            Self::Batch { sequences, .. } => format!("batch{sequences}"),
+        })
     }
 }
 
@@ -114,14 +136,19 @@ pub(crate) fn run(args: Args) -> Result<()> {
     if args.train {
         return super::bench_training::run(&args);
     }
-    let tests = args.n_prompt.iter().copied().map(Test::Prompt).chain(args.n_gen.iter().copied().map(Test::Generation));
+    let is_named_well = args.sequences.is_empty() || args.n_gen.len() == 1;
+    ensure!(is_named_well, Usage("--sequences takes one number of steps for -n".into()));
+    let generations = args.n_gen.iter().filter(|_| args.sequences.is_empty()).map(|&tokens| Test::Generation(tokens));
+    let batches = args.sequences.iter().map(|count| Test::Batch { sequences: count.get(), steps: args.n_gen[0] });
+    let tests = args.n_prompt.iter().copied().map(Test::Prompt).chain(generations).chain(batches);
     let tests: Vec<_> = tests.filter(|test| test.tokens() > 0).collect();
     ensure!(!tests.is_empty(), Usage("-p 0 and -n 0 leave nothing to measure".into()));
     let (mut compute, mut profile) = args.compute.prepare()?;
     compute.set_batch(args.batch);
+    compute.set_batch(args.sequences.iter().copied().max().filter(|most| most.get() > compute.batch()));
     // One placement serves all tests, so that their speeds compare.
     let deepest = args.depth.iter().copied().fold(0, usize::max);
-    let length = deepest.saturating_add(tests.iter().map(|test| test.tokens()).fold(0, usize::max));
+    let length = tests.iter().map(|test| test.length(deepest)).fold(0, usize::max);
     let model = compute.load(&args.model.open_for(Needs::Logits)?, length, Logits::Last)?;
     let devices = &compute.used;
     let bytes: f64 = devices.iter().map(|device| model.bytes_per_token(device) as f64).sum();
@@ -156,15 +183,23 @@ pub(crate) fn run(args: Args) -> Result<()> {
 
     let names = Vec::from_iter(devices.iter().map(Device::name)).join(",");
     for (&depth, &test) in args.depth.iter().flat_map(|depth| tests.iter().map(move |test| (depth, test))) {
-        let mut context = compute.context(&model, depth.saturating_add(test.tokens()))?;
-        let samples = sample(&args, &mut context, test, depth)?;
-        profile.record(&format!("{test} at depth {depth}"), context.session());
+        let title = format!("{test} at depth {depth}");
+        let (samples, threads) = if let Test::Batch { sequences, steps } = test {
+            let samples =
+                bench_sequences::sample(&args, (&compute, &model), [sequences, depth, steps], &profile, title)?;
+            (samples, compute.context(&model, 1)?.session().threads())
+        } else {
+            let mut context = compute.context(&model, test.length(depth))?;
+            let samples = sample(&args, &mut context, test, depth)?;
+            profile.record(&title, context.session());
+            (samples, context.session().threads())
+        };
 
         let [slowest, median, fastest] = spread(&samples);
         if args.json {
             let row = json!({
                 "test": test.to_string(), "depth": depth, "device": names, "ranks": ranks,
-                "threads": context.session().threads(), "tokens_per_second": median, "samples": samples,
+                "threads": threads, "tokens_per_second": median, "samples": samples,
             });
             writeln!(out, "{row}")?;
             continue;

@@ -1,6 +1,7 @@
 //! One module for each command, with its `Args` and a `run` function.
 
 mod bench;
+mod bench_sequences;
 mod bench_training;
 mod check;
 mod convert;

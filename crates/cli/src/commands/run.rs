@@ -2,9 +2,10 @@
 
 use crate::{
     Usage,
-    compute::{ComputeArgs, Sequence},
-    generate::{Generator, USUAL_LENGTH, USUAL_REPLY},
+    compute::{ComputeArgs, SpeculationArgs},
+    files::read_prose,
     locate::ModelArg,
+    printer,
     progress::note,
     prompt,
 };
@@ -13,9 +14,16 @@ use std::{
     io::{self, IsTerminal},
     path::PathBuf,
 };
-use tensorite::gguf::Metadata;
+use tensorite::Session;
+use tensorite_engine::{Engine, Moment, Processor, Prompt, Request};
 use tensorite_models::Config;
-use tensorite_text::{ChatTemplate, Message, Sampler, SamplerOptions, Tokenizer};
+use tensorite_text::{Grammar, Message, Sampler, SamplerOptions, StopStrings};
+
+/// The cache's first length, unless the user sets it, the model was trained for less, or a prompt needs more.
+const USUAL_LENGTH: usize = 4096;
+
+/// The room that is sought for a reply before it begins.
+const USUAL_REPLY: usize = 1024;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -51,7 +59,49 @@ pub(crate) struct Args {
     pub(super) compute: ComputeArgs,
 
     #[command(flatten)]
+    speculation: SpeculationArgs,
+
+    #[command(flatten)]
+    form: FormArgs,
+
+    #[command(flatten)]
     sampling: SamplingArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "The form of a reply")]
+struct FormArgs {
+    /// End the answer before this text; may be given several times
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    stop: Vec<String>,
+
+    /// Hold the answer to a JSON schema, given as a file or as the JSON itself
+    #[arg(long, value_name = "FILE_OR_JSON", group = "form")]
+    json_schema: Option<PathBuf>,
+
+    /// Hold the answer to a regular expression
+    #[arg(long, value_name = "EXPRESSION", group = "form", allow_hyphen_values = true)]
+    regex: Option<String>,
+
+    /// Hold the answer to a grammar in Lark's syntax
+    #[arg(long, value_name = "FILE", group = "form")]
+    grammar: Option<PathBuf>,
+}
+
+impl FormArgs {
+    fn grammar(&self) -> Result<Option<Grammar>> {
+        let is_json = |text: &&str| text.trim_start().starts_with('{');
+        let grammar = match (&self.json_schema, &self.regex, &self.grammar) {
+            (Some(given), ..) => match given.to_str().filter(is_json) {
+                Some(schema) => Grammar::json_schema(schema),
+                None => Grammar::json_schema(&read_prose(given, None)?),
+            },
+            (_, Some(expression), _) => Grammar::regex(expression),
+            (.., Some(file)) => Grammar::lark(&read_prose(file, None)?),
+            _ => return Ok(None),
+        };
+        Ok(Some(grammar?))
+    }
 }
 
 #[derive(clap::Args)]
@@ -81,6 +131,18 @@ struct SamplingArgs {
     #[arg(long, value_name = "N")]
     repeat_last_n: Option<usize>,
 
+    /// Taken from the logit of each token that the reply has used [default: 0]
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    presence_penalty: Option<f32>,
+
+    /// Taken from it for each time that it was used [default: 0]
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    frequency_penalty: Option<f32>,
+
+    /// Added to a token's logit, as in 15043+1.5 or 15043-inf; may be given several times
+    #[arg(long, value_name = "TOKEN+BIAS", value_parser = logit_bias)]
+    logit_bias: Vec<(u32, f32)>,
+
     /// Pass over the model's own defaults
     #[arg(long)]
     no_model_sampling: bool,
@@ -90,10 +152,16 @@ struct SamplingArgs {
     seed: Option<u64>,
 }
 
+fn logit_bias(text: &str) -> Result<(u32, f32), &'static str> {
+    let parts = text.find(['+', '-']).map(|sign| text.split_at(sign));
+    let parsed = parts.and_then(|(token, bias)| token.parse().ok().zip(bias.parse().ok()));
+    parsed.ok_or("a bias is a token's id, a sign and a number, such as 15043+1.5")
+}
+
 impl SamplingArgs {
     /// The flags hold, and then the defaults in a model's metadata.
-    fn sampler(&self, model: Option<&Metadata>) -> Result<Sampler> {
-        let own = model.filter(|_| !self.no_model_sampling).map(SamplerOptions::from_gguf).transpose();
+    fn options(&self, model: Option<&Processor>) -> Result<SamplerOptions> {
+        let own = model.filter(|_| !self.no_model_sampling).map(Processor::sampling).transpose();
         let hint = |error| anyhow!("{error}; --no-model-sampling passes over the model's own defaults");
         let mut options = own.map_err(hint)?.unwrap_or_default();
         options.temperature = self.temp.unwrap_or(options.temperature);
@@ -102,14 +170,26 @@ impl SamplingArgs {
         options.min_p = self.min_p.unwrap_or(options.min_p);
         options.repeat_penalty = self.repeat_penalty.unwrap_or(options.repeat_penalty);
         options.repeat_window = self.repeat_last_n.unwrap_or(options.repeat_window);
+        options.presence_penalty = self.presence_penalty.unwrap_or(options.presence_penalty);
+        options.frequency_penalty = self.frequency_penalty.unwrap_or(options.frequency_penalty);
+        options.logit_bias.extend(&self.logit_bias);
         options.seed = self.seed;
-        Sampler::new(options).map_err(|error| Usage(error.to_string()).into())
+        let size = model.map_or(usize::MAX, |model| model.tokenizer().vocabulary_size());
+        for &(token, _) in &self.logit_bias {
+            ensure!(
+                (token as usize) < size,
+                Usage(format!("--logit-bias names token {token}, and the model has {size}"))
+            );
+        }
+        Sampler::new(options.clone()).map(|_| options).map_err(|error| Usage(error.to_string()).into())
     }
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
     // What can be wrong with the arguments is found before a download or a load.
-    let (_, (compute, profile)) = (args.sampling.sampler(None)?, args.compute.prepare()?);
+    let (_, (mut compute, profile)) = (args.sampling.options(None)?, args.compute.prepare()?);
+    StopStrings::new(&args.form.stop).map_err(|error| Usage(error.to_string()))?;
+    let grammar = args.form.grammar()?;
     let is_job = compute.ranks().is_some();
     let prompt = match (&args.file, args.prompt.as_deref()) {
         (Some(file), _) => Some(prompt::from_file(file, is_job)?),
@@ -122,20 +202,18 @@ pub(crate) fn run(args: Args) -> Result<()> {
         ensure!(prompt.as_deref() != Some(""), "the prompt in {} is empty", file.display());
     }
 
-    let open = || args.model.open();
-    let gguf = open()?;
-    let sampler = args.sampling.sampler(Some(gguf.metadata()))?;
+    let gguf = args.model.open()?;
     let trained = Config::from_gguf(&gguf)?.trained_context;
-    let tokenizer = Tokenizer::from_gguf(gguf.metadata())?;
-    let template = if args.raw { None } else { ChatTemplate::from_gguf(gguf.metadata())? };
+    let processor = Processor::from_gguf(gguf.metadata())?;
+    let sampling = args.sampling.options(Some(&processor))?;
+    let template = if args.raw { None } else { processor.template()? };
 
-    // The prompt's length decides the context's, and so how many layers fit on a device.
     let mut messages = Vec::from_iter(args.system.as_deref().map(Message::system));
-    let tokens = match (&template, prompt.as_deref()) {
-        (Some(_), None) => Vec::new(),
-        (Some(template), Some(prompt)) => {
+    let only_prompt = match (template, prompt.as_deref()) {
+        (Some(_), None) => None,
+        (Some(_), Some(prompt)) => {
             messages.push(Message::user(prompt));
-            template.encode(&tokenizer, &messages)?
+            Some(Prompt::Chat(messages[..].into()))
         }
         (None, prompt) => {
             let piped = if prompt.is_none() { prompt::with_piped("", is_job)? } else { String::new() };
@@ -145,7 +223,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
             if !args.raw {
                 note("The model has no chat template, so it continues the prompt.");
             }
-            tokenizer.encode_prompt(prompt)?
+            Some(Prompt::Text(prompt.into()))
         }
     };
     let longest = args.ctx_size.filter(|&length| length > 0).unwrap_or(trained);
@@ -153,22 +231,50 @@ pub(crate) fn run(args: Args) -> Result<()> {
         note(format_args!("The model was trained for {trained} tokens, and may lose its way beyond them."));
     }
     let limit = usize::try_from(args.predict).ok();
-    let needed = tokens.len().saturating_add(limit.unwrap_or(USUAL_REPLY).min(USUAL_REPLY));
+    // The prompt's length decides the cache's, and so how many layers fit on a device.
+    let tokens = only_prompt.as_ref().map_or(Ok(0), |prompt| check(&processor.encode(prompt)?, longest))?;
+    let needed = tokens.saturating_add(limit.unwrap_or(USUAL_REPLY).min(USUAL_REPLY));
     let length = if args.ctx_size.is_some() { longest } else { needed.max(USUAL_LENGTH).min(longest) };
-    let sequence = Sequence::new(compute, (gguf, &open), length, longest)?;
-    let mut generator = Generator { tokenizer: &tokenizer, sampler, sequence, profile, limit };
-    match &template {
-        Some(template) if prompt.is_none() => chat(&mut generator, template, messages)?,
-        _ => drop(generator.reply(&tokens, template.is_some())?),
+    let hooks = profile.hooks(|moment| Some(if moment == Moment::Prompt { "the prompt" } else { "generation" }.into()));
+    let engine = compute.engine((&args.model, gguf, processor), &args.speculation, [length, longest], hooks)?;
+
+    let request = |prompt| {
+        let mut request = Request::new(prompt);
+        (request.sampling, request.max_tokens) = (Some(sampling.clone()), limit);
+        (request.stop, request.grammar) = (args.form.stop.clone(), grammar.clone());
+        request
+    };
+    let reply = |prompt| printer::print(engine.submit(request(prompt))?, engine.longest());
+    match only_prompt {
+        Some(prompt) => drop(reply(prompt)?),
+        None => chat(&engine, messages, limit, reply)?,
     }
+    drop(engine);
     prompt::refuse_late_input()?;
-    let Generator { mut sequence, profile, .. } = generator;
-    let used = sequence.compute.used.clone();
-    let limits = profile.limits(sequence.context().session(), &used);
-    profile.finish(&limits)
+    let session = profile.is_on().then(|| Session::with_devices(&compute.used, compute.stream())).transpose()?;
+    let limits = session.map(|mut session| profile.limits(&mut session, &compute.used));
+    profile.finish(&limits.unwrap_or_default())
 }
 
-fn chat(generator: &mut Generator, template: &ChatTemplate, mut messages: Vec<Message>) -> Result<()> {
+/// The length of a prompt, or why it cannot be read.
+fn check(prompt: &[u32], longest: usize) -> Result<usize> {
+    tracing::debug!("the prompt is {prompt:?}");
+    let len = prompt.len();
+    ensure!(len > 0, "the prompt is empty");
+    ensure!(len <= longest, "the prompt has {len} tokens, but the context holds {longest}: shorten it, or raise -c");
+    Ok(len)
+}
+
+/// `limit` is the most tokens in a reply.
+fn chat(
+    engine: &Engine,
+    mut messages: Vec<Message>,
+    limit: Option<usize>,
+    reply: impl Fn(Prompt) -> Result<String>,
+) -> Result<()> {
+    let (processor, longest) = (engine.processor().expect("it was given one"), engine.longest());
+    let encode = |messages: &[Message]| processor.encode(&Prompt::Chat(messages.into()));
+    let leaves_room = |prompt: usize| prompt + limit.unwrap_or(USUAL_REPLY).min(longest / 4) <= longest;
     let (interactive, first_turn) = (io::stdin().is_terminal(), messages.len());
     if interactive {
         note("Type a message and press Enter. A line that ends in \\ goes on. Ctrl-D ends the chat.");
@@ -177,26 +283,28 @@ fn chat(generator: &mut Generator, template: &ChatTemplate, mut messages: Vec<Me
     while let Some(text) = prompt::read_message(&mut input, interactive)? {
         messages.push(Message::user(text));
         let mut kept = messages.clone();
-        let mut prompt = template.encode(generator.tokenizer, &kept)?;
-        while !generator.leaves_room(prompt.len()) && kept.len() > first_turn + 1 {
+        let mut prompt = encode(&kept)?;
+        while !leaves_room(prompt.len()) && kept.len() > first_turn + 1 {
             // What follows a gap must be read again, so half of the exchanges go at once.
             let exchanges = (kept.len() - first_turn) / 2;
             kept.drain(first_turn..first_turn + 2 * exchanges.div_ceil(2));
-            prompt = template.encode(generator.tokenizer, &kept)?;
+            prompt = encode(&kept)?;
         }
-        if interactive && let Err(error) = generator.check(prompt.len()) {
+        if let Err(error) = check(&prompt, longest) {
+            ensure!(interactive, error);
             note(error);
             messages.pop();
             continue;
         }
         if kept.len() < messages.len() {
-            let (length, dropped) = (generator.sequence.longest, messages.len() - kept.len());
+            let dropped = messages.len() - kept.len();
             note(format_args!(
-                "The context of {length} tokens is nearly full: forgetting the {dropped} oldest messages."
+                "The context of {longest} tokens is nearly full: forgetting the {dropped} oldest messages."
             ));
         }
         messages = kept;
-        messages.push(Message::assistant(generator.reply(&prompt, true)?));
+        let answer = reply(Prompt::Chat(messages[..].into()))?;
+        messages.push(Message::assistant(answer));
     }
     Ok(())
 }

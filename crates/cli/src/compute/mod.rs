@@ -1,10 +1,10 @@
 //! Puts a model on its devices, as a command's options say.
 
 mod args;
-mod sequence;
+mod engine;
 
 pub(crate) use args::{ComputeArgs, DeviceArgs, Sharing};
-pub(crate) use sequence::Sequence;
+pub(crate) use engine::SpeculationArgs;
 
 use crate::{Usage, progress::note, ranks, tuning::checkpoint};
 use anyhow::{Result, ensure};
@@ -35,6 +35,7 @@ pub(crate) fn check_logits(logits: &[f32]) -> Result<()> {
 }
 
 /// Loads a model and makes its contexts as the user asked.
+#[derive(Clone)]
 pub(crate) struct Compute {
     registry: Registry,
     options: PlacementOptions,
@@ -48,6 +49,11 @@ impl Compute {
     /// Sets the most tokens that are computed at once, if that is given.
     pub(crate) fn set_batch(&mut self, batch: Option<NonZeroUsize>) {
         self.options.context.batch = batch.map_or(self.options.context.batch, NonZeroUsize::get);
+    }
+
+    /// The most tokens that are computed at once.
+    pub(crate) fn batch(&self) -> usize {
+        self.options.context.batch
     }
 
     /// The device and options for a model that turns out to be an encoder.

@@ -39,6 +39,25 @@ fn bench_reports_every_test_at_every_depth() {
 }
 
 #[test]
+fn bench_times_the_steps_of_many_sequences_and_not_their_prompts() {
+    let sandbox = sandbox();
+    let rows = Vec::from_iter(sandbox.succeeds("bench bare --sequences 1,3 -r 1 --json").stdout.lines().map(json));
+    assert!(rows.iter().map(|row| row["test"].as_str().unwrap()).eq(["batch1", "batch3"]));
+    assert!(rows.iter().all(|row| row["depth"] == 256 && row["tokens_per_second"].as_f64() > Some(0.0)));
+
+    // More sequences than a batch has tokens, with prompts that take several steps.
+    sandbox.succeeds("bench bare --sequences 19 -b 8 -d 5 -n 3 -r 2 --json --profile trace.json");
+    let trace = json(&String::from_utf8(sandbox.read("trace.json")).unwrap());
+    let steps = trace["traceEvents"].as_array().unwrap().iter().filter(|event| event["ph"] == "X");
+    let mut runs = Vec::from_iter(steps.map(|step| step["args"]["run"].as_u64()));
+    runs.dedup();
+    assert_eq!(runs.len(), 2 * 3);
+    sandbox.fails("bench bare --sequences 0", 2, "--sequences");
+    sandbox.fails("bench bare --sequences 2 -n 1,2", 2, "one number of steps");
+    sandbox.fails("bench bare --sequences 99999999999999 --json", 1, "a context holds from 1 to");
+}
+
+#[test]
 fn a_profile_holds_the_timed_runs_and_no_others() {
     let sandbox = sandbox();
     let done = sandbox.succeeds("bench bare -p 5 -n 3 -d 2 -r 2 --profile trace.json");

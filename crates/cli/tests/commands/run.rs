@@ -140,11 +140,60 @@ fn a_reply_grows_to_the_trained_length_and_reads_nothing_twice() {
     metadata.insert("llama.context_length", 4200u32);
     write_gguf(&sandbox.path("model"), &metadata, Weights::Scripted);
     sandbox.write("long", "x".repeat(3000));
-    let done = sandbox.succeeds("run model --raw -f long --profile trace");
+    let done = sandbox.succeeds("run model --raw -f long --speculate off --profile trace");
     assert!(done.stdout.len() == 1201 && done.stderr.contains("context of 4200 tokens is full"), "{}", done.stderr);
-    // Six batches for the prompt, and then one run for each token.
+    // Six batches for the prompt, of which the last also looks up its last row, and then one run for each token.
     let trace = String::from_utf8(sandbox.read("trace")).unwrap();
-    assert_eq!(trace.matches("\"get_rows").count(), 6 + 1199);
+    assert_eq!(trace.matches("\"get_rows").count(), 6 + 2 + 1199);
+    let guessed = sandbox.succeeds("run model --raw -f long");
+    assert!(guessed.stdout == done.stdout && guessed.stderr.contains(" guesses right]"), "{}", guessed.stderr);
+}
+
+#[test]
+fn a_reply_ends_before_a_stop_string() {
+    let sandbox = sandbox(Weights::Scripted);
+    assert_eq!(sandbox.succeeds("run chat -p hi --stop ? --stop €!").stdout, "Hé\n");
+    sandbox.fails("run chat -p hi --stop=", 2, "a stop string is empty");
+}
+
+#[test]
+fn a_reply_is_held_to_a_schema_an_expression_or_a_grammar() {
+    let (sandbox, schema) = (sandbox(Weights::Random(1)), r#"{"enum":["yes","no"]}"#);
+    sandbox.write("schema", schema);
+    sandbox.write("grammar", r#"start: "\"" ("yes" | "no") "\"""#);
+    for form in
+        [&format!("--json-schema {schema}"), "--json-schema schema", "--grammar grammar", "--regex \"(yes|no)\""]
+    {
+        let reply = sandbox.succeeds(&format!("run chat -p hi {form}")).stdout;
+        assert!(["\"yes\"", "\"no\""].contains(&reply.trim()), "{form}: {reply}");
+    }
+    sandbox.fails(r#"run chat -p hi --json-schema {"type":"string","pattern":"("}"#, 1, "pattern");
+    sandbox.fails("run chat -p hi --regex a --grammar grammar", 2, "cannot be used with");
+}
+
+#[test]
+fn a_bias_and_the_penalties_change_the_choice() {
+    let sandbox = sandbox(Weights::Scripted);
+    let reply = |options: &str| sandbox.succeeds(&format!("run chat --raw -p x -n 3 --temp 0 {options}")).stdout;
+    assert_eq!(reply("--logit-bias 121+1"), "xxx\n");
+    assert_eq!(reply("--logit-bias 121+1 --logit-bias 120-inf"), "yyy\n");
+    // The script gives its token a logit of about 57.
+    assert_eq!(reply("--logit-bias 121+1 --frequency-penalty 40"), "xxy\n");
+    assert!(reply("--logit-bias 121+1 --presence-penalty 60").starts_with("xy"));
+    sandbox.fails("run chat -p hi --logit-bias 259+1", 2, "names token 259, and the model has 259");
+    sandbox.fails("run chat -p hi --logit-bias 7", 2, "a sign and a number");
+}
+
+#[test]
+fn a_draft_model_changes_no_reply_and_must_have_the_same_tokens() {
+    let (sandbox, mut metadata) = (sandbox(Weights::Random(1)), base());
+    let reply = |options: &str| sandbox.succeeds(&format!("run chat -p hi -n 40 --seed 1 {options}")).stdout;
+    assert_eq!(reply("--draft base"), reply("--speculate off"));
+    let tokens = (0..256).rev().map(|byte| format!("<0x{byte:02X}>")).chain(["<s>", "<a>", "<b>"].map(String::from));
+    metadata.insert("tokenizer.ggml.tokens", Vec::from_iter(tokens));
+    write_gguf(&sandbox.path("other"), &metadata, Weights::Random(1));
+    sandbox.fails("run chat -p hi --draft other", 1, "of its tokens are not the model's");
+    sandbox.fails("run chat -p hi --draft base --speculate off", 2, "of no use");
 }
 
 #[test]

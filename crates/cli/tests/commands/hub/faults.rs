@@ -148,7 +148,7 @@ fn runs_at_the_same_time_download_and_convert_once() {
     let (sandbox, mock) = serve(safetensors(Weights::Random(1)));
     let start = || sandbox.command("pull hf:o/r").stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     let runs = [start(), start(), start()].map(|run| Done::from(run.wait_with_output().unwrap()));
-    assert!(runs.iter().all(|run| run.code == 0 && run.stdout == runs[0].stdout));
+    runs.iter().for_each(|run| assert!(run.code == 0 && run.stdout == runs[0].stdout, "{}{}", run.stdout, run.stderr));
     assert_eq!(runs.iter().filter(|run| run.stderr.contains("Converting")).count(), 1);
     assert_eq!(mock.sent(), ["config.json", "model.safetensors"]);
 }

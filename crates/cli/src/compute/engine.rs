@@ -1,0 +1,83 @@
+//! Starts an engine as a command's options say.
+
+use super::Compute;
+use crate::{Usage, locate::ModelArg, progress::note};
+use anyhow::{Context as _, Result, ensure};
+use std::path::PathBuf;
+use tensorite::{Error, ErrorKind, gguf::Gguf};
+use tensorite_engine::{Engine, EngineOptions, Hooks, Processor};
+use tensorite_models::{Logits, Model};
+use tensorite_text::Tokenizer;
+
+/// The sizes of a family differ in a few control tokens.
+const MOST_OTHER_TOKENS: usize = 128;
+
+#[derive(clap::Args)]
+pub(crate) struct SpeculationArgs {
+    /// Guess tokens ahead and check them together, which never changes the distribution
+    #[arg(long, value_name = "on|off", default_value = "on", value_parser = ["on", "off"], hide_possible_values = true)]
+    speculate: String,
+
+    /// A small model with the same tokens, to make such guesses
+    #[arg(long, value_name = "MODEL")]
+    draft: Option<PathBuf>,
+}
+
+impl Compute {
+    /// For a cache that starts with `length` tokens, and sequences of up to `longest`.
+    pub(crate) fn engine_options(&self, length: usize, longest: usize) -> EngineOptions {
+        let mut options = EngineOptions::default();
+        (options.context, options.longest) = (self.options.context.clone(), Some(longest));
+        options.context.length = length;
+        options
+    }
+
+    /// Loads the model, with its layers placed for a cache of `length`. One that outgrows a GPU places them anew.
+    pub(crate) fn engine(
+        &mut self,
+        (name, gguf, processor): (&ModelArg, Gguf, Processor),
+        speculation: &SpeculationArgs,
+        [length, longest]: [usize; 2],
+        mut hooks: Hooks,
+    ) -> Result<Engine> {
+        let mut options = self.engine_options(length, longest);
+        options.speculate = speculation.speculate == "on";
+        ensure!(
+            options.speculate || speculation.draft.is_none(),
+            Usage("--draft is of no use with --speculate off".into())
+        );
+        let draft = speculation.draft.as_deref().map(|path| open_draft(&ModelArg::new(path), processor.tokenizer()));
+        let draft = draft.transpose().context("--draft")?;
+        let model = self.load(&gguf, length, Logits::Last)?;
+        drop(gguf);
+        options.draft = draft.map(|draft| self.load_draft(&draft, length)).transpose().context("--draft")?;
+
+        let (mut compute, name) = (self.clone(), name.clone());
+        hooks.reload = Some(Box::new(move |length| {
+            note(format_args!("A context of {length} tokens does not fit, so the layers are placed again."));
+            let model = name.open().and_then(|gguf| compute.load(&gguf, length, Logits::Last));
+            model.map_err(|error| {
+                error.downcast().unwrap_or_else(|other| Error::new(ErrorKind::Io, format!("{other:#}")))
+            })
+        }));
+        Ok(Engine::with_hooks(model, Some(processor), options, hooks)?)
+    }
+
+    /// It gets what the model has left of the devices, in this process alone.
+    fn load_draft(&self, gguf: &Gguf, length: usize) -> Result<Model> {
+        let mut own = self.clone();
+        (own.options.adapter, own.options.ranks, own.options.shares, own.ranks) = (None, None, None, None);
+        own.load(gguf, length, Logits::Last)
+    }
+}
+
+fn open_draft(name: &ModelArg, tokenizer: &Tokenizer) -> Result<Gguf> {
+    let gguf = name.open()?;
+    let own = Tokenizer::from_gguf(gguf.metadata())?;
+    let sizes = [&own, tokenizer].map(Tokenizer::vocabulary_size);
+    let shared = 0..sizes[0].min(sizes[1]) as u32;
+    let others =
+        shared.filter(|&token| own.bytes(token) != tokenizer.bytes(token)).count() + sizes[0].abs_diff(sizes[1]);
+    ensure!(others <= MOST_OTHER_TOKENS, "{others} of its tokens are not the model's: choose one of the same family");
+    Ok(gguf)
+}
