@@ -7,6 +7,8 @@ use tensorite_models::Room;
 const CHECKPOINTS: usize = 32;
 /// Pages that only hold prefixes get one part in this many of the room.
 const PREFIX_SHARE: usize = 4;
+/// Where no layer keeps every key, a page is only an entry of the prefix index. So many are kept.
+const FREE_PAGES: usize = 1 << 14;
 /// With these, slots and places in a page table still fit 32 bits.
 const MOST_PAGES: usize = 1 << 20;
 
@@ -33,6 +35,7 @@ pub(crate) fn bounds(
         let most = first[pool] + added;
         let kept = match pool {
             PAGES if pages.is_some() => most,
+            PAGES if fitting.is_none() => FREE_PAGES,
             PAGES => most / PREFIX_SHARE,
             WINDOW_PAGES => (CHECKPOINTS * geometry.window_pages()).min(most / PREFIX_SHARE),
             _ => CHECKPOINTS.min(most / 2),

@@ -152,7 +152,12 @@ impl<'t> Worker<'t> {
         if let Err(error) = &self.loaded {
             self.scheduler.waiting.iter_mut().for_each(|own| own.job.outcome = Some(Err(error.clone())));
         }
-        self.ended.extend(self.scheduler.remove(|own| own.job.is_over()).into_iter().map(|own| own.job));
+        self.sweep();
+        if !self.loaded.as_ref().is_ok_and(|own| own.is_asynchronous) {
+            // There is nothing to overlap with, and a stop string saves a step.
+            self.deliver();
+            self.sweep();
+        }
         self.speculate();
         let next = self.scheduler.next(&mut |sizes| {
             let grown = self.loaded.as_mut().map_err(|error| error.clone()).and_then(|own| own.runner.grow(sizes));
@@ -171,6 +176,11 @@ impl<'t> Worker<'t> {
             }
         }
         true
+    }
+
+    /// Takes the requests that have ended or were cancelled from the scheduler.
+    fn sweep(&mut self) {
+        self.ended.extend(self.scheduler.remove(|own| own.job.is_over()).into_iter().map(|own| own.job));
     }
 
     fn fail(&mut self, mut job: Job<'t>, error: &Error) {
@@ -231,9 +241,6 @@ impl<'t> Worker<'t> {
     }
 
     fn step(&mut self, pieces: &[Piece]) -> Result<()> {
-        if !self.loaded.as_ref().is_ok_and(|own| own.is_asynchronous) {
-            self.deliver();
-        }
         let logits = self.start(pieces)?;
         self.deliver();
         for piece in pieces.iter().filter(|piece| piece.rows > 0) {

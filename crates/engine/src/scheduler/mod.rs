@@ -223,11 +223,11 @@ impl<T> Scheduler<T> {
     }
 
     /// Enters a piece that was computed. The tokens that were chosen from its rows must have joined its sequence: all
-    /// but the last agree with the draft.
+    /// but the last agree with the draft. One that got none must be removed before the next step.
     pub(crate) fn commit(&mut self, piece: &Piece) {
         let (own, geometry) = (&mut self.running[piece.sequence], self.cache.geometry);
         let ((mark, lasts), end) = (own.next_checkpoint(geometry), own.holding.len + piece.tokens.len());
-        let len = end.min(own.tokens.len() - 1);
+        let len = (own.tokens.len() - 1).clamp(end - piece.rows.saturating_sub(1), end);
         if let Some(state) = piece.state.filter(|_| len < end) {
             // The state has read a rejected token. The one before the step is still there.
             return self.cache.pools[STATES].release(state);

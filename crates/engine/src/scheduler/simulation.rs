@@ -169,6 +169,11 @@ fn arrivals_cancellations_drafts_and_failures_leave_every_key_right_and_none_sta
                 assert_eq!(simulation.scheduler.abort(&pieces).len(), pieces.len());
                 continue;
             }
+            if random.u8(..50) == 0 {
+                // A stop string is found while the step runs, so nothing is chosen from its rows.
+                let own = &mut simulation.scheduler.running[pieces[0].sequence];
+                own.job = own.tokens.len();
+            }
             for done in simulation.finish(&pieces) {
                 let (prompt, found) = done.tokens.split_at(done.prompt);
                 assert_eq!(found, reply(done.adapter, prompt, found.len()), "seed {seed}");
