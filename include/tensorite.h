@@ -691,6 +691,81 @@ void tensorite_sampler_free(tensorite_sampler *sampler);
 tensorite_status tensorite_sampler_sample(tensorite_sampler *sampler, const float *logits, size_t logit_count,
                                           const uint32_t *history, size_t history_count, uint32_t *token);
 
+/* ---- Chat ---- */
+
+/* Generates for any number of requests at once, on a thread of its own, and reuses the prefixes that they share. */
+typedef struct tensorite_engine tensorite_engine;
+
+/* The events that answer one request. Freeing it cancels the request. */
+typedef struct tensorite_reply tensorite_reply;
+
+typedef struct tensorite_engine_options {
+    size_t size;
+    size_t longest;               /* The most tokens in a prompt and its reply. 0 for the model's trained length. */
+    size_t sequences;             /* The most requests that run at once. Others wait. */
+    size_t cache_tokens;          /* The most tokens in the cache. 0 for what the devices have room for. */
+    const tensorite_model *draft; /* A small model with the same tokens, for speculation, or NULL. */
+    bool speculate;               /* It never changes the distribution of the output. */
+} tensorite_engine_options;
+
+#define TENSORITE_ENGINE_DEFAULTS {sizeof(tensorite_engine_options), 0, 256, 0, NULL, true}
+
+/* `gguf` is the model's file, for its tokenizer and template. The `length` of `context`, which may be NULL, is only the
+ * cache's size at first. */
+tensorite_status tensorite_engine_new(const tensorite_model *model, const tensorite_gguf *gguf,
+                                      const tensorite_engine_options *options, const tensorite_context_options *context,
+                                      tensorite_engine **engine);
+void tensorite_engine_free(tensorite_engine *engine);
+
+typedef struct tensorite_reply_options {
+    size_t size;
+    size_t max_tokens;
+    const tensorite_sampler *sampler; /* Only its options are used. NULL for the model's own. */
+    const char *const *stop;          /* The answer ends before the first of these that it has. */
+    size_t stop_count;
+    const char *json_schema; /* What the answer must satisfy, or NULL. */
+} tensorite_reply_options;
+
+#define TENSORITE_REPLY_DEFAULTS {sizeof(tensorite_reply_options), SIZE_MAX, NULL, NULL, 0, NULL}
+
+/* Asks for the assistant's next turn, and returns without waiting for it. */
+tensorite_status tensorite_engine_chat(const tensorite_engine *engine, const tensorite_message *messages,
+                                       size_t message_count, const tensorite_reply_options *options,
+                                       tensorite_reply **reply);
+/* The same for a JSON object with `messages`, and perhaps `tools` and `chat_template_kwargs`. */
+tensorite_status tensorite_engine_chat_json(const tensorite_engine *engine, const char *json,
+                                            const tensorite_reply_options *options, tensorite_reply **reply);
+
+/* Pass over a kind that you do not know. */
+enum {
+    TENSORITE_EVENT_FINISH = 0,        /* The last. Its text is the stop string, if one ended the answer. */
+    TENSORITE_EVENT_TEXT = 1,          /* More of the answer, in whole characters. */
+    TENSORITE_EVENT_REASONING = 2,     /* More of what the model thinks before that. */
+    TENSORITE_EVENT_TOOL_CALL = 3,     /* A call begins. Its text is the tool's name. */
+    TENSORITE_EVENT_TOOL_ARGUMENTS = 4 /* More of a call's arguments, which together are JSON text. */
+};
+
+enum {
+    TENSORITE_FINISH_END_OF_TURN = 0,
+    TENSORITE_FINISH_TOOL_CALLS = 1,
+    TENSORITE_FINISH_STOP = 2,
+    TENSORITE_FINISH_MAX_TOKENS = 3,
+    TENSORITE_FINISH_CONTEXT_FULL = 4
+};
+
+typedef struct tensorite_event {
+    int32_t kind;
+    int32_t reason;   /* Of the finish. */
+    const char *text; /* With a zero after its end. It is valid until the reply's next call. */
+    size_t length;
+    size_t call;                                       /* The number of a tool's call, from 0. */
+    size_t prompt_tokens, cached_tokens, reply_tokens; /* Of the finish. The cached ones are among the prompt's. */
+} tensorite_event;
+
+/* Waits for the next event. None follows the finish, or an error. */
+tensorite_status tensorite_reply_next(tensorite_reply *reply, tensorite_event *event);
+void tensorite_reply_free(tensorite_reply *reply);
+
 #ifdef __cplusplus
 }
 #endif

@@ -1,4 +1,5 @@
-//! Writes into the library the name that programs will look for. Its number changes only if the C API breaks.
+//! Has the library export only our functions, and writes into it the name that programs will look for. Its number
+//! changes only if the C API breaks.
 
 use std::env;
 
@@ -8,5 +9,7 @@ fn main() {
         println!("cargo::rustc-link-arg-cdylib=-Wl,-install_name,@rpath/libtensorite.0.dylib");
     } else if env::var_os("CARGO_CFG_UNIX").is_some() {
         println!("cargo::rustc-link-arg-cdylib=-Wl,-soname,libtensorite.so.0");
+        // `llguidance` has a C API of its own, which is no part of ours.
+        println!("cargo::rustc-link-arg-cdylib=-Wl,--exclude-libs,ALL");
     }
 }

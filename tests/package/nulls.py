@@ -5,6 +5,7 @@ import re
 # The pointers that may be null, beside every `options`.
 OPTIONAL = {
     ("tensorite_model_load", "context"),
+    ("tensorite_engine_new", "context"),
     ("tensorite_tokenizer_encode_chat", "jinja"),
     ("tensorite_rope", "factors"),
     ("tensorite_attention", "mask"),

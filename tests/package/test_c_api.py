@@ -33,16 +33,21 @@ def search_path(dist, library):
 
 
 def test_every_function_is_tried(dist):
-    names = ["api", "files", "graphs", "ops", "models", "encoders"]
+    names = ["api", "files", "graphs", "ops", "models", "encoders", "engine"]
     sources = "".join((HERE / f"{name}.c").read_text() for name in names)
     functions = declarations((dist / "include/tensorite.h").read_text())
     assert len(functions) > 80 and [name for name in functions if f"OK({name}(" not in sources] == []
 
 
 @both_ways
-def test_the_example_answers_a_question(dist, chat_model, tmp_path, library):
-    program = build_client(dist, EXAMPLES / "ask.c", tmp_path / "ask", *SANITIZED, library=library)
+@pytest.mark.parametrize("example", ["ask.c", "chat.c"])
+def test_the_example_answers_a_question(dist, chat_model, tmp_path, example, library):
+    program = build_client(dist, EXAMPLES / example, tmp_path / "ask", *SANITIZED, library=library)
     assert run(program, chat_model, "Hello?", **search_path(dist, library)) == "Hé€!\n"
+
+
+def test_an_engine_streams_stops_and_cancels_replies(checked, chat_model):
+    checked("engine.c", chat_model)
 
 
 def test_a_model_gives_the_logits_of_the_command_and_text_makes_the_round_trip(

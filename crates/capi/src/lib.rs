@@ -8,6 +8,7 @@
 mod arguments;
 mod device;
 mod encoder;
+mod engine;
 mod gguf;
 mod graph;
 mod memory;
@@ -31,11 +32,12 @@ extern "C" fn tensorite_version() -> *const c_char {
 // The header lets any thread use any handle, and several share a const one. C cannot check that, so this does.
 const _: () = {
     use tensorite::{Device, Executable, Graph, Registry, Session, Tensor, gguf::Gguf};
+    use tensorite_engine::{Engine, Reply};
     use tensorite_models::{Context, Encoder, Model};
     use tensorite_text::{ChatTemplate, Sampler, Tokenizer};
     const fn shared<T: Send + Sync>() {}
     const fn moved<T: Send>() {}
-    shared::<(Registry, Device, Tensor, Gguf, Model, Tokenizer, ChatTemplate)>();
+    shared::<(Registry, Device, Tensor, Gguf, Model, Tokenizer, ChatTemplate, Engine, Sampler)>();
     // The const calls on an executable or a context read a list, and touch no plan or stream.
-    moved::<(Graph, Session, Sampler, Executable, Context, Encoder)>();
+    moved::<(Graph, Session, Executable, Context, Encoder, Reply)>();
 };

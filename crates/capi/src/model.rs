@@ -12,7 +12,7 @@ use tensorite_models::{Adapter, Config, Context, Logits, Model, Placement, Place
 
 /// `tensorite_context_options`.
 #[repr(C)]
-struct ContextOptions {
+pub(crate) struct ContextOptions {
     size: usize,
     length: usize,
     batch: usize,
@@ -36,7 +36,7 @@ fn logits(number: i32) -> Result<Logits> {
     choice(&[Logits::None, Logits::Last, Logits::All], number, "choice of logits")
 }
 
-fn for_context(given: Option<Versioned<ContextOptions>>, name: &str) -> Result<PlacementOptions> {
+pub(crate) fn for_context(given: Option<Versioned<ContextOptions>>, name: &str) -> Result<PlacementOptions> {
     let mut options = PlacementOptions::default();
     if let Some(given) = given {
         let (given, context) = (given.get(name)?, &mut options.context);

@@ -16,9 +16,15 @@ struct TokenizerHandle {
 
 /// `tensorite_message`.
 #[repr(C)]
-struct Turn<'a> {
+pub(crate) struct Turn<'a> {
     role: Option<Text<'a>>,
     content: Option<Text<'a>>,
+}
+
+pub(crate) fn messages(turns: Items<Turn>, count: usize) -> Result<Vec<Message>> {
+    let message =
+        |turn: &Turn| Ok(Message::new(required(turn.role, "role")?.str()?, required(turn.content, "content")?.str()?));
+    turns.take(count, "messages")?.iter().map(message).collect()
 }
 
 self_cell::self_cell! {
@@ -98,10 +104,7 @@ extern "C" fn tensorite_tokenizer_encode_chat(
 ) -> Status {
     give_array((tokens, "tokens"), (count, "count"), || {
         let handle = required(handle, "tokenizer")?;
-        let message = |turn: &Turn| -> Result<_> {
-            Ok(Message::new(required(turn.role, "role")?.str()?, required(turn.content, "content")?.str()?))
-        };
-        let messages: Vec<_> = turns.take(turn_count, "messages")?.iter().map(message).collect::<Result<_>>()?;
+        let messages = messages(turns, turn_count)?;
         let template = match source {
             Some(source) => &ChatTemplate::new(source.str()?)?,
             None => handle.template.as_ref().map_err(Error::clone)?,
