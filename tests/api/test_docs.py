@@ -84,9 +84,10 @@ def test_the_rust_names_in_the_prose_exist(docs, built, tmp_path):
     names = {name for span in prose for name in re.findall(r"\b(?:tensorite\w*|[A-Z]\w+)(?:::\w+)+", span)}
     assert len(names) > 30
     missing = names - changed
+    libraries = "tensorite_engine::{Prompt, *}, tensorite_models::*, tensorite_text::*"
     # Applications and back ends each have a `Device`.
     for device in ["tensorite::Device", "tensorite::backend::Device"]:
-        crates = f"use {{{device}, tensorite::{{backend::*, train::*, *}}, tensorite_models::*, tensorite_text::*}};\n"
+        crates = f"use {{{device}, tensorite::{{backend::*, train::*, *}}, {libraries}}};\n"
         links = "".join(f"/// [`{name}`]\n" for name in sorted(missing))
         errors = complaints("rustdoc", flags, f"{crates}{links}pub struct Names;", tmp_path)
         missing = set(re.findall(r"unresolved link to `(.*)`", errors))

@@ -31,6 +31,10 @@ mod speculation;
 mod worker;
 mod writer;
 
+#[cfg(all(doctest, feature = "hub"))]
+#[doc = include_str!("../../../docs/engine.md")]
+struct Manual;
+
 pub use engine::{Engine, Stats};
 pub use options::EngineOptions;
 #[doc(hidden)]
