@@ -1,4 +1,4 @@
-//! Text in and out of a language model: tokenizers, chat templates and samplers.
+//! Text in and out of a language model: tokenizers, chat templates, samplers, grammars and calls of tools.
 //!
 //! All that they need comes from a GGUF file's metadata, or for a tokenizer from a `tokenizer.json`.
 //! Nothing here runs a model.
@@ -29,12 +29,14 @@
 
 mod chat;
 mod grammar;
+mod reply;
 mod sampler;
 mod stop;
 mod tokenizer;
 
-pub use chat::{Channel, Chat, ChatTemplate, Message, ReplyDecoder, Transcript};
+pub use chat::{Chat, ChatTemplate, Message, Prompt, Transcript};
 pub use grammar::{Constraint, Grammar, GrammarCompiler};
+pub use reply::{Channel, ReplyDecoder, ReplyEvent, ReplyParser};
 #[doc(hidden)]
 pub use sampler::{BANNED_TOKENS, OTHER_SAMPLING};
 pub use sampler::{LogProbabilities, Sampler, SamplerOptions, SamplerStep};

@@ -44,11 +44,15 @@ pub struct Chat {
     /// What else the template can read.
     pub(super) variables: Map<String, Value>,
     pub(super) opens_turn: bool,
+    pub(super) tool_choice: Value,
+    pub(super) parallel_tool_calls: Value,
 }
 
 impl Chat {
     /// Reads an object with `messages`, in the form that Transformers takes. It may also have `tools`, `documents`,
     /// `add_generation_prompt` (true by default), and more variables in `chat_template_kwargs`.
+    ///
+    /// OpenAI's `tool_choice` and `parallel_tool_calls` are kept for [`ChatTemplate::prompt`](super::ChatTemplate::prompt).
     pub fn from_json(json: &str) -> Result<Self> {
         let mut object: Map<String, Value> = serde_json::from_str(json)
             .map_err(|error| Error::malformed(format!("the chat is no JSON object: {error}")))?;
@@ -57,6 +61,8 @@ impl Chat {
             messages: Vec::from_iter(messages.into_iter().flatten().map(as_templates_expect)),
             variables: take(&mut object, "chat_template_kwargs")?.unwrap_or_default(),
             opens_turn: take(&mut object, "add_generation_prompt")?.unwrap_or(true),
+            tool_choice: object.remove("tool_choice").unwrap_or_default(),
+            parallel_tool_calls: object.remove("parallel_tool_calls").unwrap_or_default(),
         };
         ensure!(!chat.messages.is_empty(), "the chat has no messages");
         for key in ["tools", "documents"] {
@@ -64,6 +70,20 @@ impl Chat {
             chat.variables.extend(list.map(|list| (key.into(), list.into())));
         }
         Ok(chat)
+    }
+
+    /// Asks the model to reason before it answers, or not to, by the variables that templates have for that.
+    ///
+    /// Some models always reason. gpt-oss then does so briefly, unless the chat sets `reasoning_effort`.
+    pub fn set_thinking(&mut self, thinks: bool) {
+        self.variables.extend(["enable_thinking", "thinking"].map(|name| (name.into(), thinks.into())));
+        if !thinks {
+            self.variables.entry("reasoning_effort").or_insert("low".into());
+        }
+    }
+
+    pub(super) fn new(messages: Vec<Value>, variables: Map<String, Value>, opens_turn: bool) -> Self {
+        Self { messages, variables, opens_turn, tool_choice: Value::Null, parallel_tool_calls: Value::Null }
     }
 
     pub(super) fn has_tools(&self) -> bool {
@@ -74,7 +94,7 @@ impl Chat {
 impl From<&[Message]> for Chat {
     fn from(messages: &[Message]) -> Self {
         let messages = messages.iter().map(|turn| json!({"role": turn.role, "content": turn.content})).collect();
-        Self { messages, variables: Map::new(), opens_turn: true }
+        Self::new(messages, Map::new(), true)
     }
 }
 

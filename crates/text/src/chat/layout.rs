@@ -39,7 +39,7 @@ impl<'a> Layout<'a> {
         })
     }
 
-    pub(super) fn render(&self, Chat { messages, variables: mut input, opens_turn }: Chat) -> Result<Rendered> {
+    pub(super) fn render(&self, Chat { messages, variables: mut input, opens_turn, .. }: Chat) -> Result<Rendered> {
         input.insert("messages".into(), messages.into());
         input.insert("add_generation_prompt".into(), opens_turn.into());
         // Templates test these with `is not none`, which an undefined name would pass.
@@ -59,8 +59,11 @@ impl<'a> Layout<'a> {
     }
 
     pub(super) fn encode(&self, chat: Chat) -> Result<Vec<u32>> {
-        let prompt = self.render(chat)?;
+        self.tokens(&self.render(chat)?)
+    }
+
+    pub(super) fn tokens(&self, prompt: &Rendered) -> Result<Vec<u32>> {
         let mask = Mask::new(&self.openers, &prompt.text)?;
-        self.tokenizer.encode_prompt_with(&mask.hide(&prompt, &self.roles), |plain| mask.restore(plain).into())
+        self.tokenizer.encode_prompt_with(&mask.hide(prompt, &self.roles), |plain| mask.restore(plain).into())
     }
 }

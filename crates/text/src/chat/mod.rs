@@ -1,17 +1,21 @@
 //! Chat templates: from a conversation to the prompt that a model was trained on.
 
-mod channels;
+mod abilities;
+mod adapt;
 mod conversation;
 mod layout;
 mod mask;
+mod prompt;
 mod transcript;
 
-pub use channels::{Channel, ReplyDecoder};
 pub use conversation::{Chat, Message};
+pub use prompt::Prompt;
 pub use transcript::Transcript;
 
 use crate::Tokenizer;
+use abilities::Abilities;
 use layout::Layout;
+use std::sync::OnceLock;
 use tensorite_base::{Error, Result, ensure};
 use tensorite_gguf::Metadata;
 use tensorite_jinja::Template;
@@ -23,6 +27,9 @@ pub struct ChatTemplate {
     usual: Template,
     /// Some models have another for chats with tools. A fault in it spoils only those.
     with_tools: Option<Result<Template, tensorite_jinja::Error>>,
+    /// Of both. It shows which marks the model knows.
+    source: String,
+    abilities: OnceLock<Abilities>,
 }
 
 impl ChatTemplate {
@@ -34,14 +41,16 @@ impl ChatTemplate {
             ensure!(!has_others, "the model has chat templates with names, and none of them is the default");
             return Ok(None);
         };
-        let with_tools = metadata.optional("tokenizer.chat_template.tool_use")?.map(parse);
-        Ok(Some(Self { with_tools, ..Self::new(source)? }))
+        let other = metadata.optional("tokenizer.chat_template.tool_use")?;
+        let both = [source, other.unwrap_or_default()].concat();
+        Ok(Some(Self { with_tools: other.map(parse), source: both, ..Self::new(source)? }))
     }
 
     /// Compiles a template written for the `transformers` library.
     pub fn new(source: &str) -> Result<Self> {
         ensure!(!source.trim().is_empty(), "the chat template is empty");
-        Ok(Self { usual: parse(source).map_err(|error| failed(&error))?, with_tools: None })
+        let usual = parse(source).map_err(|error| failed(&error))?;
+        Ok(Self { usual, with_tools: None, source: source.into(), abilities: OnceLock::new() })
     }
 
     /// The prompt as text, to look at. Only [`encode`](Self::encode) keeps messages apart from control tokens.

@@ -133,8 +133,7 @@ impl Replies<'_> {
 
     /// The last of these messages, which is a reply, after the prompt that it would answer.
     fn last_of(&self, messages: &[Value], variables: &Map<String, Value>) -> Result<Reply> {
-        let encode =
-            |messages, opens_turn| self.layout.encode(Chat { messages, variables: variables.clone(), opens_turn });
+        let encode = |messages, opens_turn| self.layout.encode(Chat::new(messages, variables.clone(), opens_turn));
         let (reply, earlier) = messages.split_last().expect("there is a reply");
         let (prompt, mut tokens) = (encode(earlier.to_vec(), true)?, encode(messages.to_vec(), false)?);
         // A reply's words begin where those of another reply would differ.
@@ -185,7 +184,7 @@ fn preamble(chat: &Chat) -> Chat {
     let messages = Some(instructions(&chat.messages).to_vec()).filter(|all| is_short(&all[..].into()));
     let mut variables = chat.variables.clone();
     variables.retain(|_, value| is_short(value));
-    Chat { messages: messages.unwrap_or_default(), variables, opens_turn: false }
+    Chat::new(messages.unwrap_or_default(), variables, false)
 }
 
 /// How many tokens both start with.

@@ -10,6 +10,7 @@ use llguidance::{
     derivre::{RegexAst, RegexBuilder},
     regex_to_lark,
 };
+use regex_syntax::ast::{Ast, parse::Parser};
 use serde_json::Value;
 use std::fmt::Display;
 use tensorite_base::{Error, Result, ensure};
@@ -74,18 +75,33 @@ impl Grammar {
     }
 }
 
-fn check_length(what: &str, text: &str) -> Result<()> {
+pub(crate) fn check_length(what: &str, text: &str) -> Result<()> {
     ensure!(text.len() <= LONGEST, "the {what} has {} bytes; the limit is {LONGEST}", text.len());
     Ok(())
 }
 
 /// An expression as Lark writes it between slashes, or why it cannot be compiled. A schema's `\d` and `\w` are ASCII.
 fn whole_match(expression: &str, is_of_schema: bool) -> Result<String, String> {
-    regex_syntax::ast::parse::Parser::new().parse(expression).map_err(|error| error.kind().to_string())?;
+    Parser::new().parse(expression).map_err(|error| error.kind().to_string())?;
     let expression = regex_to_lark(expression, if is_of_schema { "dw" } else { "" });
     let kind = if is_of_schema { RegexAst::SearchRegex } else { RegexAst::Regex };
     RegexBuilder::new().mk(&kind(expression.clone())).map_err(brief)?;
     Ok(if expression.is_empty() { "()".into() } else { expression })
+}
+
+/// An expression for the whole texts in which a schema's pattern finds a match. None if it has anchors within groups.
+pub(crate) fn searched_for(pattern: &str) -> Option<String> {
+    let whole = Parser::new().parse(pattern).ok()?;
+    let branches = if let Ast::Alternation(all) = &whole { &all.asts[..] } else { std::slice::from_ref(&whole) };
+    let padded = |branch: &Ast| {
+        let parts = if let Ast::Concat(all) = branch { &all.asts[..] } else { std::slice::from_ref(branch) };
+        let text = |part: &Ast| &pattern[part.span().start.offset..part.span().end.offset];
+        let pad = |end: Option<&Ast>, anchor| if end.map(text) == Some(anchor) { "" } else { "(?s:.*)" };
+        let inner = String::from_iter(parts.iter().map(text).filter(|&part| part != "^" && part != "$"));
+        format!("{}(?:{inner}){}", pad(parts.first(), "^"), pad(parts.last(), "$"))
+    };
+    let expression = regex_to_lark(&Vec::from_iter(branches.iter().map(padded)).join("|"), "dw");
+    whole_match(&expression, false).ok()
 }
 
 /// The library's messages may quote a whole grammar, and name its own options.

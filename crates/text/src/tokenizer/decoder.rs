@@ -131,6 +131,10 @@ impl<'a> Decoder<'a> {
         self.text
     }
 
+    pub(crate) fn pause(self) -> PausedDecoder {
+        PausedDecoder(self.states)
+    }
+
     pub(super) fn all(mut self, tokens: &[u32]) -> String {
         let vocabulary = &self.tokenizer.vocabulary;
         tokens.iter().filter_map(|&token| vocabulary.printed(token)).for_each(|text| self.feed(0, text, true));
@@ -195,6 +199,24 @@ impl<'a> Decoder<'a> {
             },
         };
         self.feed(at + 1, &text, starts);
+    }
+}
+
+/// A [`Decoder`] that does not borrow its tokenizer between tokens.
+#[derive(Clone)]
+pub(crate) struct PausedDecoder(Vec<State>);
+
+impl PausedDecoder {
+    pub(crate) fn push(&mut self, tokenizer: &Tokenizer, token: u32) -> String {
+        let mut decoder = Decoder { tokenizer, states: mem::take(&mut self.0), text: String::new() };
+        let text = decoder.push(token);
+        *self = decoder.pause();
+        text
+    }
+
+    /// What was held back. The decoder then starts anew.
+    pub(crate) fn finish(&mut self, tokenizer: &Tokenizer) -> String {
+        Decoder { tokenizer, states: mem::replace(self, tokenizer.decoder().pause()).0, text: String::new() }.finish()
     }
 }
 

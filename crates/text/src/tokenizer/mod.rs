@@ -16,6 +16,7 @@ mod step;
 mod vocabulary;
 
 pub use decoder::Decoder;
+pub(crate) use decoder::PausedDecoder;
 pub use pair::Pair;
 pub(crate) use roles::THOUGHT_MARKS;
 

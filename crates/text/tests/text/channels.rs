@@ -39,7 +39,7 @@ fn harmony_has_reasoning_answers_and_calls() {
         assert_parts(HARMONY, prompt, &reply, &[(Answer, "Wait"), (Tool("functions.f".into()), "{}")]);
     }
     assert_parts(HARMONY, &format!("{prompt}<|channel|>final<|message|>"), "4", &[(Answer, "4")]);
-    assert_parts(HARMONY, prompt, " forgot its header", &[(Reasoning, "assistant forgot its header")]);
+    assert_parts(HARMONY, prompt, " forgot its header", &[(Answer, " forgot its header")]);
 }
 
 #[test]

@@ -21,7 +21,7 @@ fn schema(schema: Value) -> Result<Grammar> {
 pub(crate) fn babble(tokenizer: &Tokenizer, mut constraint: Constraint, seed: u64) -> Vec<u32> {
     let lean = |token| match tokenizer.bytes(token).as_deref() {
         None | Some([b'<', _, ..]) => 3.5,
-        Some([b'"' | b'\'' | b'}' | b']' | b')' | b',']) => 3.0,
+        Some([b'"' | b'\'' | b'}' | b']' | b')' | b',' | b'/']) => 3.0,
         Some([b' ' | b'\n']) => 1.0,
         Some(_) => 0.0,
     };

@@ -9,6 +9,7 @@ mod sentence_piece;
 mod stop;
 mod tokenizer;
 mod tokenizer_json;
+mod tools;
 mod transcripts;
 mod word_piece;
 
