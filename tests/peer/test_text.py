@@ -174,9 +174,11 @@ def test_a_harmony_chat_shows_and_remembers_only_its_answers(peer, tmp_path):
     script = {"assistant": [channel], channel: ["analysis", "final"], "analysis": [message], "final": [message]}
     script |= {message: ["Hmm", "Yes"], "Hmm": [end], end: [start], start: ["assistant"], "Yes": [finish]}
     write_chat_model(tmp_path / "model.gguf", source, more, script)
-    command = [os.environ["TENSORITE"], "run", tmp_path / "model.gguf", "-n", "30", "-v", "--temp", "0"]
+    command = [os.environ["TENSORITE"], "run", tmp_path / "model.gguf", "-n", "30", "--temp", "0"]
     command += ["--repeat-penalty", "2", "--repeat-last-n", "8"]
-    done = subprocess.run(command, input="First?\nSecond?", capture_output=True, text=True, check=True)
+    # The engine's thread would log in the middle of a line of reasoning.
+    logged = os.environ | {"TENSORITE_LOG": "tensorite::commands=debug"}
+    done = subprocess.run(command, input="First?\nSecond?", capture_output=True, text=True, check=True, env=logged)
     assert done.stdout == "Yes\nYes\n" and done.stderr.count("[reasoning] Hmm\n") == 2
     ids = json.loads(re.findall(r"the prompt is (\[.*\])", done.stderr)[-1])
     spelling = ["<s>", "</s>", *map(chr, range(256)), *more]

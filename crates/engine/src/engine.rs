@@ -2,7 +2,7 @@
 
 use crate::job::{Order, Rules};
 use crate::reply::{self, stopped};
-use crate::{EngineOptions, FinishReason, Hooks, Processor, Prompt, Reply, Request, worker::Worker};
+use crate::{EngineOptions, FinishReason, Hooks, Processor, Prompt, Reply, Request, worker::Worker, writer::Writer};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
 use std::{fmt, thread, time::Instant};
 use tensorite::{Error, ErrorKind, Result, ensure};
@@ -164,13 +164,19 @@ impl Engine {
     fn order(&self, request: Request) -> Result<(Order, Reply)> {
         let Shared { processor, longest, vocabulary, adapters, .. } = &*self.shared;
         let Request { prompt, sampling, max_tokens, stop, grammar, adapter, log_probabilities } = request;
-        let text = |what| {
-            processor
-                .as_ref()
-                .ok_or_else(|| Error::invalid(format!("{what} needs a tokenizer, and the engine has none")))
+        let (tokens, writer, constraint) = match (processor, prompt) {
+            (Some(processor), prompt) => {
+                let (tokens, parser, grammar) = processor.prepare(&prompt, grammar)?;
+                let constraint = grammar.map(|grammar| processor.grammars()?.compile(&grammar)).transpose()?;
+                (tokens, Some(Writer { parser, stop: StopStrings::new(stop)? }), constraint)
+            }
+            (None, Prompt::Tokens(tokens)) if stop.is_empty() && grammar.is_none() => (tokens, None, None),
+            _ => {
+                return Err(Error::invalid(
+                    "a text, a stop string or a grammar needs a tokenizer, and the engine has none",
+                ));
+            }
         };
-        let begins_turn = matches!(prompt, Prompt::Chat(_));
-        let tokens = if let Prompt::Tokens(tokens) = prompt { tokens } else { text("a text")?.encode(&prompt)? };
         ensure!(!tokens.is_empty(), "the prompt is empty");
         ensure!(tokens.len() <= *longest, "the prompt has {} tokens, but the context holds {longest}", tokens.len());
         if let Some(id) = tokens.iter().find(|&&id| id as usize >= *vocabulary) {
@@ -185,18 +191,14 @@ impl Engine {
             let most = MOST_LOG_PROBABILITIES;
             ensure!(top <= most, "the log-probabilities of {top} tokens were asked for; the limit is {most}");
         }
-        if !stop.is_empty() {
-            text("a stop string")?;
-        }
         let own = || processor.as_ref().map_or_else(|| Ok(SamplerOptions::default()), Processor::sampling);
-        let (sampler, stop) = (Sampler::new(sampling.map_or_else(own, Ok)?)?, StopStrings::new(stop)?);
-        let constraint = grammar.map(|grammar| text("a grammar")?.grammars()?.compile(&grammar)).transpose()?;
+        let sampler = Sampler::new(sampling.map_or_else(own, Ok)?)?;
         // The last token is never read, so it needs no room.
         let room = longest - tokens.len() + 1;
         let asked = max_tokens.filter(|&most| most <= room);
         let limit = asked.map_or((room, FinishReason::ContextFull), |most| (most, FinishReason::MaxTokens));
         let (rules, (sender, reply)) = (Rules { sampler, constraint, log_probabilities, limit }, reply::channel(self));
-        Ok((Order { tokens, adapter, stop, begins_turn, rules, sender, submitted: Instant::now() }, reply))
+        Ok((Order { tokens, adapter, writer, rules, sender, submitted: Instant::now() }, reply))
     }
 
     /// The model's tokenizer and template, if it was given them.

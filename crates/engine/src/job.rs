@@ -5,7 +5,7 @@ use crate::shortlist::Shortlist;
 use crate::{Event, Finish, FinishReason, Usage, drafter::Drafts, speculation::Lookup, writer::Writer};
 use std::{mem, time::Instant};
 use tensorite::{Result, ensure};
-use tensorite_text::{Constraint, LogProbabilities, Sampler, StopStrings, Tokenizer};
+use tensorite_text::{Constraint, LogProbabilities, Sampler, Tokenizer};
 
 /// The tokens that are listed for a grammar, which may forbid the likeliest, or for log-probabilities.
 const LISTED: usize = 64;
@@ -14,8 +14,7 @@ const LISTED: usize = 64;
 pub(crate) struct Order {
     pub(crate) tokens: Vec<u32>,
     pub(crate) adapter: usize,
-    pub(crate) stop: StopStrings,
-    pub(crate) begins_turn: bool,
+    pub(crate) writer: Option<Writer>,
     pub(crate) rules: Rules,
     pub(crate) sender: Sender,
     pub(crate) submitted: Instant,
@@ -45,7 +44,7 @@ pub(crate) struct Job<'t> {
     /// Once it is known.
     pub(crate) outcome: Option<Result<FinishReason>>,
     tokenizer: Option<&'t Tokenizer>,
-    writer: Option<Writer<'t>>,
+    writer: Option<Writer>,
     unsent: Vec<(u32, Option<LogProbabilities>)>,
     sender: Sender,
     submitted: Instant,
@@ -54,8 +53,7 @@ pub(crate) struct Job<'t> {
 impl<'t> Job<'t> {
     /// With it come its tokens.
     pub(crate) fn new(order: Order, tokenizer: Option<&'t Tokenizer>) -> (Self, Vec<u32>) {
-        let Order { tokens, stop, begins_turn, rules, sender, submitted, .. } = order;
-        let writer = tokenizer.map(|tokenizer| Writer::new(tokenizer, &tokens, stop, begins_turn));
+        let Order { tokens, writer, rules, sender, submitted, .. } = order;
         let (usage, unsent) = (Usage { prompt_tokens: tokens.len(), ..Usage::default() }, Vec::new());
         let (lookup, drafts) = (Lookup::new(), Drafts::new());
         (Self { rules, lookup, drafts, usage, outcome: None, tokenizer, writer, unsent, sender, submitted }, tokens)
@@ -123,22 +121,25 @@ impl<'t> Job<'t> {
 
     /// Sends the events for the tokens that were chosen since the last call, and the end if it has come.
     pub(crate) fn deliver(&mut self) {
-        let mut events = Vec::new();
+        let (mut events, mut text) = (Vec::new(), self.writer.as_mut().zip(self.tokenizer));
         for (id, log_probabilities) in mem::take(&mut self.unsent) {
-            if self.writer.as_ref().is_some_and(|writer| writer.stopped_at().is_some()) {
+            if text.as_ref().is_some_and(|(writer, _)| writer.stop.found().is_some()) {
                 break;
             }
             events.push(Event::Token { id, log_probabilities });
             self.usage.reply_tokens += 1;
-            self.writer.iter_mut().for_each(|writer| writer.push(id, &mut events));
-        }
-        if let Some(writer) = &mut self.writer {
-            if matches!(self.outcome, Some(Ok(_))) {
-                writer.finish(&mut events);
+            if let Some((writer, tokenizer)) = &mut text {
+                writer.push(tokenizer, id, &mut events);
+                self.usage.reasoning_tokens += usize::from(writer.parser.is_reasoning());
             }
-            if let Some(stop) = writer.stopped_at() {
+        }
+        if let Some((writer, tokenizer)) = text {
+            if matches!(self.outcome, Some(Ok(_))) && writer.stop.found().is_none() {
+                writer.finish(tokenizer, &mut events);
+            }
+            if let Some(stop) = writer.stop.found() {
                 self.outcome = Some(Ok(FinishReason::Stop(stop.into())));
-            } else if writer.has_calls() && self.outcome == Some(Ok(FinishReason::EndOfTurn)) {
+            } else if writer.parser.calls() > 0 && self.outcome == Some(Ok(FinishReason::EndOfTurn)) {
                 self.outcome = Some(Ok(FinishReason::ToolCalls));
             }
         }

@@ -3,7 +3,7 @@
 use crate::Prompt;
 use std::{fmt, sync::OnceLock};
 use tensorite::{Error, Result, gguf::Metadata};
-use tensorite_text::{ChatTemplate, GrammarCompiler, SamplerOptions, Tokenizer};
+use tensorite_text::{ChatTemplate, Grammar, GrammarCompiler, ReplyParser, SamplerOptions, Tokenizer};
 
 /// A model's tokenizer, its chat template, and its defaults for sampling.
 pub struct Processor {
@@ -44,14 +44,26 @@ impl Processor {
 
     /// The tokens that a model reads for a prompt.
     pub fn encode(&self, prompt: &Prompt) -> Result<Vec<u32>> {
-        match prompt {
+        self.prepare(prompt, None).map(|(tokens, ..)| tokens)
+    }
+
+    /// The same, with what parts its reply, and the grammar of the whole reply if the answer must match `answer`.
+    pub(crate) fn prepare(
+        &self,
+        prompt: &Prompt,
+        answer: Option<Grammar>,
+    ) -> Result<(Vec<u32>, ReplyParser, Option<Grammar>)> {
+        let tokens = match prompt {
             Prompt::Chat(chat) => {
                 let lacking = || Error::unsupported("the model has no chat template: give it a text to continue");
-                self.template()?.ok_or_else(lacking)?.encode_chat(&self.tokenizer, chat)
+                let turn = self.template()?.ok_or_else(lacking)?.prompt(&self.tokenizer, chat, answer.as_ref())?;
+                return Ok((turn.tokens, turn.parser, turn.grammar));
             }
-            Prompt::Text(text) => self.tokenizer.encode_prompt(text),
-            Prompt::Tokens(tokens) => Ok(tokens.clone()),
-        }
+            Prompt::Text(text) => self.tokenizer.encode_prompt(text)?,
+            Prompt::Tokens(tokens) => tokens.clone(),
+        };
+        let parser = ReplyParser::new(&self.tokenizer, &tokens);
+        Ok((tokens, parser, answer))
     }
 
     pub(crate) fn grammars(&self) -> Result<&GrammarCompiler> {

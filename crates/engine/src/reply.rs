@@ -80,6 +80,8 @@ pub struct Usage {
     pub cached_tokens: usize,
     /// The reply's tokens, without one that ends the turn.
     pub reply_tokens: usize,
+    /// Those of them that were reasoning.
+    pub reasoning_tokens: usize,
     /// The tokens that speculation guessed.
     pub drafted_tokens: usize,
     /// Those of them that were right.

@@ -26,7 +26,8 @@ pub struct Request {
     pub max_tokens: Option<usize>,
     /// The answer ends before the first of these that it has. They are not looked for in reasoning or in calls of tools.
     pub stop: Vec<String>,
-    /// What the reply must be: JSON of a schema, a match of an expression, or a sentence of a grammar.
+    /// What the answer must be: JSON of a schema, a match of an expression, or a sentence of a grammar. A chat's
+    /// reasoning stays free, and its calls are held to their tools' schemas in any case.
     pub grammar: Option<Grammar>,
     /// The name of one of the [engine's adapters](crate::EngineOptions::adapters).
     pub adapter: Option<String>,

@@ -17,7 +17,7 @@ use std::{
 use tensorite::Session;
 use tensorite_engine::{Engine, Moment, Processor, Prompt, Request};
 use tensorite_models::Config;
-use tensorite_text::{Grammar, Message, Sampler, SamplerOptions, StopStrings};
+use tensorite_text::{Chat, ChatTemplate, Grammar, Message, Sampler, SamplerOptions, StopStrings};
 
 /// The cache's first length, unless the user sets it, the model was trained for less, or a prompt needs more.
 const USUAL_LENGTH: usize = 4096;
@@ -45,6 +45,14 @@ pub(crate) struct Args {
     /// Continue the prompt as it is, without the chat template
     #[arg(long)]
     raw: bool,
+
+    /// Ask the model to reason before it answers, or not to [default: as its template does]
+    #[arg(long, value_name = "on|off", value_parser = ["on", "off"], hide_possible_values = true, conflicts_with = "raw")]
+    think: Option<String>,
+
+    /// A Jinja template to use in place of the model's
+    #[arg(long, value_name = "FILE", conflicts_with = "raw")]
+    chat_template: Option<PathBuf>,
 
     /// The most tokens in a reply; -1 for no limit
     #[arg(short = 'n', long, value_name = "N", default_value_t = -1, allow_negative_numbers = true)]
@@ -86,6 +94,19 @@ struct FormArgs {
     /// Hold the answer to a grammar in Lark's syntax
     #[arg(long, value_name = "FILE", group = "form")]
     grammar: Option<PathBuf>,
+}
+
+impl Args {
+    /// The most tokens in a reply.
+    fn limit(&self) -> Option<usize> {
+        usize::try_from(self.predict).ok()
+    }
+
+    fn turn(&self, messages: &[Message]) -> Prompt {
+        let mut chat = Chat::from(messages);
+        self.think.iter().for_each(|think| chat.set_thinking(think == "on"));
+        Prompt::Chat(chat)
+    }
 }
 
 impl FormArgs {
@@ -190,6 +211,8 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let (_, (mut compute, profile)) = (args.sampling.options(None)?, args.compute.prepare()?);
     StopStrings::new(&args.form.stop).map_err(|error| Usage(error.to_string()))?;
     let grammar = args.form.grammar()?;
+    let template = args.chat_template.as_deref().map(|file| anyhow::Ok(ChatTemplate::new(&read_prose(file, None)?)?));
+    let template = template.transpose().context("--chat-template")?;
     let is_job = compute.ranks().is_some();
     let prompt = match (&args.file, args.prompt.as_deref()) {
         (Some(file), _) => Some(prompt::from_file(file, is_job)?),
@@ -204,7 +227,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
 
     let gguf = args.model.open()?;
     let trained = Config::from_gguf(&gguf)?.trained_context;
-    let processor = Processor::from_gguf(gguf.metadata())?;
+    let processor = template.into_iter().fold(Processor::from_gguf(gguf.metadata())?, Processor::with_template);
     let sampling = args.sampling.options(Some(&processor))?;
     let template = if args.raw { None } else { processor.template()? };
 
@@ -213,13 +236,14 @@ pub(crate) fn run(args: Args) -> Result<()> {
         (Some(_), None) => None,
         (Some(_), Some(prompt)) => {
             messages.push(Message::user(prompt));
-            Some(Prompt::Chat(messages[..].into()))
+            Some(args.turn(&messages))
         }
         (None, prompt) => {
             let piped = if prompt.is_none() { prompt::with_piped("", is_job)? } else { String::new() };
             let prompt = prompt.or(Some(&*piped).filter(|piped| !piped.is_empty()));
             let prompt = prompt.context("the model has no chat template: give it a text to continue, with -p or -f")?;
             ensure!(messages.is_empty(), "the model has no chat template, so --system has no place");
+            ensure!(args.think.is_none(), "the model has no chat template, so --think has no effect");
             if !args.raw {
                 note("The model has no chat template, so it continues the prompt.");
             }
@@ -230,7 +254,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     if longest > trained {
         note(format_args!("The model was trained for {trained} tokens, and may lose its way beyond them."));
     }
-    let limit = usize::try_from(args.predict).ok();
+    let limit = args.limit();
     // The prompt's length decides the cache's, and so how many layers fit on a device.
     let tokens = only_prompt.as_ref().map_or(Ok(0), |prompt| check(&processor.encode(prompt)?, longest))?;
     let needed = tokens.saturating_add(limit.unwrap_or(USUAL_REPLY).min(USUAL_REPLY));
@@ -247,7 +271,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let reply = |prompt| printer::print(engine.submit(request(prompt))?, engine.longest());
     match only_prompt {
         Some(prompt) => drop(reply(prompt)?),
-        None => chat(&engine, messages, limit, reply)?,
+        None => chat(&args, &engine, messages, reply)?,
     }
     drop(engine);
     prompt::refuse_late_input()?;
@@ -265,16 +289,15 @@ fn check(prompt: &[u32], longest: usize) -> Result<usize> {
     Ok(len)
 }
 
-/// `limit` is the most tokens in a reply.
 fn chat(
+    args: &Args,
     engine: &Engine,
     mut messages: Vec<Message>,
-    limit: Option<usize>,
     reply: impl Fn(Prompt) -> Result<String>,
 ) -> Result<()> {
     let (processor, longest) = (engine.processor().expect("it was given one"), engine.longest());
-    let encode = |messages: &[Message]| processor.encode(&Prompt::Chat(messages.into()));
-    let leaves_room = |prompt: usize| prompt + limit.unwrap_or(USUAL_REPLY).min(longest / 4) <= longest;
+    let encode = |messages: &[Message]| processor.encode(&args.turn(messages));
+    let leaves_room = |prompt: usize| prompt + args.limit().unwrap_or(USUAL_REPLY).min(longest / 4) <= longest;
     let (interactive, first_turn) = (io::stdin().is_terminal(), messages.len());
     if interactive {
         note("Type a message and press Enter. A line that ends in \\ goes on. Ctrl-D ends the chat.");
@@ -303,7 +326,7 @@ fn chat(
             ));
         }
         messages = kept;
-        let answer = reply(Prompt::Chat(messages[..].into()))?;
+        let answer = reply(args.turn(&messages))?;
         messages.push(Message::assistant(answer));
     }
     Ok(())

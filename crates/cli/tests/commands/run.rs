@@ -150,6 +150,17 @@ fn a_reply_grows_to_the_trained_length_and_reads_nothing_twice() {
 }
 
 #[test]
+fn a_template_can_be_given_and_told_whether_to_think() {
+    let sandbox = sandbox(Weights::Scripted);
+    sandbox.write("template", "{{ messages[0].content }}{{ 'x' if enable_thinking else 'é' }}");
+    let reply =
+        |think: &str| sandbox.succeeds(&format!("run base -p hi -n 4 --chat-template template --think {think}")).stdout;
+    assert_eq!([reply("on"), reply("off")], ["xxxx\n", "€!\n"]);
+    sandbox.fails("run base -p hi --think on", 1, "no chat template");
+    sandbox.fails("run chat -p hi --chat-template missing", 1, "--chat-template");
+}
+
+#[test]
 fn a_reply_ends_before_a_stop_string() {
     let sandbox = sandbox(Weights::Scripted);
     assert_eq!(sandbox.succeeds("run chat -p hi --stop ? --stop €!").stdout, "Hé\n");

@@ -4,7 +4,7 @@ use crate::fixture::{self, REPLY, Weights};
 use crate::*;
 use std::task::{Context, Poll, Waker};
 use tensorite::gguf::Gguf;
-use tensorite_engine::{Grammar, Message, Processor};
+use tensorite_engine::{Chat, Grammar, Message, Processor};
 
 fn engine(weights: Weights) -> Result<Engine> {
     let folder = tempfile::tempdir()?;
@@ -95,5 +95,35 @@ fn a_random_model_is_held_to_a_grammar() -> Result<()> {
         text.len() == 73 && text.starts_with(&"abcdefgh".repeat(9)) && usage.accepted_tokens > 20,
         "{text} {usage:?}"
     );
+    Ok(())
+}
+
+#[test]
+fn calls_of_tools_are_numbered_and_their_arguments_are_json() -> Result<()> {
+    let parameters =
+        serde_json::json!({"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]});
+    let tools = ["lamp", "fan"]
+        .map(|name| serde_json::json!({"type": "function", "function": {"name": name, "parameters": parameters}}));
+    let chat =
+        serde_json::json!({"messages": [{"role": "user", "content": "hi"}], "tools": tools, "tool_choice": "required"});
+    let (engine, mut most) = (engine(Weights::Random(1))?, 0);
+    for seed in 0..8 {
+        let (mut request, mut calls) = (request(&[], 2000, seed), Vec::new());
+        request.prompt = Prompt::Chat(Chat::from_json(&chat.to_string())?);
+        for event in engine.submit(request)? {
+            match event? {
+                Event::ToolCall { index, name, .. } => {
+                    assert!(index == calls.len() && ["lamp", "fan"].contains(&&*name));
+                    calls.push(String::new());
+                }
+                Event::ToolArguments { index, text, .. } => calls[index] += &text,
+                Event::Finish(finish) => assert_eq!(finish.reason, FinishReason::ToolCalls),
+                _ => {}
+            }
+        }
+        assert!(calls.iter().all(|json| serde_json::from_str::<serde_json::Value>(json).unwrap()["on"].is_boolean()));
+        most = most.max(calls.len());
+    }
+    assert!(most > 1);
     Ok(())
 }
