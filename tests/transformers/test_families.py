@@ -104,7 +104,7 @@ import conversion, gguf
 for line in sys.stdin:
     folder = pathlib.Path(line.strip())
     config = json.loads((folder / "config.json").read_text())
-    usual = conversion.get_model_class(config["architectures"][0])
+    usual = conversion.get_model_class(config["architectures"][0].replace("UnifiedForCausalLM", "ForCausalLM"))
     def set_vocab(self):
         self.gguf_writer.add_tokenizer_model("no_vocab")
         self.gguf_writer.add_vocab_size(self.hparams["vocab_size"])
@@ -153,6 +153,17 @@ def test_each_program_runs_the_others_conversion(name, tensorite, peer_logits, p
     assert max(errors) < BOUND and error(found, exact) < BOUND
 
 
+@pytest.mark.parametrize("name", PEER_MODELS)
+def test_each_program_runs_the_others_quantized_file(name, tensorite, peer_logits, peer_convert, tmp_path):
+    """Published files are quantized, and the two programs differ on which small tensors stay floats, and in what rank."""
+    exact, theirs = save_whole(tmp_path, name), tmp_path / "quantized.gguf"
+    command = [Path(os.environ["PEER"]) / "build/bin/llama-quantize", peer_convert(tmp_path), theirs, "q8_0", "1"]
+    subprocess.run(command, check=True, capture_output=True)
+    for found in our_logits(tensorite, theirs, TOKENS), peer_logits(converted(tensorite, tmp_path, "--type", "q8_0")):
+        # Rounding sends a few tokens to other experts, so the median token is judged.
+        assert np.median(np.linalg.norm(found - exact, axis=1) / np.linalg.norm(exact, axis=1)) < 0.05
+
+
 @pytest.mark.parametrize("repository", os.environ.get("PUBLISHED", "openai-community/gpt2").split())
 def test_published_weights_diverge_no_more_than_in_the_peer(repository, tensorite, peer_logits, tmp_path):
     """The bound is that of `tests/peer/test_accuracy.py`. `PUBLISHED` names other models on the hub."""
@@ -199,6 +210,9 @@ QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads
 WITH_TOWERS = {
     "gemma3": ("gemma3_text", TOWER | {"image_size": 8, "patch_size": 4}),
     "gemma4": ("gemma4_text", TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4}),
+    "gemma4_unified": ("gemma4_unified_text", {"mm_embed_dim": 16, "output_proj_dims": 16, "mm_posemb_size": 4}),
+    "lfm2_vl": ("lfm2", TOWER),
+    "mistral3": ("ministral3", TOWER | {"model_type": "pixtral", "image_size": 8, "patch_size": 4}),
     "qwen3_5": ("qwen3_5_text", QWEN_TOWER),
     "qwen4_exp": ("qwen4_exp_text", QWEN_TOWER),
 }

@@ -57,6 +57,7 @@ OWN_SIZES = {
     "gemma3_text": {"query_pre_attn_scalar": 8},
     # With six, two experts tie for a token within the cache's rounding.
     "gemma4_text": {"num_experts": 5},
+    "granitemoe": {"num_local_experts": 5},
     "minimax_m2": {"rotary_dim": 4},
     "gpt2": {"n_embd": 32, "n_layer": 3, "n_head": 2, "n_positions": 32}
     | dict.fromkeys(["hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings"], MISSING),
@@ -183,6 +184,7 @@ OWN_FIELDS = {
     "gemma2": {"sliding_window": [5, MISSING]},
     "gemma3_text": {"layer_types": [[FULL, SLIDING] * 3], "rope_parameters": GEMMA_ROPES, "sliding_window": [5]},
     "gemma4_text": GEMMA4 | {"layer_types": [[FULL, SLIDING, SLIDING, SLIDING, SLIDING]]},
+    "gemma4_unified_text": GEMMA4 | {"layer_types": [[FULL, FULL]], "sliding_window": [5, MISSING]},
     "gpt_oss": {"sliding_window": [5]},
     "deepseek_v3": {"n_group": [3], "rope_parameters": []},
     "qwen2_moe": {"layer_types": [], "max_window_layers": []},
@@ -194,6 +196,7 @@ OWN_FIELDS = {
     },
     "ministral3": {"rope_parameters": [MISSING, YARN | {"llama_4_scaling_beta": 0.0}]},
     "phi3": {"rope_parameters": [{"rope_type": "default", "rope_theta": 50.0}]},
+    "olmo3": {"layer_types": [[FULL, SLIDING] * 2], "rope_parameters": GEMMA_ROPES, "sliding_window": [5, MISSING]},
     "smollm3": {"layer_types": [[FULL] * 4]},
     "nemotron_h": {"rescale_prenorm_residual": [False]},
     "gpt2": {"add_cross_attention": [Refused(True)]},
@@ -288,6 +291,7 @@ OTHER_KEYS = {
             (Refused(LONGROPE | {"long_factor": [3.0]}), 32),
         ]
     ],
+    "olmo3": [{"rope_theta": 50.0, "rope_local_base_freq": 20.0}, {"rope_scaling": YARN | {"attention_factor": 0.7}}],
     "smollm3": [{"sliding_window": Refused(5), "use_sliding_window": True}],
     "bert": [
         {"position_embedding_type": Refused("relative_key")},

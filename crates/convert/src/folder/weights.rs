@@ -13,8 +13,15 @@ const HEAD: &str = "lm_head.weight";
 const BUFFERS: [&str; 3] = ["rotary_emb.", ".attn.bias", ".attn.masked_bias"];
 
 /// How the names of the parts that take images and sound begin.
-const TOWERS: [&str; 6] =
-    ["vision_tower.", "visual.", "multi_modal_projector.", "embed_vision.", "audio_tower.", "embed_audio."];
+const TOWERS: [&str; 7] = [
+    "vision_tower.",
+    "vision_embedder.",
+    "visual.",
+    "multi_modal_projector.",
+    "embed_vision.",
+    "audio_tower.",
+    "embed_audio.",
+];
 
 /// The order of a layer's tensors, before any others. A checkpoint knows its model by a digest of the converted file's
 /// tensors, so a run could not resume if this changed.

@@ -9,8 +9,10 @@ use crate::{Builder, Family, Folder, LAYER_EMBEDDING, Need, keys::Keys, rope::FA
 use serde_json::json;
 use tensorite_base::{Result, RopeLayout};
 
-pub(super) const FAMILIES: &[Family] =
-    &[Family { architecture: "gemma4", model_types: &["gemma4", "gemma4_text"], translate, describe }];
+pub(super) const FAMILIES: &[Family] = &[Family { architecture: "gemma4", model_types: TYPES, translate, describe }];
+
+/// The 12B model is "unified": it takes images and sound without towers.
+const TYPES: &[&str] = &["gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"];
 
 const SHARED: &str = "attention.shared_kv_layers";
 const VALUES: &str = "attn_v.weight";
@@ -88,6 +90,11 @@ fn feed_forward(model: &mut Builder<'_>) -> Result<Branch> {
 }
 
 fn translate(folder: &mut Folder<'_>) -> Result<()> {
+    if folder.model_type().starts_with("gemma4_unified") {
+        // Its class has neither embeddings for each layer nor experts.
+        ["hidden_size_per_layer_input", "enable_moe_block"].into_iter().for_each(|key| folder.json.replace(key, 0));
+        folder.json.complete(json!({"sliding_window": 1024, "max_position_embeddings": 262_144}));
+    }
     folder.json.complete(json!({
         "sliding_window": 512, "hidden_size_per_layer_input": 256, "vocab_size_per_layer_input": 262_144,
         "rope_parameters": {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}},

@@ -1,6 +1,6 @@
 //! IBM's Granite. It is Llama with a factor on the embedding, the scores, each branch and the logits.
 //!
-//! The hybrids have Mamba-2 in most layers and usually no rope. Some have experts beside each network.
+//! Some have experts. The hybrids have Mamba-2 in most layers and usually no rope, and a network beside any experts.
 
 use crate::blocks::{Attention, Block, Declare, FEED_FORWARD_NORM, FeedForward, MIXER_NORM, Mixture};
 use crate::{Builder, Family, Folder, Origin};
@@ -9,11 +9,13 @@ use tensorite_base::{Result, RopeLayout};
 
 pub(super) const FAMILIES: &[Family] = &[
     Family { architecture: "granite", model_types: &["granite"], translate, describe },
+    Family { architecture: "granitemoe", model_types: &["granitemoe"], translate, describe },
     Family { architecture: "granitehybrid", model_types: &["granitemoehybrid"], translate, describe },
 ];
 
 /// Despite its name, it says whether there is any rope.
 const HAS_ROPE: &str = "rope.scaling.finetuned";
+const EXPERTS: [&str; 3] = ["num_local_experts", "num_experts_per_tok", "intermediate_size"];
 
 fn describe(model: &mut Builder<'_>) -> Result<()> {
     let is_hybrid = model.keys.prefix() == "granitehybrid";
@@ -76,11 +78,15 @@ fn translate(folder: &mut Folder<'_>) -> Result<()> {
         ("residual_scale", "residual_multiplier"),
         ("logit_scale", "logits_scaling"),
     ])?;
-    if folder.model_type() == "granite" {
-        folder.biases(&["mlp."], Some("mlp_bias"));
-        return folder.rope(10_000.0);
+    match folder.model_type() {
+        "granite" => folder.biases(&["mlp."], Some("mlp_bias")),
+        "granitemoe" => folder.experts(EXPERTS)?,
+        _ => return hybrid(folder),
     }
+    folder.rope(10_000.0)
+}
 
+fn hybrid(folder: &mut Folder<'_>) -> Result<()> {
     folder.json.complete(json!({"mamba_conv_bias": true, "mamba_n_groups": 1, "mamba_d_conv": 4, "mamba_expand": 2}));
     folder
         .mamba(["mamba_n_heads", "mamba_n_groups", "mamba_d_state", "mamba_d_conv"], ["mamba_expand", "hidden_size"])?;
@@ -91,7 +97,7 @@ fn translate(folder: &mut Folder<'_>) -> Result<()> {
     if folder.json.switch("num_local_experts") == Some(false) {
         folder.copy_sizes(&[("feed_forward_length", "shared_intermediate_size")])?;
     } else {
-        folder.experts(["num_local_experts", "num_experts_per_tok", "intermediate_size"])?;
+        folder.experts(EXPERTS)?;
         folder.copy_sizes(&[("expert_shared_feed_forward_length", "shared_intermediate_size")])?;
     }
     let has_rope = folder.json.optional("position_embedding_type")? == Some("rope");

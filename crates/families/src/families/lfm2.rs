@@ -6,7 +6,7 @@ use serde_json::json;
 use tensorite_base::{Result, RopeLayout};
 
 pub(super) const FAMILIES: &[Family] = &[
-    Family { architecture: "lfm2", model_types: &["lfm2"], translate, describe },
+    Family { architecture: "lfm2", model_types: &["lfm2", "lfm2_vl"], translate, describe },
     Family { architecture: "lfm2moe", model_types: &["lfm2_moe"], translate, describe },
 ];
 
@@ -64,7 +64,7 @@ fn translate(folder: &mut Folder<'_>) -> Result<()> {
     let attends = folder.json.optional::<Vec<u32>>("full_attn_idxs")?;
     let by_index = (0..folder.layers).map(|layer| attends.as_ref().is_some_and(|attends| !attends.contains(&layer)));
     folder.without_attention(folder.layer_types(&["conv"])?.unwrap_or(by_index.collect()))?;
-    if folder.model_type() == "lfm2" {
+    if folder.family.architecture == "lfm2" {
         folder.json.rename("block_ff_dim", "intermediate_size");
         folder.set("feed_forward_length", adjusted_width(folder)?);
     } else {

@@ -1,4 +1,4 @@
-//! OLMo 2. The norms come after the blocks, and one spans all query heads. OLMo 3's files add windows.
+//! OLMo 2. The norms come after the blocks, and one spans all query heads. OLMo 3 adds windows.
 
 use crate::blocks::{Attention, HeadNorm, POST_ATTENTION_NORM, POST_FEED_FORWARD_NORM};
 use crate::{Builder, Family, Folder};
@@ -6,7 +6,7 @@ use serde_json::json;
 use tensorite_base::{Result, RopeLayout};
 
 pub(super) const FAMILIES: &[Family] =
-    &[Family { architecture: "olmo2", model_types: &["olmo2"], translate, describe }];
+    &[Family { architecture: "olmo2", model_types: &["olmo2", "olmo3"], translate, describe }];
 
 fn describe(model: &mut Builder<'_>) -> Result<()> {
     let (rope, windows) = (model.rope(RopeLayout::Halves)?, model.windows(Some(4))?);
@@ -25,5 +25,13 @@ fn translate(folder: &mut Folder<'_>) -> Result<()> {
     folder.heads()?;
     folder.feed_forward()?;
     folder.biases(&["self_attn."], Some("attention_bias"));
-    folder.rope(10_000.0)
+    if folder.model_type() == "olmo2" {
+        return folder.rope(10_000.0);
+    }
+    folder.json.complete(json!({"sliding_window": 4096}));
+    folder.window(folder.sliding_layers(|layer| layer % 4 != 3)?, |layer| layer % 4 != 3)?;
+    // Only Gemma reads this key.
+    folder.json.remove("rope_local_base_freq");
+    let settings = folder.rope_by_layer_type([5e5; 2])?;
+    folder.whole_rope(&settings, folder.head_size)
 }
