@@ -58,8 +58,8 @@ pub(super) fn read(
         keys.insert(HEADLESS, true);
     }
     let mut metadata = describe(path, folder.family.architecture, &keys)?;
-    let lowercases = pipeline.is_some_and(|pipeline| pipeline.lowercases);
-    vocabulary::describe(path, &folder.json, keys.require("vocab_size")?, lowercases, &mut metadata)?;
+    let embedder = pipeline.map(|pipeline| pipeline.embedder);
+    vocabulary::describe(path, &folder.json, keys.require("vocab_size")?, embedder, &mut metadata)?;
     sampling::describe(path, &folder.json, folder.keys.require("context_length")?, &mut metadata)?;
     Ok(Model { metadata, weights })
 }

@@ -112,7 +112,7 @@ fn model(folder: &Path, kind: &Kind, json: &Object, weights: Vec<Weight<'static>
             let pipeline = Pipeline::read(folder, json, bert.is_reranker)?;
             let mut metadata = describe(folder, bert.architecture(), &bert.keys(&pipeline))?;
             metadata.insert("tokenizer.ggml.token_type_count", bert.token_types(&pipeline));
-            vocabulary::describe(folder, json, bert.vocabulary as usize, pipeline.lowercases, &mut metadata)?;
+            vocabulary::describe(folder, json, bert.vocabulary as usize, Some(pipeline.embedder), &mut metadata)?;
             bert.check_padding(json, &metadata)?;
             Ok(Model { metadata, weights })
         }

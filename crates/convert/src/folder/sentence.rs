@@ -1,6 +1,7 @@
 //! What the Sentence Transformers library does around a model. A folder without its files gets its defaults.
 
 use crate::json::{self, Object};
+use crate::vocabulary::Embedder;
 use serde::{Deserialize, de::IgnoredAny};
 use std::collections::BTreeMap;
 use std::path::{Component, Path};
@@ -33,8 +34,7 @@ pub(super) struct Pipeline {
     tokenizer_length: u32,
     /// The values that a vector is cut to.
     width: Option<u32>,
-    /// Whether text is put in lower case before the tokenizer sees it.
-    pub(super) lowercases: bool,
+    pub(super) embedder: Embedder,
     /// Whether the model is told which of a pair's texts each token belongs to.
     pub(super) gives_types: bool,
     /// Whether a reranker's score goes through a sigmoid.
@@ -115,7 +115,7 @@ impl Pipeline {
             tokenizer_length: longest.map_or(u32::MAX, |most| most.ceil() as u32),
             gives_types: gives_types(&tokenizer, config)?,
             has_sigmoid: is_reranker && has_sigmoid(&library, config)?,
-            lowercases: settings.optional("do_lower_case")?.unwrap_or(false),
+            embedder: Embedder { lowercases: settings.optional("do_lower_case")?.unwrap_or(false) },
         })
     }
 

@@ -21,13 +21,19 @@ use tensorite_text::describe::{keep_original, write_keys};
 
 const JSON: &str = "tokenizer.json";
 
-/// Adds the keys for a model whose embedding has `size` rows. `lowercases` says that text is put in lower case before
-/// the tokenizer sees it.
+/// A model that was saved to give vectors or scores.
+#[derive(Clone, Copy)]
+pub(crate) struct Embedder {
+    /// Whether text is put in lower case before the tokenizer sees it.
+    pub(crate) lowercases: bool,
+}
+
+/// Adds the keys for a model whose embedding has `size` rows.
 pub(crate) fn describe(
     folder: &Path,
     config: &Object,
     size: usize,
-    lowercases: bool,
+    embedder: Option<Embedder>,
     metadata: &mut Metadata,
 ) -> Result<()> {
     let settings = Settings::read(folder, config)?;
@@ -35,15 +41,27 @@ pub(crate) fn describe(
         metadata.insert("tokenizer.ggml.model", "no_vocab");
         return Ok(());
     };
-    let text = amended(name, text, &settings, size, lowercases)?;
-    let (tokens, frame) = write_keys(&text, size, metadata).map_err(|error| error.context(name))?;
+    let mut text = amended(name, text, &settings, size, embedder.is_some_and(|it| it.lowercases))?;
+    let (tokens, mut frame) = write_keys(&text, size, metadata).map_err(|error| error.context(name))?;
+    // E5-Mistral pools its end token, which only this flag adds. Transformers 5 ignores it, and gives other vectors
+    // than the model was trained for.
+    if embedder.is_some()
+        && frame.after.is_empty()
+        && settings.file.is_on("add_eos_token")
+        && let Some(end) = special::named("eos", &settings, &tokens)?
+    {
+        let mut file: Value = json::parse(name, text.as_bytes())?;
+        let marks = [frame.before.first(), Some(&end)].map(|id| id.map(|&id| (tokens[id as usize].as_str(), id)));
+        file["post_processor"] = framing(marks);
+        (text, frame.after) = (file.to_string(), vec![end]);
+    }
     // Beside a tokenizer.json, Transformers does not read this file, so it need not be sound.
     if metadata.require::<&str>("tokenizer.ggml.model")? == "llama"
         && let Ok(Some(model)) = SentencePiece::read(folder)
     {
         model.correct_keys(&tokens, metadata)?;
     }
-    special::ids(folder, config, &settings, &tokens, &frame, metadata)?;
+    special::ids(folder, config, &settings, &tokens, &frame, embedder.is_some(), metadata)?;
     templates::write(folder, &settings, metadata)?;
     keep_original(text, metadata).map_err(|error| error.context(name))
 }

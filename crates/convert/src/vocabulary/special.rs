@@ -18,6 +18,11 @@ enum Ids {
 /// Readers stop at these whatever the keys say.
 const ENDS_OF_TEXT: &[&str] = &["<|endoftext|>", "<|end_of_text|>"];
 
+/// The token that the tokenizer's settings give a role.
+pub(super) fn named(role: &str, settings: &Settings, tokens: &[String]) -> Result<Option<u32>> {
+    Ok(settings.spelling(role)?.and_then(|name| tokens.iter().position(|token| *token == name)).map(|id| id as u32))
+}
+
 /// `frame` is what the post-processor puts around a text.
 pub(super) fn ids(
     folder: &Path,
@@ -25,12 +30,12 @@ pub(super) fn ids(
     settings: &Settings,
     tokens: &[String],
     frame: &Frame,
+    is_embedder: bool,
     metadata: &mut Metadata,
 ) -> Result<()> {
     let generation = Object::read(folder, "generation_config.json")?;
     // The tokenizer's word comes first: a chat model often inherits config.json from its base model.
     let find = |role: &str, framing: &[u32]| -> Result<Vec<u32>> {
-        let named = settings.spelling(role)?.and_then(|name| tokens.iter().position(|token| *token == name));
         let key = format!("{role}_token_id");
         let listed = match generation.optional(&key)?.map_or_else(|| config.optional(&key), |ids| Ok(Some(ids)))? {
             Some(Ids::One(id)) => vec![id],
@@ -40,12 +45,14 @@ pub(super) fn ids(
         // Configurations write -1, or the vocabulary's size, for "none".
         let listed =
             listed.into_iter().filter_map(|id| u32::try_from(id).ok()).filter(|&id| (id as usize) < tokens.len());
-        Ok(named.map(|id| id as u32).or(framing.last().copied()).into_iter().chain(listed).collect())
+        Ok(named(role, settings, tokens)?.or(framing.last().copied()).into_iter().chain(listed).collect())
     };
     // An encoder's marks are its start and end, whatever else has those names.
     let is_encoder = is_encoder(metadata);
     let (starts, ends) = match is_encoder {
         true => (frame.before.clone(), frame.after.clone()),
+        // Qwen3-Embedding pools another token than its `eos_token`, and readers of the keys can add only the first end.
+        false if is_embedder => (find("bos", &frame.before)?, [frame.after.clone(), find("eos", &[])?].concat()),
         false => (find("bos", &frame.before)?, find("eos", &frame.after)?),
     };
     let mut insert = |key: &str, id: Option<&u32>| {

@@ -165,6 +165,49 @@ fn the_pre_tokenizer_is_named_by_its_structure() {
     assert_keys(&folder(&qwen).convert("f32").unwrap(), PREFIX, &[("pre", "\"qwen2\"")]);
 }
 
+/// A decoder whose post-processor puts these around a text, and whose `eos_token` is `<end>`.
+fn framed(single: Value, adds_end: bool) -> Folder {
+    let mut tokenizer = byte_level();
+    tokenizer["added_tokens"][1] = json!({"id": 4, "content": "<mark>", "special": true});
+    tokenizer["post_processor"] =
+        json!({"type": "TemplateProcessing", "single": single, "special_tokens": {"<mark>": {"ids": [4]}}});
+    let folder = folder(&tokenizer);
+    folder.write("tokenizer_config.json", &json!({"eos_token": "<end>", "add_eos_token": adds_end}));
+    folder
+}
+
+fn add_pooling(folder: &Folder) {
+    folder.write("modules.json", &json!([{"type": "Pooling", "path": "pool"}]));
+    fs::create_dir(folder.path("pool")).unwrap();
+    folder.write("pool/config.json", &json!({"pooling_mode": "lasttoken"}));
+}
+
+fn sequence(folder: &Folder) -> Vec<u32> {
+    let tokenizer = Tokenizer::from_gguf(folder.convert("f32").unwrap().metadata()).unwrap();
+    tokenizer.encode_sequence("ab", 8).unwrap().tokens
+}
+
+#[test]
+fn an_embedder_ends_its_texts_if_only_its_flag_says_so() {
+    let single = json!([{"SpecialToken": {"id": "<mark>"}}, {"Sequence": {"id": "A"}}]);
+    for (adds_end, expected) in [(true, &[4, 2, 3][..]), (false, &[4, 2])] {
+        let folder = framed(single.clone(), adds_end);
+        assert_eq!(sequence(&folder), [4, 2]);
+        add_pooling(&folder);
+        assert_eq!(sequence(&folder), expected);
+        assert_keys(&folder.convert("f32").unwrap(), PREFIX, &[("add_eos_token", &adds_end.to_string())]);
+    }
+}
+
+#[test]
+fn the_keys_name_the_token_that_an_embedder_pools() {
+    let folder = framed(json!([{"Sequence": {"id": "A"}}, {"SpecialToken": {"id": "<mark>"}}]), false);
+    add_pooling(&folder);
+    assert_eq!(sequence(&folder), [2, 4]);
+    let expected = [("eos_token_id", "4"), ("add_eos_token", "true"), ("eom_token_id", "3")];
+    assert_keys(&folder.convert("f32").unwrap(), PREFIX, &expected);
+}
+
 #[test]
 fn a_faulty_or_unknown_tokenizer_is_refused() {
     for (pointer, value, words) in [
