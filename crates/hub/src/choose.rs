@@ -11,6 +11,8 @@ pub(crate) const SAFETENSORS: &str = "safetensors";
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const WEIGHTS: &str = "model.safetensors";
 const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
+/// How the files of heads that draft tokens begin, by llama.cpp's convention. Unsloth also has a folder for them.
+const DRAFTS: [&str; 4] = ["mtp-", "eagle3-", "dflash-", "dspark-"];
 
 #[derive(Clone, Copy)]
 pub(crate) enum Wanted<'a> {
@@ -90,9 +92,11 @@ fn plain(ty: &str) -> String {
     ty.strip_prefix("fp").map_or_else(|| ty.clone(), |bits| format!("f{bits}"))
 }
 
-/// Image projectors and importance matrices are GGUF files too, but not models.
+/// Image projectors, importance matrices and heads that draft tokens are GGUF files too, but not models.
 fn is_model(name: &&str) -> bool {
-    !name.contains("mmproj") && (type_of(name).is_some() || !name.contains("imatrix"))
+    let (folder, file) = name.rsplit_once('/').unwrap_or(("", name));
+    let is_draft = folder == "MTP" || DRAFTS.iter().any(|start| file.starts_with(start));
+    !is_draft && !name.contains("mmproj") && (type_of(name).is_some() || !name.contains("imatrix"))
 }
 
 pub(crate) fn choose<'a>(listing: impl Iterator<Item = &'a String> + Clone, wanted: Wanted) -> Result<Choice> {
@@ -199,6 +203,14 @@ mod tests {
         assert!(chosen(listing, Wanted::Type("f16")).ends_with("one of: BF16, q4_0, Q4_K, Q4_K_M, q6_k, Q8_0"));
         assert_eq!(chosen("README.md model.gguf", Wanted::Usual), "model.gguf");
         assert_eq!(chosen("qwen2.5-fp16.gguf qwen2.5-q8_0.gguf", Wanted::Type("F16")), "qwen2.5-fp16.gguf");
+    }
+
+    #[test]
+    fn a_head_that_drafts_is_not_taken_for_the_model() {
+        let listing = "eagle3-gpt-oss-120b-BF16.gguf eagle3-gpt-oss-120b-Q8_0.gguf gpt-oss-120b-MXFP4.gguf";
+        assert_eq!(chosen(listing, Wanted::Usual), "gpt-oss-120b-MXFP4.gguf");
+        let listing = "mtp-m-Q8_0.gguf MTP/m-Q8_0.gguf dflash-m-Q8_0.gguf dspark-m-Q8_0.gguf Q8_0/m-MTP-Q8_0.gguf";
+        assert_eq!(chosen(listing, Wanted::Type("q8_0")), "Q8_0/m-MTP-Q8_0.gguf");
     }
 
     #[test]
