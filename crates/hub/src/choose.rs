@@ -38,7 +38,9 @@ impl Choice {
         let (first, extension) =
             (weights.first().copied().unwrap_or_default(), if is_gguf { ".gguf" } else { ".safetensors" });
         let count = first.strip_suffix(extension).and_then(numbered).map_or(0, |(_, count)| count);
-        ensure!(weights.len() >= count, "{first} is one of {count} parts, and there are only {}", weights.len());
+        // An index overrules the names: MiniMax-M2.7 has 125 shards "of 130".
+        let is_whole = weights.len() >= count || side_files.contains(&WEIGHTS_INDEX);
+        ensure!(is_whole, "{first} is one of {count} parts, and there are only {}", weights.len());
         if let Some(name) = side_files.iter().chain(&weights).find(|name| !is_inside(name)) {
             return Err(Error::malformed(format!("the hub lists a file outside the repository: {name:?}")));
         }
@@ -226,6 +228,8 @@ mod tests {
         assert_eq!(chosen(&format!("{shard} {WEIGHTS}"), Wanted::Usual), WEIGHTS);
         assert!(chosen("README.md pytorch_model.bin", Wanted::Usual).contains("neither"));
         assert!(chosen("config.json model-00002-of-00002.safetensors", Wanted::Usual).contains("only 1"));
+        let indexed = format!("{WEIGHTS_INDEX} model-00000-of-00130.safetensors");
+        assert_eq!(chosen(&indexed, Wanted::Usual), indexed);
         let templates = "additional_chat_templates/tool_use.jinja model.safetensors";
         assert_eq!(chosen(templates, Wanted::Usual), templates);
     }
