@@ -5,6 +5,7 @@ use tensorite_text::{Chat, Grammar, Message, SamplerOptions};
 /// What a reply follows.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
+#[allow(clippy::large_enum_variant, reason = "a request has one, and a box would burden every caller")]
 pub enum Prompt {
     /// A conversation, which the model's template lays out.
     Chat(Chat),
