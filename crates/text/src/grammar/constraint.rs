@@ -39,10 +39,7 @@ impl GrammarCompiler {
     pub fn compile(&self, grammar: &Grammar) -> Result<Constraint> {
         let compile = || {
             let whole = TopLevelGrammar { grammars: grammar.parts.clone(), max_tokens: None };
-            let mut parser = self.0.create_parser(whole).map_err(uncompiled)?;
-            if let Some(warning) = parser.grammar_warnings().first() {
-                return Err(uncompiled(warning));
-            }
+            let parser = self.0.create_parser(whole).map_err(uncompiled)?;
             if !parser.parser.grammar().lexer_spec().can_rollback() {
                 return Err(uncompiled("a rule has `stop` or `max_tokens`, which are not supported"));
             }

@@ -61,6 +61,7 @@ impl Grammar {
         for rest in source.split("%json").skip(1) {
             if let Some(Ok(schema @ Value::Object(_))) = serde_json::Deserializer::from_str(rest).into_iter().next() {
                 schema::checked(&schema, true)?;
+                ensure!(schema["x-guidance"]["lenient"] != true, "a schema cannot be \"lenient\"");
             }
         }
         Ok(Self::generated(source.into(), None))

@@ -15,8 +15,10 @@ const ANNOTATIONS: &str = "$schema $id id $anchor $comment title description def
     readOnly writeOnly contentMediaType contentEncoding discriminator";
 
 /// The keywords whose values hold no schema.
-const PLAIN: &str = "type const enum required minimum maximum exclusiveMinimum exclusiveMaximum multipleOf minLength \
+const PLAIN: &str = "const enum minimum maximum exclusiveMinimum exclusiveMaximum multipleOf minLength \
     maxLength minItems maxItems minProperties maxProperties";
+
+const TYPES: &str = "string integer number boolean null array object";
 
 const FORMATS: &str = "date-time time date duration email hostname ipv4 ipv6 uuid uri";
 
@@ -33,7 +35,8 @@ pub(crate) fn checked(schema: &Value, is_strict: bool) -> Result<Value> {
 pub(crate) fn with_options(schema: Value, is_strict: bool) -> Value {
     let mut schema = if schema.is_object() { schema } else { json!({"allOf": [schema]}) };
     // With no bound, a model that would rather say something else writes white space for ever.
-    schema["x-guidance"] = json!({"whitespace_pattern": r"[ \t\r\n]{1,40}", "coerce_one_of": !is_strict});
+    schema["x-guidance"] =
+        json!({"whitespace_pattern": r"[ \t\r\n]{1,40}", "coerce_one_of": !is_strict, "lenient": !is_strict});
     schema
 }
 
@@ -84,11 +87,20 @@ impl Walk<'_> {
         match keyword {
             "pattern" => value.as_str().map_or(Some("must be a string".into()), uncompiled),
             "patternProperties" => value.as_object()?.keys().find_map(|pattern| uncompiled(pattern)),
-            "format" => unless(lists(FORMATS, value.as_str()?), &format!("is {value:.80}, and not one of {FORMATS}")),
+            "format" => unless(
+                lists(FORMATS, value.as_str()?),
+                &format!("is {:.80}, and not one of {FORMATS}", value.to_string()),
+            ),
             "$ref" => {
                 let pointer = value.as_str().and_then(|target| target.strip_prefix('#'));
                 let is_found = pointer.is_some_and(|pointer| self.root.pointer(pointer).is_some());
                 unless(is_found, "must point into the same schema, as \"#/$defs/name\" does")
+            }
+            "required" => unless(value.is_array(), "must be a list of names"),
+            "type" => {
+                let types = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+                let are_known = types.iter().all(|own| own.as_str().is_some_and(|own| lists(TYPES, own)));
+                unless(are_known, &format!("must be one or more of {TYPES}"))
             }
             "prefixItems" => unless(
                 !schema["items"].is_array() && schema.get("additionalItems").is_none(),

@@ -6,9 +6,31 @@ use tensorite_base::{Error, Result, ensure};
 
 const TYPES: [&str; 6] = ["string", "number", "boolean", "null", "array", "object"];
 
-/// References and options multiply, so both the work on one value's schema and its depth are bounded.
-const MOST_STEPS: usize = 20_000;
+/// References and options multiply, so the values that are copied to expand a chat's schemas are counted.
+const MOST_COPIES: usize = 10_000_000;
 const DEEPEST: usize = 32;
+
+/// How many values have been copied.
+#[derive(Default)]
+pub(super) struct Budget(usize);
+
+impl Budget {
+    pub(super) fn spend<'a>(&mut self, values: impl IntoIterator<Item = &'a Value>) -> Result<()> {
+        fn size(value: &Value) -> usize {
+            1 + match value {
+                Value::Array(all) => all.iter().map(size).sum(),
+                Value::Object(all) => all.iter().map(|(key, own)| key.len() / 32 + size(own)).sum(),
+                _ => value.as_str().map_or(0, |text| text.len() / 32),
+            }
+        }
+        self.0 += 1 + values.into_iter().map(size).sum::<usize>();
+        ensure!(
+            self.0 <= MOST_COPIES,
+            "the schema's \"$ref\" and options expand beyond the limit of {MOST_COPIES} values"
+        );
+        Ok(())
+    }
+}
 
 /// A schema with one `type`, and with none of `$ref`, `enum`, `anyOf`, `oneOf` and `allOf`.
 pub(super) type Variant = Value;
@@ -27,12 +49,12 @@ pub(super) fn type_of(value: &Value) -> &'static str {
 
 impl Tool {
     /// Schemas that together allow what this part of the tool's schema allows.
-    pub(super) fn variants(&self, schema: &Value) -> Result<Vec<Variant>> {
+    pub(super) fn variants(&self, schema: &Value, budget: &mut Budget) -> Result<Vec<Variant>> {
         let mut variants = Vec::new();
-        for keywords in self.options(schema, 0, &mut 0)? {
+        for keywords in self.options(schema, 0, budget)? {
             let types = keywords.get("type").and_then(Value::as_str).map_or(TYPES.into(), |own| vec![own]);
             for own in types {
-                ensure!(own == "integer" || TYPES.contains(&own), "the schema has the unknown \"type\" \"{own:.80}\"");
+                budget.spend(keywords.values())?;
                 let mut variant = Value::from(keywords.clone());
                 variant["type"] = own.into();
                 variants.push(variant);
@@ -47,16 +69,20 @@ impl Tool {
         if self.is_strict { Err(Error::unsupported(message)) } else { Ok(()) }
     }
 
-    fn options(&self, schema: &Value, depth: usize, steps: &mut usize) -> Result<Vec<Map<String, Value>>> {
+    fn options(&self, schema: &Value, depth: usize, budget: &mut Budget) -> Result<Vec<Map<String, Value>>> {
         ensure!(depth <= DEEPEST, "the schema's \"$ref\" and options go deeper than the limit of {DEEPEST}");
+        budget.spend([])?;
         let Some(keywords) = schema.as_object() else { return Ok(vec![Map::new(); usize::from(*schema != false)]) };
         let only = |keyword: &str, value: &Value| Map::from_iter([(keyword.into(), value.clone())]);
         let constant =
             |value: &Value| Map::from_iter([("const".into(), value.clone()), ("type".into(), type_of(value).into())]);
         let mut all = vec![Map::new()];
         for (keyword, value) in keywords {
+            if all.is_empty() {
+                break;
+            }
             let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-            let mut inner = |schema| self.options(schema, depth + 1, steps);
+            let mut inner = |schema| self.options(schema, depth + 1, budget);
             let factors = match &**keyword {
                 "$defs" | "definitions" => continue,
                 "$ref" => {
@@ -74,10 +100,12 @@ impl Tool {
                 self.cannot_enforce(keyword)?;
             }
             for factor in factors {
-                *steps += 1 + all.len() * factor.len();
-                ensure!(*steps <= MOST_STEPS, "one value's schema has options beyond the limit of {MOST_STEPS}");
-                let pairs = all.iter().flat_map(|one| factor.iter().map(move |other| self.both(one.clone(), other)));
-                all = pairs.filter_map(Result::transpose).collect::<Result<_>>()?;
+                let mut joined = Vec::new();
+                for (one, other) in all.iter().flat_map(|one| factor.iter().map(move |other| (one, other))) {
+                    budget.spend(one.values().chain(other.values()))?;
+                    joined.extend(self.both(one.clone(), other)?);
+                }
+                all = joined;
             }
         }
         Ok(all)

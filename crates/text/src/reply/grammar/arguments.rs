@@ -35,12 +35,16 @@ impl<'a, 'b> Values<'a, 'b> {
             Arguments::Python => ("\"(\"", "\",\" GAP?", format!("\")\" {tail}")),
             Arguments::Tagged { .. } => ("GAP?", "GAP?", format!("GAP? {tail}")),
         };
-        let objects = tool.variants(&tool.parameters)?;
+        let objects = tool.variants(&tool.parameters, &mut values.lark.budget)?;
         let options =
             objects.iter().map(|object| values.members(object, between, &close)).collect::<Result<Vec<_>>>()?;
         let all = format!("{open} {}", either(&options)?);
         while let Some((name, schema)) = values.undefined.pop() {
-            let options = tool.variants(&schema)?.iter().map(|own| values.literal(own)).collect::<Result<Vec<_>>>()?;
+            let options = tool
+                .variants(&schema, &mut values.lark.budget)?
+                .iter()
+                .map(|own| values.literal(own))
+                .collect::<Result<Vec<_>>>()?;
             values.lark.define(&name, &either(&options)?);
             values.lark.check_size()?;
         }
@@ -51,6 +55,7 @@ impl<'a, 'b> Values<'a, 'b> {
     fn json(&mut self, schema: Value) -> Result<String> {
         let mut schema = json!({"allOf": [schema]});
         if repoint(&mut schema) {
+            self.lark.budget.spend([&self.tool.parameters])?;
             schema["$defs"] = json!({"tool": self.tool.parameters});
             repoint(&mut schema["$defs"]);
         }
@@ -123,8 +128,11 @@ impl<'a, 'b> Values<'a, 'b> {
             let assigns = if self.style == Arguments::Python { "\"=\"" } else { "\":\"" };
             return Ok(format!("{key} {assigns} {}", self.value(schema)));
         };
-        let (strings, others): (Vec<_>, Vec<_>) =
-            self.tool.variants(schema)?.into_iter().partition(|variant| variant["type"] == "string");
+        let (strings, others): (Vec<_>, Vec<_>) = self
+            .tool
+            .variants(schema, &mut self.lark.budget)?
+            .into_iter()
+            .partition(|variant| variant["type"] == "string");
         let frame = if is_framed { "\"\\n\"" } else { "" };
         let head = |lark: &Lark<'_>, own| lark.pieces(&lark.controls.pattern(&[around_value(own).0]).0, key);
         let mut options = Vec::new();
@@ -142,6 +150,7 @@ impl<'a, 'b> Values<'a, 'b> {
             let tail = self.lark.marks(around_value(other).1);
             options.push(format!("{} {frame} {} GAP? {tail}", head(self.lark, other), either(&values)?));
         }
+        self.lark.check_size()?;
         Ok(self.lark.rule(&either(&options)?))
     }
 
@@ -150,8 +159,8 @@ impl<'a, 'b> Values<'a, 'b> {
         let mut options = Vec::new();
         for variant in variants {
             self.refuse(variant, &["format"])?;
-            let bound = |keyword| variant[keyword].as_u64().map(|bound| bound.to_string());
-            let (least, most) = (bound("minLength").unwrap_or("0".into()), bound("maxLength").unwrap_or_default());
+            let least = variant["minLength"].as_u64().unwrap_or(0);
+            let most = upper_bound(&variant["maxLength"]).map_or(String::new(), |most| most.to_string());
             let mut all = vec![format!("/(?s:.{{{least},{most}}})/")];
             all.extend(variant["const"].as_str().map(quoted));
             match variant["pattern"].as_str().map(searched_for) {
@@ -209,7 +218,7 @@ impl<'a, 'b> Values<'a, 'b> {
     }
 
     fn array(&mut self, array: &Variant) -> Result<String> {
-        let (least, most) = (array["minItems"].as_u64().unwrap_or(0), array["maxItems"].as_u64());
+        let (least, most) = (array["minItems"].as_u64().unwrap_or(0), upper_bound(&array["maxItems"]));
         let (leading, rest) = match array["items"].as_array() {
             Some(leading) => (&leading[..], &array["additionalItems"]),
             None => (array["prefixItems"].as_array().map_or(&[][..], Vec::as_slice), &array["items"]),
@@ -246,6 +255,11 @@ fn constants(variant: &Variant) -> Option<&'static str> {
         ("boolean", None) => Some("\"True\" | \"False\""),
         _ => None,
     }
+}
+
+/// Generators of schemas write the largest integer for none, and no reply is nearly so long.
+fn upper_bound(keyword: &Value) -> Option<u64> {
+    keyword.as_u64().filter(|&most| most < 1 << 30)
 }
 
 fn either(options: &[String]) -> Result<String> {

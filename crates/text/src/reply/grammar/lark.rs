@@ -3,6 +3,7 @@
 //! So each gap and each mark is a lexeme of its own, and free text is a lexeme that cannot hold the marks that end it.
 
 use crate::reply::pattern::{Controls, Piece, is_of_name, is_stand_in};
+use crate::reply::variants::Budget;
 use serde_json::Value;
 use std::collections::HashMap;
 use tensorite_base::{Result, ensure};
@@ -19,6 +20,7 @@ pub(super) const ANY: &str = "/(?s:.*)/";
 pub(super) struct Lark<'a> {
     pub(super) controls: &'a Controls,
     pub(super) source: String,
+    pub(super) budget: Budget,
     /// The name of each body that has one.
     names: HashMap<String, String>,
     count: usize,
@@ -43,7 +45,7 @@ pub(super) enum Trigger {
 
 impl<'a> Lark<'a> {
     pub(super) fn new(controls: &'a Controls) -> Self {
-        Self { controls, source: GAP.into(), names: HashMap::new(), count: 0 }
+        Self { controls, source: GAP.into(), budget: Budget::default(), names: HashMap::new(), count: 0 }
     }
 
     /// A name for a rule that is defined later.

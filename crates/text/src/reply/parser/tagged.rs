@@ -6,7 +6,7 @@ use crate::reply::{
     formats::around_value,
     pattern::{Controls, Match, Pattern, is_space},
     tools::Tool,
-    variants::type_of,
+    variants::{Budget, type_of},
 };
 use serde_json::Value;
 use std::mem;
@@ -86,7 +86,7 @@ impl Tagged {
         let Some(end) = open.end.found() else { return };
         match &mut open.held {
             None => json.push('"'),
-            Some((_, text)) if ends_in_string(text) => {
+            Some((types, text)) if ends_in_string(text, types) => {
                 *text += end;
                 return open.end = self.end.clone();
             }
@@ -97,10 +97,10 @@ impl Tagged {
 }
 
 /// The closing tag is only text within a string of an array or an object.
-fn ends_in_string(text: &str) -> bool {
+fn ends_in_string(text: &str, types: &[String]) -> bool {
     let mut literal = Literal::default();
     literal.read(text, &mut String::new());
-    literal.is_in_string()
+    literal.is_in_string() && (types.is_empty() || types.iter().any(|own| own == "array" || own == "object"))
 }
 
 /// Text is a string, unless it spells another value and the schema does not prefer the string.
@@ -114,7 +114,7 @@ fn typed(text: &str, types: &[String]) -> Value {
 impl Tool {
     /// The types that the schema allows an argument.
     fn types(&self, key: &str) -> Vec<String> {
-        let variants = |schema: &Value| self.variants(schema).unwrap_or_default();
+        let variants = |schema: &Value| self.variants(schema, &mut Budget::default()).unwrap_or_default();
         let of_key = |object: Value| variants(object["properties"].get(key).unwrap_or(&object["additionalProperties"]));
         let all = variants(&self.parameters).into_iter().flat_map(of_key);
         all.filter_map(|variant| variant["type"].as_str().map(String::from)).collect()

@@ -150,6 +150,34 @@ fn a_keyword_that_cannot_be_enforced_is_named_if_its_tool_is_strict() {
 }
 
 #[test]
+fn the_schemas_that_generators_and_people_write_are_taken() {
+    let properties = json!({
+        "url": {"type": "string", "format": "uri-reference", "pattern": "^(?!-).*", "maxLength": 4_000_000_000u64},
+        "count": {"type": "integer", "format": "int64", "exclusiveMinimum": 0, "maximum": 9_007_199_254_740_991u64},
+        "headers": {"type": "object", "propertyNames": {"minLength": 1}, "additionalProperties": {"type": "string"}},
+        "either": {"oneOf": [{"type": "object"}, {"type": "object", "properties": {"a": {}}, "minProperties": 1}]},
+        "node": {"anyOf": [{"$ref": "#", "description": "More"}, {"type": "null"}], "default": null},
+        "sloppy": {"type": "STRING", "required": true, "nullable": true},
+        "filter[name]": {"type": "array", "uniqueItems": true},
+    });
+    let parameters =
+        json!({"$schema": "http://json-schema.org/draft-07/schema#", "type": "object", "properties": properties});
+    for family in FAMILIES {
+        let tokenizer = vocabulary(family.marks, &["</", "</parameter>"]);
+        let request =
+            json!({"tools": [tool("f", parameters.clone())], "tool_choice": "required", "parallel_tool_calls": false});
+        let prompt = family.prompt(&tokenizer, request, None).unwrap();
+        let start = constraint(&tokenizer, &prompt);
+        for seed in 0..3 {
+            let reply = Reply::of(&prompt, &tokenizer, &babble(&tokenizer, start.clone(), seed));
+            let [(_, call)] = &reply.calls()[..] else { panic!("{reply:?}") };
+            assert!(call.as_object().unwrap().keys().all(|key| properties.get(key).is_some()), "{call}");
+            assert!(call["count"].is_null() || call["count"].as_u64() > Some(0), "{call}");
+        }
+    }
+}
+
+#[test]
 fn as_many_tools_and_parameters_as_agents_have_are_held() {
     let property = |at: usize| (format!("p{at}"), json!({"type": (["string", "integer"][at % 2]), "maximum": at}));
     let parameters = |count| json!({"properties": Value::from_iter((0..count).map(property)), "required": ["p1"]});

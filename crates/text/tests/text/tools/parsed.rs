@@ -58,6 +58,7 @@ fn the_schema_says_which_values_between_tags_are_strings() {
         (json!({"type": "number"}), "12", json!(12)),
         (json!({"type": "number"}), "12 or so", json!("12 or so")),
         (json!({"type": ["string", "null"]}), "12", json!("12")),
+        (json!({"type": ["string", "null"]}), "['tis", json!("['tis")),
         (json!({"anyOf": [{"type": "string"}, {"type": "null"}]}), "null", json!(null)),
         (json!({"$ref": "#/$defs/digits"}), "12", json!("12")),
         (json!({}), "\"it's\"", json!("\"it's\"")),
