@@ -31,7 +31,10 @@ impl Abilities {
                 .and_then(|chat| Layout::new(template, tokenizer, &chat)?.render(chat.clone()));
             text.map_or(String::new(), |rendered| squeezed(&rendered.text))
         };
-        let call = |arguments| json!({"id": "probe1234", "type": "function", "function": {"name": "probe", "arguments": arguments}});
+        let call = |arguments| {
+            let function = json!({"name": "probe", "arguments": arguments});
+            json!({"id": "probe1234", "type": "function", "function": function})
+        };
         let user = json!({"role": "user", "content": "Go"});
         let result = json!({"role": "tool", "tool_call_id": "probe1234", "name": "probe", "content": "ProbeResult"});
         let exchange = |arguments| {

@@ -91,7 +91,8 @@ impl Expected {
         let next = Vec::from_iter(next).join(" | ");
         let more =
             calls.between.filter(|_| tools.are_parallel).map(|between| format!("({} ({next}))*", lark.marks(between)));
-        let end = format!("{} {} GAP?", more.unwrap_or_default(), lark.marks(calls.close));
+        // Some templates end the last line. A model that wants to say more would fill a whole gap.
+        let end = format!("{} {} \"\\n\"?", more.unwrap_or_default(), lark.marks(calls.close));
         let opening = |(before, rest): (&str, Option<String>)| Opening {
             marks: self.controls.pattern(&[calls.open, before]).0,
             then: rest.map(|rest| format!("{rest} {end}")),
