@@ -85,6 +85,40 @@ fn an_answer_s_schema_leaves_reasoning_and_calls_free() {
 }
 
 #[test]
+fn the_text_after_any_reasoning_is_exactly_what_its_grammar_allows() {
+    let answers = [Grammar::regex(" ?a[0-9]"), Grammar::lark("start: \" \"? \"a\" /[0-9]/")].map(Result::unwrap);
+    for (family, answer) in
+        [HERMES, HARMONY, MISTRAL, LLAMA].iter().flat_map(|it| answers.iter().map(move |own| (it, own)))
+    {
+        let [tokenizer, _] = family.vocabularies();
+        let prompt = family.prompt(&tokenizer, json!({}), Some(answer)).unwrap();
+        let start = constraint(&tokenizer, &prompt);
+        for seed in 0..10 {
+            let reply = Reply::of(&prompt, &tokenizer, &babble(&tokenizer, start.clone(), seed));
+            let text = reply.text.strip_prefix(' ').unwrap_or(&reply.text);
+            assert!(matches!(text.as_bytes(), [b'a', b'0'..=b'9']), "{reply:?}");
+        }
+    }
+}
+
+#[test]
+fn calls_that_come_by_chance_in_free_text_are_valid() {
+    let tools = [tool("f", json!({"properties": {"on": {"type": "boolean"}}, "required": ["on"]}))];
+    for family in FAMILIES {
+        let (tokenizer, mut count) = (vocabulary(family.marks, &["</"]), 0);
+        let prompt = family.prompt(&tokenizer, json!({"tools": tools}), None).unwrap();
+        let start = constraint(&tokenizer, &prompt);
+        for seed in 0..12 {
+            let reply = Reply::of(&prompt, &tokenizer, &babble(&tokenizer, start.clone(), seed));
+            assert!(reply.calls().iter().all(|(name, call)| *name == "f" && call["on"].is_boolean()), "{reply:?}");
+            count += reply.calls.len();
+        }
+        // DeepSeek-V3.2's first mark takes two tokens, which seldom meet by chance.
+        assert!(count > 0 || family.marks == DEEPSEEK_V3_2.marks, "{}", family.marks);
+    }
+}
+
+#[test]
 fn random_logits_give_valid_calls_in_each_format() {
     let point = json!({
         "type": "object", "required": ["x"], "additionalProperties": false,
