@@ -4,7 +4,7 @@ use crate::cache::{self, Capacity, Ledger, Window};
 use crate::runner::{Runner, Sizes, step::Step};
 use crate::{Model, keys::MAX_SIZE, ranks::pipeline::pieces};
 use std::{fmt, ops::Range, sync::Arc};
-use tensorite::{DType, Error, ErrorKind, Result, Session, StreamOptions, ensure};
+use tensorite::{DType, Error, HostFloats, Result, Session, StreamOptions, ensure};
 
 /// How many compiled graphs a context keeps. A chat needs three at a time: full batches, the rest, and one token.
 const PLANS: usize = 8;
@@ -69,7 +69,7 @@ pub struct Context {
     options: ContextOptions,
     tokens: Vec<u32>,
     ledger: Ledger,
-    logits: Vec<f32>,
+    logits: HostFloats,
 }
 
 impl Context {
@@ -83,7 +83,7 @@ impl Context {
             options: options.clone(),
             tokens: Vec::new(),
             ledger: Ledger::new(Window::of(own, options), cache::is_recurrent(own)),
-            logits: Vec::new(),
+            logits: HostFloats::new(model.layout.result().0, 0)?,
         })
     }
 
@@ -101,10 +101,11 @@ impl Context {
             return Err(Error::invalid(format!("there is no token {id} in a vocabulary of {vocabulary}")));
         }
         let values = logits.rows(count).saturating_mul(vocabulary);
-        self.logits.try_reserve_exact(values.saturating_sub(self.logits.len())).map_err(|_| {
-            Error::new(ErrorKind::OutOfMemory, format!("no memory for {count} tokens' {vocabulary} logits each"))
-        })?;
-        self.logits.resize(values, 0.0);
+        if values > self.logits.len() {
+            let room = HostFloats::new(self.model().layout.result().0, values);
+            self.logits =
+                room.map_err(|error| error.context(format_args!("{count} tokens' {vocabulary} logits each")))?;
+        }
 
         let cached = self.cached();
         self.tokens.extend_from_slice(tokens);
@@ -114,7 +115,7 @@ impl Context {
             self.tokens.truncate(held);
             return Err(error);
         }
-        Ok(&self.logits)
+        Ok(&self.logits[..values])
     }
 
     /// Computes the tokens at these positions, in batches.

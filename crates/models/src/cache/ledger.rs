@@ -50,7 +50,7 @@ impl Ledger {
     /// Enters a batch, and gives the graph's inputs that place it. All numbers fit, as a context's length does.
     pub(crate) fn enter(&mut self, position: usize, count: usize) -> Vec<(&'static str, Vec<i32>)> {
         let (mut inputs, positions) = (Vec::new(), position..position + count);
-        let [ranges_name, slots_name, pages_name] = WINDOW_KEYS;
+        let [ranges_name, slots_name, pages_name, _] = WINDOW_KEYS;
         if position == 0 {
             self.oldest = 0;
         }

@@ -3,7 +3,7 @@
 use super::{Past, Scope};
 use crate::cache::{self, hadamard};
 use crate::layout::factors_on;
-use tensorite::{DType, Mask, Result, Value};
+use tensorite::{DType, Result, Value};
 use tensorite_families::blocks::{Attention, HeadNorm, Latent};
 
 /// Transformers gives the norms on latents this, whatever the model's other norms have.
@@ -128,15 +128,10 @@ impl<'g> Scope<'_, 'g> {
             decoder.attended.borrow_mut().insert(self.layer, [all[0], values]);
         }
         let [keys, values] = decoder.attended.borrow()[&cache_of.unwrap_or(self.layer)];
-        let (mask, operand) = match sparse {
-            Some(all) => {
-                (Mask::Additive, all.unsqueeze(1)?.broadcast(&[&queries.shape()[..2], &all.shape()[1..]].concat())?)
-            }
-            None => (reach.mask, reach.operand),
-        };
-        let mut op = tensorite::Attention::new(scale, mask);
-        (op.soft_cap, op.page_len) = (cap.unwrap_or(0.0), reach.pages.map_or(0, |(len, _)| len));
-        let (sinks, pages) = (self.parameter("attn_sinks.weight"), reach.pages.map(|(_, pages)| pages));
-        spread(queries.attention_with(op, keys, values, Some(operand), sinks, pages)?)
+        let by_head =
+            |all: Value<'g>| all.unsqueeze(1)?.broadcast(&[&queries.shape()[..2], &all.shape()[1..]].concat());
+        let (mut op, sinks) = (tensorite::Attention::new(scale, reach.mask), self.parameter("attn_sinks.weight"));
+        op.soft_cap = cap.unwrap_or(0.0);
+        spread(reach.attend(op, [queries, keys, values], sinks, sparse.map(by_head).transpose()?)?)
     }
 }

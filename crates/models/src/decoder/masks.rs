@@ -1,7 +1,7 @@
 //! Which keys each token sees: all up to its own, or in some layers only a sliding window of them.
 
-use crate::runner::step::{KEYS, Keys, Shape, WINDOW_KEYS};
-use tensorite::{DType, Mask, Result, Value};
+use crate::runner::step::{KEYS, Keys, Lone, Shape, WINDOW_KEYS};
+use tensorite::{Attention, DType, Mask, Result, Value};
 
 /// How the layers of one kind find their keys.
 #[derive(Clone, Copy)]
@@ -12,9 +12,42 @@ pub(super) struct Reach<'g> {
     pub(super) slots: Value<'g>,
     /// The length of a page and the pages in order, if that cache is paged.
     pub(super) pages: Option<(usize, Value<'g>)>,
+    /// The ranges of the first tokens, which each attend as a batch of their own; and whether there are no others.
+    lone: Option<(Value<'g>, bool)>,
 }
 
 impl<'g> Reach<'g> {
+    fn new(mask: Mask, operand: Value<'g>, slots: Value<'g>) -> Self {
+        Self { mask, operand, slots, pages: None, lone: None }
+    }
+
+    /// Attention with this reach, or with `sparse` as an additive mask in its place.
+    pub(super) fn attend(
+        self,
+        mut op: Attention,
+        [queries, keys, values]: [Value<'g>; 3],
+        sinks: Option<Value<'g>>,
+        sparse: Option<Value<'g>>,
+    ) -> Result<Value<'g>> {
+        (op.mask, op.page_len) = (sparse.map_or(self.mask, |_| Mask::Additive), self.pages.map_or(0, |(len, _)| len));
+        let pages = self.pages.map(|(_, pages)| pages);
+        let together = || queries.attention_with(op, keys, values, sparse.or(Some(self.operand)), sinks, pages);
+        let Some((ranges, are_all)) = self.lone else { return together() };
+
+        // A kernel's tile of queries visits all the keys that any of them sees, so these get a tile each.
+        let count = ranges.shape()[0];
+        let shared = |all: Value<'g>| all.broadcast(&[&[count], &all.shape()[..]].concat());
+        let (own, pages) = (queries.slice(0, ..count)?.unsqueeze(1)?, pages.map(shared).transpose()?);
+        let lone = own.attention_with(op, shared(keys)?, shared(values)?, Some(ranges.unsqueeze(1)?), sinks, pages);
+        let lone = lone?.squeeze(1)?;
+        if are_all {
+            return Ok(lone);
+        }
+        // A query with no keys gives zeros.
+        let together = together()?;
+        (together.slice(0, ..count)? + lone)?.concat(0, &[together.slice(0, count..)?])
+    }
+
     /// `[tokens, places]`: 1 where a token does not see the key at a place, which is given in `f32`.
     pub(super) fn is_outside(self, places: Value<'g>) -> Result<Value<'g>> {
         let bounds = self.operand.cast(DType::F32)?;
@@ -36,14 +69,19 @@ impl<'g> Masks<'g> {
     /// For tokens at these positions of a cache.
     pub(super) fn over_cache(positions: Value<'g>, shape: &Shape) -> Result<Self> {
         let input = |name, shape: &[usize]| positions.graph().input(name, DType::I32, shape);
-        let reach = |keys, [ranges, slots, table]: [&'static str; 3]| -> Result<_> {
-            let mut reach = Reach { mask: Mask::Causal, operand: positions, slots: positions, pages: None };
+        let reach = |keys, [ranges, slots, table, lone]: [&'static str; 4]| -> Result<_> {
+            let mut reach = Reach::new(Mask::Causal, positions, positions);
             if keys != Keys::Causal {
                 (reach.mask, reach.operand) = (Mask::Ranges, input(ranges, &[shape.tokens, 2])?);
             }
             if let Keys::Paged { page, pages } = keys {
                 (reach.slots, reach.pages) = (input(slots, &[shape.tokens])?, Some((page, input(table, &[pages])?)));
             }
+            reach.lone = match shape.lone {
+                Lone::None => None,
+                Lone::All => Some((reach.operand, true)),
+                Lone::Among(count) => Some((input(lone, &[count, 2])?, false)),
+            };
             Ok(reach)
         };
         let full = reach(shape.keys, KEYS)?;
@@ -55,7 +93,7 @@ impl<'g> Masks<'g> {
         let (graph, len) = (positions.graph(), positions.shape()[0]);
         let own = graph.arange(len)?;
         let start = own.sub(positions.cast(DType::F32)?)?;
-        let reach = |mask, operand| Reach { mask, operand, slots: positions, pages: None };
+        let reach = |mask, operand| Reach::new(mask, operand, positions);
         let from = |first: Value<'g>| -> Result<_> {
             Ok(reach(Mask::Ranges, first.unsqueeze(1)?.concat(1, &[own.unsqueeze(1)?])?.cast(DType::I32)?))
         };
@@ -71,9 +109,9 @@ impl<'g> Masks<'g> {
         Ok(Self { full, windowed })
     }
 
-    /// For some of the tokens.
+    /// For the last token, which is lone only if all are.
     pub(super) fn map(self, rows: impl Fn(Value<'g>) -> Result<Value<'g>>) -> Result<Self> {
-        let each = |reach: Reach<'g>| rows(reach.operand).map(|operand| Reach { operand, ..reach });
+        let each = |reach: Reach<'g>| rows(reach.operand).map(|operand| Reach { operand, lone: None, ..reach });
         Ok(Self { full: each(self.full)?, windowed: each(self.windowed)? })
     }
 }

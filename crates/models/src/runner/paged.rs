@@ -4,7 +4,7 @@
 //! Steps are padded to a few sizes, so that a few plans serve them all. The padding's keys go to a spare page at the end
 //! of each pool, and it sees none.
 
-use super::step::{KEYS, Keys, ROWS, Rows, STATES, Shape, Step, WINDOW_KEYS};
+use super::step::{KEYS, Keys, Lone, ROWS, Rows, STATES, Shape, Step, WINDOW_KEYS};
 use super::{Room, Runner, Sizes};
 use crate::cache::{self, Capacity};
 use crate::ranks::pipeline::pieces;
@@ -20,6 +20,8 @@ pub const PAGE: usize = 64;
 const PLANS: usize = 128;
 /// The output matrix is read once for up to about this many rows, so fewer get no plan of their own.
 const FEWEST_ROWS: usize = 8;
+/// Likewise, empty batches of attention cost next to nothing up to this many.
+const FEWEST_LONE: usize = 32;
 
 /// One sequence's part of a step.
 #[derive(Clone, Copy, Debug)]
@@ -110,7 +112,8 @@ impl PagedRunner {
     pub fn rooms(&mut self, rows: usize) -> Result<Vec<Room>> {
         let (tokens, keys) = (self.options.batch, Keys::Paged { page: PAGE, pages: self.sizes[0] });
         let rows = if rows < tokens { Rows::Listed(rows) } else { Rows::All };
-        let mut rooms = self.runner.rooms(Shape { tokens, rows, keys, window_keys: None, sequences: 1 })?;
+        let mut rooms =
+            self.runner.rooms(Shape { tokens, rows, keys, window_keys: None, sequences: 1, lone: Lone::None })?;
         for Room { costs, .. } in &mut rooms {
             let [full, windowed] = [costs[0], costs[1]].map(|token| token * PAGE as f32);
             (costs[0], costs[1]) = if self.window.is_some() { (full, windowed) } else { (full + windowed, 0.0) };
@@ -170,7 +173,8 @@ impl PagedRunner {
             _ if rows.len() == count => Rows::All,
             _ => Rows::Listed(rows.len().next_power_of_two().max(FEWEST_ROWS).min(tokens - 1)),
         };
-        let shape = Shape { tokens, rows: wanted, keys: Keys::Causal, window_keys: None, sequences: 1 };
+        let lone = self.lone(segments, tokens);
+        let shape = Shape { tokens, rows: wanted, keys: Keys::Causal, window_keys: None, sequences: 1, lone };
         let mut step = Step { shape, inputs: Vec::new() };
         if let Rows::Listed(len) = wanted {
             rows.resize(len, 0);
@@ -193,15 +197,29 @@ impl PagedRunner {
         step
     }
 
+    /// The lengths of the blocks of keys that sparse attention chooses.
+    fn blocks(&self) -> impl Iterator<Item = usize> {
+        self.model.layers.iter().filter_map(|layer| match layer.mixer()? {
+            Block::Attention(own) => own.indexer.map(|indexer| indexer.block_len),
+            _ => None,
+        })
+    }
+
+    fn lone(&self, segments: &[Segment], tokens: usize) -> Lone {
+        match segments.iter().take_while(|own| own.tokens.len() == 1).count() {
+            // Sparse attention has a mask for the whole step.
+            count if count < 2 || self.blocks().next().is_some() => Lone::None,
+            count if count == segments.len() => Lone::All,
+            count => Lone::Among(count.next_power_of_two().max(FEWEST_LONE).min(tokens)),
+        }
+    }
+
     /// Adds the ranges, the slots and the page table for the layers with this window, or with none.
     fn place_keys(&self, step: &mut Step, segments: &[Segment], window: Option<usize>) -> Keys {
         let (names, pool) = if window.is_some() { (WINDOW_KEYS, self.sizes[1]) } else { (KEYS, self.sizes[0]) };
         let first_key = |at: usize| window.map_or(0, |len| (at + 1).saturating_sub(len));
         // Sparse attention chooses blocks of keys, counted from the start of the table.
-        let blocks = Vec::from_iter(self.model.layers.iter().filter_map(|layer| match layer.mixer()? {
-            Block::Attention(own) => own.indexer.map(|indexer| indexer.block_len),
-            _ => None,
-        }));
+        let blocks = Vec::from_iter(self.blocks());
         let (mut ranges, mut slots, mut table) = (Vec::new(), Vec::new(), Vec::new());
         for own in segments {
             let (pages, skipped) = if window.is_some() { (own.window_pages, own.skipped) } else { (own.pages, 0) };
@@ -225,7 +243,13 @@ impl PagedRunner {
         }
         // A table as long as the pool keeps the plans few. But sparse attention scores every key in it.
         let pages = table.len().max(if blocks.is_empty() { pool } else { 0 }).next_power_of_two();
-        step.inputs.extend(names.into_iter().zip([ranges, slots, table]));
+        let mut lone = Vec::new();
+        if let Lone::Among(count) = step.shape.lone {
+            lone = [0, -1].repeat(count);
+            let taken = 2 * segments.iter().take_while(|own| own.tokens.len() == 1).count();
+            lone[..taken].swap_with_slice(&mut ranges[..taken]);
+        }
+        step.inputs.extend(names.into_iter().zip([ranges, slots, table, lone]));
         Keys::Paged { page: PAGE, pages }
     }
 }

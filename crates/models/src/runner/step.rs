@@ -9,9 +9,10 @@ pub(crate) const POSITIONS: &str = "positions";
 pub(crate) const ROWS: &str = "rows";
 /// For each token, those before it that its n-grams reach, oldest first, or -1. Only the host reads it.
 pub(crate) const HISTORY: &str = "history";
-/// Each token's first and last key, the slot for its own, and the page table: in layers without a window, and with one.
-pub(crate) const KEYS: [&str; 3] = ["ranges", "slots", "pages"];
-pub(crate) const WINDOW_KEYS: [&str; 3] = ["window_ranges", "window_slots", "window_pages"];
+/// Each token's first and last key, the slot for its own, the page table, and the ranges of [lone](Shape::lone) tokens:
+/// in layers without a window, and with one.
+pub(crate) const KEYS: [&str; 4] = ["ranges", "slots", "pages", "lone_ranges"];
+pub(crate) const WINDOW_KEYS: [&str; 4] = ["window_ranges", "window_slots", "window_pages", "window_lone_ranges"];
 /// Each sequence's first token, and the slots in which its recurrent layers start and end.
 pub(crate) const STATES: [&str; 3] = ["state_starts", "state_from", "state_to"];
 
@@ -48,6 +49,17 @@ pub(crate) struct Shape {
     pub(crate) window_keys: Option<Keys>,
     /// How many the recurrent layers see.
     pub(crate) sequences: usize,
+    /// A token that is its sequence's only one shares no key with its neighbours, and attends as a batch of its own.
+    pub(crate) lone: Lone,
+}
+
+/// Where a step has such tokens.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Lone {
+    None,
+    All,
+    /// Among the first so many. A token has its range in one of the two inputs, and an empty one in the other.
+    Among(usize),
 }
 
 impl Shape {
@@ -58,7 +70,7 @@ impl Shape {
             Logits::All if tokens > 1 => Rows::All,
             _ => Rows::Last,
         };
-        Self { tokens, rows, keys: Keys::Causal, window_keys, sequences: 1 }
+        Self { tokens, rows, keys: Keys::Causal, window_keys, sequences: 1, lone: Lone::None }
     }
 
     pub(crate) fn row_count(&self) -> usize {
@@ -104,7 +116,7 @@ impl Step {
 
     /// Appends it to a message for another rank.
     pub(crate) fn encode(&self, words: &mut Vec<u32>) {
-        let Shape { tokens, rows, keys, window_keys, sequences } = self.shape;
+        let Shape { tokens, rows, keys, window_keys, sequences, lone } = self.shape;
         let rows = [Rows::None, Rows::Last, Rows::All].iter().position(|&own| own == rows).unwrap_or(3);
         let keys = [Some(keys), window_keys].map(|keys| match keys {
             None => [0, 0],
@@ -112,7 +124,12 @@ impl Step {
             Some(Keys::Ranges) => [0, 2],
             Some(Keys::Paged { page, pages }) => [page, pages],
         });
-        let head = [tokens, rows, self.shape.row_count(), sequences, self.inputs.len()];
+        let lone = match lone {
+            Lone::None => 0,
+            Lone::All => 1,
+            Lone::Among(count) => 2 + count,
+        };
+        let head = [tokens, rows, self.shape.row_count(), sequences, self.inputs.len(), lone];
         words.extend(head.iter().chain(keys.as_flattened()).map(|&word| word as u32));
         for (name, values) in &self.inputs {
             let number = INPUTS.concat().iter().position(|own| own == name).expect("all inputs are listed");
@@ -123,9 +140,10 @@ impl Step {
 
     /// Takes one from the start of a message.
     pub(crate) fn decode(words: &mut &[u32]) -> Option<Self> {
-        let head = <[u32; 9]>::try_from(words.split_off(..9)?).ok()?.map(|word| word as usize);
-        let [tokens, rows, row_count, sequences, count, ..] = head;
-        let [keys, window_keys] = [5, 7].map(|at| match head[at..at + 2] {
+        let head = <[u32; 10]>::try_from(words.split_off(..10)?).ok()?.map(|word| word as usize);
+        let [tokens, rows, row_count, sequences, count, lone, ..] = head;
+        let lone = [Lone::None, Lone::All].get(lone).copied().unwrap_or_else(|| Lone::Among(lone - 2));
+        let [keys, window_keys] = [6, 8].map(|at| match head[at..at + 2] {
             [0, 1] => Some(Keys::Causal),
             [0, 2] => Some(Keys::Ranges),
             [page @ (1..), pages] => Some(Keys::Paged { page, pages }),
@@ -137,6 +155,6 @@ impl Step {
             Some((*INPUTS.concat().get(number)?, words.split_off(..len)?.iter().map(|&word| word as i32).collect()))
         });
         let inputs = inputs.collect::<Option<_>>()?;
-        Some(Self { shape: Shape { tokens, rows, keys: keys?, window_keys, sequences }, inputs })
+        Some(Self { shape: Shape { tokens, rows, keys: keys?, window_keys, sequences, lone }, inputs })
     }
 }
