@@ -147,5 +147,5 @@ def test_the_messages_make_up_for_what_a_template_lacks(name, tmp_path):
     model, (calls, messages) = Model(name, True, tmp_path), exchange(name)
     before, _, after = model.ours([{"role": "system", "content": "Be brief."}, *messages])["prompt"].rpartition("Rain?")
     assert "Be brief." in before and "Digits" in before and "Result0" in after and "Result1" in after
-    found = model.ours(messages[:1], reply=after[after.index(PARTIAL[name]) :])
+    found = model.ours(messages[:1], reply=after[after.index(PARTIAL[name]) :], parallel_tool_calls=True)
     assert (found["calls"], found["text"], found["refused"]) == (calls, "", None)

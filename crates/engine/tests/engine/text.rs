@@ -104,8 +104,7 @@ fn calls_of_tools_are_numbered_and_their_arguments_are_json() -> Result<()> {
         serde_json::json!({"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]});
     let tools = ["lamp", "fan"]
         .map(|name| serde_json::json!({"type": "function", "function": {"name": name, "parameters": parameters}}));
-    let chat =
-        serde_json::json!({"messages": [{"role": "user", "content": "hi"}], "tools": tools, "tool_choice": "required"});
+    let chat = serde_json::json!({"messages": [{"role": "user", "content": "hi"}], "tools": tools, "tool_choice": "required", "parallel_tool_calls": true});
     let (engine, mut most) = (engine(Weights::Random(1))?, 0);
     for seed in 0..8 {
         let (mut request, mut calls) = (request(&[], 2000, seed), Vec::new());

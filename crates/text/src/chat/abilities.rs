@@ -12,6 +12,8 @@ use serde_json::{Value, json};
 /// What a template does not do is done for it, in the messages.
 pub(super) struct Abilities {
     pub(super) format: &'static Calls,
+    /// Whether the model was trained on that format, as far as its template shows.
+    pub(super) knows_format: bool,
     pub(super) lists_tools: bool,
     pub(super) writes_calls: bool,
     /// Whether it takes a call's arguments only as the text of their JSON.
@@ -57,6 +59,7 @@ impl Abilities {
         let system = json!({"role": "system", "content": "ProbeSystem"});
         Self {
             format: own.unwrap_or(&GENERAL),
+            knows_format: own.is_some(),
             // A template whose format is unknown would ask the model for calls that cannot be read.
             lists_tools: own.is_some() && shown(&[&user], &tools).contains("ProbeTool"),
             writes_calls: printed.is_some(),

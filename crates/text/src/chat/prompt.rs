@@ -39,7 +39,10 @@ impl ChatTemplate {
         }
         let listed = take_tools(&mut chat)?;
         let (thought, calls) = (Thought::of(tokenizer, &self.source), abilities.format);
-        let tools = Tools::new(&listed, &chat.tool_choice, &chat.parallel_tool_calls)?;
+        // A model that never learnt to stop after a call would add calls where it means to add text.
+        let parallel =
+            if chat.parallel_tool_calls.is_null() { &abilities.knows_format.into() } else { &chat.parallel_tool_calls };
+        let tools = Tools::new(&listed, &chat.tool_choice, parallel)?;
         let controls = Controls::new(tokenizer, thought, calls);
         let expected = Arc::new(Expected { thought, calls, controls, tools, is_held: answer.is_some() });
         let knows_developer = self.source.contains("developer");

@@ -60,9 +60,9 @@ impl Tools {
             kind != Choice::Required || !list.is_empty(),
             "\"tool_choice\" asks for a tool, {wanted}, that \"tools\" lacks"
         );
-        ensure!(parallel.is_null() || parallel.is_boolean(), "\"parallel_tool_calls\" must be true or false");
+        ensure!(parallel.is_boolean(), "\"parallel_tool_calls\" must be true or false");
         let choice = if list.is_empty() { Choice::Absent } else { kind };
-        Ok(Self { list, choice, are_parallel: *parallel != false && named.is_none() })
+        Ok(Self { list, choice, are_parallel: *parallel == true && named.is_none() })
     }
 
     pub(super) fn may_be_called(&self) -> bool {

@@ -48,6 +48,13 @@ fn each_format_s_grammar_follows_the_choice_of_tools() {
 }
 
 #[test]
+fn a_model_without_a_format_makes_one_call_unless_asked_for_more() {
+    let plain = Family { call: "", ..HERMES };
+    assert_allows(&plain, json!({"tools": tools()}), None, &[(&plain.reply(), false)]);
+    assert_allows(&plain, json!({"tools": tools(), "parallel_tool_calls": true}), None, &[(&plain.reply(), true)]);
+}
+
+#[test]
 fn reasoning_and_text_may_come_before_a_call() {
     let request = || json!({"tools": tools()});
     for family in [HERMES, XML] {
