@@ -146,6 +146,7 @@ impl<'t> Job<'t> {
         let finish =
             self.outcome.clone().map(|outcome| Ok(Event::Finish(Finish { reason: outcome?, usage: self.usage })));
         if !events.is_empty() || finish.is_some() {
+            self.sender.report(self.usage);
             self.sender.send(events.into_iter().map(Ok).chain(finish));
         }
     }

@@ -98,6 +98,7 @@ struct Queue {
     /// Whether the last event has joined them.
     is_closed: bool,
     reader: Option<Waker>,
+    usage: Usage,
 }
 
 #[derive(Default)]
@@ -132,6 +133,10 @@ pub(crate) fn channel(engine: &Engine) -> (Sender, Reply) {
 impl Sender {
     pub(crate) fn is_cancelled(&self) -> bool {
         self.0.is_cancelled.load(Relaxed)
+    }
+
+    pub(crate) fn report(&self, usage: Usage) {
+        self.0.queue().usage = usage;
     }
 
     /// Nothing follows an error or the finish.
@@ -169,6 +174,11 @@ impl Reply {
             return Poll::Pending;
         }
         Poll::Ready(queue.events.pop_front())
+    }
+
+    /// What the request has taken so far. The prompt's figures are known by the first event.
+    pub fn usage(&self) -> Usage {
+        self.channel.queue().usage
     }
 
     /// Waits for the end, and gives the answer that has not been taken yet.
