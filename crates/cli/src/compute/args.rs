@@ -136,6 +136,9 @@ impl ComputeArgs {
         options.context.stream.threads = self.common.threads;
         options.context.stream.profile = self.common.profile.is_some();
         let (verify, ranks) = (self.common.verify, self.job.clone().map(|(ranks, _)| ranks));
-        Ok((Compute { registry, options, verify, ranks, used: Vec::new() }, Profile::new(&self.common)?))
+        Ok((
+            Compute { registry, options, verify, ranks, used: Vec::new(), sequences: None },
+            Profile::new(&self.common)?,
+        ))
     }
 }

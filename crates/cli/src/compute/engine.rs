@@ -28,14 +28,14 @@ impl Compute {
     pub(crate) fn engine_options(&self, length: usize, longest: usize) -> EngineOptions {
         let mut options = EngineOptions::default();
         (options.context, options.longest) = (self.options.context.clone(), Some(longest));
-        options.context.length = length;
+        (options.context.length, options.sequences) = (length, self.sequences.unwrap_or(options.sequences));
         options
     }
 
     /// Loads the model, with its layers placed for a cache of `length`. One that outgrows a GPU places them anew.
     pub(crate) fn engine(
         &mut self,
-        (name, gguf, processor): (&ModelArg, Gguf, Processor),
+        (name, gguf, processor): (&ModelArg, Gguf, impl Into<Option<Processor>>),
         speculation: &SpeculationArgs,
         [length, longest]: [usize; 2],
         mut hooks: Hooks,
@@ -46,7 +46,8 @@ impl Compute {
             options.speculate || speculation.draft.is_none(),
             Usage("--draft is of no use with --speculate off".into())
         );
-        let draft = speculation.draft.as_deref().map(|path| open_draft(&ModelArg::new(path), processor.tokenizer()));
+        let processor = processor.into();
+        let draft = speculation.draft.as_deref().map(|path| open_draft(&ModelArg::new(path), processor.as_ref()));
         let draft = draft.transpose().context("--draft")?;
         let model = self.load(&gguf, length, Logits::Last)?;
         drop(gguf);
@@ -60,7 +61,7 @@ impl Compute {
                 error.downcast().unwrap_or_else(|other| Error::new(ErrorKind::Io, format!("{other:#}")))
             })
         }));
-        Ok(Engine::with_hooks(model, Some(processor), options, hooks)?)
+        Ok(Engine::with_hooks(model, processor, options, hooks)?)
     }
 
     /// It gets what the model has left of the devices, in this process alone.
@@ -71,7 +72,8 @@ impl Compute {
     }
 }
 
-fn open_draft(name: &ModelArg, tokenizer: &Tokenizer) -> Result<Gguf> {
+fn open_draft(name: &ModelArg, processor: Option<&Processor>) -> Result<Gguf> {
+    let tokenizer = processor.context("the model has no vocabulary to compare with the draft's")?.tokenizer();
     let gguf = name.open()?;
     let own = Tokenizer::from_gguf(gguf.metadata())?;
     let sizes = [&own, tokenizer].map(Tokenizer::vocabulary_size);

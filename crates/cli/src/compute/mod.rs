@@ -43,6 +43,8 @@ pub(crate) struct Compute {
     ranks: Option<Ranks>,
     /// The devices that the model uses, once it is loaded.
     pub(crate) used: Vec<Device>,
+    /// The most requests that its engine runs at once, if the user said.
+    pub(crate) sequences: Option<usize>,
 }
 
 impl Compute {
