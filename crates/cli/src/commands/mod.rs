@@ -17,6 +17,7 @@ mod pull;
 mod remove;
 mod rerank;
 mod run;
+mod serve;
 mod tokenize;
 
 use crate::{compute::Sharing, progress::note};
@@ -26,6 +27,8 @@ use tensorite_models::Ranks;
 pub(crate) enum Command {
     /// Answer a prompt, or chat
     Run(run::Args),
+    /// Serve a model over HTTP, with OpenAI's and Anthropic's APIs and a chat page
+    Serve(serve::Args),
     /// Write a unit vector for each line of a text
     Embed(embed::Args),
     /// Score how well each line of a text answers a query
@@ -94,6 +97,7 @@ impl Command {
     fn run(self) -> anyhow::Result<()> {
         match self {
             Self::Run(args) => run::run(args),
+            Self::Serve(args) => serve::run(args),
             Self::Embed(args) => embed::run(args),
             Self::Rerank(args) => rerank::run(args),
             Self::Finetune(args) => finetune::run(args),
