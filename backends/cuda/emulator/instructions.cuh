@@ -26,6 +26,7 @@ inline u32 shared_address(const void *pointer) { return static_cast<const u8 *>(
 inline u64 __umul64hi(u64 a, u64 b) { return static_cast<unsigned __int128>(a) * b >> 64; }
 
 template <class T> T __ldcg(const T *pointer) { return *pointer; }
+template <class T> void __stwb(T *pointer, T value) { *pointer = value; }
 
 inline bool __syncthreads_or(bool flag) { return emulator::synchronize_block(flag); }
 
@@ -155,6 +156,9 @@ OUT_OF_LINE void wait_for_copies(u32 pending) {
 
 inline bool is_elected() { return threadIdx.x % 32 == 0; }
 
+inline bool is_true_in_any_lane(bool own) { return greatest_of_lanes(own); }
+inline u32 count_warp(u32 *count, u32 last) { return is_elected() ? atomicInc(count, last) : 0; }
+
 struct Barrier {
     u32 phase;
     u16 arrivals, missing;
@@ -176,7 +180,7 @@ struct Barrier {
     void wait(u32 parity) { emulator::wait_while(phase, parity); }
 };
 
-inline u64 describe_matrix(const void *matrix) { return shared_address(matrix) / 16; }
+inline u64 describe_matrix(const void *matrix, u32 offset = 0) { return shared_address(matrix) / 16 + offset; }
 inline void warpgroup_fence() {}
 
 inline void warpgroup_commit() {

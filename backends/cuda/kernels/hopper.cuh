@@ -8,6 +8,18 @@ DEVICE bool is_elected() {
     return elected;
 }
 
+DEVICE bool is_true_in_any_lane(bool own) { return __any_sync(0xffffffff, own); }
+
+// Counts a whole warp in shared memory, from 0 to `last` and round again. One lane gets the count before, and others 0.
+DEVICE u32 count_warp(u32 *count, u32 last) {
+    u32 before = 0;
+    asm volatile("{ .reg .pred own; elect.sync _|own, 0xffffffff; @own atom.shared.inc.u32 %0, [%1], %2; }"
+                 : "+r"(before)
+                 : "r"(shared_address(count)), "r"(last)
+                 : "memory");
+    return before;
+}
+
 // It lies in shared memory. A phase ends when all of its arrivals have come, and all the bytes that they announced.
 struct Barrier {
     u64 state;
@@ -48,10 +60,11 @@ struct Barrier {
 };
 
 // Describes 16 columns of a matrix in shared memory. Its rows are 128 bytes, swizzled in groups of eight that start
-// at multiples of 1,024. Adding 2 moves on to the next 16 columns.
-DEVICE u64 describe_matrix(const void *matrix) {
-    constexpr u64 SWIZZLE_128 = 1ull << 62, GROUP_STRIDE = u64(1024 / 16) << 32, UNUSED_STRIDE = 1 << 16;
-    return SWIZZLE_128 | GROUP_STRIDE | UNUSED_STRIDE | (shared_address(matrix) & 0x3ffff) / 16;
+// at multiples of 1,024. Adding 2, here or later, moves on to the next 16 columns.
+DEVICE u64 describe_matrix(const void *matrix, u32 offset = 0) {
+    constexpr u64 SWIZZLE_128 = 1ull << 62, GROUP_STRIDE = u64(1024 / 16) << 32;
+    constexpr u32 UNUSED_STRIDE = 1 << 16;
+    return SWIZZLE_128 | GROUP_STRIDE | ((UNUSED_STRIDE | (shared_address(matrix) & 0x3ffff) / 16) + offset);
 }
 
 // Comes between writing a product's registers and starting it.
@@ -76,7 +89,15 @@ template <u32 TILES> DEVICE void warpgroup_wait(f32 (&sums)[TILES][4]) {
 #define TILE(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
 #define SUMS(i) TILE(i), TILE(i + 1), TILE(i + 2), TILE(i + 3)
 
-// Starts `mma` for each of four warps' own `a`, and for 64 or 128 columns of `b`, which are the described rows.
+// Starts `mma` for each of four warps' own `a`, and for 32 to 128 columns of `b`, which are the described rows.
+DEVICE void warpgroup_mma(f32 (&sums)[4][4], const u32 (&a)[4], u64 b) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16"
+                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15},"
+                 "{%16, %17, %18, %19}, %20, 1, 1, 1, 0;"
+                 : SUMS(0)
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}
+
 DEVICE void warpgroup_mma(f32 (&sums)[8][4], const u32 (&a)[4], u64 b) {
     asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16"
                  "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15,"

@@ -40,6 +40,7 @@ DEVICE u64 __umul64hi(u64 a, u64 b) { return static_cast<unsigned __int128>(a) *
 
 // The fence before it has emptied the nearer caches.
 template <class T> DEVICE T __ldcg(const T *pointer) { return *pointer; }
+template <class T> DEVICE void __stwb(T *pointer, T value) { *pointer = value; }
 
 DEVICE u32 shared_address(const void *pointer) { return static_cast<const u8 *>(pointer) - shared_memory(); }
 

@@ -35,7 +35,7 @@ OUT_OF_LINE Operands gather_late(const Stage &stage, u64 index, u32 count) { ret
 
 OUT_OF_LINE Quad apply_to_quad(const Stage &stage, Quad quad, u64 index, Operands operands) {
     Values<1> values{{quad}, {index}, {}};
-    apply(stage, values, values.quads, {operands});
+    apply(stage, values, {operands.first}, {operands});
     return values.quads[0];
 }
 

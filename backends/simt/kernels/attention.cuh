@@ -43,12 +43,14 @@ DEVICE u64 pages_of(const AttentionArgs &args, u32 head) {
     return args.page_len ? locate(args.pages.layout, u64(head / args.kv_heads) * (args.key_count / args.page_len)) : 0;
 }
 
-// A key's slot in the cache, or -1 if its page does not exist.
-DEVICE i32 slot_of(const AttentionArgs &args, u64 pages, u32 key) {
-    if (!args.page_len) return key;
-    const u32 index = key / args.page_len;
+// The slot of a key in the listed page `index`, or -1 if that page does not exist.
+DEVICE i32 slot_in_page(const AttentionArgs &args, u64 pages, u32 key, u32 index) {
     const i64 page = checked_id(args.pages, integer_at(pages + index * args.page_stride, args.pages.layout.dtype), 0);
     return page < 0 ? -1 : i32(key + (u32(page) - index) * args.page_len);
+}
+
+DEVICE i32 slot_of(const AttentionArgs &args, u64 pages, u32 key) {
+    return args.page_len ? slot_in_page(args, pages, key, key / args.page_len) : key;
 }
 
 DEVICE f32 capped(f32 score, f32 cap) { return cap * tanhf(__fdividef(score, cap)); }

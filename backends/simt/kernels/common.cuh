@@ -24,10 +24,20 @@ constexpr f32 LOG2_E = 1.4426950408889634f, LARGEST_F16 = 65504.0f;
 
 DEVICE f32 negative_infinity() { return __uint_as_float(0xff800000); }
 DEVICE u32 lane() { return threadIdx.x % LANES; }
-// The shuffle tells the compiler that all lanes have the same number.
-DEVICE u32 warp() { return __shfl_sync(ALL_LANES, threadIdx.x / LANES, 0); }
+
+DEVICE u64 from_lane(u64 value, u32 source) {
+    return u64(__shfl_sync(ALL_LANES, u32(value >> 32), source)) << 32 | __shfl_sync(ALL_LANES, u32(value), source);
+}
+
+// Tells the compiler that all lanes have the same number.
+DEVICE u32 uniform(u32 value) { return __shfl_sync(ALL_LANES, value, 0); }
+DEVICE u64 uniform(u64 value) { return from_lane(value, 0); }
+DEVICE u32 warp() { return uniform(threadIdx.x / LANES); }
 DEVICE u64 grid_index() { return u64(blockIdx.x) * blockDim.x + threadIdx.x; }
 DEVICE u64 grid_size() { return u64(gridDim.x) * blockDim.x; }
+
+template <class T> DEVICE T *shared_at(u32 place) { return reinterpret_cast<T *>(shared_memory() + place); }
+DEVICE u32 place_of(const void *pointer) { return static_cast<const u8 *>(pointer) - shared_memory(); }
 
 template <class T> DEVICE T least(T a, T b) { return a < b ? a : b; }
 template <class T> DEVICE T greatest(T a, T b) { return a < b ? b : a; }

@@ -184,8 +184,8 @@ template <u32 WIDTH, u32 SHARERS, u32 KEYS> struct Flash {
             EACH(run, RUNS)
                 EACH(parts, RUN / 16) {
                     u32 b[4];
-                    load_matrices_transposed(
-                        b, values + (run * KEYS + 16 * step) * LINE + unit_at(lane() % 16, unit + 2 * parts));
+                    load_matrices_transposed(b, values + (run * KEYS + 16 * step) * LINE +
+                                                    unit_at(lane() % 16, unit + 2 * parts));
                     mma(sums[run][2 * parts], weights[step], b[0], b[1]);
                     mma(sums[run][2 * parts + 1], weights[step], b[2], b[3]);
                 }
@@ -249,8 +249,15 @@ DEVICE void prepare_desk(const Job<AttentionArgs> &job, Desk &desk, const BlockR
     job.wait();
     const f32 sink = has_row && is_first ? sink_of(args, rows.head, row) : negative_infinity();
     const Span seen = !needs_span ? Span{} : is_additive ? *global<Span>(span) : span_at(args, span);
+    // This brings the list of pages near while the span is on its way, so that the first keys wait once and not twice.
+    u32 page = 0;
+    if (args.page_len && threadIdx.x < LANES) {
+        const u32 index = least(LANES * threadIdx.x, args.key_count / args.page_len - 1);
+        page = *global<u32>(desk.pages + index * args.page_stride);
+    }
     // With few rows, the first warp has none of these.
     stage_queries(args, queries, rows.count);
+    settle(page);
     if (has_row) queries[threadIdx.x].span = seen, queries[threadIdx.x].sink = sink;
     // Then every thread writes the same, and need wait for no other.
     if (are_alike) return desk.sight.adopt(seen);
@@ -292,7 +299,9 @@ template <u32 WIDTH, u32 SHARERS, u32 KEYS> DEVICE void flash(const Launch &laun
     const u32 skipped = greatest(sight.hole_end / KEYS, hole) - hole;
     const u32 all = divide_up(sight.reach, KEYS) - first_tile - skipped;
     // A short cache needs no division.
-    const u32 share = all <= tiling.least_share * tiling.splits ? tiling.least_share : divide_up(all, tiling.splits);
+    const u32 share = all <= tiling.most_whole                    ? tiling.most_whole
+                      : all <= tiling.least_share * tiling.splits ? tiling.least_share
+                                                                  : divide_up(all, tiling.splits);
     const u32 start = first_tile + split * share;
     if (split > 0 && split * share >= all) return;
     const u32 tiles = least(share, all - split * share);
@@ -309,7 +318,7 @@ template <u32 WIDTH, u32 SHARERS, u32 KEYS> DEVICE void flash(const Launch &laun
         for (; fetched < least(pieces, tiles << has_values); fetched++) {
             const u32 tile = fetched >> has_values, which = fetched & has_values;
             fetch_tile<KEYS, WIDTH / STRIP>(args, desk, which, which ? WIDTH / STRIP : key_strips, first_key(tile),
-                             (tile & (stages - 1)) * tiling.stage_bytes);
+                                            (tile & (stages - 1)) * tiling.stage_bytes);
         }
     };
 

@@ -141,7 +141,8 @@ template <class Place> DEVICE u64 locate_quad(const Place &place, u64 index, u32
 // As `f32` or `f16`.
 DEVICE void store_whole_quad(u64 address, u32 dtype, const Quad &quad) {
     if (dtype == TYPE_F32) {
-        *global<Quad>(address) = quad;
+        // Beside the other branch, nvcc would split a plain store into four.
+        __stwb(global<float4>(address), float4{quad[0], quad[1], quad[2], quad[3]});
     } else {
         *global<uint2>(address) = {to_pair(quad[0], quad[1]), to_pair(quad[2], quad[3])};
     }

@@ -19,6 +19,14 @@ DEVICE void load_periods(Quad (&quads)[N], u64 address, u64 step, bool is_repeat
         EACH_VALUE(n, i) quads[n][i] = quads[n][0];
 }
 
+// For a table with ids, how many bytes further on each period's row lies. Elsewhere 0, and for a bad id -1.
+DEVICE void find_rows(i64 (&offsets)[N], const Table &table, u64 index, u64 step, u32 periods) {
+    const u64 ids = table.row_length.value ? locate(table.ids.layout, divide(index, table.row_length)) : 0;
+    EACH(n, N) offsets[n] = ids ? integer_at(ids + least(n, periods - 1) * step, table.ids.layout.dtype) : 0;
+    if (ids)
+        EACH(n, N) offsets[n] = checked_id(table.ids, offsets[n], 0) < 0 ? -1 : offsets[n] * i64(table.row_stride);
+}
+
 KERNEL(map_periods, PERIODIC_THREADS) {
     const Job<PeriodicArgs> job(launch);
     const PeriodicArgs &args = job.args;
@@ -39,7 +47,11 @@ KERNEL(map_periods, PERIODIC_THREADS) {
     EACH(n, N) values.index[n] = index;
     const u64 source = locate(pass.source.values, index);
     job.wait();
-    load_periods(values.quads, source, args.source_step, false, periods);
+    i64 rows[N];
+    find_rows(rows, pass.source, index, args.ids_steps[0], periods);
+    EACH(n, N)
+        values.quads[n] =
+            rows[n] < 0 ? Quad{} : *global<Quad>(source + least(n, periods - 1) * args.source_step + rows[n]);
 #pragma unroll 1
     for (u32 which = 0; which < chain.count; which++) {
         const Stage &stage = chain.stages[which];
@@ -87,11 +99,9 @@ KERNEL(map_periods, PERIODIC_THREADS) {
 
     const Table &sink = chain.sink;
     const u64 first = locate(sink.values, index);
-    const u64 ids = sink.row_length.value ? locate(sink.ids.layout, divide(index, sink.row_length)) : 0;
-    i64 rows[N];
-    EACH(n, N) rows[n] = ids ? integer_at(ids + least(n, periods - 1) * args.ids_step, sink.ids.layout.dtype) : 0;
+    find_rows(rows, sink, index, args.ids_steps[1], periods);
     EACH(n, N) {
-        if (n >= stored || (ids && checked_id(sink.ids, rows[n], 0) < 0)) continue;
-        store_whole_quad(first + n * args.sink_step + rows[n] * sink.row_stride, sink.values.dtype, values.quads[n]);
+        if (n >= stored || rows[n] < 0) continue;
+        store_whole_quad(first + n * args.sink_step + rows[n], sink.values.dtype, values.quads[n]);
     }
 }

@@ -7,6 +7,18 @@
 #include "stages.cuh"
 #include "tile.cuh"
 
+// The sum of the earlier threads' values. `spare` has room for a value from each warp.
+DEVICE u32 sum_before(u32 own, u32 *spare) {
+    u32 sum = own;
+    for (u32 distance = 1; distance < LANES; distance *= 2) {
+        const u32 earlier = __shfl_sync(ALL_LANES, sum, lane() - distance);
+        if (lane() >= distance) sum += earlier;
+    }
+    if (lane() == LANES - 1) spare[threadIdx.x / LANES] = sum;
+    __syncthreads();
+    return sum - own + across_lanes(lane() < threadIdx.x / LANES ? spare[lane()] : 0, Sum{});
+}
+
 // Sorts rows by expert, in one block. Id -1 counts as one more expert. Which slot a row gets has no effect on its
 // result.
 KERNEL(route, 1024) {
@@ -14,7 +26,7 @@ KERNEL(route, 1024) {
     const RouteArgs &args = job.args;
     const Prepared &prepared = args.prepared;
     const u32 experts = args.experts.count + 1;
-    u32 *counts = scratch_of<u32>(job), *next_slots = counts + experts;
+    u32 *counts = scratch_of<u32>(job), *next_slots = counts + experts, *spare = next_slots + experts;
     Batch *batches = global<Batch>(prepared.batches);
     for (u32 expert = threadIdx.x; expert < experts; expert += blockDim.x) counts[expert] = 0;
     job.wait();
@@ -23,17 +35,18 @@ KERNEL(route, 1024) {
     for (u64 row = threadIdx.x; row < args.rows; row += blockDim.x)
         atomicAdd(&counts[load_id(args.experts, row, -1) + 1], 1u);
     __syncthreads();
-    for (u32 expert = threadIdx.x / LANES; expert < experts; expert += blockDim.x / LANES) {
-        u32 slot = 0, batch = 0;
-        for (u32 earlier = lane(); earlier < expert; earlier += LANES) {
-            slot += divide_up(counts[earlier], 8u) * 8, batch += divide_up(counts[earlier], prepared.batch_rows);
-        }
-        slot = across_lanes(slot, Sum{}), batch = across_lanes(batch, Sum{});
-        if (lane() == 0) next_slots[expert] = slot;
-        for (u32 own = lane(); own * prepared.batch_rows < counts[expert]; own += LANES) {
-            const u32 first = own * prepared.batch_rows;
-            batches[batch + own] = {i32(expert) - 1, slot + first, least(prepared.batch_rows, counts[expert] - first)};
-        }
+    // Each thread takes a run of experts, and learns by a scan how many slots and batches come before them.
+    const u32 run = divide_up(experts, blockDim.x), first = threadIdx.x * run, end = least(first + run, experts);
+    const u32 batch_rows = prepared.batch_rows;
+    u32 slot = 0, batch = 0;
+    for (u32 expert = first; expert < end; expert++)
+        slot += divide_up(counts[expert], 8u) * 8, batch += divide_up(counts[expert], batch_rows);
+    slot = sum_before(slot, spare), batch = sum_before(batch, spare + LANES);
+    for (u32 expert = first; expert < end; expert++) {
+        next_slots[expert] = slot;
+        for (u32 own = 0; own < counts[expert]; own += batch_rows)
+            batches[batch++] = {i32(expert) - 1, slot + own, least(batch_rows, counts[expert] - own)};
+        slot += divide_up(counts[expert], 8u) * 8;
     }
     __syncthreads();
     for (u64 row = threadIdx.x; row < args.rows; row += blockDim.x) {
@@ -43,47 +56,74 @@ KERNEL(route, 1024) {
     }
 }
 
+OUT_OF_LINE Quad load_loose(const Layout &layout, u64 start, u32 column, u32 depth) {
+    return load_quad(layout, start + column, quad_count(column, depth));
+}
+
 // Each block takes a row. A thread's first quads stay in registers between finding the row's scale and using it.
-KERNEL(prepare, 1024) {
-    constexpr u32 KEPT = 4;
+KERNEL(prepare, PREPARE_THREADS, 2) {
+    constexpr u32 KEPT = 8;
     const Job<PrepareArgs> job(launch);
     const Input &input = job.args.input;
     const Prepared &prepared = job.args.prepared;
     const u32 row = blockIdx.x, depth = prepared.depth, stride = 4 * blockDim.x, first = 4 * threadIdx.x;
     const u64 start = u64(row) * depth;
+    const bool are_plain = job.args.are_plain, has_factor = input.factor.rank;
+    const u64 x = locate(input.x, start), factor = has_factor ? locate(input.factor, start) : 0;
+    // A norm's weights were last read a step ago, and may have left the cache.
+    if (are_plain && has_factor && 8 * first < depth) prefetch(factor + 32 * first);
+    u32 slot = row / prepared.tokens * prepared.group_slots + row % prepared.tokens;
     job.wait();
-    const u32 slot = prepared.row_slots ? global<u32>(prepared.row_slots)[row]
-                                        : row / prepared.tokens * prepared.group_slots + row % prepared.tokens;
+    if (prepared.row_slots) slot = global<u32>(prepared.row_slots)[row];
     f32 squares = 0.0f, peak = 0.0f;
-    const auto load = [&](u32 column) { return load_quad(input.x, start + column, quad_count(column, depth)); };
-    const auto weigh = [&](Quad quad, u32 column) {
-        EACH(i, 4) squares += quad[i] * quad[i];
-        if (input.factor.rank) {
-            const Quad factors = load_quad(input.factor, start + column, quad_count(column, depth));
-            EACH(i, 4) quad[i] *= factors[i];
+    const auto plain = [&](u64 address, u32 column) {
+        return column < depth ? global<Quad>(address)[column / 4] : Quad{};
+    };
+    const auto weigh = [&](Quad &quad, const Quad &factors) {
+        EACH(i, 4) {
+            squares += quad[i] * quad[i];
+            peak = fmaxf(peak, fabsf(quad[i] *= factors[i]));
         }
-        EACH(i, 4) peak = fmaxf(peak, fabsf(quad[i]));
+    };
+    const Quad ones{{1, 1, 1, 1}};
+    const auto weighed = [&](u32 column) {
+        Quad quad = load_loose(input.x, start, column, depth);
+        weigh(quad, has_factor ? load_loose(input.factor, start, column, depth) : ones);
         return quad;
     };
-    Quad kept[KEPT];
-    EACH(n, KEPT) kept[n] = load(first + n * stride);
-    EACH(n, KEPT) kept[n] = weigh(kept[n], first + n * stride);
-    for (u32 column = first + KEPT * stride; column < depth; column += stride) weigh(load(column), column);
+    const u32 rest = first + (are_plain ? KEPT * stride : 0);
+#pragma unroll 1
+    for (u32 column = rest; column < depth; column += stride) weighed(column);
+    Quad kept[KEPT] = {};
+    if (are_plain) {
+        EACH(n, KEPT) kept[n] = plain(x, first + n * stride);
+        EACH(part, KEPT / 2) {
+            Quad factors[2];
+            EACH(n, 2) factors[n] = has_factor ? plain(factor, first + (2 * part + n) * stride) : ones;
+            EACH(n, 2) weigh(kept[2 * part + n], factors[n]);
+        }
+    }
 
     const Scaling scaling(across_block(peak, Max{}, scratch_of<f32>(job)));
     const f32 norm =
         input.is_normalised ? norm_scale(across_block(squares, Sum{}, scratch_of<f32>(job)), depth, input.eps) : 1;
     if (threadIdx.x == 0) global<f32>(prepared.scales)[slot] = scaling.down * norm;
 
-    const auto store = [&](Quad quad, u32 column) {
-        if (column >= divide_up(depth, CHUNK) * CHUNK) return;
-        u32 *line = global<u32>(prepared.values + (u64(column / CHUNK) * prepared.slots + slot) * 2 * CHUNK);
-        EACH(half, 2) {
-            const u32 unit = (column % 16 / 2 + half) ^ slot % 8;
-            line[4 * unit + column / 16 % 4] = to_pair(quad[2 * half] * scaling.up, quad[2 * half + 1] * scaling.up);
-        }
+    const u32 padded = divide_up(depth, CHUNK) * CHUNK;
+    // A thread's quads are whole chunks apart, so each has the same place in its line.
+    u64 line = prepared.values + (u64(first / CHUNK) * prepared.slots + slot) * 2 * CHUNK + first / 16 % 4 * 4;
+    const u64 step = u64(stride / CHUNK) * prepared.slots * 2 * CHUNK;
+    const u32 unit = first % 16 / 2 ^ slot % 8;
+    const auto store = [&](Quad quad) {
+        EACH(half, 2)
+            global<u32>(line)[4 * (unit ^ half)] =
+                to_pair(quad[2 * half] * scaling.up, quad[2 * half + 1] * scaling.up);
+        line += step;
     };
-    EACH(n, KEPT) store(kept[n], first + n * stride);
-    for (u32 column = first + KEPT * stride; column < depth; column += stride)
-        store(weigh(load(column), column), column);
+    EACH(n, KEPT) {
+        if (!are_plain || first + n * stride >= padded) break;
+        store(kept[n]);
+    }
+#pragma unroll 1
+    for (u32 column = rest; column < padded; column += stride) store(weighed(column));
 }

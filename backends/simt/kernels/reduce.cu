@@ -5,30 +5,63 @@
 KERNEL(reduce, 512) { fold_axis(Job<ReduceArgs>(launch)); }
 KERNEL(top_k_few, 128) { pick_from_rows(Job<TopKArgs>(launch)); }
 
+// A warp takes each row, which is an aligned array of `f32`.
+KERNEL(reduce_rows, 256) {
+    const Job<ReduceArgs> job(launch);
+    const ReduceArgs &args = job.args;
+    const bool is_max = args.is_max;
+    job.wait();
+#pragma unroll 1
+    for (u64 row = grid_index() / LANES; row < args.outputs; row += grid_size() / LANES) {
+        const Quad *quads = global<Quad>(locate(args.source, row * args.length));
+        f32 peak = negative_infinity();
+        double sum = 0.0;
+#pragma unroll 4
+        for (u32 index = lane(); index < u32(args.length) / 4; index += LANES) {
+            const Quad quad = quads[index];
+            EACH(i, 4) {
+                if (is_max)
+                    peak = fmaxf(peak, quad[i]);
+                else
+                    sum += quad[i];
+            }
+        }
+        const f32 total = is_max ? across_lanes(peak, Max{}) : across_lanes(sum, Sum{});
+        Ahead{}.run(args.chain, {{total}}, row, lane() == 0);
+    }
+}
+
 // A key that is greater for a greater value, and among equal values for a lower index. No key is 0.
 DEVICE u64 sort_key(const TopKArgs &args, u64 row, u32 index) {
     return u64(order_of(load_value(locate(args.source, row * args.width + index), args.source.dtype))) << 32 | ~index;
 }
 
-// Each block takes a row. A value's rank is the number of greater keys.
+// Each block takes a row, and each thread a key of Batcher's bitonic sort.
 KERNEL(top_k_short, SHORT_ROW) {
     const Job<TopKArgs> job(launch);
     const TopKArgs &args = job.args;
     u64 *keys = scratch_of<u64>(job);
     job.wait();
     for (u64 row = job.block; row < args.rows; row += job.blocks) {
-        const u64 own = threadIdx.x < args.width ? sort_key(args, row, threadIdx.x) : 0;
-        __syncthreads();
-        keys[threadIdx.x] = own;
-        __syncthreads();
-        u32 rank = 0;
-#pragma unroll 8
-        for (u32 other = 0; other < args.width; other++) rank += keys[other] > own;
-        if (own && rank < args.k) *global<i32>(locate(args.sink, row * args.k + rank)) = threadIdx.x;
+        u64 own = threadIdx.x < args.width ? sort_key(args, row, threadIdx.x) : 0;
+        const auto order = [&](u64 other, u32 size, u32 distance) {
+            if ((own < other) == (!(threadIdx.x & distance) == !(threadIdx.x & size))) own = other;
+        };
+        for (u32 size = 2; size <= blockDim.x; size *= 2) {
+            u32 distance = size / 2;
+            for (; distance >= LANES; distance /= 2) {
+                __syncthreads();
+                keys[threadIdx.x] = own;
+                __syncthreads();
+                order(keys[threadIdx.x ^ distance], size, distance);
+            }
+            for (; distance > 0; distance /= 2) order(from_lane(own, lane() ^ distance), size, distance);
+        }
+        if (threadIdx.x < args.k) *global<i32>(locate(args.sink, row * args.k + threadIdx.x)) = ~u32(own);
     }
 }
 
-// A long row goes through Batcher's bitonic sort.
+// A long row goes through the same sort in memory.
 KERNEL(top_k_long, 1024) {
     const Job<TopKArgs> job(launch);
     const TopKArgs &args = job.args;

@@ -71,8 +71,8 @@ DEVICE Operands gather(const Stage &stage, u64 index, u32 count) {
     return {cosines[0], cosines[divide_up<u32>(stage.dims, 4)]};
 }
 
-DEVICE void rotate(const Stage &rope, Quad &quad, u64 index, const Operands &angles) {
-    const u32 half = rope.dims / 2, place = place_in_head(rope, index);
+DEVICE void rotate_at(const Stage &rope, Quad &quad, u32 place, const Operands &angles) {
+    const u32 half = rope.dims / 2;
     Quad partners{{quad[1], quad[0], quad[3], quad[2]}};
     if (rope.variant) {
         const u32 partner = place < half ? lane() + half / 4 : lane() - half / 4;
@@ -131,7 +131,7 @@ DEVICE void apply(const Stage &stage, Values<N> &values, const Quad (&gates)[N],
     if (stage.kind >= STAGE_ADD) {
         if (stage.kind < STAGE_RMS_NORM) return combine(stage, values, gates, operands);
         if (MAY_ROTATE && stage.kind == STAGE_ROPE) {
-            EACH(n, N) rotate(stage, values.quads[n], values.index[n], operands[n]);
+            EACH(n, N) rotate_at(stage, values.quads[n], place_in_head(stage, values.index[n]), operands[n]);
         } else {
             EACH(n, N) normalise(stage, values.quads[n]);
         }

@@ -66,10 +66,9 @@ struct Desk {
 };
 static_assert(sizeof(Desk) == DESK_BYTES);
 
-// Starts to copy a tile of keys or values, which most likely has USUAL strips. Keys outside the block's sight may hold
-// anything, so zeros take their place. A quantized cache comes by way of registers.
-template <u32 KEYS, u32 USUAL>
-DEVICE void fetch_tile(const AttentionArgs &args, Desk &desk, u32 which, u32 strips, u32 first, u32 offset) {
+// `fetch_tile` for any cache. A quantized one comes by way of registers.
+template <u32 KEYS>
+DEVICE void fetch_any_tile(const AttentionArgs &args, Desk &desk, u32 which, u32 strips, u32 first, u32 offset) {
     // A smaller block takes several turns.
     constexpr u32 THREADS = 256, STEP = THREADS / LINE_UNITS, OWN = KEYS / STEP;
     // A copy may change any shared memory, for all that the compiler knows, so these are read first.
@@ -93,16 +92,11 @@ DEVICE void fetch_tile(const AttentionArgs &args, Desk &desk, u32 which, u32 str
                       start + u64(u32(slots[n])) * stride, slots[n] >= 0 && i32(strip * STRIP) < width);
             }
         };
-        const auto copy = [&](u32 strip) {
-            each(strip, [&](u8 *to, u64 row, bool exists) { start_copy(to, row + 16 * unit + strip * LINE, exists); });
-        };
-        const bool is_usual = dtype == TYPE_F16 && strips >= USUAL;
-        if (is_usual)
-            EACH(strip, USUAL) copy(strip);
 #pragma unroll 1
-        for (u32 strip = is_usual ? USUAL : 0; strip < strips; strip++) {
+        for (u32 strip = 0; strip < strips; strip++) {
             if (dtype == TYPE_F16) {
-                copy(strip);
+                each(strip,
+                     [&](u8 *to, u64 row, bool exists) { start_copy(to, row + 16 * unit + strip * LINE, exists); });
                 continue;
             }
             // All loads come before any use, so a key that does not exist reads the head's first block.
@@ -115,12 +109,34 @@ DEVICE void fetch_tile(const AttentionArgs &args, Desk &desk, u32 which, u32 str
                 is_large |= exists & is_own_large;
             });
             n = 0;
-            each(strip, [&](u8 *to, u64, bool exists) {
-                *reinterpret_cast<uint4 *>(to) = exists ? halves[n] : uint4{}, n++;
-            });
+            each(strip,
+                 [&](u8 *to, u64, bool exists) { *reinterpret_cast<uint4 *>(to) = exists ? halves[n] : uint4{}, n++; });
             if (is_large) desk.is_large[which] = true;
         }
     } while ((thread += blockDim.x) < THREADS);
+}
+
+// Starts to copy a tile of keys or values, which most likely has USUAL strips. Keys outside the block's sight may hold
+// anything, so zeros take their place. Finding addresses can take as long as using the tile, so the usual way is short.
+template <u32 KEYS, u32 USUAL>
+DEVICE void fetch_tile(const AttentionArgs &args, Desk &desk, u32 which, u32 strips, u32 first, u32 offset) {
+    const Cache &cache = args.caches[which];
+    if (!cache.is_plain) return fetch_any_tile<KEYS>(args, desk, which, strips, first, offset), commit_copies();
+    const u32 unit = threadIdx.x % LINE_UNITS, stride = cache.stride, step = blockDim.x / LINE_UNITS;
+    const i32 slot = args.page_len ? slot_in_page(args, desk.pages, first, first >> cache.page_shift) : first;
+    const u32 outside = first - desk.sight.first, seen = slot < 0 ? 0 : desk.sight.reach - desk.sight.first;
+    u32 key = threadIdx.x / LINE_UNITS;
+    u64 from = desk.starts[which] + u64(u32(slot) + key) * stride + 16 * unit;
+    u8 *to = shared_memory() + cache.place + offset + unit_at(key, unit);
+#pragma unroll 1
+    for (; key < KEYS; key += step, from += u64(step) * stride, to += step * LINE) {
+        const auto copy = [&](u32 strip) {
+            start_copy(to + strip * KEYS * LINE, from + strip * LINE, outside + key < seen);
+        };
+        EACH(strip, USUAL) copy(strip);
+#pragma unroll 1
+        for (u32 strip = USUAL; strip < strips; strip++) copy(strip);
+    }
     commit_copies();
 }
 

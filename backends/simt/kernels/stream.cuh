@@ -1,15 +1,15 @@
 // Products with one to eight tokens. Memory bounds their speed, so the point is never to let it idle.
 //
-// A product has about one part for each multiprocessor, and a part is a range of panels. The block's warps share each
-// panel's slabs of 256 columns, and each streams its own through a ring, which it fills while other blocks still work
+// A product has about one part for each multiprocessor, and a part is a range of panels. The block's warps share the
+// panels' slabs of 256 columns, and each streams its own through a ring, which it fills while other blocks still work
 // on the step before. Asking for more than that at once holds up the small reads that everyone waits for.
 //
-// A warp keeps one slab of the input in registers while all of the part's panels pass, and adds its sums to its own
+// A warp keeps one slab of the input in registers while its panels pass, and adds its sums to its own
 // part of shared memory. A norm is only a factor of the results, so the input is read once and with no barrier.
 #pragma once
 
+#include "ahead.cuh"
 #include "slabs.cuh"
-#include "stages.cuh"
 
 constexpr u32 WARPS = STREAM_WARPS;
 // A multiprocessor's share of an H100's memory.
@@ -21,7 +21,8 @@ using Steps = u32[SLAB][4][2];
 // A lone token leaves the eight columns of `b` free to keep runs apart: each has 16 values of every other chunk, and
 // zeros for the rest. The tensor cores then multiply bare codes, and scales are applied to their sums, not to weights.
 struct OneToken {
-    static constexpr u32 TOKENS = 1;
+    // A finisher is a warp that runs the epilogue: here for 128 rows of the part.
+    static constexpr u32 TOKENS = 1, FINISHERS = 2;
     Eight next;
     Steps b;
     // For each two chunks, the input's own sums in this lane's two columns.
@@ -105,13 +106,13 @@ struct OneToken {
         }
     }
 
-    template <class F> DEVICE void add(f32 *partial, const f32 (&sums)[4], u32, bool is_first) const {
+    template <class F> DEVICE void add(f32 *partial, const f32 (&sums)[4], u32) const {
         f32 rows[2];
         EACH(half, 2) rows[half] = sums[half] + sums[2 + half] * (1.0f / Tile<F>::unit(half));
         // Even lanes gather the upper row, and odd ones the lower.
         const bool is_odd = lane() % 2;
         f32 &total = partial[lane() / 4 + 8 * is_odd];
-        const f32 before = is_first ? 0.0f : total;
+        const f32 before = total;
         f32 sum = (is_odd ? rows[1] : rows[0]) + __shfl_xor_sync(ALL_LANES, is_odd ? rows[0] : rows[1], 1);
         sum += __shfl_xor_sync(ALL_LANES, sum, 2);
         if (lane() % 4 < 2) total = before + sum * scale;
@@ -120,7 +121,7 @@ struct OneToken {
 
 // Each column of `b` is a token. One that does not exist repeats the last.
 struct FewTokens {
-    static constexpr u32 TOKENS = 8;
+    static constexpr u32 TOKENS = 8, FINISHERS = TOKENS;
     const Slab *slabs;
     u32 token;
     uint4 next[2 * SLAB];
@@ -172,11 +173,11 @@ struct FewTokens {
         }
     }
 
-    template <class F> DEVICE void add(f32 *partial, const f32 (&sums)[4], u32 tokens, bool is_first) const {
+    template <class F> DEVICE void add(f32 *partial, const f32 (&sums)[4], u32 tokens) const {
         f32 *own = partial + lane() % 4 * 2 * PANEL + lane() / 4;
         const auto exists = [&](u32 i) { return lane() % 4 * 2 + i % 2 < tokens; };
         f32 totals[4];
-        EACH(i, 4) totals[i] = !is_first && exists(i) ? own[i % 2 * PANEL + i / 2 * 8] : 0.0f;
+        EACH(i, 4) totals[i] = exists(i) ? own[i % 2 * PANEL + i / 2 * 8] : 0.0f;
         EACH(i, 4) totals[i] += sums[i] * scales[i % 2];
         EACH(i, 4) {
             if (exists(i)) own[i % 2 * PANEL + i / 2 * 8] = totals[i];
@@ -185,17 +186,18 @@ struct FewTokens {
 };
 
 // A warp's share of its block's work. A slot is a panel, or with a gate each panel has two: its own, then the gate's.
+// The warps form teams, which divide the slots. A team's members divide its units: each slab of each slot, by slab.
 struct Share {
-    u32 chunks, slots;
-    // The first slab and slot. The steps to the next are powers of two, and these are their exponents.
-    u32 slab, slab_shift, slot, slot_shift;
+    u32 member, first_slot, slots, first_unit, end_unit;
 
-    DEVICE Share(const StreamArgs &args, u32 rows, u32 warp)
-        : chunks(args.ring.chunks), slots(divide_up(rows, PANEL) << args.product.has_gate),
-          slab(warp & ((1 << args.sharing) - 1)), slab_shift(args.sharing), slot(warp >> args.sharing),
-          slot_shift(4 - args.sharing) {
-        static_assert(WARPS == 1 << 4);
+    DEVICE Share(const StreamArgs &args, u32 rows, u32 warp) : member(warp & ((1 << args.sharing) - 1)) {
+        const u32 all = divide_up(rows, PANEL) << args.product.has_gate, first_warp = warp - member;
+        first_slot = all * first_warp / WARPS, slots = all * (first_warp + (1 << args.sharing)) / WARPS - first_slot;
+        const u32 units = divide_up(args.ring.chunks, SLAB) * slots;
+        first_unit = units * member >> args.sharing, end_unit = units * (member + 1) >> args.sharing;
     }
+
+    DEVICE u32 slot_of(u32 unit, u32 slab) const { return first_slot + unit - slab * slots; }
 };
 
 // Fills a ring in the order in which it is emptied: by slab, by slot, and by stage. Every 32 stages, each lane works
@@ -207,15 +209,16 @@ struct Feeder {
 
     static DEVICE u64 *own_matrices() { return own_board().notes.matrices + threadIdx.x / LANES * 2; }
 
-    // Gives the place within a matrix, since an expert's may not be known yet.
-    DEVICE void look_ahead(const Share &share, u32 first_panel) {
-        const u32 span = args.ring.span, has_gate = args.product.has_gate, index = (next + lane()) * span / SLAB;
-        const u32 slots = (share.slots + (1 << share.slot_shift) - 1 - share.slot) >> share.slot_shift;
-        const u32 slab = index / greatest(slots, 1u), slot = share.slot + ((index - slab * slots) << share.slot_shift);
-        const u32 chunk = (share.slab + (slab << share.slab_shift)) * SLAB + lane() * span % SLAB;
-        own_bytes = slots > 0 && chunk < share.chunks ? least(span, share.chunks - chunk) * args.ring.chunk_bytes : 0;
-        own_address = (u64(first_panel + (slot >> has_gate)) * share.chunks + chunk) * args.ring.chunk_bytes;
+    // Finds the place within a matrix, since an expert's may not be known yet. Gives this lane's slab.
+    DEVICE u32 look_ahead(const Share &share, u32 first_panel) {
+        const u32 span = args.ring.span, chunks = args.ring.chunks, has_gate = args.product.has_gate;
+        const u32 unit = share.first_unit + (next + lane()) * span / SLAB;
+        const u32 slab = unit / greatest(share.slots, 1u), slot = share.slot_of(unit, slab);
+        const u32 chunk = slab * SLAB + lane() * span % SLAB;
+        own_bytes = unit < share.end_unit && chunk < chunks ? least(span, chunks - chunk) * args.ring.chunk_bytes : 0;
+        own_address = (u64(first_panel + (slot >> has_gate)) * chunks + chunk) * args.ring.chunk_bytes;
         own_matrix = slot & has_gate;
+        return slab;
     }
 
     DEVICE void start(Ring &ring, i64 matrix, u32 stages) {
@@ -259,26 +262,32 @@ DEVICE Quad add_shares(const f32 *first, u32 stride, u32 sharers) {
     return total;
 }
 
-template <class T> DEVICE T *shared_at(u32 place) { return reinterpret_cast<T *>(shared_memory() + place); }
-DEVICE u32 place_of(const void *pointer) { return static_cast<const u8 *>(pointer) - shared_memory(); }
+// The token of a finisher, and this lane's first row within the part.
+template <class Tokens> struct Finisher {
+    u32 token, row;
 
-// Each token's results are finished by one warp.
-template <u32 TOKENS> DEVICE void finish_product() {
+    DEVICE explicit Finisher(u32 index)
+        : token(Tokens::TOKENS == 1 ? 0 : index), row(4 * (lane() + (Tokens::TOKENS == 1 ? index * LANES : 0))) {}
+};
+
+template <class Tokens> DEVICE void finish_product() {
+    constexpr u32 FINISHERS = Tokens::FINISHERS;
     const Notes &notes = own_board().notes;
     const StreamArgs &args = *shared_at<StreamArgs>(notes.args);
     const Product &product = args.product;
-    const u32 tokens = TOKENS == 1 ? 1 : product.tokens, has_gate = product.has_gate, own_warp = warp();
-    if (own_warp >= tokens) return;
-    const u32 token = TOKENS == 1 ? 0 : own_warp, count = quad_count(4 * lane(), notes.rows);
-    const u64 result = notes.result + u64(token) * product.rows + 4 * lane();
-    const u64 *sinks = shared_at<u64>(notes.sinks);
-    const Operands *operands = reinterpret_cast<const Operands *>(sinks + TOKENS * LANES) + lane();
+    const u32 tokens = Tokens::TOKENS == 1 ? 1 : product.tokens, has_gate = product.has_gate, own_warp = warp();
+    if (Tokens::TOKENS == 1 ? 4 * LANES * own_warp >= notes.rows : own_warp >= tokens) return;
+    const auto [token, row] = Finisher<Tokens>(own_warp);
+    const u32 count = quad_count(row, notes.rows);
+    const u64 result = notes.result + u64(token) * product.rows + row;
+    const u64 *sinks = shared_at<u64>(notes.sinks) + threadIdx.x;
+    const Operands *operands = shared_at<Operands>(notes.sinks + FINISHERS * LANES * sizeof(u64)) + threadIdx.x;
     Values<1> values{{}, {result}, {count}};
     Quad gates[1]{};
     if (count && notes.has_matrix) {
         const u32 slot_floats = tokens * PANEL, sharers = 1 << args.sharing;
         const f32 *sums =
-            shared_at<f32>(notes.partials) + (lane() / 4 << has_gate) * slot_floats + token * PANEL + lane() % 4 * 4;
+            shared_at<f32>(notes.partials) + (row / PANEL << has_gate) * slot_floats + token * PANEL + row % PANEL;
         values.quads[0] = add_shares(sums, notes.sharer_floats, sharers);
         if (has_gate) gates[0] = add_shares(sums + slot_floats, notes.sharer_floats, sharers);
         if (args.input.is_normalised) {
@@ -288,10 +297,11 @@ template <u32 TOKENS> DEVICE void finish_product() {
         }
     }
     run_stages(product.chain, values, gates, [&](u32 stage, u32) {
-        if (stage < args.ready_stages) return operands[(stage * TOKENS + token) * LANES];
-        return TOKENS == 1 ? Operands{} : gather(product.chain.stages[stage], result, count);
+        if (stage < args.ready_stages) return operands[stage * FINISHERS * LANES];
+        const Stage &own = product.chain.stages[stage];
+        return own.operand.rank || own.kind == STAGE_ROPE ? gather_late(own, result, count) : Operands{};
     });
-    store_quad_at(sinks[token * LANES + lane()], product.chain.sink, result, count, values.quads[0]);
+    store_quad_at(*sinks, product.chain.sink, result, count, values.quads[0]);
 }
 
 template <class Tokens, Formats FORMATS> DEVICE void stream_product(const Turn<StreamArgs> &job) {
@@ -310,14 +320,15 @@ template <class Tokens, Formats FORMATS> DEVICE void stream_product(const Turn<S
     u8 *rings = job.scratch();
     Ring ring(rings, args.ring, own_warp);
     f32 *partials = reinterpret_cast<f32 *>(rings + RING_HEAD_BYTES + WARPS * ring.stages * ring.stage_bytes);
-    const u32 slot_floats = tokens * PANEL, sharer_floats = share.slots * slot_floats;
+    const u32 slot_floats = tokens * PANEL,
+              sharer_floats = (divide_up(end_row - first_row, PANEL) << product.has_gate) * slot_floats;
     u64 *sinks = reinterpret_cast<u64 *>(partials + sharers * sharer_floats) + lane();
-    Operands *operands = reinterpret_cast<Operands *>(sinks - lane() + Tokens::TOKENS * LANES) + lane();
+    Operands *operands = reinterpret_cast<Operands *>(sinks - lane() + Tokens::FINISHERS * LANES) + lane();
 
     // All that can be worked out is, before the wait.
     Tokens input(args, group);
     Feeder feeder{args};
-    feeder.look_ahead(share, first_panel);
+    u32 slab = uniform(feeder.look_ahead(share, first_panel)), slot = share.slot_of(share.first_unit, slab);
     const bool has_experts = product.experts.layout.rank, starts_early = task.weights_need != task.needs;
     const auto choose = [&]() -> i64 { return has_experts ? load_id(product.experts, group, -1) : group; };
     i64 matrix = 0;
@@ -325,9 +336,10 @@ template <class Tokens, Formats FORMATS> DEVICE void stream_product(const Turn<S
         if (task.weights_need) job.watch(task.weights_need), __syncthreads();
         feeder.start(ring, matrix = choose(), Tokens::TOKENS == 1 || own_warp == 0);
     }
-    const u32 token = own_warp % Tokens::TOKENS;
-    const u32 count = token < tokens ? quad_count(first_row + 4 * lane(), end_row) : 0;
-    const u64 result = (u64(group) * tokens + token) * product.rows + first_row + 4 * lane();
+    const u32 finisher = own_warp % Tokens::FINISHERS;
+    const auto [token, row] = Finisher<Tokens>(finisher);
+    const u32 count = token < tokens ? quad_count(first_row + row, end_row) : 0;
+    const u64 result = (u64(group) * tokens + token) * product.rows + first_row + row;
     Notes &notes = own_board().notes;
     if (threadIdx.x == 0) {
         notes.result = result, notes.first_panel = first_panel, notes.rows = end_row - first_row;
@@ -345,29 +357,38 @@ template <class Tokens, Formats FORMATS> DEVICE void stream_product(const Turn<S
     if constexpr (Tokens::TOKENS > 1) job.pass_time(ask);
     job.wait(Tokens::TOKENS == 1 ? task.needs : 0);
 
-    input.fetch_some(args, share.slab), input.fetch_rest(args, share.slab);
+    input.fetch_some(args, slab), input.fetch_rest(args, slab);
     if (!starts_early) feeder.start(ring, matrix = choose(), 0);
     if (threadIdx.x == 0) notes.has_matrix = matrix >= 0;
-    const bool has_work = matrix >= 0 && share.slot < share.slots;
-    if (has_work) feeder.fill(ring, 1);
-    // While the input is on its way, a token's warps each get ready one stage of its epilogue, and the last its store.
-    constexpr u32 READY_STAGES = WARPS / Tokens::TOKENS - 1;
-    if (const u32 stage = own_warp / Tokens::TOKENS; stage == READY_STAGES) {
-        sinks[token * LANES] = locate_quad(product.chain.sink, result, count);
+    u32 left = matrix >= 0 ? share.end_unit - share.first_unit : 0;
+    if (left) feeder.fill(ring, 1);
+    // While the input is on its way, a finisher's warps each get ready one stage of its epilogue, and the last its
+    // store.
+    constexpr u32 READY_STAGES = WARPS / Tokens::FINISHERS - 1;
+    if (const u32 stage = own_warp / Tokens::FINISHERS; stage == READY_STAGES) {
+        sinks[finisher * LANES] = locate_quad(product.chain.sink, result, count);
     } else if (stage < args.ready_stages) {
         operands[own_warp * LANES] = gather(product.chain.stages[stage], result, count);
     }
-    if (has_work) feeder.fill(ring, ring.stages);
+    if (left) feeder.fill(ring, ring.stages);
+    f32 *own_partials = partials + share.member * sharer_floats;
+#pragma unroll 1
+    for (u32 index = 4 * lane(); index < share.slots * slot_floats; index += 4 * LANES)
+        *reinterpret_cast<Quad *>(own_partials + share.first_slot * slot_floats + index) = {};
+    __syncwarp();
     f32 own_squares = 0.0f;
-    for (u32 slab = share.slab; has_work && slab * SLAB < args.ring.chunks; slab += sharers) {
-        input.take(own_squares);
-        const u32 chunks = args.ring.chunks - slab * SLAB;
-        const bool has_next = chunks > sharers * SLAB;
-        if (has_next) input.fetch_some(args, slab + sharers);
+    while (left) {
+        f32 squares = 0.0f;
+        input.take(squares);
+        // Several warps may take a slab, and its squares count once.
+        if (slot == 0) own_squares += squares;
+        const u32 chunks = args.ring.chunks - slab * SLAB, end = least(slot + left, share.first_slot + share.slots);
+        left -= end - slot, slab++;
+        if (left) input.fetch_some(args, slab);
         with_format<FORMATS>(product.matrices[0].dtype, [&](auto format) {
             using F = decltype(format);
 #pragma unroll 1
-            for (u32 slot = share.slot; slot < share.slots; slot += 1 << share.slot_shift) {
+            for (; slot < end; slot++) {
                 f32 sums[4] = {};
                 EACH(stage, SLAB / Tile<F>::SPAN) {
                     ring.wait();
@@ -375,22 +396,19 @@ template <class Tokens, Formats FORMATS> DEVICE void stream_product(const Turn<S
                         input.template multiply<F>(sums, ring.tiles(), stage * Tile<F>::SPAN, chunks);
                     feeder.feed(ring);
                 }
-                f32 *partial = partials + share.slab * sharer_floats + slot * slot_floats;
-                input.template add<F>(partial, sums, tokens, slab == share.slab);
+                input.template add<F>(own_partials + slot * slot_floats, sums, tokens);
             }
         });
-        if (!has_next) break;
-        input.fetch_rest(args, slab + sharers);
+        if (!left) break;
+        input.fetch_rest(args, slab), slot = share.first_slot;
     }
     if (args.input.is_normalised) {
         constexpr u32 LANES_PER_TOKEN = LANES / Tokens::TOKENS;
         own_squares = Tokens::gather_squares(own_squares);
-        // Warps that share no columns have the same squares, which count once.
         if (lane() % LANES_PER_TOKEN == 0)
-            notes.squares[lane() / LANES_PER_TOKEN * WARPS + threadIdx.x / LANES] =
-                share.slot ? 0.0f : own_squares;
+            notes.squares[lane() / LANES_PER_TOKEN * WARPS + threadIdx.x / LANES] = own_squares;
     }
     Ring::close(shared_at<u8>(notes.rings), args.ring.stages);
     __syncthreads();
-    finish_product<Tokens::TOKENS>();
+    finish_product<Tokens>();
 }

@@ -11,6 +11,11 @@
 
 #include "formats.cuh"
 
+// A `Tile::line` for each of a lane's two rows.
+struct Lines {
+    u32 at[2];
+};
+
 template <class F> struct Tile {
     static constexpr u32 COLUMNS = F::LENGTH > CHUNK ? F::LENGTH : CHUNK;
     static constexpr u32 CHUNKS = COLUMNS / CHUNK, BLOCKS = COLUMNS / F::LENGTH;
@@ -119,17 +124,25 @@ template <class F> struct Tile {
         }
     }
 
+    static DEVICE Lines lines_of(const u8 *tiles, u32 chunk) {
+        Lines lines{};
+        if constexpr (F::HEAD > 0)
+            EACH(half, 2) lines.at[half] = line(tiles, lane() / 4 + 8 * half, chunk, lane() % 4);
+        return lines;
+    }
+
+    static DEVICE void unpack(u32 (&a)[4][4], const u8 *tiles, u32 chunk) {
+        unpack(a, Words(tiles, chunk), lines_of(tiles, chunk));
+    }
+
     // One chunk's weights as the `a` of four steps of `mma`. A code becomes an f16 by being laid into the mantissa of
     // a constant, which is then taken off.
-    static DEVICE void unpack(u32 (&a)[4][4], const u8 *tiles, u32 chunk) {
-        const Words words(tiles, chunk);
+    static DEVICE void unpack(u32 (&a)[4][4], const Words &words, const Lines &lines) {
         if constexpr (F::HEAD == 0) {
             EACH(pair, 16) a[pair / 4][pair % 4] = words.floats(pair);
         } else {
-            u32 lines[2];
-            EACH(half, 2) lines[half] = line(tiles, lane() / 4 + 8 * half, chunk, lane() % 4);
             EACH(pair, 16) {
-                const u32 shift = shift_of(pair), own = lines[pair % 2];
+                const u32 shift = shift_of(pair), own = lines.at[pair % 2];
                 const u32 bits = words.codes(pair, shift, magic(shift, 0));
                 const u32 code = F::CODES == Codes::E2M1 ? multiply_pairs(bits, 0x78007800)
                                                          : subtract_pairs(bits, magic(shift, F::BIAS));

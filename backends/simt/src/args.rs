@@ -45,6 +45,9 @@ shared! {
         /// The warps of a block: in products with many tokens, and with few.
         const GEMM_WARPS = 8;
         const STREAM_WARPS = 16;
+        /// The most blocks that share the columns of such a product's tile.
+        const MOST_SPLITS = 8;
+        const PREPARE_THREADS = 512;
         /// The shared memory before a block's rings: a barrier for each of eight stages of each.
         const RING_HEAD_BYTES = 1024;
         /// The warps of a recurrence's block that hold its state. As many fetch for them, and as many store.
@@ -209,10 +212,10 @@ shared! {
     struct PeriodicArgs {
         pass: MapArgs,
         period: u64,
-        /// In bytes: of the source, the sink, the sink's ids, and each stage's operand.
+        /// In bytes: of the source, the sink, the ids of both, and each stage's operand.
         source_step: u64,
         sink_step: u64,
-        ids_step: u64,
+        ids_steps: u64[2],
         steps: u64[8],
         /// The length of a row, and the blocks that share a period.
         width: u32,
@@ -384,7 +387,7 @@ shared! {
         /// The input, if there are several tokens.
         slabs: u64,
         ring: RingShape,
-        /// How many of a block's warps share one panel's columns, as a power of two.
+        /// How many of a block's warps form a team, as a power of two.
         sharing: u32,
         /// The parts of each group. Each has so many panels, and the first few have `unit` more.
         parts: u32,
@@ -432,6 +435,8 @@ shared! {
     struct PrepareArgs {
         input: Input,
         prepared: Prepared,
+        /// Whether the rows of the input and of its factor are aligned arrays of `f32`.
+        are_plain: u64,
     }
 
     struct GemmArgs {
@@ -439,10 +444,11 @@ shared! {
         prepared: Prepared,
         ring: RingShape,
         input_stages: u32,
-        /// How many blocks share one tile's columns. They leave their sums in `partials`, and count themselves.
+        /// How many blocks share one tile's columns. They leave their sums in `partials`.
         splits: u32,
         partials: u64,
-        counters: u64,
+        /// Whether each address in the epilogue is the sum of a token's part and a column's.
+        is_separable: u64,
     }
 
     struct DotArgs {
@@ -496,6 +502,10 @@ shared! {
         width: u32,
         /// Where a block of flash attention has them in shared memory.
         place: u32,
+        /// Whether its rows are whole strips of `f16`, and each tile of them lies in one page.
+        is_plain: u32,
+        /// Then the length of a page is this power of two.
+        page_shift: u32,
     }
 
     /// How flash attention is shared out, and how a block divides its shared memory.
@@ -511,6 +521,9 @@ shared! {
         blocks: u32,
         splits: u32,
         least_share: u32,
+        /// Up to so many are not split.
+        most_whole: u32,
+        unused: u32,
         stages: u32,
         stage_bytes: u32,
         queries_place: u32,

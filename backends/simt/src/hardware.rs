@@ -132,9 +132,9 @@ impl Hardware {
         self.capability >= Capability::AMPERE
     }
 
-    /// The shared memory that leaves room for a second such block.
-    pub(crate) fn half_of_shared(&self) -> usize {
-        self.shared_per_multiprocessor / 2 - Self::RESERVED_SHARED
+    /// The shared memory that each of so many blocks on one multiprocessor can have.
+    pub(crate) fn share_of_shared(&self, blocks: usize) -> usize {
+        (self.shared_per_multiprocessor / blocks.max(1) - Self::RESERVED_SHARED).min(self.shared_per_block)
     }
 
     /// Some cards, as their makers describe them.

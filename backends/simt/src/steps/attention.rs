@@ -55,7 +55,7 @@ fn cache(encoder: &mut Encoder, view: &View, axis: usize) -> Result<Cache> {
     by_head.shape.swap(axis, axis + 1);
     by_head.strides.swap(axis, axis + 1);
     let (layout, stride) = (encoder.layout(&by_head, width), view.strides[axis] as u64);
-    Ok(Cache { layout, stride, width: narrow(width, "values in a head")?, place: 0 })
+    Ok(Cache { layout, stride, width: narrow(width, "values in a head")?, ..Cache::zeroed() })
 }
 
 pub(super) fn encode(

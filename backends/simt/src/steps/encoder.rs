@@ -59,13 +59,15 @@ pub(super) enum Derived {
     Rope(RopeTable),
     /// Of an additive mask.
     Spans(View),
+    /// The rows that have these ids of so many experts, sorted into batches of so many.
+    Routes(View, usize, u32),
 }
 
 impl Derived {
     pub(super) fn depends_on(&self, view: &View) -> bool {
         match self {
             Self::Rope(table) => table.factors.iter().chain([&table.positions]).any(|source| source.overlaps(view)),
-            Self::Spans(mask) => mask.overlaps(view),
+            Self::Spans(source) | Self::Routes(source, ..) => source.overlaps(view),
         }
     }
 }
@@ -185,9 +187,12 @@ impl<'a> Encoder<'a> {
         if let Some(&(_, address)) = self.derived.iter().find(|known| known.0 == wanted) {
             return Ok(address);
         }
-        let address = self.scratch(size);
-        self.lasting = self.scratch;
-        self.derived.push((wanted, address));
+        // What this step has taken so far would last too, and may be a whole copy of some weights.
+        let (can_last, address) = (self.scratch == self.lasting, self.scratch(size));
+        if can_last {
+            self.lasting = self.scratch;
+            self.derived.push((wanted, address));
+        }
         make(self, address).map(|()| address)
     }
 

@@ -7,7 +7,7 @@ use crate::hardware::Hardware;
 use crate::kernels::{Function, Launch};
 use bytemuck::Zeroable;
 use std::ffi::CStr;
-use tensorite_base::Result;
+use tensorite_base::{DType, Result};
 
 /// The columns of a strip, the bytes of its rows, and those at which its swizzle starts again.
 const STRIP: usize = 64;
@@ -121,13 +121,14 @@ impl Shape {
         Self { kernel, tiling, places: [keys as u32, values as u32], shared_bytes }
     }
 
-    /// The most splits of so many tiles of keys, and the tiles that each should have at least.
-    fn splits(&self, hardware: &Hardware, blocks: usize, tiles: usize) -> (usize, usize) {
-        let is_paired = self.shared_bytes <= hardware.half_of_shared();
+    /// The most splits of so many tiles of keys, the tiles that each should have at least, and the most that stay whole.
+    fn splits(&self, hardware: &Hardware, blocks: usize, tiles: usize) -> [usize; 3] {
+        let is_paired = self.shared_bytes <= hardware.share_of_shared(2);
         let room = hardware.multiprocessors << usize::from(is_paired);
         if !self.kernel.is_for_many() {
-            let least = (LEAST_SPLIT_BYTES / self.tiling.stage_bytes as usize).clamp(1, 4);
-            return ((room / blocks).clamp(1, tiles.div_ceil(least)), least);
+            let whole = (LEAST_SPLIT_BYTES / self.tiling.stage_bytes as usize).clamp(1, 4);
+            // Once there is merging, more splits add little to it.
+            return [(room / blocks).clamp(1, tiles.div_ceil(whole)), 1, whole];
         }
         // Blocks run in waves, and the last may be mostly empty. Two that share a multiprocessor fill each other's waits.
         let time = |splits: usize| {
@@ -137,7 +138,7 @@ impl Shape {
             thirds * (tiles.div_ceil(splits) + overhead)
         };
         let most = (8 * room / blocks).clamp(1, MOST_PROMPT_SPLITS);
-        ((1..=most).min_by_key(|&splits| time(splits)).unwrap_or(1), 2 * OVERHEAD_TILES)
+        [(1..=most).min_by_key(|&splits| time(splits)).unwrap_or(1), 2 * OVERHEAD_TILES, 2 * OVERHEAD_TILES]
     }
 
     pub(super) fn encode(self, encoder: &mut Encoder, mut args: AttentionArgs) -> Result<()> {
@@ -149,8 +150,9 @@ impl Shape {
         let (rows, pitch) = (tiling.rows as usize, tiling.pitch as usize);
         tiling.blocks = narrow((args.heads as usize).saturating_mul(all_rows.div_ceil(rows)), "blocks")?;
         let (blocks, tiles) = (tiling.blocks as usize, (args.key_count as usize).div_ceil(self.kernel.keys));
-        let (splits, least_share) = self.splits(encoder.hardware, blocks, tiles);
-        (tiling.splits, tiling.least_share) = (splits as u32, least_share as u32);
+        let [splits, least_share, most_whole] = self.splits(encoder.hardware, blocks, tiles);
+        [tiling.splits, tiling.least_share, tiling.most_whole] =
+            [splits, least_share, most_whole].map(|own| own as u32);
         if splits > 1 {
             tiling.partials = encoder.scratch(&[blocks, splits, rows, pitch, size_of::<f32>()]);
             if splits * rows.min(all_rows) * pitch * size_of::<f32>() <= MOST_MERGED_BYTES {
@@ -161,7 +163,14 @@ impl Shape {
                     splits.div_ceil(8).next_power_of_two().clamp(128usize.div_ceil(self.kernel.width), 16) as u32;
             }
         }
-        (args.tiling, args.caches[0].place, args.caches[1].place) = (tiling, self.places[0], self.places[1]);
+        args.tiling = tiling;
+        let page = args.page_len as usize;
+        let has_whole_tiles = page == 0 || page.is_power_of_two() && page >= self.kernel.keys;
+        for (cache, place) in args.caches.iter_mut().zip(self.places) {
+            let (width, is_f16) = (cache.width as usize, cache.layout.dtype == DType::F16.id());
+            let is_plain = has_whole_tiles && is_f16 && width >= self.kernel.width && width.is_multiple_of(STRIP);
+            (cache.place, cache.is_plain, cache.page_shift) = (place, is_plain.into(), page.max(1).ilog2());
+        }
         let threads = (rows / TEAM_ROWS * self.kernel.sharers * 32) as u32;
         let shared = self.shared_bytes - Launch::args_bytes::<AttentionArgs>();
         encoder.launch(Block(Function("flash", self.kernel.name), threads, shared), blocks * splits, args)?;

@@ -1,30 +1,25 @@
-//! Tiles a product with many tokens, for `kernels/prepare.cu` and `kernels/gemm.cuh`.
+//! Tiles a product with many tokens, for `kernels/gemm.cuh`.
 
 use super::encoder::{Block, Encoder};
+use super::prepare::{LINE_BYTES, prepare};
 use super::product::{Groups, Job};
-use super::{narrow, no_kernel, threads_for};
 use crate::args::{
-    Batch, CHUNK, GEMM_WARPS as WARPS, GemmArgs, Ids, Input, PANEL, PrepareArgs, Prepared, RING_HEAD_BYTES, RingShape,
-    RouteArgs,
+    CHUNK, Chain, GEMM_WARPS as WARPS, GemmArgs, Input, Layout, MOST_SPLITS, PANEL, RING_HEAD_BYTES, RingShape, SLAB,
+    Stage,
 };
 use crate::hardware::Hardware;
 use crate::kernels::{Function, Launch};
-use bytemuck::Zeroable;
-use tensorite_base::Result;
+use std::ffi::CStr;
+use tensorite_base::{DType, Result};
 
+const THREADS: u32 = 32 * WARPS;
 /// The rows of weights in a tile.
 const TILE_ROWS: usize = (WARPS * PANEL) as usize;
-/// One token's chunk.
-const LINE_BYTES: usize = 2 * CHUNK as usize;
-/// A group's slots start at a multiple of this, where the swizzle starts again.
-const SLOT_ALIGNMENT: usize = 8;
-/// Their counts must fit in shared memory.
-const MOST_EXPERTS: u64 = 4095;
 const MOST_STAGES: usize = 8;
-const MOST_INPUT_STAGES: usize = 4;
+/// Asking for more chunks of weights at once holds up the small reads of the launches before.
+const MOST_AHEAD: usize = 12;
 /// A block that shares a tile takes at least this many chunks, or adding up the shares would cost more than it saves.
-const LEAST_SPLIT: usize = 8;
-const MOST_SPLITS: usize = 8;
+const LEAST_SPLIT: usize = 4;
 
 /// How many stages the tokens' queue and the weights' rings have, and the shared memory that it all takes.
 struct Pipeline {
@@ -49,9 +44,9 @@ impl Pipeline {
         }
         // The ring must reach as far ahead as the queue.
         let is_valid = |&(input, stages): &(usize, usize)| (stages - 1) * ring.span as usize >= input - 1;
-        let choices = (2..=MOST_INPUT_STAGES)
-            .flat_map(|input| (2..=MOST_STAGES).map(move |stages| (input, stages)))
-            .filter(is_valid);
+        let most = (MOST_AHEAD / ring.span as usize).min(MOST_STAGES);
+        let choices =
+            (2..=MOST_STAGES).flat_map(|input| (2..=most).map(move |stages| (input, stages))).filter(is_valid);
         let fits = |own: &Self| own.shared_bytes + Launch::args_bytes::<GemmArgs>() <= room;
         choices.map(pipeline).rfind(fits).unwrap_or_else(|| pipeline((2, 2)))
     }
@@ -64,101 +59,99 @@ impl Job {
     }
 }
 
-/// About how many nanoseconds a product with full batches takes on an H100. Only the ratios matter.
-fn time(hardware: &Hardware, is_wide: bool, tiles: usize, chunks: usize, splits: usize) -> usize {
-    const START_AND_END: usize = 6000;
-    // A chunk of one block on a multiprocessor, a chunk of two, and adding up each split.
-    let [alone, paired, adding] = if is_wide { [420, 750, 5000] } else { [360, 550, 3500] };
-    let rounds = tiles.saturating_mul(splits).div_ceil(hardware.multiprocessors);
-    let round = |chunk: usize| chunks.div_ceil(splits) * chunk + START_AND_END;
-    (rounds / 2)
-        .saturating_mul(round(paired))
-        .saturating_add(rounds % 2 * round(alone) + if splits > 1 { adding * splits } else { 0 })
+/// A kernel of `gemm.cu`.
+#[derive(Clone, Copy)]
+struct Width {
+    tokens: usize,
+    /// Its names with the common formats, and with all.
+    names: [Option<&'static CStr>; 2],
+    /// The nanoseconds that an H100's multiprocessor takes for a chunk of one block, and of two at once.
+    chunk_times: [usize; 2],
+}
+
+const WIDTHS: [Width; 3] = [
+    Width { tokens: 32, names: [Some(c"gemm_32"), None], chunk_times: [290, 490] },
+    Width { tokens: 64, names: [Some(c"gemm_64"), Some(c"gemm_64_all")], chunk_times: [335, 570] },
+    Width { tokens: 128, names: [Some(c"gemm_128"), Some(c"gemm_128_all")], chunk_times: [410, 800] },
+];
+
+impl Width {
+    /// About how many nanoseconds a product takes on an H100. Only the ratios matter.
+    fn time(self, hardware: &Hardware, tiles: usize, chunks: usize, splits: usize) -> usize {
+        const START_AND_END: usize = 4000;
+        // A launch adds up the splits, whose sums pass twice through the cache.
+        const ADDING: usize = 2000;
+        const SUMS_IN_A_NANOSECOND: usize = 500;
+        let blocks = tiles.saturating_mul(splits);
+        let (each, own_chunks) = (blocks.div_ceil(hardware.multiprocessors), chunks.div_ceil(SLAB as usize * splits));
+        let [alone, paired] = self.chunk_times.map(|chunk| own_chunks * SLAB as usize * chunk + START_AND_END);
+        let adding = if splits > 1 { ADDING + blocks * self.tokens * TILE_ROWS / SUMS_IN_A_NANOSECOND } else { 0 };
+        (each / 2).saturating_mul(paired).saturating_add(each % 2 * alone + adding)
+    }
+}
+
+/// Whether `finish_by_rows` suits a chain over rows of this length.
+fn is_separable(chain: &Chain, row: u64) -> bool {
+    let suits = |layout: &Layout, dtypes: &[DType]| layout.has_quads_of(dtypes) && layout.separates(row);
+    let is_stage = |Stage { operand, token_length, .. }: &Stage| {
+        // An operand that repeats its first axis must do so for the whole row.
+        let is_even = operand.strides[0] != 0 || operand.rank == 1 || operand.lengths[0].value >= row;
+        (operand.rank == 0 || suits(operand, &[DType::F32]) && is_even) && [0, row].contains(&token_length.value)
+    };
+    suits(&chain.sink.values, &[DType::F32, DType::F16])
+        && chain.sink.row_length.value.is_multiple_of(row)
+        && chain.stages[..chain.count as usize].iter().all(is_stage)
+}
+
+/// About how many batches of at most `tokens` have any rows.
+fn full_batches(groups: &Groups, tokens: usize) -> usize {
+    let Some((_, experts)) = groups.experts() else { return groups.count * groups.tokens.div_ceil(tokens) };
+    // An expert's rows scatter about their mean, so its last batch is half empty, or it has only one.
+    let used = groups.count.min(experts).max(1);
+    used.max(groups.count / tokens + used / 2)
 }
 
 pub(super) fn encode(encoder: &mut Encoder, groups: &Groups, input: Input, jobs: &[Job]) -> Result<()> {
-    let (hardware, experts) = (encoder.hardware, jobs[0].args.experts);
-    let strips: usize = jobs.iter().map(Job::strips).sum();
-    let tiles = |tokens: usize| strips.saturating_mul(groups.count * groups.tokens.div_ceil(tokens));
-    let fits = |job: &Job| {
-        Pipeline::new(hardware, 128, job.packing.ring(), 0).shared_bytes + Launch::args_bytes::<GemmArgs>()
+    let hardware = encoder.hardware;
+    let (strips, chunks) = (jobs.iter().map(Job::strips).sum::<usize>(), groups.depth.div_ceil(CHUNK as usize));
+    let takes_all = !hardware.has_lean_kernels() || jobs.iter().any(|job| job.packing.is_rare());
+    let fits = |tokens, job: &Job| {
+        Pipeline::new(hardware, tokens, job.packing.ring(), 0).shared_bytes + Launch::args_bytes::<GemmArgs>()
             <= hardware.shared_per_block
     };
-    let chunks = groups.depth.div_ceil(CHUNK as usize);
-    let most_splits =
-        |tiles: usize| (2 * hardware.multiprocessors / tiles).min(chunks / LEAST_SPLIT).clamp(1, MOST_SPLITS);
-    let (is_wide, splits) = if groups.tokens > 64 {
-        let widths = [false, true].into_iter().filter(|&is_wide| !is_wide || jobs.iter().all(fits));
-        let tiles = |is_wide| tiles(64 << usize::from(is_wide));
-        let choices = widths.flat_map(|is_wide| (1..=most_splits(tiles(is_wide))).map(move |splits| (is_wide, splits)));
-        let best = choices.min_by_key(|&(is_wide, splits)| time(hardware, is_wide, tiles(is_wide), chunks, splits));
-        best.map_or((false, None), |(is_wide, splits)| (is_wide, Some(splits)))
-    } else {
-        // Wide batches unpack each weight half as often, if they are full.
-        let are_full = experts.layout.rank > 0 && groups.count > 128 * experts.count as usize;
-        (are_full && jobs.iter().all(fits), None)
-    };
-    let takes_all = !hardware.has_lean_kernels() || jobs.iter().any(|job| job.packing.is_rare());
-    let (function, tokens) = match (is_wide, takes_all) {
-        (true, false) => (Function("gemm", c"gemm_128"), 128),
-        (false, false) => (Function("gemm", c"gemm_64"), 64),
-        (true, true) => (Function("gemm_all", c"gemm_128_all"), 128),
-        (false, true) => (Function("gemm_all", c"gemm_64_all"), 64),
-    };
+    let kernels = WIDTHS.into_iter().filter_map(|width| Some((width, width.names[usize::from(takes_all)]?)));
+    let kernels = kernels.filter(|(width, _)| width.tokens <= 64 || jobs.iter().all(|job| fits(width.tokens, job)));
+    let choices = kernels.flat_map(|(width, name)| {
+        let tiles = strips.saturating_mul(full_batches(groups, width.tokens));
+        let most = (4 * hardware.multiprocessors / tiles).min(chunks / LEAST_SPLIT).clamp(1, MOST_SPLITS as usize);
+        (1..=most).map(move |splits| (width.time(hardware, tiles, chunks, splits), width, name, splits))
+    });
+    let (_, Width { tokens, .. }, name, splits) =
+        choices.min_by_key(|choice| choice.0).expect("a width of 64 is always there");
 
-    let prepared = prepare(encoder, groups, input, experts, tokens)?;
-    let splits = splits.unwrap_or_else(|| most_splits(strips.saturating_mul(prepared.batch_count as usize)));
-    // Blocks that can each have a multiprocessor take all of it, or some would be put two to one.
-    let are_alone = strips.saturating_mul(prepared.batch_count as usize * splits) <= hardware.multiprocessors;
-    let room = if are_alone { hardware.shared_per_block } else { hardware.half_of_shared() };
-    let (mut shared, mut launches) = (0, Vec::new());
+    let prepared = prepare(encoder, groups, input, tokens)?;
+    // Blocks take all the room that their number leaves them, or some would be put together needlessly.
+    let blocks = strips.saturating_mul(prepared.batch_count as usize * splits);
+    let room = hardware.share_of_shared(blocks.div_ceil(hardware.multiprocessors).min(2));
+    let (mut shared, mut launches, mut additions) = (0, Vec::new(), Vec::new());
     for job in jobs {
         let Pipeline { input_stages, ring, shared_bytes } = Pipeline::new(hardware, tokens, job.packing.ring(), room);
         let own_tiles = job.strips().saturating_mul(prepared.batch_count as usize);
+        let is_separable = is_separable(&job.args.chain, job.args.rows.into()).into();
         let (input_stages, product) = (input_stages as u32, job.args);
         let mut args =
-            GemmArgs { product, prepared, ring, input_stages, splits: splits as u32, partials: 0, counters: 0 };
+            GemmArgs { product, prepared, ring, input_stages, splits: splits as u32, is_separable, partials: 0 };
         if splits > 1 {
             args.partials = encoder.scratch(&[own_tiles, splits, tokens, TILE_ROWS, size_of::<f32>()]);
-            args.counters = encoder.counters(own_tiles)?;
+            additions.push(((own_tiles * tokens * TILE_ROWS / 4 / THREADS as usize) >> product.has_gate, args));
         }
         shared = shared.max(shared_bytes);
         launches.push((own_tiles * splits, args));
     }
-    encoder.launch_jobs(Block(function, 32 * WARPS, shared), &launches)
-}
-
-/// Sorts the input's rows into batches of at most `tokens`, and stores them as `f16`.
-fn prepare(encoder: &mut Encoder, groups: &Groups, input: Input, experts: Ids, tokens: usize) -> Result<Prepared> {
-    let (rows, group_slots) = (groups.count * groups.tokens, groups.tokens.next_multiple_of(SLOT_ALIGNMENT));
-    let has_experts = experts.layout.rank > 0;
-    if experts.count > MOST_EXPERTS {
-        return Err(no_kernel(format_args!("{} experts; the limit is {MOST_EXPERTS}", experts.count)));
+    let function = Function(if takes_all { "gemm_all" } else { "gemm" }, name);
+    encoder.launch_jobs(Block(function, THREADS, shared), &launches)?;
+    if splits > 1 {
+        encoder.launch_jobs(Block(Function("splits", c"add_splits"), THREADS, 0), &additions)?;
     }
-    // Each expert that has rows, and id -1, may leave a batch and some slots unfilled.
-    let used = rows.min(experts.count as usize + 1);
-    let (slots, batches) = match has_experts {
-        true => (rows + used * (SLOT_ALIGNMENT - 1), rows / tokens + used),
-        false => (groups.count * group_slots, groups.count * groups.tokens.div_ceil(tokens)),
-    };
-    let mut prepared = Prepared {
-        values: encoder.scratch(&[groups.depth.div_ceil(CHUNK as usize), slots, LINE_BYTES]),
-        scales: encoder.scratch(&[slots, size_of::<f32>()]),
-        slots: narrow(slots, "rows in a product")?,
-        batch_count: batches as u32,
-        batch_rows: tokens as u32,
-        tokens: groups.tokens as u32,
-        group_slots: group_slots as u32,
-        depth: groups.depth as u32,
-        ..Prepared::zeroed()
-    };
-    if has_experts {
-        prepared.row_slots = encoder.scratch(&[rows, size_of::<u32>()]);
-        prepared.slot_rows = encoder.scratch(&[slots, size_of::<u32>()]);
-        prepared.batches = encoder.scratch(&[batches, size_of::<Batch>()]);
-        let block = Block(Function("prepare", c"route"), 1024, 2 * (experts.count as usize + 1) * size_of::<u32>());
-        encoder.launch(block, 1, RouteArgs { experts, prepared, rows: rows as u64 })?;
-    }
-    let block = Block(Function("prepare", c"prepare"), threads_for(groups.depth.div_ceil(16)), 32 * size_of::<f32>());
-    encoder.launch(block, rows, PrepareArgs { input, prepared }).map(|()| prepared)
+    Ok(())
 }

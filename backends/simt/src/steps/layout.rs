@@ -1,7 +1,7 @@
 //! Views, as `kernels/layout.cuh` reads them.
 
 use super::encoder::Encoder;
-use crate::args::{Divisor, Ids, Layout, QUADS_FLAT, QUADS_SCATTERED, QUADS_WHOLE, Table};
+use crate::args::{Divisor, Ids, Input, Layout, QUADS_FLAT, QUADS_SCATTERED, QUADS_WHOLE, Table};
 use bytemuck::Zeroable;
 use tensorite_base::{DType, MAX_RANK, View};
 use tensorite_plan::axes_of;
@@ -42,7 +42,28 @@ pub(super) fn layout_at(address: u64, view: &View, run: usize) -> Layout {
     Layout { quads, ..layout_of_axes(address, view.dtype, &axes) }
 }
 
+impl Input {
+    pub(super) fn has_plain_rows(&self, length: usize) -> bool {
+        self.x.has_plain_rows(length) && (self.factor.rank == 0 || self.factor.has_plain_rows(length))
+    }
+}
+
 impl Layout {
+    pub(super) fn has_quads_of(&self, dtypes: &[DType]) -> bool {
+        self.quads != QUADS_SCATTERED && dtypes.iter().any(|dtype| dtype.id() == self.dtype)
+    }
+
+    /// Whether all runs of `length` values are laid out alike.
+    pub(super) fn separates(&self, mut length: u64) -> bool {
+        for axis in &self.lengths[..self.rank as usize - 1] {
+            if !length.is_multiple_of(axis.value) {
+                return axis.value.is_multiple_of(length);
+            }
+            length /= axis.value;
+        }
+        true
+    }
+
     /// Whether each run of `length` values is an aligned array of `f32`.
     pub(super) fn has_plain_rows(&self, length: usize) -> bool {
         let is_dense = self.quads != QUADS_SCATTERED && self.dtype == DType::F32.id() && self.strides[0] != 0;

@@ -9,6 +9,7 @@ mod flash;
 mod gemm;
 pub(crate) mod layout;
 mod periodic;
+mod prepare;
 mod product;
 mod recurrence;
 mod reduce;

@@ -1,7 +1,7 @@
 //! Finds the period of a pass over many tokens, for `kernels/periodic.cu`.
 
 use super::chain::WARP_VALUES;
-use crate::args::{Layout, MapArgs, PERIODIC_THREADS, PERIODS, PeriodicArgs, QUADS_SCATTERED, Stage};
+use crate::args::{Layout, MapArgs, PERIODIC_THREADS, PERIODS, PeriodicArgs, Stage};
 use tensorite_base::DType;
 use tensorite_plan::STAGE_RMS_NORM;
 
@@ -20,10 +20,6 @@ impl Layout {
     /// The bytes that a multiple of those moves on.
     fn step(&self, values: u64) -> u64 {
         self.strides[self.rank.saturating_sub(1) as usize].wrapping_mul(values / self.period())
-    }
-
-    fn has_quads_of(&self, dtypes: &[DType]) -> bool {
-        self.quads != QUADS_SCATTERED && dtypes.iter().any(|dtype| dtype.id() == self.dtype)
     }
 }
 
@@ -55,15 +51,17 @@ pub(super) fn arrange(pass: &MapArgs) -> Option<(PeriodicArgs, usize)> {
     };
     let holders = width.div_ceil(4).next_multiple_of(32);
     let fits = pass.length >= LEAST_LENGTH && width.is_multiple_of(4) && holders <= PERIODIC_THREADS.into();
-    let is_plain = source.row_length.value == 0 && source.values.has_plain_rows(4);
+    let is_plain = source.values.has_plain_rows(4);
     if !(fits && is_plain && sink.values.has_quads_of(&[DType::F32, DType::F16]) && stages.iter().all(suits)) {
         return None;
     }
 
     let of_stages = stages.iter().flat_map(|stage| [stage.operand.period(), stage.token_length.value.max(1)]);
-    let of_ids = sink.row_length.value.max(1) * sink.ids.layout.period();
-    let least =
-        of_stages.chain([source.values.period(), sink.values.period(), of_ids]).try_fold(width, common_multiple)?;
+    let of_ids = [source, sink].map(|table| table.row_length.value.max(1) * table.ids.layout.period());
+    let least = of_stages
+        .chain([source.values.period(), sink.values.period()])
+        .chain(of_ids)
+        .try_fold(width, common_multiple)?;
     let period = least * LEAST_PERIOD.div_ceil(least);
     if period > pass.length / u64::from(PERIODS) {
         return None;
@@ -79,7 +77,7 @@ pub(super) fn arrange(pass: &MapArgs) -> Option<(PeriodicArgs, usize)> {
         period,
         source_step: source.values.step(period),
         sink_step: sink.values.step(period),
-        ids_step: sink.ids.layout.step(period / sink.row_length.value.max(1)),
+        ids_steps: [source, sink].map(|table| table.ids.layout.step(period / table.row_length.value.max(1))),
         steps: pass.chain.stages.each_ref().map(step),
         width: width as u32,
         across: across.try_into().ok()?,

@@ -19,6 +19,7 @@ pub(super) struct Groups {
     pub depth: usize,
     /// The axes that number the groups, which the weights' outer axes divide; with experts, those that number them.
     batches: Dims,
+    ids: Option<View>,
 }
 
 /// One product of a step, with its weights in tiles.
@@ -42,7 +43,12 @@ impl Groups {
         };
         narrow(rows, "rows in a product")?;
         narrow(depth, "columns in a product")?;
-        Ok(Self { count, tokens: rows / count, depth, batches })
+        Ok(Self { count, tokens: rows / count, depth, batches, ids: all.experts })
+    }
+
+    /// The ids that choose experts, if any do, and how many experts there are.
+    pub(super) fn experts(&self) -> Option<(View, usize)> {
+        self.ids.map(|ids| (ids, self.batches[0]))
     }
 
     /// Where each group's or expert's matrix starts, if the weights' outer axes have these strides.

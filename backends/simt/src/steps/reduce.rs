@@ -10,6 +10,7 @@ use tensorite_plan::Chain;
 
 /// Up to this length, one thread folds an axis faster than a block can.
 const SHORT_AXIS: usize = 32;
+const LONGEST_FOR_A_WARP: usize = 2048;
 
 pub(super) fn fold(encoder: &mut Encoder, op: ReduceOp, axis: usize, x: &View, chain: &Chain) -> Result<()> {
     if !matches!(op, ReduceOp::Sum | ReduceOp::Max) || chain.stages.iter().any(|stage| granule(stage) != Some(1)) {
@@ -34,6 +35,12 @@ pub(super) fn fold(encoder: &mut Encoder, op: ReduceOp, axis: usize, x: &View, c
     let block = Block(Function("reduce", c"reduce"), threads, 32 * size_of::<f64>());
     if encoder.join(TASK_REDUCE, if by_block { outputs } else { sequence::parts_for(outputs / run) }, block.2, &args) {
         return Ok(());
+    }
+    // A block would spend longer on starting than on such a row.
+    let rows = ReduceArgs { source: encoder.layout(x, length), ..args };
+    if by_block && inner == 1 && length <= LONGEST_FOR_A_WARP && rows.source.has_plain_rows(length) {
+        let blocks = outputs.div_ceil(8).min(8 * encoder.hardware.multiprocessors);
+        return encoder.launch(Block(Function("reduce", c"reduce_rows"), 256, 0), blocks, rows);
     }
     encoder.launch_over(block, (outputs / run).saturating_mul(if by_block { threads as usize } else { 1 }), args)
 }

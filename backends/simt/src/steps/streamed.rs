@@ -19,15 +19,16 @@ const MOST_PANELS_IN_ALL: usize = 1 << 22;
 /// The blocks that make a few tokens' slabs, unless a warp would then have more than so many.
 const SLAB_MAKERS: usize = 8;
 const MOST_SLABS: usize = 8;
-/// The panels whose results one warp can finish.
-const MOST_PANELS: usize = 8;
+/// The panels whose results one warp can finish, and how many warps do that for a lone token.
+const FINISHED_PANELS: usize = 8;
+const LONE_FINISHERS: usize = 2;
 /// For one token and for several. More keep no more of the memory busy, and hold up other reads.
 const MOST_STAGES: [usize; 2] = [2, 3];
 /// Of shared memory, the sums may have a third, or what two stages and the arguments of a layer's other steps leave.
 const SUMS_SHARE: usize = 3;
 const MOST_SUMS_BYTES: usize = 64 << 10;
 const NEIGHBOURS_BYTES: usize = 16 << 10;
-/// For each token, each lane's place in the sink and its operands for one stage.
+/// For each warp that finishes, each lane's place in the sink and its operands for one stage.
 const SINKS_BYTES: usize = 32 * size_of::<u64>();
 const OPERANDS_BYTES: usize = 32 * 8 * size_of::<f32>();
 
@@ -36,9 +37,7 @@ pub(super) fn suits(groups: &Groups, input: &Input, jobs: &[Job], has_experts: b
         && (!has_experts || groups.count <= MOST_EXPERT_ROWS)
         && groups.count.saturating_mul(groups.depth.div_ceil((SLAB * CHUNK) as usize)) <= MOST_PANELS_IN_ALL
         && jobs.iter().all(|job| job.args.rows.div_ceil(PANEL) as usize <= MOST_PANELS_IN_ALL / groups.count);
-    is_few
-        && input.x.has_plain_rows(groups.depth)
-        && (input.factor.rank == 0 || input.factor.has_plain_rows(groups.depth))
+    is_few && input.has_plain_rows(groups.depth)
 }
 
 impl Job {
@@ -79,31 +78,35 @@ fn arrange(job: &Job, input: Input, tokens: usize, blocks: usize, room: usize) -
     let (mut ring, unit, gate) = (job.packing.ring(), job.unit(), job.args.has_gate);
     let (slabs, stage_bytes) =
         ((ring.chunks as usize).div_ceil(SLAB as usize), (WARPS * ring.span * ring.chunk_bytes) as usize);
-    let columns = if tokens == 1 { 1 } else { MOST_TOKENS };
+    let (finishers, of_token) = if tokens == 1 { (LONE_FINISHERS, LONE_FINISHERS) } else { (MOST_TOKENS, 1) };
     let has_operands = |stage: &Stage| stage.kind == STAGE_ROPE as u32 || stage.operand.rank > 0;
-    let early = &job.args.chain.stages[..(job.args.chain.count as usize).min(WARPS as usize / columns - 1)];
+    let early = &job.args.chain.stages[..(job.args.chain.count as usize).min(WARPS as usize / finishers - 1)];
     let ready_stages = early.iter().rposition(has_operands).map_or(0, |last| last + 1);
-    let operands = columns * (SINKS_BYTES + ready_stages * OPERANDS_BYTES);
+    let operands = finishers * (SINKS_BYTES + ready_stages * OPERANDS_BYTES);
     let fixed = RING_HEAD_BYTES as usize + operands;
     let least_room = room.checked_sub(fixed + stage_bytes)?.min(room / SUMS_SHARE);
     let sums_room =
         room.saturating_sub(fixed + 2 * stage_bytes + NEIGHBOURS_BYTES).max(least_room).min(MOST_SUMS_BYTES);
 
-    // 2^sharing warps share a panel's columns. Where the sums do not fit, each block takes several parts.
+    // A team of 2^sharing warps shares some panels. Where the sums do not fit, each block takes several parts.
     let panel_bytes = |sharing: u32| (tokens * PANEL as usize * size_of::<f32>()) << (sharing + gate);
-    let most_panels = |sharing| MOST_PANELS.min(sums_room / panel_bytes(sharing)) / unit * unit;
+    let most_panels = |sharing| (of_token * FINISHED_PANELS).min(sums_room / panel_bytes(sharing)) / unit * unit;
     let turns = |sharing| panels.div_ceil(most_panels(sharing));
     let parts = |sharing| (blocks * turns(sharing)).min(job.units());
     let longest = |sharing| job.units().div_ceil(parts(sharing)) * unit;
-    // In each, the slabs that the busiest warp takes in, and the slots that it multiplies by each.
-    let work =
-        |sharing: u32| (slabs.div_ceil(1 << sharing), (longest(sharing) << gate).div_ceil(WARPS as usize >> sharing));
-    // Taking in a slab costs about as much as a slot.
-    let sharings = (0..=WARPS.ilog2()).filter(|&sharing| 1 << sharing <= slabs && most_panels(sharing) > 0);
-    let sharing = sharings.min_by_key(|&own| turns(own) * work(own).0 * (work(own).1 + 1))?;
+    // In each, the most units that a warp multiplies, and the most slabs that one takes in.
+    let work = |sharing: u32| {
+        let slots = (longest(sharing) << gate).div_ceil(WARPS as usize >> sharing);
+        let start = |member: usize| (slabs * slots * member) >> sharing;
+        let taken = (0..1 << sharing).map(|member| start(member + 1).div_ceil(slots) - start(member) / slots);
+        ((slabs * slots).div_ceil(1 << sharing), taken.max().unwrap_or(0))
+    };
+    // Taking in a slab costs about as much as a unit.
+    let sharings = (0..=WARPS.ilog2()).filter(|&sharing| most_panels(sharing) > 0);
+    let sharing = sharings.min_by_key(|&own| turns(own) * (work(own).0 + work(own).1))?;
 
     let fixed = fixed + longest(sharing) * panel_bytes(sharing);
-    let wanted = work(sharing).0 * work(sharing).1 * SLAB as usize / ring.span as usize;
+    let wanted = work(sharing).0 * SLAB as usize / ring.span as usize;
     let stages = ((room - fixed).saturating_sub(NEIGHBOURS_BYTES) / stage_bytes)
         .clamp(1, wanted.min(MOST_STAGES[usize::from(tokens > 1)]));
     ring.stages = stages as u32;

@@ -35,7 +35,7 @@ fn every_card_multiplies_every_format_with_the_kernel_for_its_batch() {
             assert_eq!(names(&one), ["stream_one"], "{card}, {dtype}");
             assert!((hardware.multiprocessors * 3 / 4..=hardware.multiprocessors).contains(&(one[0].blocks as usize)));
             assert_eq!(names(&product(8)), ["stream_few"], "{card}, {dtype}");
-            assert_eq!(names(&product(32)), ["prepare", "gemm_64"], "{card}, {dtype}");
+            assert_eq!(names(&product(64))[..2], ["prepare", "gemm_64"], "{card}, {dtype}");
             assert_eq!(names(&product(512)), ["prepare", if is_small { "gemm_64" } else { "gemm_128" }], "{card}");
         }
     }
@@ -52,6 +52,12 @@ fn only_rare_formats_take_the_kernels_that_have_them() {
         assert_eq!([1, 8, 64].map(|tokens| file(tokens, common)), ["sequence", "sequence", "gemm"]);
     }
     assert_eq!([1, 8, 64].map(|tokens| file(tokens, IQ2_S)), ["sequence_all", "sequence_all", "gemm_all"]);
+}
+
+#[test]
+fn few_tiles_are_narrow_and_split() {
+    let product = launches(&Hardware::made_up()[4].1, Op::MatMul, &[(F32, &[32, 4096]), (Q4_K, &[4096, 4096])]);
+    assert_eq!(names(&product), ["prepare", "gemm_32", "add_splits"]);
 }
 
 #[test]

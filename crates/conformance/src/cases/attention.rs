@@ -283,6 +283,7 @@ fn add_large_values(cases: &mut Catalog) {
 }
 
 pub(super) fn add(cases: &mut Catalog) {
+    shared_pool(cases);
     add_ranges(cases);
     add_large_values(cases);
     for mask in MASKS {
@@ -394,5 +395,25 @@ pub(super) fn add(cases: &mut Catalog) {
                 case.emit(Op::Attention(Attention::new(0.2, Mask::Additive)), &[q, k, v, mask]).map(drop)
             },
         );
+    }
+}
+
+/// As when many sequences decode: each is a batch of one token, and all have one pool and one list of pages.
+fn shared_pool(cases: &mut Catalog) {
+    const PAGE: usize = 64;
+    for size in [64, 128] {
+        cases.add("attention", Always, format!("sequences that share a pool, heads of {size}"), move |case| {
+            // The third has a window, and the last is padding.
+            let ranges = case.ids(&[4, 1, 2], &[0, 3, 64, 400, 470, 575, 576, 575])?;
+            let (queries, pages) = (case.floats(&[4, 1, 4, size], Normal(1.0))?, case.random.distinct(10, 12));
+            let pages = case.ids(&[10], &pages)?.broadcast([4, 10].into())?;
+            let mut pool = || {
+                let by_head = case.input(F16, &[2, 12 * PAGE, size], Dense, Normal(1.0))?;
+                swap_axes(by_head, 0, 1).broadcast([4, 12 * PAGE, 2, size].into())
+            };
+            let (keys, values, mut op) = (pool()?, pool()?, Attention::new(0.1, Mask::Ranges));
+            op.page_len = PAGE;
+            case.emit(Op::Attention(op), &[queries, keys, values, ranges, pages]).map(drop)
+        });
     }
 }

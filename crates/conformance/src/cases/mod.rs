@@ -3,6 +3,7 @@
 mod attention;
 mod device;
 mod elementwise;
+mod epilogues;
 mod fusion;
 mod gradients;
 mod indexing;
@@ -74,6 +75,7 @@ impl Catalog {
             attention::add,
             recurrences::add,
             fusion::add,
+            epilogues::add,
             layers::add,
             updates::add,
             gradients::add,
