@@ -205,15 +205,19 @@ impl Repository {
     /// Gives a blob its name in a snapshot.
     pub(crate) fn link(&self, commit: &str, name: &str, hash: &Hash) -> Result<()> {
         let path = self.snapshot(commit).join(name);
+        let target = PathBuf::from_iter(vec![".."; 1 + name.split('/').count()]).join("blobs").join(hash.as_str());
+        // Readers take no lock, so a link that another process has just made must not vanish even for a moment.
+        if fs::read_link(&path).is_ok_and(|own| own == target) {
+            return Ok(());
+        }
         make_parent(&path)?;
         disk::delete(&path)?;
         #[cfg(unix)]
         use std::os::unix::fs::symlink;
         #[cfg(windows)]
         use std::os::windows::fs::symlink_file as symlink;
-        let up = PathBuf::from_iter(vec![".."; 1 + name.split('/').count()]);
         // Where links are not allowed, the other clients keep the file itself in the snapshot too.
-        let linked = symlink(up.join("blobs").join(hash.as_str()), &path);
+        let linked = symlink(target, &path);
         linked.or_else(|_| fs::rename(self.blob(hash), &path)).map_err(at(&path))
     }
 }
@@ -221,4 +225,26 @@ impl Repository {
 /// The hash in the name of the blob that a snapshot's file links to.
 pub(crate) fn linked_hash(path: &Path) -> Option<Hash> {
     Hash::parse(fs::read_link(path).ok()?.file_name()?.to_str()?)
+}
+
+#[cfg(all(test, unix))]
+mod tests {
+    use super::*;
+    use std::os::unix::fs::MetadataExt;
+
+    #[test]
+    fn a_link_that_is_right_is_left_in_place() -> Result<()> {
+        let (cache, none) = (tempfile::tempdir()?, PathBuf::new);
+        let repository = Repository { name: String::new(), folder: cache.path().into(), records: none(), lock: none() };
+        let [old, new] = ["a", "b"].map(|digit| Hash::parse(&digit.repeat(64)).unwrap());
+        let path = repository.snapshot("commit").join("file");
+        repository.link("commit", "file", &old)?;
+        // A second name for the link shows whether the first is still the same one.
+        fs::hard_link(&path, cache.path().join("witness"))?;
+        repository.link("commit", "file", &old)?;
+        assert_eq!(path.symlink_metadata()?.nlink(), 2);
+        repository.link("commit", "file", &new)?;
+        assert_eq!(linked_hash(&path).unwrap().as_str(), new.as_str());
+        Ok(())
+    }
 }
