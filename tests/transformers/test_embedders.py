@@ -49,6 +49,18 @@ def test_a_model_without_its_head_embeds_with_its_own_cuts_and_does_not_run(tens
     assert "without its output matrix" in tensorite("run", model, "-p", "w5", may_refuse=True).stderr
 
 
+def test_a_pooling_that_nobody_chose_is_named(tensorite, convert, tmp_path):
+    def is_named(*flags):
+        done = tensorite("embed", convert(tmp_path), "-f", "-", "-o", tmp_path / "out.npy", *flags, stdin="w5")
+        return "the last token's vector is used" in done.stderr
+
+    tiny.save(tmp_path, MODELS["llama"])
+    tokenizer_of("roberta").save_pretrained(tmp_path)
+    assert is_named() and not is_named("--pooling", "last")
+    add_pipeline(tmp_path, "lasttoken")
+    assert not is_named()
+
+
 def test_an_empty_line_with_no_mark_is_refused_by_its_number(tensorite, convert, tmp_path):
     tiny.save(tmp_path, MODELS["llama"])
     transformers.GPT2Tokenizer({"w": 0, "5": 1, "w5": 2}, [("w", "5")]).save_pretrained(tmp_path)

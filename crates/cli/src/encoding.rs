@@ -61,6 +61,9 @@ impl Encoding {
         let gguf = model.open_for(needs)?;
         EncoderConfig::check_use(gguf.metadata(), Some(&gguf), needs == Needs::Scores)?;
         let limit = limit(&EncoderConfig::from_gguf(&gguf)?, args.ctx_size.map(|it| it as usize))?;
+        if pooling.is_none() && !EncoderConfig::is_meant(gguf.metadata()) {
+            note(format_args!("The model names no pooling, so the last token's vector is used (--pooling chooses)."));
+        }
         let tokenizer = Tokenizer::from_gguf(gguf.metadata())?;
         let mut encoder = Encoder::load(&gguf, &devices[0], &options)?;
         encoder.session().set_verify(args.compute.verify);
