@@ -231,7 +231,7 @@ def test_a_folder_with_a_vision_tower_runs_as_its_text_model(name, tensorite, tm
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_text", "qwen3_next", "glm4_moe_lite"])
-def test_a_layer_for_multi_token_prediction_is_kept_and_not_run(name, tensorite, peer_logits, tmp_path):
+def test_a_layer_for_multi_token_prediction_is_kept_and_changes_no_logit(name, tensorite, peer_logits, tmp_path):
     exact, tensors = save_whole(tmp_path, name), load_file(tmp_path / "model.safetensors")
     layer, prefix, extra = (
         ("model.layers.2.", "model.layers.2.", ["eh_proj", "enorm", "hnorm", "shared_head.norm"])

@@ -43,6 +43,10 @@ pub(crate) struct Shared {
     pub(crate) processor: Option<Processor>,
     pub(crate) longest: usize,
     pub(crate) vocabulary: usize,
+    /// The values in a hidden state.
+    pub(crate) width: usize,
+    /// Past this, a sequence has LongRoPE's second table.
+    pub(crate) short_length: Option<usize>,
     /// What has made the engine useless.
     pub(crate) failure: OnceLock<Error>,
     adapters: Vec<String>,
@@ -99,7 +103,7 @@ impl Engine {
         let gguf = Gguf::open(&path)?;
         let (trained, processor) = (Config::from_gguf(&gguf)?.trained_context, Processor::from_gguf(gguf.metadata())?);
         let first = options.context.length.min(options.longest.unwrap_or(trained));
-        placing.context = options.context.clone();
+        (placing.context, placing.draft_layer) = (options.context.clone(), options.uses_draft_layer());
         let mut load = move |length| {
             placing.context.length = length;
             Placement::new(&Gguf::open(&path)?, &Registry::new(), &placing)?.load()
@@ -129,8 +133,9 @@ impl Engine {
         let config = model.config();
         let (longest, vocabulary) =
             (options.longest.unwrap_or(config.trained_context).min(config.longest()), config.vocabulary);
+        let (width, short_length) = (config.width, config.short_length());
         let (failure, stats) = (OnceLock::new(), Mutex::default());
-        let shared = Arc::new(Shared { processor, longest, vocabulary, failure, adapters, stats });
+        let shared = Arc::new(Shared { processor, longest, vocabulary, width, short_length, failure, adapters, stats });
 
         let ((orders, received), (ready, is_ready), own) = (mpsc::channel(), mpsc::channel(), Arc::clone(&shared));
         let work = move || match Worker::new(model, &own, options, hooks) {

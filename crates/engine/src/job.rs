@@ -52,10 +52,10 @@ pub(crate) struct Job<'t> {
 
 impl<'t> Job<'t> {
     /// With it come its tokens.
-    pub(crate) fn new(order: Order, tokenizer: Option<&'t Tokenizer>) -> (Self, Vec<u32>) {
+    pub(crate) fn new(order: Order, tokenizer: Option<&'t Tokenizer>, drafts: Drafts) -> (Self, Vec<u32>) {
         let Order { tokens, writer, rules, sender, submitted, .. } = order;
         let (usage, unsent) = (Usage { prompt_tokens: tokens.len(), ..Usage::default() }, Vec::new());
-        let (lookup, drafts) = (Lookup::new(), Drafts::new());
+        let lookup = Lookup::new();
         (Self { rules, lookup, drafts, usage, outcome: None, tokenizer, writer, unsent, sender, submitted }, tokens)
     }
 
@@ -83,6 +83,14 @@ impl<'t> Job<'t> {
         }
         self.usage.reply_time = elapsed - self.usage.prompt_time;
         self.outcome = self.try_to_choose(row, tokens).transpose();
+    }
+
+    /// The token that a draft's logits give, with the noise that the model's own will have.
+    pub(crate) fn guess(&self, row: &mut dyn Row, tokens: &[u32]) -> Result<u32> {
+        let (sampler, prompt) = (&self.rules.sampler, self.usage.prompt_tokens);
+        let list = row.shortlist().filter(|list| list.log_total.is_finite());
+        let listed = list.and_then(|list| sampler.sample_shortlist(&list.tokens, list.log_total, tokens, prompt, None));
+        listed.map_or_else(|| sampler.sample_at(row.whole()?, tokens, prompt, None), Ok)
     }
 
     fn try_to_choose(&mut self, row: &mut dyn Row, tokens: &mut Vec<u32>) -> Result<Option<FinishReason>> {

@@ -19,7 +19,7 @@ pub struct EngineOptions {
     pub adapters: Vec<(String, Adapter)>,
     /// Whether to guess tokens ahead and check them together, which never changes the distribution; true by default.
     pub speculate: bool,
-    /// A small model with the same tokens, which makes such guesses.
+    /// A small model with the same tokens, which makes such guesses in place of the model's own draft layer.
     pub draft: Option<Model>,
 }
 
@@ -27,6 +27,13 @@ impl Default for EngineOptions {
     fn default() -> Self {
         let (context, adapters) = (ContextOptions::default(), Vec::new());
         Self { context, longest: None, sequences: 256, cache_tokens: None, adapters, speculate: true, draft: None }
+    }
+}
+
+impl EngineOptions {
+    /// Whether guesses come from the model's own layer for multi-token prediction, if it has one.
+    pub(crate) fn uses_draft_layer(&self) -> bool {
+        self.speculate && self.draft.is_none()
     }
 }
 

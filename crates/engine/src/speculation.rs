@@ -17,6 +17,9 @@ const MEMORY: f32 = 0.9;
 /// A draft must promise this gain, which pays for estimates that are too good.
 const MARGIN: f32 = 1.1;
 
+/// A further rejection makes a recurrent state read its backlog once more. That may cost this much of a step.
+const BACKLOG: f32 = 0.3;
+
 /// What a step costs, in steps of one token.
 #[derive(Clone, Copy)]
 pub(crate) struct Costs {
@@ -24,6 +27,18 @@ pub(crate) struct Costs {
     pub(crate) token: f32,
     /// What follows a rejection: a recurrent state must read the accepted tokens again.
     pub(crate) rejection: f32,
+}
+
+impl Costs {
+    /// Whether a draft may join a step that has so many tokens to read first.
+    pub(crate) fn allow_draft(self, unread: usize) -> bool {
+        (unread - 1) as f32 * self.token <= BACKLOG
+    }
+
+    /// One sequence's part of work that costs `alone`, when so many do it in one batch.
+    pub(crate) fn shared(self, alone: f32, sequences: usize) -> f32 {
+        alone * (1.0 + self.token * (sequences as f32 - 1.0)) / sequences as f32
+    }
 }
 
 /// How often guesses of one kind were right of late.
@@ -38,6 +53,17 @@ impl Record {
         Self { right: 2.0 * chance, all: 2.0 }
     }
 
+    /// As after a long run with this share of right guesses.
+    pub(crate) const fn settled(chance: f32) -> Self {
+        Self { right: chance / (1.0 - MEMORY), all: 1.0 / (1.0 - MEMORY) }
+    }
+
+    /// What two more right guesses would make it.
+    pub(crate) fn after_success(mut self) -> Self {
+        (0..2).for_each(|_| self.note(true));
+        self
+    }
+
     pub(crate) fn note(&mut self, is_right: bool) {
         (self.right, self.all) = (self.right * MEMORY + f32::from(is_right), self.all * MEMORY + 1.0);
     }
@@ -46,8 +72,7 @@ impl Record {
     /// `sequences` share the step.
     pub(crate) fn best_length(self, costs: Costs, guess: f32, sequences: usize) -> usize {
         // No run of successes is taken for certainty.
-        let (chance, count) = (self.right / (self.all + 0.3), sequences as f32);
-        let share = (1.0 + costs.token * (count - 1.0)) / count;
+        let (chance, share) = (self.right / (self.all + 0.3), costs.shared(1.0, sequences));
         let gain = |len: usize| {
             let tokens: f32 = (0..=len).map(|right| chance.powi(right as i32)).sum();
             let again = (1.0 - chance.powi(len as i32)) * costs.rejection * costs.token * tokens;

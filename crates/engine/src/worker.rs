@@ -3,7 +3,9 @@
 //! All else that the host does for those tokens, such as text, stop strings, events and a grammar's next mask, waits
 //! until a GPU has the next step to work on.
 
-use crate::drafter::{self, Drafter};
+mod draft_layer;
+
+use crate::drafter::{self, Drafter, Drafts};
 use crate::job::{Job, Order, Row};
 use crate::scheduler::{Bounds, Budget, Geometry, Next, Piece, Scheduler, Sequence};
 use crate::shortlist::{Shortlist, Shortlists};
@@ -12,7 +14,7 @@ use crate::{EngineOptions, Hooks, Moment, Stats, engine::Shared, memory};
 use std::sync::mpsc::{Receiver, TryRecvError};
 use std::time::Instant;
 use tensorite::{DeviceKind, Error, ErrorKind, Result, Session, Tensor};
-use tensorite_models::{Model, PAGE, PagedRunner, Segment};
+use tensorite_models::{Model, PAGE, PagedRunner, Segment, Variant};
 
 /// With more sequences than this, no draft could pay, and none is looked for.
 const MOST_TO_SPECULATE: usize = 32;
@@ -25,6 +27,8 @@ struct Loaded {
     /// Whether starting a step returns before it ends.
     is_asynchronous: bool,
     costs: Costs,
+    /// That of a guess of the model's own draft layer, in steps, if it is used.
+    guess_cost: Option<f32>,
     geometry: Geometry,
     bounds: [Bounds; 3],
 }
@@ -34,7 +38,8 @@ impl Loaded {
         let mut context = options.context.clone();
         context.length = context.length.min(options.cache_tokens.unwrap_or(usize::MAX));
         let adapters = Vec::from_iter(options.adapters.iter().map(|(_, adapter)| adapter));
-        let mut runner = PagedRunner::new(model, &context, longest, &adapters)?;
+        let guess_bytes = model.bytes_per_guess().filter(|_| options.uses_draft_layer());
+        let mut runner = PagedRunner::new(model, &context, longest, &adapters, guess_bytes.is_some())?;
         hooks.watch.iter_mut().for_each(|watch| watch(runner.session(), Moment::Opened));
 
         let geometry = Geometry { page: PAGE, window: runner.window(), is_recurrent: runner.is_recurrent() };
@@ -57,6 +62,7 @@ impl Loaded {
             shortlists: is_head_on_gpu.then(Shortlists::default),
             is_asynchronous,
             costs,
+            guess_cost: guess_bytes.map(|bytes| drafter::cost(bytes, model)),
             geometry,
             bounds,
         })
@@ -102,11 +108,11 @@ impl Row for StepRow<'_> {
 }
 
 impl<'t> Worker<'t> {
-    pub(crate) fn new(model: Model, shared: &'t Shared, mut options: EngineOptions, mut hooks: Hooks) -> Result<Self> {
+    pub(crate) fn new(model: Model, shared: &'t Shared, options: EngineOptions, mut hooks: Hooks) -> Result<Self> {
         let loaded = Loaded::new(&model, &options, shared.longest, &mut hooks)?;
         let budget =
             Budget { tokens: options.context.batch, sequences: options.sequences, prompts_first: hooks.prompts_first };
-        let drafter = options.draft.take().map(|draft| Drafter::new(draft, &model, &options.context));
+        let drafter = options.draft.clone().map(|draft| Drafter::new(draft, &model, &options.context));
         // Logits past the tokenizer's tokens are padding.
         let tokens = shared.processor.as_ref().map_or(usize::MAX, |own| own.tokenizer().vocabulary_size());
         let (scheduler, row) =
@@ -142,9 +148,11 @@ impl<'t> Worker<'t> {
     }
 
     fn accept(&mut self, order: Order) {
-        let adapter = order.adapter;
-        let (job, tokens) = Job::new(order, self.shared.processor.as_ref().map(|own| own.tokenizer()));
-        self.scheduler.waiting.push_back(Sequence::new(job, tokens, adapter));
+        let is_long = self.shared.short_length.is_some_and(|most| order.tokens.len() > most);
+        let variant = Variant { adapter: order.adapter, is_long };
+        let drafts = Drafts::new(self.drafter.is_none());
+        let (job, tokens) = Job::new(order, self.shared.processor.as_ref().map(|own| own.tokenizer()), drafts);
+        self.scheduler.waiting.push_back(Sequence::new(job, tokens, variant));
     }
 
     /// Does one step, and says whether there may be more to do.
@@ -158,6 +166,7 @@ impl<'t> Worker<'t> {
             self.deliver();
             self.sweep();
         }
+        self.shared.short_length.into_iter().for_each(|most| self.scheduler.lengthen(most));
         self.speculate();
         let next = self.scheduler.next(&mut |sizes| {
             let grown = self.loaded.as_mut().map_err(|error| error.clone()).and_then(|own| own.runner.grow(sizes));
@@ -213,27 +222,36 @@ impl<'t> Worker<'t> {
         }
     }
 
+    fn may_speculate(&self) -> bool {
+        let running = &self.scheduler.running;
+        let has_prompt = || running.iter().any(|own| own.tokens.len() == own.prompt);
+        self.options.speculate && running.len() <= MOST_TO_SPECULATE && !has_prompt()
+    }
+
     /// Gives a draft to each reply for which one should pay.
     fn speculate(&mut self) {
-        let running = &mut self.scheduler.running;
-        let (count, has_prompt) = (running.len(), running.iter().any(|own| own.tokens.len() == own.prompt));
-        let Ok(Loaded { costs, .. }) = self.loaded else { return };
-        if !self.options.speculate || has_prompt || count > MOST_TO_SPECULATE {
-            return;
-        }
-        for Sequence { job, tokens, prompt, draft, .. } in running.iter_mut().filter(|own| own.unread() == 1) {
+        let (Ok(Loaded { costs, .. }), true) = (&self.loaded, self.may_speculate()) else { return };
+        let (costs, count, running) = (*costs, self.scheduler.running.len(), &mut self.scheduler.running);
+        for Sequence { job, tokens, prompt, draft, .. } in
+            running.iter_mut().filter(|own| costs.allow_draft(own.unread()))
+        {
             *draft = job.lookup.draft(tokens, *prompt, costs, count);
             if let Some(drafter) =
                 self.drafter.as_mut().filter(|_| draft.len() <= 1 && count <= drafter::MOST_SEQUENCES)
             {
                 let sampling = (&job.rules.sampler, self.row.len());
-                match drafter.draft(&mut job.drafts, (tokens, *prompt), sampling, costs, count) {
-                    Ok(own) if !own.is_empty() => *draft = own,
-                    Ok(_) => {}
-                    Err(error) => tracing::debug!("the draft model failed: {error}"),
+                if let Err(error) = drafter.draft(&mut job.drafts, (tokens, *prompt), sampling, costs, count) {
+                    tracing::debug!("the draft model failed: {error}");
                 }
             }
+            if draft.len() <= 1 && !job.drafts.after(tokens).is_empty() {
+                *draft = job.drafts.after(tokens).to_vec();
+            }
             draft.truncate(job.end() - tokens.len() - 1);
+            // Past this, the rows would need the other rope.
+            draft.truncate(
+                self.shared.short_length.and_then(|most| most.checked_sub(tokens.len())).unwrap_or(usize::MAX),
+            );
             if let Some(constraint) = job.rules.constraint.as_mut().filter(|_| !draft.is_empty()) {
                 draft.truncate(constraint.accepted(draft).unwrap_or(0));
             }
@@ -241,7 +259,8 @@ impl<'t> Worker<'t> {
     }
 
     fn step(&mut self, pieces: &[Piece]) -> Result<()> {
-        let logits = self.start(pieces)?;
+        let followed = self.starts_to_follow(pieces);
+        let logits = self.start(pieces, followed.is_some())?;
         self.deliver();
         for piece in pieces.iter().filter(|piece| piece.rows > 0) {
             // The mask is kept, and an error comes again when it is needed.
@@ -281,11 +300,15 @@ impl<'t> Worker<'t> {
         }
         self.stats.largest_batch = self.stats.largest_batch.max(pieces.len());
         self.hooks.watch.iter_mut().for_each(|watch| watch(session, moment));
+        // The step stands whatever becomes of the guesses.
+        if let Some(Err(error)) = followed.map(|starts| self.follow(pieces, &starts)) {
+            tracing::debug!("the draft layer failed: {error}");
+        }
         Ok(())
     }
 
     /// Starts the model, and after it the device's part of sampling.
-    fn start(&mut self, pieces: &[Piece]) -> Result<Option<Tensor>> {
+    fn start(&mut self, pieces: &[Piece], is_followed: bool) -> Result<Option<Tensor>> {
         let Loaded { runner, shortlists, .. } = self.loaded.as_mut().map_err(|error| error.clone())?;
         let running = &self.scheduler.running;
         let segments = Vec::from_iter(pieces.iter().map(|Piece { sequence, tokens, rows, state }| {
@@ -302,7 +325,7 @@ impl<'t> Worker<'t> {
                 states: [held.present.state, *state],
             }
         }));
-        let logits = runner.start(running[pieces[0].sequence].adapter, &segments)?;
+        let logits = runner.start(running[pieces[0].sequence].variant, &segments, is_followed)?;
         let sampled = pieces.iter().filter(|piece| piece.rows > 0);
         let len = sampled.filter_map(|piece| running[piece.sequence].job.shortlist_len()).max();
         if let (Some(shortlists), Some(logits), Some(len)) = (shortlists, &logits, len) {

@@ -13,6 +13,8 @@ pub struct Architecture {
     pub trained_context: usize,
     /// The length past which it cannot run, if there is one, and what it would then need.
     pub limit: Option<(usize, &'static str)>,
+    /// The length past which all of a sequence's tokens turn by LongRoPE's [second table](Rotation::long_factors).
+    pub short_length: Option<usize>,
     /// The values in a token's hidden state.
     pub width: usize,
     /// What norms add to the mean square.
@@ -41,8 +43,11 @@ pub struct Architecture {
     pub rotations: Vec<Rotation>,
     /// The layers, in order.
     pub layers: Vec<Layer>,
-    /// The numbers of the layers that follow in the file, for multi-token prediction. They are kept, but not run.
+    /// The numbers of the layers that follow in the file, for multi-token prediction.
     pub draft_layers: Range<usize>,
+    /// The first of them, if it can be run. It reads a token's [normed](Self::output_norm) hidden state beside the next
+    /// token's embedding, and predicts the token after both (DeepSeek-V3's report, section 2.2).
+    pub draft: Option<Layer>,
     /// Every tensor that a file may have.
     pub tensors: Vec<Tensor>,
     /// The matrices that may be stored as one, and are loaded apart.
@@ -85,6 +90,16 @@ impl Layer {
 }
 
 impl Architecture {
+    /// A layer by its number in the file, which may be the draft layer's.
+    pub fn layer(&self, number: usize) -> &Layer {
+        self.layers.get(number).or(self.draft.as_ref()).expect("there is such a layer")
+    }
+
+    /// Whether a sequence of so many tokens is past the [`short_length`](Self::short_length).
+    pub fn is_long(&self, tokens: usize) -> bool {
+        self.short_length.is_some_and(|most| tokens > most)
+    }
+
     /// The values in all of a token's hidden states.
     pub fn hidden(&self) -> usize {
         self.width * self.streams.map_or(1, |streams| streams.count)

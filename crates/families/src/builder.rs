@@ -97,20 +97,6 @@ impl<'a> Builder<'a> {
         result
     }
 
-    /// The layers for multi-token prediction whose tensors must be declared. Only conversion needs them.
-    pub(crate) fn converted_drafts(&self) -> std::ops::Range<usize> {
-        if self.file.is_none() { self.model.draft_layers.clone() } else { 0..0 }
-    }
-
-    /// The tensors with which such a layer joins a hidden state and the next token, and its last norm.
-    pub(crate) fn draft_inputs(&mut self, [joining, token, hidden, last]: [&str; 4]) {
-        let width = self.model.width;
-        self.plain("nextn.eh_proj.weight", &format!("{joining}.weight"), &[width, 2 * width], Need::Required);
-        for (name, source) in [("nextn.enorm", token), ("nextn.hnorm", hidden), ("nextn.shared_head_norm", last)] {
-            self.named_norm(name, source, width);
-        }
-    }
-
     pub(crate) fn named(&self, name: &str) -> String {
         self.layer.as_ref().map_or(name.into(), |(layer, _)| format!("blk.{layer}.{name}"))
     }

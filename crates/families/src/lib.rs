@@ -11,6 +11,7 @@
 mod architecture;
 pub mod blocks;
 mod builder;
+mod draft;
 mod families;
 mod folder;
 #[allow(missing_docs, reason = "most methods do what their names say")]
@@ -22,6 +23,7 @@ pub mod rope;
 mod tensors;
 
 pub use architecture::{Architecture, Layer};
+pub use draft::DRAFT_MODULES;
 pub use families::Family;
 pub use folder::{Folder, MAX_VOCABULARY};
 pub use origin::{Change, Origin, Storage, View};

@@ -16,6 +16,8 @@ pub struct Rotation {
     pub rope: Rope,
     /// The divisors of its frequencies, if it has any.
     pub factors: Option<Vec<f32>>,
+    /// Those that take their place in a [long](crate::Architecture::is_long) sequence, if any do.
+    pub long_factors: Option<Vec<f32>>,
 }
 
 impl Rotation {
@@ -24,7 +26,7 @@ impl Rotation {
             Some(factor) => {
                 Err(Error::malformed(format!("the rope's settings and tables divide a frequency by {factor}")))
             }
-            None => Ok(Self { rope, factors }),
+            None => Ok(Self { rope, factors, long_factors: None }),
         }
     }
 }
@@ -41,7 +43,7 @@ impl Builder<'_> {
         let dims = self.keys.count("rope.dimension_count")?.unwrap_or(head);
         let dims = turned(&self.keys, "rope.dimension_count_swa", dims, head)?;
         let rope = Rope::new(RopeLayout::Halves, dims, self.keys.positive("rope.freq_base_swa")?.unwrap_or(base));
-        Ok(self.add_rotation(Rotation { rope, factors: None }))
+        Ok(self.add_rotation(Rotation::new(rope, None)?))
     }
 
     /// For a family whose layers with a window turn as the others do.

@@ -82,6 +82,12 @@ impl Config {
         self.model.limit.map_or(MAX_SIZE, |(most, _)| most)
     }
 
+    /// The length past which a sequence has LongRoPE's second table, if the model has one.
+    #[doc(hidden)]
+    pub fn short_length(&self) -> Option<usize> {
+        self.model.short_length
+    }
+
     /// Whether tokens choose among experts.
     #[doc(hidden)]
     pub fn has_experts(&self) -> bool {

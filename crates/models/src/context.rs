@@ -1,7 +1,10 @@
 //! One sequence of tokens with its cache.
 
 use crate::cache::{self, Capacity, Ledger, Window};
-use crate::runner::{Runner, Sizes, step::Step};
+use crate::runner::{
+    Runner, Sizes,
+    step::{Shape, Step},
+};
 use crate::{Model, keys::MAX_SIZE, ranks::pipeline::pieces};
 use std::{fmt, ops::Range, sync::Arc};
 use tensorite::{DType, Error, HostFloats, Result, Session, StreamOptions, ensure};
@@ -69,6 +72,8 @@ pub struct Context {
     options: ContextOptions,
     tokens: Vec<u32>,
     ledger: Ledger,
+    /// Whether the cached keys have LongRoPE's second table. `None` if a change of table failed.
+    is_long: Option<bool>,
     logits: HostFloats,
 }
 
@@ -77,12 +82,13 @@ impl Context {
     pub fn new(model: &Model, options: &ContextOptions) -> Result<Self> {
         options.check()?;
         let own = &model.config().model;
-        let sizes = Sizes { capacity: Capacity::of(own, options), batch: options.batch, plans: PLANS };
+        let sizes = Sizes { capacity: Capacity::of(own, options), batch: options.batch, plans: PLANS, drafts: false };
         Ok(Self {
             runner: Runner::new(model, sizes, &options.stream)?,
             options: options.clone(),
             tokens: Vec::new(),
             ledger: Ledger::new(Window::of(own, options), cache::is_recurrent(own)),
+            is_long: Some(false),
             logits: HostFloats::new(model.layout.result().0, 0)?,
         })
     }
@@ -107,7 +113,8 @@ impl Context {
                 room.map_err(|error| error.context(format_args!("{count} tokens' {vocabulary} logits each")))?;
         }
 
-        let cached = self.cached();
+        let (cached, is_long) = (self.cached_for(held + count), self.model().config().model.is_long(held + count));
+        self.is_long.take_if(|own| *own != is_long);
         self.tokens.extend_from_slice(tokens);
         let outcome = self.read(cached..held, Logits::None).and_then(|()| self.read(held..held + count, logits));
         if let Err(error) = outcome {
@@ -115,6 +122,7 @@ impl Context {
             self.tokens.truncate(held);
             return Err(error);
         }
+        self.is_long = Some(is_long);
         Ok(&self.logits[..values])
     }
 
@@ -123,10 +131,11 @@ impl Context {
         if positions.is_empty() {
             return Ok(());
         }
+        let is_long = self.model().config().model.is_long(self.tokens.len());
         let step = |piece: Range<usize>| {
             let wanted = if logits == Logits::Last && piece.end < positions.len() { Logits::None } else { logits };
             let (past, rest) = self.tokens.split_at(positions.start + piece.start);
-            let shape = cache::shape(self.ledger.window, piece.len(), wanted);
+            let shape = Shape { is_long, ..cache::shape(self.ledger.window, piece.len(), wanted) };
             let mut step = Step { shape, inputs: self.ledger.enter(past.len(), piece.len()) };
             step.push(&self.runner.models[0].config().model, past, &rest[..piece.len()]);
             step
@@ -165,7 +174,13 @@ impl Context {
     /// How many of the [`tokens`](Self::tokens) the cache holds. The next [`feed`](Self::feed) first reads the others
     /// again, even if it has no tokens of its own.
     pub fn cached(&self) -> usize {
-        self.ledger.reusable(self.tokens.len())
+        self.cached_for(self.tokens.len())
+    }
+
+    /// Those of them that serve a sequence of this length, which chooses LongRoPE's table.
+    fn cached_for(&self, length: usize) -> usize {
+        let has_table = self.is_long == Some(self.model().config().model.is_long(length));
+        if has_table { self.ledger.reusable(self.tokens.len()) } else { 0 }
     }
 
     /// Forgets all but the first `len` tokens. It costs nothing if the layers keep every key. A window or a recurrent

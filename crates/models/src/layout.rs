@@ -1,14 +1,14 @@
 //! Which device holds each of a model's tensors. It comes from the file's header, and allocates nothing.
 
 use crate::adapter::{self, Adapter};
-use crate::decoder::LOGITS;
+use crate::decoder::{LOGITS, NORMED};
 use crate::ngrams::NGramTable;
 use crate::pieces::{self, Piece};
 use crate::weights::{EMBEDDING, Inventory, OUTPUT, is_table, layer_of};
 use crate::{Config, Ranks, ranks};
 use std::{collections::HashMap, ops::Range, sync::Arc};
 use tensorite::{DType, Device, Port, Result, TensorType, ensure, gguf::Gguf};
-use tensorite_families::rope;
+use tensorite_families::{Architecture, rope};
 
 /// What a file says of its model, checked.
 pub(crate) struct Header<'a> {
@@ -34,7 +34,17 @@ impl<'a> Header<'a> {
     /// Leaves the other ranks' layers to them.
     pub(crate) fn shared_with(self, ranks: Option<&Ranks>) -> Result<Self> {
         let Some(ranks) = ranks.filter(|ranks| ranks.count() > 1) else { return Ok(self) };
-        Ok(Self { own: ranks::layers_of(ranks, &self)?, ranks: Some(ranks.clone()), ..self })
+        // The draft layer needs both the embedding and the head.
+        let header = self.with_draft(false);
+        Ok(Self { own: ranks::layers_of(ranks, &header)?, ranks: Some(ranks.clone()), ..header })
+    }
+
+    /// Keeps any layer for multi-token prediction only if it is wanted.
+    pub(crate) fn with_draft(mut self, is_wanted: bool) -> Self {
+        if !is_wanted {
+            self.inventory.leave_out_draft(&self.config);
+        }
+        self
     }
 }
 
@@ -75,6 +85,8 @@ pub(crate) struct Layout {
     pub(crate) weights: HashMap<String, Weight>,
     /// The table that stays in the file. The process with the first layer reads it.
     pub(crate) ngrams: Option<Arc<NGramTable>>,
+    /// Whether the weights include the layer for multi-token prediction. It lies with the last layer.
+    pub(crate) has_draft: bool,
     /// That of the adapter whose tensors are among the weights.
     pub(crate) alpha: f32,
     /// The weights and caches that lie apart from their layers, with the ops that those layers' devices lack.
@@ -112,10 +124,9 @@ impl Layout {
             weights.entry(name).or_insert(head);
         }
         weights.retain(|name, _| header.own.contains(&home_of(name, layers.len())));
-        for (index, rotation) in header.config.model.rotations.iter().enumerate() {
-            let Some(factors) = &rotation.factors else { continue };
+        for (table, factors) in rope_tables(&header.config.model) {
             let ty = TensorType::new(DType::F32, &[factors.len()])?;
-            weights.extend(layers.iter().map(|device| weight(factors_on(index, device), ty, device, None)));
+            weights.extend(layers.iter().map(|device| weight(factors_on(table, device), ty, device, None)));
         }
 
         let mut devices = counts.to_vec();
@@ -124,7 +135,8 @@ impl Layout {
         let (config, moved) = (header.config.clone(), moved.clone());
         let (own, ranks) = (header.own.clone(), header.ranks.clone());
         let ngrams = header.inventory.ngrams.clone().filter(|_| own.start == 0);
-        Ok(Self { config, devices, layers, own, ranks, weights, ngrams, alpha: 0.0, moved })
+        let has_draft = header.inventory.has_draft;
+        Ok(Self { config, devices, layers, own, ranks, weights, ngrams, has_draft, alpha: 0.0, moved })
     }
 
     /// Puts an adapter's tensors beside the weights that they change, in place of any earlier adapter's.
@@ -157,14 +169,19 @@ impl Layout {
 
     /// Where a graph's port lies. Tokens and positions have no place: they are copied to where they are needed.
     pub(crate) fn place(&self, port: &Port) -> Option<Device> {
-        if port.name == LOGITS { Some(self.result().0) } else { self.holder(&port.name) }.cloned()
+        if [LOGITS, NORMED].contains(&&*port.name) { Some(self.result().0) } else { self.holder(&port.name) }.cloned()
     }
 
     /// The device of the weight, piece or cache of this name, if it is one.
     pub(crate) fn holder(&self, name: &str) -> Option<&Device> {
         let name = pieces::weight_of(name);
         let weight = self.weights.get(name).map(|weight| &weight.device);
-        weight.or_else(|| self.moved.get(name)).or_else(|| Some(&self.layers[layer_of(name)?]))
+        weight.or_else(|| self.moved.get(name)).or_else(|| layer_of(name).map(|layer| self.device_of(layer)))
+    }
+
+    /// That of a layer, which may be the draft layer.
+    pub(crate) fn device_of(&self, layer: usize) -> &Device {
+        &self.layers[layer.min(self.layers.len() - 1)]
     }
 
     /// Whether this process holds the last layer, and so makes the logits.
@@ -194,18 +211,26 @@ impl Layout {
     pub(crate) fn layer_bytes(&self) -> Result<Vec<u64>> {
         let mut bytes = vec![0; self.layers.len()];
         for (name, weight) in &self.weights {
-            if let Some(layer) = layer_of(name) {
-                bytes[layer] += weight.ty.bytes()? as u64;
+            if layer_of(name).is_some() {
+                bytes[home_of(name, self.layers.len())] += weight.ty.bytes()? as u64;
             }
         }
         Ok(bytes)
     }
 }
 
-/// The name of one rotation's factors, for the layers on a device.
-pub(crate) fn factors_on(rotation: usize, device: &Device) -> String {
+/// Each table of rope factors, with its rotation and whether it is for long sequences.
+pub(crate) fn rope_tables(model: &Architecture) -> impl Iterator<Item = ((usize, bool), &[f32])> {
+    let rotations = model.rotations.iter().enumerate();
+    let all = rotations.flat_map(|(index, own)| [((index, false), &own.factors), ((index, true), &own.long_factors)]);
+    all.filter_map(|(table, factors)| Some((table, factors.as_deref()?)))
+}
+
+/// The name of such a table, for the layers on a device.
+pub(crate) fn factors_on((rotation, is_long): (usize, bool), device: &Device) -> String {
     let number = if rotation == 0 { String::new() } else { format!(".{rotation}") };
-    format!("{}{number}@{}", rope::FACTORS, device.name())
+    let length = if is_long { ".long" } else { "" };
+    format!("{}{number}{length}@{}", rope::FACTORS, device.name())
 }
 
 /// The layer that a weight goes with, among so many.

@@ -47,5 +47,5 @@ pub use model::Model;
 pub use placement::{Part, Placement, PlacementOptions};
 pub use ranks::{Ranks, Transport};
 #[doc(hidden)]
-pub use runner::{PAGE, PagedRunner, Room, Segment};
+pub use runner::{PAGE, PagedRunner, Room, Segment, Variant};
 pub use training::{Example, Loss, Trainer, TrainerOptions};

@@ -1,6 +1,6 @@
 //! A model's weights on its devices.
 
-use crate::layout::{Header, Layout, factors_on};
+use crate::layout::{Header, Layout, factors_on, rope_tables};
 use crate::weights::{EMBEDDING, is_table, layer_of};
 use crate::{Adapter, Config, adapter};
 use std::{collections::HashMap, fmt, sync::Arc};
@@ -26,9 +26,9 @@ impl Model {
 
     pub(crate) fn new(header: &Header, layout: Layout) -> Result<Self> {
         let mut weights = header.inventory.load(&layout.weights)?;
-        for (index, rotation) in layout.config.model.rotations.iter().enumerate() {
-            for name in layout.devices.iter().map(|device| factors_on(index, device)) {
-                if let (Some(factors), Some(weight)) = (&rotation.factors, layout.weights.get(&name)) {
+        for (table, factors) in rope_tables(&layout.config.model) {
+            for name in layout.devices.iter().map(|device| factors_on(table, device)) {
+                if let Some(weight) = layout.weights.get(&name) {
                     weights.insert(name, Tensor::from_slice(&weight.device, &weight.ty.shape, factors)?);
                 }
             }
@@ -69,10 +69,22 @@ impl Model {
 
     /// The bytes of weights that generating one token reads on a device. Its memory bandwidth bounds that time.
     pub fn bytes_per_token(&self, device: &Device) -> u64 {
+        self.bytes_read(|name, tensor| tensor.device() == device && layer_of(name) != Some(self.config().layers))
+    }
+
+    /// Those that a guess of the layer for multi-token prediction reads, if the model has one.
+    #[doc(hidden)]
+    pub fn bytes_per_guess(&self) -> Option<u64> {
+        let head = format!("{}.", self.layout.head_module());
+        let is_read = |name: &str, _: &Tensor| layer_of(name) == Some(self.config().layers) || name.starts_with(&head);
+        self.layout.has_draft.then(|| self.bytes_read(is_read))
+    }
+
+    fn bytes_read(&self, is_read: impl Fn(&str, &Tensor) -> bool) -> u64 {
         let (config, tied) = (self.config(), self.layout.head_module() == EMBEDDING);
-        let read = self.weights.iter().filter(|(_, tensor)| tensor.device() == device).map(|(name, tensor)| {
+        let read = self.weights.iter().filter(|(name, tensor)| is_read(name, tensor)).map(|(name, tensor)| {
             let bytes = tensor.ty().bytes().expect("it was allocated");
-            match layer_of(name).and_then(|layer| config.model.layers[layer].mixture()) {
+            match layer_of(name).and_then(|layer| config.model.layer(layer).mixture()) {
                 _ if is_table(name) && !(tied && name.starts_with(EMBEDDING)) => bytes / tensor.shape()[0],
                 Some(experts) if name.contains("_exps.") => bytes / experts.count * experts.used,
                 _ => bytes,

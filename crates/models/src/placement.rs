@@ -35,13 +35,17 @@ pub struct PlacementOptions {
     /// Leaves room for a [`Trainer`](crate::Trainer) with these options, and not for a context. It trains `adapter`, on
     /// batches of at most `context.batch` tokens.
     pub training: Option<TrainerOptions>,
+    /// Whether to load the file's layer for multi-token prediction, with which an engine speculates; true by default.
+    /// Ranks and training never do.
+    pub draft_layer: bool,
 }
 
 impl Default for PlacementOptions {
     fn default() -> Self {
         let (context, logits) = (ContextOptions::default(), Logits::Last);
         let (adapter, ranks, training) = (None, None, None);
-        Self { devices: Vec::new(), shares: None, gpu_layers: None, context, logits, adapter, ranks, training }
+        let (devices, draft_layer) = (Vec::new(), true);
+        Self { devices, draft_layer, shares: None, gpu_layers: None, context, logits, adapter, ranks, training }
     }
 }
 
@@ -133,7 +137,8 @@ impl<'a> Placement<'a> {
     /// Splits the layers among the devices. What one cannot hold goes to the others, and then to the registry's CPU,
     /// which also runs the ops that they lack. If that is not enough, the error gives the sizes.
     pub fn new(gguf: &'a Gguf, registry: &Registry, options: &PlacementOptions) -> Result<Self> {
-        let header = Header::read(gguf)?.shared_with(options.ranks.as_ref())?;
+        let header = Header::read(gguf)?.with_draft(options.draft_layer && options.training.is_none());
+        let header = header.shared_with(options.ranks.as_ref())?;
         options.context.check()?;
         let can_train = options.adapter.is_some() && options.ranks.is_none();
         ensure!(options.training.is_none() || can_train, "training needs an adapter, and all layers in one process");

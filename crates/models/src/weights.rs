@@ -3,7 +3,7 @@
 use crate::{Config, ngrams::NGramTable, stored::Stored};
 use std::{collections::HashSet, sync::Arc};
 use tensorite::{Error, Result, TensorType, gguf::Gguf};
-use tensorite_families::{Architecture, Joint, LAYER_EMBEDDING, Need, POSITION_EMBEDDING};
+use tensorite_families::{Architecture, Joint, LAYER_EMBEDDING, Need, POSITION_EMBEDDING, Tensor};
 pub(crate) use tensorite_families::{EMBEDDING, OUTPUT};
 
 /// The tensors of a file, each checked against the metadata.
@@ -14,21 +14,26 @@ pub(crate) struct Inventory<'a> {
     used: HashSet<&'a str>,
     /// It is not among the tensors, since no device holds it.
     pub(crate) ngrams: Option<Arc<NGramTable>>,
+    /// Whether the tensors include a whole layer for multi-token prediction.
+    pub(crate) has_draft: bool,
 }
 
 impl<'a> Inventory<'a> {
     pub(crate) fn new(gguf: &'a Gguf) -> Self {
-        Self { gguf, found: Vec::new(), used: HashSet::new(), ngrams: None }
+        Self { gguf, found: Vec::new(), used: HashSet::new(), ngrams: None, has_draft: false }
     }
 
     /// A decoder's tensors. Fails if one is missing, has the wrong shape, or has no part in the model.
     pub(crate) fn take(gguf: &'a Gguf, config: &Config) -> Result<Self> {
         let (mut all, model) = (Self::new(gguf), &*config.model);
-        for tensor in &model.tensors {
-            match (all.find(model, &tensor.name, &tensor.shape)?, tensor.need) {
-                (None, Need::Required) => return Err(missing(&tensor.name)),
-                (None, _) | (_, Need::Unused) => {}
-                (Some(stored), _) => all.add_apart(model, stored)?,
+        let is_draft = |name: &&str| layer_of(name).is_some_and(|layer| model.draft_layers.contains(&layer));
+        let (drafts, others): (Vec<_>, Vec<_>) = model.tensors.iter().partition(|tensor| is_draft(&&*tensor.name));
+        others.into_iter().try_for_each(|tensor| all.add(model, tensor))?;
+        if model.draft.is_some() {
+            all.has_draft = true;
+            if let Err(error) = drafts.into_iter().try_for_each(|tensor| all.add(model, tensor)) {
+                tracing::warn!("the layer for multi-token prediction is not used: {error}");
+                all.leave_out_draft(config);
             }
         }
         let table = format!("{LAYER_EMBEDDING}.weight");
@@ -36,7 +41,6 @@ impl<'a> Inventory<'a> {
             all.found.retain(|stored| stored.name != table);
             all.ngrams = Some(Arc::new(NGramTable::open(ngrams, tensor)?));
         }
-        let is_draft = |name: &&str| layer_of(name).is_some_and(|layer| model.draft_layers.contains(&layer));
         all.used.extend(gguf.tensors().map(|tensor| tensor.name()).filter(is_draft));
         // A scale is no use without its matrix.
         if gguf.tensor(&format!("{OUTPUT}.weight")).is_none() {
@@ -44,6 +48,20 @@ impl<'a> Inventory<'a> {
         }
         all.refuse_strays(config.architecture, config.layers)?;
         Ok(all)
+    }
+
+    fn add(&mut self, model: &Architecture, tensor: &Tensor) -> Result<()> {
+        match (self.find(model, &tensor.name, &tensor.shape)?, tensor.need) {
+            (None, Need::Required) => Err(missing(&tensor.name)),
+            (None, _) | (_, Need::Unused) => Ok(()),
+            (Some(stored), _) => self.add_apart(model, stored),
+        }
+    }
+
+    /// Keeps the layer for multi-token prediction from being loaded.
+    pub(crate) fn leave_out_draft(&mut self, config: &Config) {
+        self.found.retain(|stored| layer_of(&stored.name) != Some(config.layers));
+        self.has_draft = false;
     }
 
     /// A tensor by its own name, or else as part of a joint, or as the experts that Mixtral's first files have apart.

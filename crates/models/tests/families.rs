@@ -261,15 +261,25 @@ fn a_model_with_a_table_of_positions_ends_with_it() -> Result<()> {
 }
 
 #[test]
-fn a_model_with_longrope_gives_its_original_context_as_its_own() -> Result<()> {
-    let mut file = File::tiny("phi3");
-    let dims: usize = file.metadata.require("phi3.rope.dimension_count")?;
-    file.metadata.insert("phi3.rope.scaling.original_context_length", 32u32);
-    let table = (TensorType::new(DType::F32, &[dims / 2])?, 2f32.to_le_bytes().repeat(dims / 2));
-    file.tensors.extend(["short", "long"].map(|name| (format!("rope_factors_{name}.weight"), table.clone())));
+fn a_sequence_is_read_again_when_it_changes_longropes_table() -> Result<()> {
+    let (mut file, all) = (File::tiny("phi3"), tokens(40, 0));
+    file.add_long_rope(32);
+    let model = file.load("cpu")?;
+    let mut context = Context::new(&model, &ContextOptions::default())?;
+    for (kept, len, cached) in [(0, 31, 0), (31, 32, 31), (32, 33, 32), (33, 40, 33), (20, 35, 0), (20, 25, 0)] {
+        context.truncate(kept);
+        assert_eq!(context.cached(), cached);
+        assert!(error(context.feed(&all[kept..len], Logits::Last)?, &cold(&model, &all[..len])?) < CACHE_ROUNDING);
+    }
+    let long = cold(&model, &all)?;
+    file.add_long_rope(64);
+    assert!(error(&cold(&file.load("cpu")?, &all)?, &long) > 0.01 && model.config().trained_context == 128);
+    file.add_long_rope(32);
+
+    file.tensors.remove("rope_factors_long.weight");
     let model = file.load("cpu")?;
     assert_eq!(model.config().trained_context, 32);
-    says(cold(&model, &tokens(33, 0)), "past 32 tokens");
+    says(cold(&model, &all[..33]), "past 32 tokens");
     Ok(())
 }
 

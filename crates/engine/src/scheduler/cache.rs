@@ -5,6 +5,7 @@
 
 use super::pool::{Bounds, Pool};
 use super::prefixes::{Checkpoint, Parent, Prefixes};
+use tensorite_models::Variant;
 
 /// The places of the pools in an array.
 pub(crate) const PAGES: usize = 0;
@@ -65,14 +66,14 @@ impl Cache {
     /// With it comes the length of the whole pages that match, which may be more.
     ///
     /// It gives nothing unless the pages for all the tokens, and `spare` more, can be had.
-    pub(super) fn resume(&mut self, adapter: usize, tokens: &[u32], spare: usize) -> Option<(Holding, usize)> {
+    pub(super) fn resume(&mut self, variant: Variant, tokens: &[u32], spare: usize) -> Option<(Holding, usize)> {
         let (page, needs_checkpoint) = (self.geometry.page, self.geometry.needs_checkpoints());
         let known = &tokens[..tokens.len() - 1];
-        let mut pages = self.prefixes.path(adapter, known, page);
+        let mut pages = self.prefixes.path(variant, known, page);
         let matched = pages.len() * page;
 
         // A page that is not full leaves the index, to be filled in place. That must not cost more than it saves.
-        let tails = self.prefixes.tails(Parent::after(adapter, &pages), &known[matched..], page);
+        let tails = self.prefixes.tails(Parent::after(variant, &pages), &known[matched..], page);
         let tails = tails.into_iter().filter(|&(tail, agreeing, len)| match needs_checkpoint {
             true => agreeing == len && self.prefixes.has_checkpoint(tail),
             false => 2 * agreeing >= len,
@@ -165,7 +166,7 @@ impl Cache {
     }
 
     /// After a step, the sequence has these tokens, and its state lies in this slot.
-    pub(super) fn advance(&mut self, holding: &mut Holding, adapter: usize, tokens: &[u32], state: Option<u32>) {
+    pub(super) fn advance(&mut self, holding: &mut Holding, variant: Variant, tokens: &[u32], state: Option<u32>) {
         let (page, present) = (self.geometry.page, &mut holding.present);
         if let Some(old) = std::mem::replace(&mut present.state, state).filter(|&old| Some(old) != state) {
             self.pools[STATES].release(old);
@@ -177,14 +178,14 @@ impl Cache {
         }
         holding.len = tokens.len();
         while holding.indexed < tokens.len() / page {
-            self.index_next(holding, adapter, tokens);
+            self.index_next(holding, variant, tokens);
         }
     }
 
     /// Enters the first page that the index lacks. Of two pages with the same tokens, the earlier serves both.
-    fn index_next(&mut self, holding: &mut Holding, adapter: usize, tokens: &[u32]) {
+    fn index_next(&mut self, holding: &mut Holding, variant: Variant, tokens: &[u32]) {
         let (depth, page) = (holding.indexed, self.geometry.page);
-        let (parent, own) = (Parent::after(adapter, &holding.pages[..depth]), holding.pages[depth]);
+        let (parent, own) = (Parent::after(variant, &holding.pages[..depth]), holding.pages[depth]);
         let tokens = &tokens[depth * page..tokens.len().min((depth + 1) * page)];
         (holding.pages[depth], holding.indexed) = (self.prefixes.insert(parent, tokens, depth, own), depth + 1);
         if holding.pages[depth] != own {
@@ -215,10 +216,10 @@ impl Cache {
     }
 
     /// Leaves all that a sequence has read to the index.
-    pub(super) fn retire(&mut self, mut holding: Holding, adapter: usize, tokens: &[u32]) {
+    pub(super) fn retire(&mut self, mut holding: Holding, variant: Variant, tokens: &[u32]) {
         if !holding.len.is_multiple_of(self.geometry.page) {
             let tokens = &tokens[..holding.len];
-            self.index_next(&mut holding, adapter, tokens);
+            self.index_next(&mut holding, variant, tokens);
         }
         if holding.len > 0 && self.geometry.needs_checkpoints() {
             self.leave_checkpoint(&holding);

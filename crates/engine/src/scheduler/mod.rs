@@ -15,6 +15,7 @@ pub(crate) use pool::Bounds;
 
 use cache::Cache;
 use std::{collections::VecDeque, mem};
+use tensorite_models::Variant;
 
 /// The pages between the checkpoints of a prompt, and of a reply. A prompt's piece must end at one, so those are fewer.
 const PROMPT_INTERVAL: usize = 16;
@@ -39,7 +40,7 @@ pub(crate) struct Sequence<T> {
     /// The prompt, and then the reply so far.
     pub(crate) tokens: Vec<u32>,
     pub(crate) prompt: usize,
-    pub(crate) adapter: usize,
+    pub(crate) variant: Variant,
     /// How many of the prompt's tokens were in the cache when it first ran.
     pub(crate) cached: Option<usize>,
     /// A guess at the next tokens, for the next step to check.
@@ -53,9 +54,9 @@ pub(crate) struct Sequence<T> {
 }
 
 impl<T> Sequence<T> {
-    pub(crate) fn new(job: T, tokens: Vec<u32>, adapter: usize) -> Self {
+    pub(crate) fn new(job: T, tokens: Vec<u32>, variant: Variant) -> Self {
         let (prompt, draft, holding, passing) = (tokens.len(), Vec::new(), Holding::default(), VecDeque::new());
-        Self { job, tokens, prompt, adapter, cached: None, draft, holding, fork: 0, passing, last_step: 0 }
+        Self { job, tokens, prompt, variant, cached: None, draft, holding, fork: 0, passing, last_step: 0 }
     }
 
     /// How many tokens must be read before the next is chosen.
@@ -92,7 +93,7 @@ pub(crate) struct Piece {
 
 /// What to do next.
 pub(crate) enum Next<T> {
-    /// Compute these, which have one adapter, and then [`commit`](Scheduler::commit) each or [`abort`](Scheduler::abort) all.
+    /// Compute these, which have one variant, and then [`commit`](Scheduler::commit) each or [`abort`](Scheduler::abort) all.
     Step(Vec<Piece>),
     /// This one does not fit even alone, and has left the scheduler.
     Outgrown(Sequence<T>),
@@ -132,13 +133,13 @@ impl<T> Scheduler<T> {
     pub(crate) fn next(&mut self, grow: Grow) -> Next<T> {
         self.admit(grow);
         loop {
-            // A step has one adapter's weights, so adapters take turns.
+            // A step has one adapter's weights and one rope, so variants take turns.
             let is_due = self.due();
             let Some(first) = self.running.iter().filter(|own| is_due(own)).min_by_key(|own| own.last_step) else {
                 return self.waiting.pop_front().map_or(Next::Idle, Next::Outgrown);
             };
-            let adapter = first.adapter;
-            let pieces = self.fill(|own| own.adapter == adapter && is_due(own), grow);
+            let variant = first.variant;
+            let pieces = self.fill(|own| own.variant == variant && is_due(own), grow);
             if !pieces.is_empty() {
                 self.steps += 1;
                 pieces.iter().for_each(|piece| self.running[piece.sequence].last_step = self.steps);
@@ -160,11 +161,11 @@ impl<T> Scheduler<T> {
         while unread < self.budget.tokens && self.running.len() < self.budget.sequences && self.has_room_for_next() {
             let Some(next) = self.waiting.front_mut() else { return };
             // A spare page for each reply keeps it from being set aside at once.
-            let Some((mut holding, fork)) = self.cache.resume(next.adapter, &next.tokens, self.running.len()) else {
+            let Some((mut holding, fork)) = self.cache.resume(next.variant, &next.tokens, self.running.len()) else {
                 return;
             };
             if !self.cache.reserve_pages(&mut holding, next.tokens.len(), grow) {
-                return self.cache.retire(holding, next.adapter, &next.tokens);
+                return self.cache.retire(holding, next.variant, &next.tokens);
             }
             next.cached.get_or_insert(holding.len);
             (next.holding, next.fork) = (holding, fork);
@@ -194,8 +195,7 @@ impl<T> Scheduler<T> {
             }
             let (start, unread) = (own.holding.len, own.unread());
             let most = (spare + 1).min(own.next_checkpoint(self.cache.geometry).0 - start);
-            // A recurrent state that a rejected draft has left behind catches up first.
-            own.draft.truncate(if unread == 1 { most - 1 } else { 0 });
+            own.draft.truncate(most.saturating_sub(unread));
             let (count, drafted) = (unread.min(most), own.draft.len());
             match self.cache.reserve_step(&mut own.holding, start + count + drafted, drafted > 0, grow) {
                 Some(state) => {
@@ -215,11 +215,20 @@ impl<T> Scheduler<T> {
     /// Sets the youngest running sequence aside. What it has read stays in the index until the room is needed.
     fn preempt(&mut self) {
         let mut youngest = self.running.pop().expect("one is running");
-        self.cache.retire(mem::take(&mut youngest.holding), youngest.adapter, &youngest.tokens);
+        self.cache.retire(mem::take(&mut youngest.holding), youngest.variant, &youngest.tokens);
         youngest.passing.clear();
         youngest.draft.clear();
         self.waiting.push_front(youngest);
         self.preemptions += 1;
+    }
+
+    /// Between steps, lets the running sequences that have passed LongRoPE's short length start over with its second table.
+    pub(crate) fn lengthen(&mut self, short_length: usize) {
+        for own in self.running.iter_mut().filter(|own| !own.variant.is_long && own.tokens.len() > short_length) {
+            self.cache.retire(mem::take(&mut own.holding), own.variant, &own.tokens);
+            own.passing.clear();
+            (own.variant.is_long, own.fork) = (true, 0);
+        }
     }
 
     /// Enters a piece that was computed. The tokens that were chosen from its rows must have joined its sequence: all
@@ -232,7 +241,7 @@ impl<T> Scheduler<T> {
             // The state has read a rejected token. The one before the step is still there.
             return self.cache.pools[STATES].release(state);
         }
-        self.cache.advance(&mut own.holding, own.adapter, &own.tokens[..len], piece.state);
+        self.cache.advance(&mut own.holding, own.variant, &own.tokens[..len], piece.state);
         if len == mark {
             let page = self.cache.leave_checkpoint(&own.holding);
             own.passing.extend((!lasts).then_some(page));
@@ -258,7 +267,7 @@ impl<T> Scheduler<T> {
     /// Between steps, removes the sequences that have ended or were cancelled.
     pub(crate) fn remove(&mut self, is_over: impl Fn(&Sequence<T>) -> bool) -> Vec<Sequence<T>> {
         let mut over = Vec::from_iter(self.running.extract_if(.., |own| is_over(own)));
-        over.iter_mut().for_each(|own| self.cache.retire(mem::take(&mut own.holding), own.adapter, &own.tokens));
+        over.iter_mut().for_each(|own| self.cache.retire(mem::take(&mut own.holding), own.variant, &own.tokens));
         while let Some(index) = self.waiting.iter().position(&is_over) {
             over.extend(self.waiting.remove(index));
         }

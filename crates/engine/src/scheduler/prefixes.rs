@@ -5,18 +5,19 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use tensorite_models::Variant;
 
 /// What a page follows.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Parent {
-    /// Each adapter has a tree of its own, since it changes the keys.
-    Root(usize),
+    /// Each variant has a tree of its own, since it changes the keys.
+    Root(Variant),
     Page(u32),
 }
 
 impl Parent {
-    pub(super) fn after(adapter: usize, path: &[u32]) -> Self {
-        path.last().map_or(Self::Root(adapter), |&page| Self::Page(page))
+    pub(super) fn after(variant: Variant, path: &[u32]) -> Self {
+        path.last().map_or(Self::Root(variant), |&page| Self::Page(page))
     }
 }
 
@@ -51,10 +52,10 @@ pub(super) struct Prefixes {
 
 impl Prefixes {
     /// The whole pages that `tokens` begin with.
-    pub(super) fn path(&self, adapter: usize, tokens: &[u32], page: usize) -> Vec<u32> {
+    pub(super) fn path(&self, variant: Variant, tokens: &[u32], page: usize) -> Vec<u32> {
         let mut path = Vec::new();
         for tokens in tokens.chunks_exact(page) {
-            let Some(&next) = self.pages.get(&(Parent::after(adapter, &path), tokens.to_vec())) else { break };
+            let Some(&next) = self.pages.get(&(Parent::after(variant, &path), tokens.to_vec())) else { break };
             path.push(next);
         }
         path

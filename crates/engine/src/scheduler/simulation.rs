@@ -46,7 +46,11 @@ impl Simulation {
     }
 
     fn submit(&mut self, tokens: Vec<u32>, adapter: usize, reply: usize) {
-        self.scheduler.waiting.push_back(Sequence::new(tokens.len() + reply, tokens, adapter));
+        self.scheduler.waiting.push_back(Sequence::new(
+            tokens.len() + reply,
+            tokens,
+            Variant { adapter, is_long: false },
+        ));
     }
 
     fn next(&mut self) -> Next<usize> {
@@ -66,10 +70,10 @@ impl Simulation {
         let mut written = HashSet::new();
         for is_writing in [true, false] {
             for piece in pieces {
-                let Sequence { holding: Holding { len, pages, present, .. }, tokens, adapter, .. } =
+                let Sequence { holding: Holding { len, pages, present, .. }, tokens, variant, .. } =
                     &running[piece.sequence];
-                assert_eq!(*adapter, running[pieces[0].sequence].adapter);
-                let digests = digests(*adapter, &[&tokens[..*len], &piece.tokens].concat());
+                assert_eq!(*variant, running[pieces[0].sequence].variant);
+                let digests = digests(variant.adapter, &[&tokens[..*len], &piece.tokens].concat());
                 let end = len + piece.tokens.len();
                 let mut visit = |pool: usize, slot: usize, digest: u64| match is_writing {
                     true => {
@@ -98,7 +102,7 @@ impl Simulation {
     fn finish(&mut self, pieces: &[Piece]) -> Vec<Sequence<usize>> {
         for piece in pieces {
             let own = &mut self.scheduler.running[piece.sequence];
-            let chosen = reply(own.adapter, &own.tokens, piece.rows.min(own.job - own.tokens.len()));
+            let chosen = reply(own.variant.adapter, &own.tokens, piece.rows.min(own.job - own.tokens.len()));
             let draft = &piece.tokens[piece.tokens.len() - piece.rows.saturating_sub(1)..];
             let accepted = chosen.iter().zip(draft).take_while(|(a, b)| a == b).count();
             own.tokens.extend(chosen.iter().take(accepted + 1));
@@ -155,8 +159,8 @@ fn arrivals_cancellations_drafts_and_failures_leave_every_key_right_and_none_sta
             }
             let cancelled = random.usize(..1500);
             simulation.scheduler.remove(|own| own.job == cancelled);
-            for own in simulation.scheduler.running.iter_mut().filter(|own| own.unread() == 1) {
-                own.draft = reply(own.adapter, &own.tokens, random.usize(..4));
+            for own in simulation.scheduler.running.iter_mut().filter(|own| own.unread() <= 4) {
+                own.draft = reply(own.variant.adapter, &own.tokens, random.usize(..4));
                 own.draft.iter_mut().for_each(|token| *token += u32::from(random.u8(..4) == 0));
             }
             let pieces = match simulation.next() {
@@ -176,7 +180,7 @@ fn arrivals_cancellations_drafts_and_failures_leave_every_key_right_and_none_sta
             }
             for done in simulation.finish(&pieces) {
                 let (prompt, found) = done.tokens.split_at(done.prompt);
-                assert_eq!(found, reply(done.adapter, prompt, found.len()), "seed {seed}");
+                assert_eq!(found, reply(done.variant.adapter, prompt, found.len()), "seed {seed}");
                 cached += done.cached.unwrap();
                 known.push(done.tokens);
             }

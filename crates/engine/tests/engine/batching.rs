@@ -89,8 +89,9 @@ fn so_do_two_ranks() -> Result<()> {
 
 #[test]
 fn arrivals_cancellations_shared_prefixes_and_too_few_pages_change_no_logits() -> Result<()> {
-    for (name, seed) in KINDS.into_iter().zip(0..) {
-        let (model, mut options, random) = (File::tiny(name).load("cpu")?, options(48), &mut Rng::with_seed(seed));
+    let drafting = ("a draft layer", draft_layer::with_draft_layer("glm4_moe", true));
+    for ((name, file), seed) in KINDS.map(|name| (name, File::tiny(name))).into_iter().chain([drafting]).zip(0..) {
+        let (model, mut options, random) = (file.load("cpu")?, options(48), &mut Rng::with_seed(seed));
         options.cache_tokens = Some(7 * 64);
         let engine = Engine::new(model.clone(), None, options)?;
         let (stems, mut open) = ([(); 2].map(|()| tokens(random, 140)), Vec::new());
@@ -142,6 +143,37 @@ fn a_turn_added_to_a_long_chat_reads_little_more_than_itself() -> Result<()> {
 }
 
 #[test]
+fn each_request_has_the_table_of_longrope_that_its_length_needs() -> Result<()> {
+    let (mut file, stem) = (File::tiny("phi3"), tokens(&mut Rng::with_seed(5), 110));
+    file.add_long_rope(100);
+    let model = file.load("cpu")?;
+    let engine = Engine::new(model.clone(), None, options(48))?;
+    // Of those that share a page, one stays short, one is long, and the others cross, some with a draft at hand.
+    let lens = [66, 110, 100, 90, 80, 81];
+    for together in [&lens[..4], &lens[4..5], &lens[5..]] {
+        let requests = together.iter().map(|&len| {
+            let mut request = request(&stem[..len], 30, 0);
+            request.sampling.as_mut().unwrap().banned = (1..50).collect();
+            request
+        });
+        for (reply, &len) in engine.submit_all(requests)?.into_iter().zip(together) {
+            let mut answer = collect(reply)?;
+            let (all, short) = ([&stem[..len], &answer.tokens].concat(), 101usize.saturating_sub(len).min(30));
+            assert!(together.len() > 1 || answer.finish.usage.accepted_tokens > 10);
+            let long = Answer {
+                tokens: answer.tokens.split_off(short),
+                log_probabilities: answer.log_probabilities.split_off(short),
+                finish: answer.finish.clone(),
+            };
+            for (prompt, part) in [(len, answer), (len + short, long)].iter().filter(|own| !own.1.tokens.is_empty()) {
+                assert_as_cold(&model, &all[..*prompt], part, "LongRoPE");
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn each_request_has_its_own_adapter() -> Result<()> {
     let (model, random) = (File::new("llama", DType::F32).load("cpu")?, &mut Rng::with_seed(4));
     let mut trained = |name: &str| -> Result<_> {
@@ -187,6 +219,31 @@ fn a_dropped_reply_stops_its_work_whether_it_waits_reads_or_generates() -> Resul
     collect(engine.submit(request(&[4], 1, 0))?)?;
     let stats = engine.stats();
     assert_eq!((stats.computed_tokens, stats.running, stats.waiting, stats.tokens_in_use), (16 + 1, 0, 0, 0));
+    Ok(())
+}
+
+#[test]
+fn a_request_whose_values_are_not_finite_fails_alone() -> Result<()> {
+    for name in KINDS {
+        let mut file = File::tiny(name);
+        file.add("output.weight", &[VOCABULARY, 64]);
+        file.tensors.get_mut("token_embd.weight").unwrap().1[..4].copy_from_slice(&f32::NAN.to_le_bytes());
+        let (model, mut options) = (file.load("cpu")?, options(64));
+        options.cache_tokens = Some(3 * 64);
+        let engine = Engine::new(model.clone(), None, options)?;
+        let sound = |token| {
+            let mut request = request(&[token; 21], 9, 0);
+            request.sampling.as_mut().unwrap().banned = vec![0];
+            request
+        };
+        // Others share its step, and later get its pages.
+        let mut replies = engine.submit_all([sound(1), request(&[0; 22], 1, 0), sound(2)])?;
+        says(replies.remove(1).text(), "not finite");
+        replies.extend(engine.submit_all((3..8).map(sound))?);
+        for (reply, token) in replies.into_iter().zip(1..) {
+            assert_as_cold(&model, &[token; 21], &collect(reply).map_err(|error| error.context(token))?, name);
+        }
+    }
     Ok(())
 }
 

@@ -3,6 +3,7 @@
 mod batching;
 #[path = "../../../models/tests/common/mod.rs"]
 mod common;
+mod draft_layer;
 #[allow(dead_code)]
 #[path = "../../../cli/tests/commands/fixture.rs"]
 mod fixture;

@@ -56,8 +56,20 @@ fn with_draft() -> Result<(Model, EngineOptions)> {
 
 #[test]
 fn a_draft_model_keeps_the_distribution() -> Result<()> {
+    with_draft().and_then(|(model, options)| keeps_the_distribution(model, options))
+}
+
+#[test]
+fn so_does_a_draft_layer() -> Result<()> {
+    let mut file = draft_layer::with_draft_layer("glm4_moe", true);
+    // Noise makes some guesses wrong.
+    file.add("blk.12.nextn.shared_head_norm.weight", &[64]);
+    keeps_the_distribution(file.load("cpu")?, options(64))
+}
+
+fn keeps_the_distribution(model: Model, options: EngineOptions) -> Result<()> {
     const DRAWS: u64 = 1200;
-    let ((model, options), prompt) = (with_draft()?, [7, 8, 9]);
+    let prompt = [7, 8, 9];
     let engine = Engine::new(model.clone(), None, options)?;
     // Three tokens of three kinds each: the second is the draft's guess or its correction, and the third follows either.
     let (mut counts, mut guesses) = ([0.0; 27], [0, 0]);

@@ -52,13 +52,15 @@ pub(super) fn layers(
     describe: impl Fn(&mut Builder<'_>, usize) -> Result<Vec<Branch>>,
 ) -> Result<()> {
     model.layers(&describe)?;
-    model.converted_drafts().try_for_each(|layer| {
+    model.drafts(|model, layer| {
         model.within(layer, format!("layers.{layer}."), |model| {
             let shape = [model.model.vocabulary, model.model.width];
             model.draft_inputs(["eh_proj", "enorm", "hnorm", "shared_head.norm"]);
-            model.plain("nextn.embed_tokens.weight", "embed_tokens.weight", &shape, Need::Optional);
-            model.plain("nextn.shared_head_head.weight", "shared_head.head.weight", &shape, Need::Optional);
-            describe(model, layer).map(drop)
+            // These repeat the model's own, with which they were trained as one.
+            let need = if model.file.is_none() { Need::Optional } else { Need::Unused };
+            model.plain("nextn.embed_tokens.weight", "embed_tokens.weight", &shape, need);
+            model.plain("nextn.shared_head_head.weight", "shared_head.head.weight", &shape, need);
+            describe(model, layer)
         })
     })
 }

@@ -1,7 +1,7 @@
 //! Phi-3 and Phi-4. They are Llama with joined matrices, and some have LongRoPE.
 //!
-//! That has one table of divisors for short sequences and one for long ones. A sequence that crossed from one to the
-//! other would have to be read again, so only the first is used, and a longer sequence is refused.
+//! That has one table of divisors for short sequences and one for long ones. A sequence that crosses from one to the
+//! other is read again, as in Transformers' `generate`.
 
 use crate::blocks::{Attention, FEED_FORWARD_NORM, FeedForward, MIXER_NORM};
 use crate::{Builder, Family, Folder, keys::Keys, rope};
@@ -19,10 +19,16 @@ fn describe(model: &mut Builder<'_>) -> Result<()> {
         Some(file) => {
             let (plain, original) = (model.plain_rope(RopeLayout::Halves)?, model.keys.required(ORIGINAL, Keys::size)?);
             TABLES.into_iter().for_each(|name| model.pass_over(name));
-            model.model.limit = Some((original, "LongRoPE's second table"));
-            // Callers plan their sequences by this.
-            model.model.trained_context = model.model.trained_context.min(original);
-            rope::Rotation::new(plain, rope::stored_factors(file, TABLES[0], plain.dims / 2)?)?
+            let with = |table| rope::Rotation::new(plain, rope::stored_factors(file, table, plain.dims / 2)?);
+            let long_factors = with(TABLES[1])?.factors;
+            if long_factors.is_some() {
+                model.model.short_length = Some(original);
+            } else {
+                model.model.limit = Some((original, "LongRoPE without its second table"));
+                // Callers plan their sequences by this.
+                model.model.trained_context = model.model.trained_context.min(original);
+            }
+            rope::Rotation { long_factors, ..with(TABLES[0])? }
         }
     };
     let (rope, windows) = (model.add_rotation(rotation), model.windows(None)?);

@@ -17,15 +17,14 @@ pub(super) const FAMILIES: &[Family] = &[
 fn describe(model: &mut Builder<'_>) -> Result<()> {
     model.allow_draft_layers()?;
     model.norms = Change::PlusOne;
-    let (rope, drafts) = (model.rope(RopeLayout::Halves)?, model.converted_drafts());
+    let rope = model.rope(RopeLayout::Halves)?;
     let is_recurrent = recurrent_layers(model)?;
     model.layers(|model, layer| branches(model, rope, is_recurrent[layer]))?;
-    for layer in drafts.clone() {
-        model.within(layer, format!("mtp.layers.{}.", layer - drafts.start), |model| branches(model, rope, false))?;
+    model.drafts(|model, layer| {
         let inputs = ["fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"];
         model.within(layer, "mtp.".into(), |model| model.draft_inputs(inputs));
-    }
-    Ok(())
+        model.within(layer, format!("mtp.layers.{}.", layer - model.count()), |model| branches(model, rope, false))
+    })
 }
 
 /// For each layer that runs, whether it has a delta net.

@@ -11,7 +11,7 @@ const LARGEST: usize = 128;
 
 /// The name and the size of a layer's matrix, if its cache needs one. With eight bits it gains too little for its time.
 pub(crate) fn matrix(model: &Architecture, layer: usize, capacity: &Capacity) -> Option<(String, usize)> {
-    let sizes = match model.layers[layer].mixer()? {
+    let sizes = match model.layer(layer).mixer()? {
         Block::Attention(own) => own.key_size | own.value_size,
         Block::Latent(own) => own.rank | own.rope_size,
         _ => return None,

@@ -120,7 +120,7 @@ pub(crate) fn tensors(model: &Architecture, layer: usize, capacity: &Capacity) -
     let states = |channels, taps, matrices: [usize; 4]| -> Result<_> {
         Ok(vec![tail(TAIL, channels, taps)?, named(MATRICES, DType::F32, &[&[count], &matrices[..]].concat())?])
     };
-    let mut all = match model.layers[layer].mixer() {
+    let mut all = match model.layer(layer).mixer() {
         Some(Block::Attention(own)) if own.cache_of.is_none() => {
             let slots = if own.has_window { window_slots } else { slots };
             Ok(vec![rows("k", [own.kv_heads, slots, own.key_size])?, rows("v", [own.kv_heads, slots, own.value_size])?])
@@ -139,7 +139,7 @@ pub(crate) fn tensors(model: &Architecture, layer: usize, capacity: &Capacity) -
         Some(Block::ShortConvolution(own)) => Ok(vec![tail(TAIL, model.width, own.taps)?]),
         _ => Ok(Vec::new()),
     }?;
-    for branch in &model.layers[layer].branches {
+    for branch in &model.layer(layer).branches {
         match (&branch.block, &model.ngrams) {
             (Block::Attention(Attention { indexer: Some(own), .. }), _) => {
                 // A rounding here would change which keys a token sees.

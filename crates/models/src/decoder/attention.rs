@@ -78,7 +78,11 @@ impl<'g> Scope<'_, 'g> {
 
     pub(super) fn rope_at(&self, x: Value<'g>, rotation: Option<usize>, positions: Value<'g>) -> Result<Value<'g>> {
         let (Some(index), decoder) = (rotation, self.decoder) else { return Ok(x) };
-        let factors = decoder.modules.named(&factors_on(index, &decoder.layout.layers[self.layer]));
+        let is_long = match decoder.past {
+            Past::Cache(_, shape) => shape.is_long,
+            Past::Batch { is_long, .. } => is_long,
+        };
+        let factors = decoder.modules.named(&factors_on((index, is_long), decoder.layout.device_of(self.layer)));
         x.rope(decoder.model.rotations[index].rope, positions, factors)
     }
 

@@ -21,7 +21,7 @@ impl<'g> Scope<'_, 'g> {
         let (places, reach) = (graph.arange(slots)?, decoder.masks.full);
         let is_outside = reach.is_outside(places)?;
 
-        let is_dropped = if matches!(decoder.past, Past::Batch { is_packed: true }) {
+        let is_dropped = if matches!(decoder.past, Past::Batch { is_packed: true, .. }) {
             // Each example counts its blocks from its own start, so any token may end one.
             let positions = self.positions()?;
             let ends =

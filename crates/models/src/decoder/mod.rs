@@ -3,6 +3,7 @@
 //! Positions, cache slots and ranges of keys are inputs, so a graph serves any point in a sequence.
 
 mod attention;
+mod draft;
 mod feed_forward;
 mod indexer;
 mod masks;
@@ -12,7 +13,7 @@ mod streams;
 
 use crate::layout::Layout;
 use crate::modules::Modules;
-use crate::runner::step::{ROWS, Rows, Shape};
+use crate::runner::step::{Pass, ROWS, Rows, Shape};
 use crate::weights::{EMBEDDING, OUTPUT};
 use crate::{cache, cache::Capacity, ngrams::NGRAM_ROWS};
 use masks::Masks;
@@ -23,15 +24,21 @@ use tensorite_families::{Architecture, LAYER_EMBEDDING, Layer, POSITION_EMBEDDIN
 
 pub(crate) use crate::runner::step::{POSITIONS, TOKENS};
 
-/// What a rank without the first layer is given in place of the tokens.
+/// What a rank without the first layer is given in place of the tokens, and the draft layer beside them.
 pub(crate) const HIDDEN: &str = "hidden";
 pub(crate) const LOGITS: &str = "logits";
+/// Hidden states as the output matrix takes them, which is also how the draft layer does.
+pub(crate) const NORMED: &str = "normed";
 
 /// The graph that puts a step's tokens into a cache. Weights are inputs, named as in the layout.
 pub(crate) fn build(layout: &Layout, capacity: &Capacity, shape: &Shape) -> Result<Graph> {
     let (graph, config, &Shape { tokens, rows, .. }) = (Graph::new(), &layout.config, shape);
     let positions = graph.input(POSITIONS, DType::I32, &[tokens])?;
     let mut decoder = Decoder::new(layout, positions, Past::Cache(capacity, shape))?;
+    if shape.pass == Pass::Draft {
+        decoder.draft(rows)?;
+        return Ok(graph);
+    }
     let mut x = match layout.own.start {
         0 => decoder.embed(graph.input(TOKENS, DType::I32, &[tokens])?)?,
         _ => decoder.receive(graph.input(HIDDEN, DType::F32, &[tokens, config.carried()])?)?,
@@ -39,7 +46,7 @@ pub(crate) fn build(layout: &Layout, capacity: &Capacity, shape: &Shape) -> Resu
     // After the last layer that keeps anything of them, tokens do not meet again, so only the wanted ones need go on.
     // But only a slice can narrow a mask, so listed ones wait for the last mixer.
     let keeps = |layer: &Layer| layer.mixer().is_some() && (layer.borrows_from().is_none() || rows != Rows::Last);
-    let narrows = matches!(rows, Rows::Last | Rows::Listed(_)) && layout.has_head();
+    let narrows = matches!(rows, Rows::Last | Rows::Listed(_)) && layout.has_head() && shape.pass == Pass::Plain;
     let last_to_keep = config.model.layers.iter().rposition(keeps).filter(|_| narrows);
     for layer in layout.own.clone() {
         if last_to_keep.is_some_and(|last| layer > last) {
@@ -47,8 +54,11 @@ pub(crate) fn build(layout: &Layout, capacity: &Capacity, shape: &Shape) -> Resu
         }
         x = decoder.layer(x, layer, last_to_keep == Some(layer))?;
     }
+    if shape.pass == Pass::Followed {
+        graph.output(NORMED, decoder.output_norm(x)?)?;
+    }
     let result = if layout.has_head() {
-        decoder.logits(decoder.wanted(x)?)?
+        decoder.logits(decoder.output_norm(decoder.wanted(x)?)?)?
     } else {
         x.concat(1, decoder.layer_inputs.as_slice())?
     };
@@ -64,8 +74,9 @@ pub(crate) fn build(layout: &Layout, capacity: &Capacity, shape: &Shape) -> Resu
 pub(crate) enum Past<'g> {
     /// In a cache, which the batch's own join first.
     Cache(&'g Capacity, &'g Shape),
-    /// In the batch alone. If it is packed, it has several examples, which do not see each other.
-    Batch { is_packed: bool },
+    /// In the batch alone. If it is packed, it has several examples, which do not see each other. If one
+    /// of them is long, all have LongRoPE's second table, as in a batch of Transformers.
+    Batch { is_packed: bool, is_long: bool },
 }
 
 pub(crate) struct Decoder<'g> {
@@ -103,7 +114,7 @@ impl<'g> Decoder<'g> {
                 let sequences = cache::is_recurrent(model).then(|| recurrent::sequences(graph, shape.sequences));
                 (Masks::over_cache(positions, shape)?, sequences.transpose()?)
             }
-            Past::Batch { is_packed } => (Masks::over_batch(positions, model.window, is_packed)?, None),
+            Past::Batch { is_packed, .. } => (Masks::over_batch(positions, model.window, is_packed)?, None),
         };
         let listed = match past {
             Past::Cache(_, &Shape { rows: Rows::Listed(count), .. }) => {
@@ -168,7 +179,7 @@ impl<'g> Decoder<'g> {
     /// If it `narrows`, the result has just the tokens whose logits are wanted.
     pub(crate) fn layer(&self, mut x: Value<'g>, layer: usize, narrows: bool) -> Result<Value<'g>> {
         let scope = Scope { decoder: self, layer };
-        for branch in &self.model.layers[layer].branches {
+        for branch in &self.model.layer(layer).branches {
             // The n-grams come before the mixer, which needs every token.
             let narrows = narrows && branch.block != Block::NGrams;
             let kept = |rows| if narrows { self.wanted(rows) } else { Ok(rows) };
@@ -192,8 +203,8 @@ impl<'g> Decoder<'g> {
         }
     }
 
-    fn logits(&self, x: Value<'g>) -> Result<Value<'g>> {
-        let product = self.product(self.output_norm(x)?, self.layout.head_module(), OUTPUT, None)?;
+    fn logits(&self, normed: Value<'g>) -> Result<Value<'g>> {
+        let product = self.product(normed, self.layout.head_module(), OUTPUT, None)?;
         self.finish_logits(self.modules.biased(product, OUTPUT)?)
     }
 

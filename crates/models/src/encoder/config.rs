@@ -99,7 +99,9 @@ impl EncoderConfig {
 
     fn of_decoder(config: Config, keys: &Keys) -> Result<Self> {
         let Config { architecture, vocabulary, trained_context, layers, width, ref model } = config;
-        let positions = model.limit.map_or(trained_context, |(most, _)| most.min(trained_context));
+        // Texts share batches, which have one of LongRoPE's tables.
+        let most = model.limit.map(|(most, _)| most).or(model.short_length);
+        let positions = most.map_or(trained_context, |most| most.min(trained_context));
         Ok(Self {
             architecture,
             is_reranker: false,

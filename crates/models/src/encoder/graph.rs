@@ -55,7 +55,7 @@ impl Recipe {
         let pooling = pooling.unwrap_or(config.pooling);
         if let Some(decoder) = &config.decoder {
             ensure!(pooling != Pooling::Cls, "a decoder's first token sees no other: pool by the mean or the last");
-            let header = Header::new(gguf, decoder.clone())?;
+            let header = Header::new(gguf, decoder.clone())?.with_draft(false);
             let mut layout = Layout::new(&header, &[(device.clone(), config.layers)], &HashMap::new(), false)?;
             layout.weights.retain(|name, _| name.split('.').next() != Some(OUTPUT));
             let recipe = Self { config, pooling, layers: Layers::Decoder(Box::new(layout.clone())) };
@@ -103,7 +103,7 @@ impl<'g> Batch<'g> {
         let Shape { count, length } = self.shape;
         let positions = Vec::from_iter(0..length as i32).repeat(count);
         let positions = self.tokens.graph().indices(&[positions.len()], &positions)?;
-        let mut decoder = Decoder::new(layout, positions, Past::Batch { is_packed: count > 1 })?;
+        let mut decoder = Decoder::new(layout, positions, Past::Batch { is_packed: count > 1, is_long: false })?;
         let x = decoder.embed(self.tokens)?;
         decoder.output_norm((0..layout.config.layers).try_fold(x, |x, layer| decoder.layer(x, layer, false))?)
     }

@@ -38,7 +38,7 @@ impl Request<'_> {
             words
         };
         let words = match *self {
-            Self::Open { context, sizes: Sizes { capacity, batch, plans } } => {
+            Self::Open { context, sizes: Sizes { capacity, batch, plans, .. } } => {
                 [vec![0, context, word(batch), word(plans)], cache(capacity)].concat()
             }
             Self::Run { context, ref steps } => with(vec![1, context], steps),
@@ -59,7 +59,7 @@ impl Request<'_> {
         Some(match words[..] {
             [0, context, batch, plans, ref rest @ ..] => Self::Open {
                 context,
-                sizes: Sizes { capacity: cache(rest)?, batch: batch as usize, plans: plans as usize },
+                sizes: Sizes { capacity: cache(rest)?, batch: batch as usize, plans: plans as usize, drafts: false },
             },
             [1, context, ref rest @ ..] => {
                 let mut rest = rest;

@@ -1,15 +1,16 @@
 //! Runs steps over a cache. It has the session and the plans, and knows nothing of sequences: a
 //! [`Context`](crate::Context) makes the steps for one, and a [`PagedRunner`] for many.
 
+mod drafted;
 mod paged;
 pub(crate) mod step;
 mod storage;
 
-pub use paged::{PAGE, PagedRunner, Segment};
+pub use paged::{PAGE, PagedRunner, Segment, Variant};
 pub use storage::Room;
 
 use crate::cache::Capacity;
-use crate::decoder::{self, HIDDEN, LOGITS};
+use crate::decoder::{self, HIDDEN, LOGITS, NORMED};
 use crate::ranks::pipeline::Upstream;
 use crate::{Model, Ranks, ngrams::NGRAM_ROWS};
 use std::{collections::HashMap, sync::Arc};
@@ -49,6 +50,8 @@ pub(crate) struct Sizes {
     pub(crate) batch: usize,
     /// How many compiled graphs are kept.
     pub(crate) plans: usize,
+    /// Whether the draft layer has a cache too.
+    pub(crate) drafts: bool,
 }
 
 impl Runner {
@@ -65,7 +68,7 @@ impl Runner {
         let layout = &model.layout;
         Ok(Self {
             models: vec![model.clone()],
-            storage: Storage::new(layout, sizes.capacity)?,
+            storage: Storage::new(layout, sizes.capacity, sizes.drafts)?,
             session: Session::with_devices(&layout.devices, stream)?,
             plans: Vec::new(),
             most_plans: sizes.plans,
@@ -104,7 +107,7 @@ impl Runner {
         result.map_or(Ok(Vec::new()), |result| self.session.read(&result))
     }
 
-    /// `hidden` is what the rank before this one computed, if there is one.
+    /// `hidden` is what the rank before this one computed, or what the draft layer follows.
     fn start(&mut self, model: usize, step: &Step, shape: Shape, hidden: &[f32]) -> Result<Option<Tensor>> {
         self.find_plan((model, shape))?;
         let (plan, layout) = (self.plans.last_mut().expect("it was found"), &self.models[model].layout);
@@ -133,6 +136,11 @@ impl Runner {
         self.session.run(&mut plan.executable).map(|()| Some(output))
     }
 
+    /// Waits for the hidden states of the last step, which was not plain.
+    fn normed(&mut self) -> Result<Vec<f32>> {
+        self.session.read(self.plans.last().expect("a step was started").executable.output(NORMED)?)
+    }
+
     /// Makes this plan the last. It is compiled now if it is not among the recent ones.
     fn find_plan(&mut self, key: (usize, Shape)) -> Result<()> {
         if let Some(index) = self.plans.iter().rposition(|plan| plan.key == key) {
@@ -146,7 +154,8 @@ impl Runner {
         let graph = decoder::build(layout, &self.storage.capacity, &key.1)?;
         let mut executable = self.session.compile_placed(&graph, |port| layout.place(port))?;
         let mut inputs = HashMap::new();
-        for port in Vec::from_iter(executable.ports().filter(|port| port.name != LOGITS).cloned()) {
+        for port in Vec::from_iter(executable.ports().filter(|port| ![LOGITS, NORMED].contains(&&*port.name)).cloned())
+        {
             let tensor = match weights.get(&port.name).or(self.storage.tensors.get(&port.name)) {
                 Some(tensor) => tensor,
                 None => {

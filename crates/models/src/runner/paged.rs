@@ -4,13 +4,13 @@
 //! Steps are padded to a few sizes, so that a few plans serve them all. The padding's keys go to a spare page at the end
 //! of each pool, and it sees none.
 
-use super::step::{KEYS, Keys, Lone, ROWS, Rows, STATES, Shape, Step, WINDOW_KEYS};
-use super::{Room, Runner, Sizes};
+use super::step::{KEYS, Keys, Lone, Pass, ROWS, Rows, STATES, Shape, Step, WINDOW_KEYS};
+use super::{Room, Runner, Sizes, drafted::Drafted};
 use crate::cache::{self, Capacity};
 use crate::ranks::pipeline::pieces;
 use crate::{Adapter, ContextOptions, Model};
 use std::sync::Arc;
-use tensorite::{Error, Result, Session, Tensor};
+use tensorite::{Error, Result, Session, Tensor, ensure};
 use tensorite_families::{Architecture, blocks::Block};
 
 /// The tokens in a page. Kernels read tiles of as many keys.
@@ -42,6 +42,15 @@ pub struct Segment<'a> {
     pub states: [Option<u32>; 2],
 }
 
+/// What the same tokens' keys depend on. A step has one, and so has a prefix.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Variant {
+    /// 0 for the model itself, or else one more than an adapter's place.
+    pub adapter: usize,
+    /// Whether the sequence is past the model's [short length](crate::Config::short_length).
+    pub is_long: bool,
+}
+
 /// A model with a paged cache. Whoever uses it decides which page holds what.
 pub struct PagedRunner {
     runner: Runner,
@@ -50,6 +59,8 @@ pub struct PagedRunner {
     /// The pages of both kinds, and the states.
     sizes: [usize; 3],
     options: ContextOptions,
+    /// `None` unless the draft layer is used.
+    drafted: Option<Drafted>,
 }
 
 /// The size of step that holds this many tokens. There are eight in each octave.
@@ -59,7 +70,14 @@ fn bucket(tokens: usize) -> usize {
 
 impl PagedRunner {
     /// It starts with about the cache of a context with these options. No sequence will have over `longest` tokens.
-    pub fn new(model: &Model, options: &ContextOptions, longest: usize, adapters: &[&Adapter]) -> Result<Self> {
+    /// If it `drafts`, the model's layer for multi-token prediction, if there is one, gets a cache too.
+    pub fn new(
+        model: &Model,
+        options: &ContextOptions,
+        longest: usize,
+        adapters: &[&Adapter],
+        drafts: bool,
+    ) -> Result<Self> {
         ContextOptions { length: longest, ..options.clone() }.check().and(options.check())?;
         if model.layout.ranks.is_some() && !adapters.is_empty() {
             return Err(Error::unsupported("requests cannot choose adapters when ranks share the layers"));
@@ -68,12 +86,14 @@ impl PagedRunner {
         let (window, pages) = (own.window.filter(|&len| len < longest), options.length.min(longest).div_ceil(PAGE));
         let window_pages = window.map_or(0, |len| pages.min(len.saturating_add(options.batch).div_ceil(PAGE) + 1));
         let sizes = [pages, window_pages, cache::SNAPSHOTS];
-        let all = Sizes { capacity: Self::capacity(options, window, sizes), batch: options.batch, plans: PLANS };
+        let drafts = drafts && model.layout.has_draft;
+        let all =
+            Sizes { capacity: Self::capacity(options, window, sizes), batch: options.batch, plans: PLANS, drafts };
         let mut runner = Runner::new(model, all, &options.stream)?;
         for adapter in adapters {
             runner.models.push(model.with_adapter(adapter)?);
         }
-        Ok(Self { runner, model: own, window, sizes, options: options.clone() })
+        Ok(Self { runner, model: own, window, sizes, options: options.clone(), drafted: drafts.then(Drafted::default) })
     }
 
     /// A window that no sequence outgrows is none, and its layers then have the same pages as the others.
@@ -112,8 +132,17 @@ impl PagedRunner {
     pub fn rooms(&mut self, rows: usize) -> Result<Vec<Room>> {
         let (tokens, keys) = (self.options.batch, Keys::Paged { page: PAGE, pages: self.sizes[0] });
         let rows = if rows < tokens { Rows::Listed(rows) } else { Rows::All };
-        let mut rooms =
-            self.runner.rooms(Shape { tokens, rows, keys, window_keys: None, sequences: 1, lone: Lone::None })?;
+        let pass = if self.drafted.is_some() { Pass::Followed } else { Pass::Plain };
+        let mut rooms = self.runner.rooms(Shape {
+            tokens,
+            rows,
+            keys,
+            window_keys: None,
+            sequences: 1,
+            lone: Lone::None,
+            pass,
+            is_long: false,
+        })?;
         for Room { costs, .. } in &mut rooms {
             let [full, windowed] = [costs[0], costs[1]].map(|token| token * PAGE as f32);
             (costs[0], costs[1]) = if self.window.is_some() { (full, windowed) } else { (full + windowed, 0.0) };
@@ -131,9 +160,15 @@ impl PagedRunner {
         &mut self.runner.session
     }
 
-    /// Starts a step of at most a batch of tokens: of the model itself for adapter 0, or else with that one of the
-    /// adapters. The tensor will have the segments' rows of logits in order, and perhaps some more.
-    pub fn start(&mut self, adapter: usize, segments: &[Segment]) -> Result<Option<Tensor>> {
+    /// Starts a step of at most a batch of tokens. The tensor will have the segments' rows of logits in order, and
+    /// perhaps some more.
+    ///
+    /// If the draft layer is to follow it, it also gives every token's [`hidden`](Self::hidden) state.
+    pub fn start(&mut self, variant: Variant, segments: &[Segment], is_followed: bool) -> Result<Option<Tensor>> {
+        if let Some(drafted) = &mut self.drafted {
+            segments.iter().for_each(|segment| drafted.mark(segment, false));
+        }
+        let pass = if is_followed { Pass::Followed } else { Pass::Plain };
         let steps = match *segments {
             // Ranks each work on one piece of a prompt while the next works on the one before.
             [whole @ Segment { past, tokens, rows: 0 | 1, states: [from, to], .. }]
@@ -146,21 +181,42 @@ impl PagedRunner {
                         if range.start > 0 { to } else { from },
                     );
                     let (past, tokens) = (&all[..past.len() + range.start], &tokens[range]);
-                    self.step(&[Segment { past, tokens, rows, states: [from, to], ..whole }])
+                    self.step(&[Segment { past, tokens, rows, states: [from, to], ..whole }], pass, variant)
                 };
                 pieces(tokens.len(), self.runner.piece(tokens.len())).map(step).collect()
             }
-            _ => vec![self.step(segments)],
+            _ => vec![self.step(segments, pass, variant)],
         };
         let mut last = None;
-        self.runner.run(adapter, &steps, |_, logits| {
+        self.runner.run(variant.adapter, &steps, |_, logits| {
             last = Some(logits);
             Ok(())
         })?;
         Ok(last)
     }
 
-    fn step(&self, segments: &[Segment]) -> Step {
+    /// Likewise starts the draft layer. At each position it reads a `hidden` state, and from the segment the token *after*
+    /// that position. It gives a hidden state of its own for each row of logits.
+    pub fn start_draft(
+        &mut self,
+        variant: Variant,
+        segments: &[Segment],
+        mut hidden: Vec<f32>,
+    ) -> Result<Option<Tensor>> {
+        ensure!(self.drafted.is_some(), "the model's layer for multi-token prediction is not in use");
+        let step = self.step(segments, Pass::Draft, variant);
+        hidden.resize(step.shape.tokens * self.model.width, 0.0);
+        let logits = self.runner.start(variant.adapter, &step, step.shape, &hidden)?;
+        self.drafted.iter_mut().for_each(|drafted| segments.iter().for_each(|segment| drafted.mark(segment, true)));
+        Ok(logits)
+    }
+
+    /// Waits for the hidden states that the last step gives, and perhaps some more.
+    pub fn hidden(&mut self) -> Result<Vec<f32>> {
+        self.runner.normed()
+    }
+
+    fn step(&self, segments: &[Segment], pass: Pass, Variant { is_long, .. }: Variant) -> Step {
         let (mut rows, mut count) = (Vec::new(), 0);
         for segment in segments {
             count += segment.tokens.len();
@@ -174,7 +230,8 @@ impl PagedRunner {
             _ => Rows::Listed(rows.len().next_power_of_two().max(FEWEST_ROWS).min(tokens - 1)),
         };
         let lone = self.lone(segments, tokens);
-        let shape = Shape { tokens, rows: wanted, keys: Keys::Causal, window_keys: None, sequences: 1, lone };
+        let shape =
+            Shape { tokens, rows: wanted, keys: Keys::Causal, window_keys: None, sequences: 1, lone, pass, is_long };
         let mut step = Step { shape, inputs: Vec::new() };
         if let Rows::Listed(len) = wanted {
             rows.resize(len, 0);
@@ -185,8 +242,11 @@ impl PagedRunner {
 
         // A lone sequence mostly has the first pages in order, and then needs no table.
         let is_in_order = |own: &Segment| own.pages.iter().zip(0..).all(|(&page, place)| page == place);
-        if !matches!(segments, [only] if count == tokens && is_in_order(only)) {
+        if pass == Pass::Draft || !matches!(segments, [only] if count == tokens && is_in_order(only)) {
             step.shape.keys = self.place_keys(&mut step, segments, None);
+        }
+        if pass == Pass::Draft {
+            return step;
         }
         if self.window.is_some() {
             step.shape.window_keys = Some(self.place_keys(&mut step, segments, self.window));
@@ -217,13 +277,15 @@ impl PagedRunner {
     /// Adds the ranges, the slots and the page table for the layers with this window, or with none.
     fn place_keys(&self, step: &mut Step, segments: &[Segment], window: Option<usize>) -> Keys {
         let (names, pool) = if window.is_some() { (WINDOW_KEYS, self.sizes[1]) } else { (KEYS, self.sizes[0]) };
-        let first_key = |at: usize| window.map_or(0, |len| (at + 1).saturating_sub(len));
+        let drafted = self.drafted.as_ref().filter(|_| step.shape.pass == Pass::Draft);
         // Sparse attention chooses blocks of keys, counted from the start of the table.
         let blocks = Vec::from_iter(self.blocks());
         let (mut ranges, mut slots, mut table) = (Vec::new(), Vec::new(), Vec::new());
         for own in segments {
             let (pages, skipped) = if window.is_some() { (own.window_pages, own.skipped) } else { (own.pages, 0) };
             let positions = own.past.len()..own.past.len() + own.tokens.len();
+            let oldest = drafted.map_or(0, |drafted| drafted.first(own));
+            let first_key = |at: usize| window.map_or(oldest, |len| (at + 1).saturating_sub(len));
             while blocks.iter().any(|&len| !(table.len() * PAGE).is_multiple_of(len)) {
                 table.push(0);
             }

@@ -51,6 +51,19 @@ pub(crate) struct Shape {
     pub(crate) sequences: usize,
     /// A token that is its sequence's only one shares no key with its neighbours, and attends as a batch of its own.
     pub(crate) lone: Lone,
+    pub(crate) pass: Pass,
+    /// Whether its sequences have LongRoPE's second table.
+    pub(crate) is_long: bool,
+}
+
+/// Which layers a step runs. Ranks have only plain ones.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Pass {
+    Plain,
+    /// Likewise, but it also gives every token's hidden state, for the draft layer to follow.
+    Followed,
+    /// That layer alone.
+    Draft,
 }
 
 /// Where a step has such tokens.
@@ -70,7 +83,16 @@ impl Shape {
             Logits::All if tokens > 1 => Rows::All,
             _ => Rows::Last,
         };
-        Self { tokens, rows, keys: Keys::Causal, window_keys, sequences: 1, lone: Lone::None }
+        Self {
+            tokens,
+            rows,
+            keys: Keys::Causal,
+            window_keys,
+            sequences: 1,
+            lone: Lone::None,
+            pass: Pass::Plain,
+            is_long: false,
+        }
     }
 
     pub(crate) fn row_count(&self) -> usize {
@@ -116,7 +138,7 @@ impl Step {
 
     /// Appends it to a message for another rank.
     pub(crate) fn encode(&self, words: &mut Vec<u32>) {
-        let Shape { tokens, rows, keys, window_keys, sequences, lone } = self.shape;
+        let Shape { tokens, rows, keys, window_keys, sequences, lone, is_long, .. } = self.shape;
         let rows = [Rows::None, Rows::Last, Rows::All].iter().position(|&own| own == rows).unwrap_or(3);
         let keys = [Some(keys), window_keys].map(|keys| match keys {
             None => [0, 0],
@@ -129,7 +151,7 @@ impl Step {
             Lone::All => 1,
             Lone::Among(count) => 2 + count,
         };
-        let head = [tokens, rows, self.shape.row_count(), sequences, self.inputs.len(), lone];
+        let head = [tokens, rows, self.shape.row_count(), sequences, self.inputs.len(), lone, is_long.into()];
         words.extend(head.iter().chain(keys.as_flattened()).map(|&word| word as u32));
         for (name, values) in &self.inputs {
             let number = INPUTS.concat().iter().position(|own| own == name).expect("all inputs are listed");
@@ -140,10 +162,10 @@ impl Step {
 
     /// Takes one from the start of a message.
     pub(crate) fn decode(words: &mut &[u32]) -> Option<Self> {
-        let head = <[u32; 10]>::try_from(words.split_off(..10)?).ok()?.map(|word| word as usize);
-        let [tokens, rows, row_count, sequences, count, lone, ..] = head;
+        let head = <[u32; 11]>::try_from(words.split_off(..11)?).ok()?.map(|word| word as usize);
+        let [tokens, rows, row_count, sequences, count, lone, is_long, ..] = head;
         let lone = [Lone::None, Lone::All].get(lone).copied().unwrap_or_else(|| Lone::Among(lone - 2));
-        let [keys, window_keys] = [6, 8].map(|at| match head[at..at + 2] {
+        let [keys, window_keys] = [7, 9].map(|at| match head[at..at + 2] {
             [0, 1] => Some(Keys::Causal),
             [0, 2] => Some(Keys::Ranges),
             [page @ (1..), pages] => Some(Keys::Paged { page, pages }),
@@ -155,6 +177,18 @@ impl Step {
             Some((*INPUTS.concat().get(number)?, words.split_off(..len)?.iter().map(|&word| word as i32).collect()))
         });
         let inputs = inputs.collect::<Option<_>>()?;
-        Some(Self { shape: Shape { tokens, rows, keys: keys?, window_keys, sequences, lone }, inputs })
+        Some(Self {
+            shape: Shape {
+                tokens,
+                rows,
+                keys: keys?,
+                window_keys,
+                sequences,
+                lone,
+                pass: Pass::Plain,
+                is_long: is_long != 0,
+            },
+            inputs,
+        })
     }
 }

@@ -3,7 +3,7 @@
 use super::step::Shape;
 use crate::cache::{self, Capacity, hadamard};
 use crate::{decoder, layout::Layout};
-use std::collections::HashMap;
+use std::{collections::HashMap, ops::Range};
 use tensorite::{Device, DeviceKind, Graph, Result, Session, Tensor, TensorType};
 
 /// A GPU keeps one part in this many of its free memory. Growing needs one tensor twice, and drivers round up.
@@ -22,12 +22,14 @@ pub struct Room {
 
 pub(super) struct Storage {
     pub(super) capacity: Capacity,
+    /// The process's own, and perhaps the draft layer.
+    layers: Range<usize>,
     /// By their names in a graph.
     pub(super) tensors: HashMap<String, Tensor>,
 }
 
-fn types(layout: &Layout, capacity: &Capacity) -> Result<Vec<(String, TensorType)>> {
-    let each = layout.own.clone().map(|layer| cache::tensors(&layout.config.model, layer, capacity));
+fn types(layout: &Layout, layers: &Range<usize>, capacity: &Capacity) -> Result<Vec<(String, TensorType)>> {
+    let each = layers.clone().map(|layer| cache::tensors(&layout.config.model, layer, capacity));
     Ok(each.collect::<Result<Vec<_>>>()?.concat())
 }
 
@@ -36,19 +38,17 @@ fn holder<'a>(layout: &'a Layout, name: &str) -> &'a Device {
 }
 
 impl Storage {
-    pub(super) fn new(layout: &Layout, capacity: Capacity) -> Result<Self> {
-        let mut tensors = HashMap::new();
-        for (name, ty) in types(layout, &capacity)? {
+    pub(super) fn new(layout: &Layout, capacity: Capacity, drafts: bool) -> Result<Self> {
+        let (mut tensors, layers) = (HashMap::new(), layout.own.start..layout.own.end + usize::from(drafts));
+        for (name, ty) in types(layout, &layers, &capacity)? {
             let tensor = Tensor::zeros(holder(layout, &name), ty.dtype, &ty.shape);
             tensors.insert(name, tensor.map_err(|error| error.context(capacity))?);
         }
-        for (name, size) in
-            layout.own.clone().flat_map(|layer| hadamard::matrix(&layout.config.model, layer, &capacity))
-        {
+        for (name, size) in layers.clone().flat_map(|layer| hadamard::matrix(&layout.config.model, layer, &capacity)) {
             let tensor = hadamard::tensor(holder(layout, &name), size)?;
             tensors.insert(name, tensor);
         }
-        Ok(Self { capacity, tensors })
+        Ok(Self { capacity, layers, tensors })
     }
 
     pub(super) fn grow(&mut self, layout: &Layout, session: &mut Session, to: Capacity, held: usize) -> Result<()> {
@@ -64,7 +64,7 @@ impl Storage {
     /// Replaces the tensors whose size changes, one at a time.
     fn resize(&mut self, layout: &Layout, session: &mut Session, capacity: &Capacity, held: usize) -> Result<()> {
         let mut kept = Vec::new();
-        for (name, ty) in types(layout, capacity)? {
+        for (name, ty) in types(layout, &self.layers, capacity)? {
             let Some(old) = self.tensors.get(&name).filter(|old| old.ty() != ty) else { continue };
             let axis = (0..).find(|&axis| old.shape()[axis] != ty.shape[axis]).expect("they differ");
             let (device, old_len, len) = (old.device().clone(), old.shape()[axis], ty.shape[axis]);
@@ -105,7 +105,9 @@ impl Storage {
         };
         let room = |device: &Device| {
             let bytes = |capacity: Capacity| -> Result<usize> {
-                let own = types(layout, &capacity)?.into_iter().filter(|(name, _)| holder(layout, name) == device);
+                let own = types(layout, &self.layers, &capacity)?
+                    .into_iter()
+                    .filter(|(name, _)| holder(layout, name) == device);
                 own.map(|(_, ty)| ty.bytes()).sum()
             };
             let (now, mut costs) = (self.capacity, [0.0; 3]);

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use tensorite::{Result, ensure};
+use tensorite_families::Architecture;
 
 /// A sequence to learn from.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -46,6 +47,8 @@ pub(super) struct Shape {
     pub(super) rows: usize,
     /// Whether there are several examples, which a mask must keep apart.
     pub(super) is_packed: bool,
+    /// Whether one of them needs LongRoPE's second table.
+    pub(super) is_long: bool,
 }
 
 /// Examples end to end, padded to one of few sizes so that plans are used again.
@@ -71,7 +74,8 @@ pub(super) fn padded(count: usize) -> Result<usize> {
 }
 
 impl Batch {
-    pub(super) fn new(examples: &[Example], vocabulary: usize) -> Result<Self> {
+    pub(super) fn new(examples: &[Example], model: &Architecture) -> Result<Self> {
+        let (vocabulary, is_long) = (model.vocabulary, examples.iter().any(|own| model.is_long(own.inputs().len())));
         let count: usize = examples.iter().map(|example| example.inputs().len()).sum();
         let size = padded(count)?;
         let largest = examples.iter().flat_map(|example| &example.tokens).fold(0, |most, &id| id.max(most));
@@ -93,7 +97,7 @@ impl Batch {
         }
         scored.resize(needed.min(size), (0, None));
         Ok(Self {
-            shape: Shape { tokens: size, rows: scored.len(), is_packed: examples.len() > 1 },
+            shape: Shape { tokens: size, rows: scored.len(), is_packed: examples.len() > 1, is_long },
             tokens,
             positions,
             rows: scored.iter().map(|&(place, _)| place).collect(),

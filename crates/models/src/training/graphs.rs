@@ -25,7 +25,8 @@ pub(super) fn loss(layout: &Layout, shape: Shape, parameters: &[String], recompu
     let ids = |name, len| graph.input(name, DType::I32, &[len]);
     let (tokens, positions) = (ids(TOKENS, shape.tokens)?, ids(POSITIONS, shape.tokens)?);
     let (rows, targets) = (ids(ROWS, shape.rows)?, ids(TARGETS, shape.rows)?);
-    let mut decoder = Decoder::new(layout, positions, Past::Batch { is_packed: shape.is_packed })?;
+    let mut decoder =
+        Decoder::new(layout, positions, Past::Batch { is_packed: shape.is_packed, is_long: shape.is_long })?;
     let mut x = on(&layout.layers[0], &graph, || decoder.embed(tokens))?;
     for layer in 0..layout.config.layers {
         let build = || on(&layout.layers[layer], &graph, || decoder.layer(x, layer, false));

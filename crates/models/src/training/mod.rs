@@ -159,7 +159,7 @@ impl Trainer {
     }
 
     fn run(&mut self, examples: &[Example], learns: bool) -> Result<Loss> {
-        let batch = Batch::new(examples, self.model.config().vocabulary)?;
+        let batch = Batch::new(examples, &self.model.config().model)?;
         examples.iter().try_for_each(|example| self.model.config().check_length(example.inputs().len()))?;
         let key = (batch.shape, learns);
         if let Some(index) = self.plans.iter().position(|(own, _)| *own == key) {
@@ -283,7 +283,12 @@ pub(crate) fn estimate(
 ) -> Result<[RunInfo; 2]> {
     let (layout, tokens) = (&with_floats(layout.clone()), batch::padded(tokens)?);
     let parameters = banks::parameters(layout)?;
-    let loss = graphs::loss(layout, Shape { tokens, rows: tokens, is_packed: true }, &parameters, options.recompute)?;
+    let loss = graphs::loss(
+        layout,
+        Shape { tokens, rows: tokens, is_packed: true, is_long: false },
+        &parameters,
+        options.recompute,
+    )?;
     let of_weight = |port: &Port| layout.holder(port.name.trim_end_matches(GRADIENT)).cloned();
     let banks = banks::of(layout, &parameters);
     let of_bank = |port: &Port| {

@@ -5,7 +5,7 @@
 use std::{collections::BTreeMap, fmt::Debug};
 use tensorite::gguf::{Gguf, Metadata, Writer};
 use tensorite::{DType, Registry, Result, TensorType};
-use tensorite_families::{Family, Folder, Need, json::Object};
+use tensorite_families::{DRAFT_MODULES, Family, Folder, Need, json::Object};
 use tensorite_models::Model;
 
 pub(crate) const VOCABULARY: usize = 50;
@@ -120,6 +120,36 @@ impl File {
             values.iter_mut().for_each(|bytes| *bytes = change(f32::from_le_bytes(*bytes)).to_le_bytes());
         }
         file
+    }
+
+    /// Adds a layer for multi-token prediction, with the last layer's weights.
+    pub(crate) fn add_draft_layer(&mut self) {
+        let key = |name: &str| format!("{}.{name}", self.architecture());
+        let [count, drafts, flags] = ["block_count", "nextn_predict_layers", "attention.recurrent_layers"].map(key);
+        let layers: u32 = self.metadata.require(&count).unwrap();
+        self.metadata.insert(count, layers + 1);
+        self.metadata.insert(drafts, 1u32);
+        if self.metadata.get(&flags).is_some() {
+            self.metadata.insert(flags, vec![true, false, false]);
+        }
+        for (name, tensor) in self.tensors.clone() {
+            if let Some(rest) = name.strip_prefix(&format!("blk.{}.", layers - 1)) {
+                self.tensors.insert(format!("blk.{layers}.{rest}"), tensor);
+            }
+        }
+        for (module, shape) in DRAFT_MODULES.into_iter().zip([&[64, 128][..], &[64], &[64], &[64]]) {
+            self.add(&format!("blk.{layers}.{module}.weight"), shape);
+        }
+    }
+
+    /// Gives Phi-3 two tables, of which the second serves past so many tokens.
+    pub(crate) fn add_long_rope(&mut self, short_length: u32) {
+        let pairs = self.metadata.require::<usize>("phi3.rope.dimension_count").unwrap() / 2;
+        self.metadata.insert("phi3.rope.scaling.original_context_length", short_length);
+        for (name, factor) in [("short", 2f32), ("long", 5.0)] {
+            let table = (TensorType::new(DType::F32, &[pairs]).unwrap(), factor.to_le_bytes().repeat(pairs));
+            self.tensors.insert(format!("rope_factors_{name}.weight"), table);
+        }
     }
 
     pub(crate) fn architecture(&self) -> &str {
