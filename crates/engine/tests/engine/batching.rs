@@ -65,9 +65,14 @@ impl Transport for Pair {
 
 #[test]
 fn so_do_two_ranks() -> Result<()> {
-    for name in ["llama", "gemma4_text", "qwen3_5_text", "qwen4_exp_text"] {
+    for name in ["llama", "gemma4_text", "qwen3_5_text", "qwen4_exp_text", "phi3"] {
         let (mut file, ((to_one, one), (to_zero, zero))) = (File::tiny(name), (channel(), channel()));
         file.use_every_expert();
+        match name {
+            "phi3" => file.add_long_rope(1),
+            "qwen3_5_text" => file.add_draft_layer(),
+            _ => {}
+        }
         let load = |ranks: &Ranks| {
             let mut placing = PlacementOptions::default();
             placing.ranks = Some(ranks.clone());
@@ -199,6 +204,25 @@ fn each_request_has_its_own_adapter() -> Result<()> {
         assert_eq!(answer.finish.usage.cached_tokens > 0, is_cached);
     }
     says(engine.submit(with(Some("c"))), r#"no adapter "c"; the engine has ["a", "b"]"#);
+    Ok(())
+}
+
+#[test]
+fn a_trainer_scores_as_a_context_does_with_longrope_or_a_draft_layer() -> Result<()> {
+    let (mut phi, mut qwen) = (File::tiny("phi3"), File::tiny("qwen3_5_text"));
+    phi.add_long_rope(12);
+    qwen.add_draft_layer();
+    for model in [phi.load("cpu")?, qwen.load("cpu")?] {
+        let adapter = Adapter::untrained(model.config(), 2, 4.0, 0)?;
+        let mut trainer = Trainer::new(&model, &adapter, &TrainerOptions::default())?;
+        for len in [13, 14] {
+            let all = tokens(&mut Rng::with_seed(7), len);
+            let logits = cold(&model, &all[..len - 1])?;
+            let losses = logits.chunks(VOCABULARY).zip(&all[1..]).map(|(row, &id)| log_total(row) - row[id as usize]);
+            let (expected, found) = (losses.sum::<f32>(), trainer.accumulate(&[Example::new(all, Some(1..len))?])?.sum);
+            assert!((found as f32 / expected - 1.0).abs() < 1e-4, "{model:?}, {len} tokens: {found}, not {expected}");
+        }
+    }
     Ok(())
 }
 
