@@ -2,12 +2,13 @@
 
 use crate::error::{Refusal, Result, blocking};
 use crate::{fields::Fields, state::App};
-use axum::body::HttpBody;
+use axum::body::{BodyDataStream, HttpBody};
 use axum::extract::{FromRequest, Request};
-use axum::http::StatusCode;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
-use std::sync::Arc;
-use tokio::sync::OwnedSemaphorePermit;
+use std::{sync::Arc, time::Duration};
+use tokio::{sync::OwnedSemaphorePermit, time::timeout};
 
 /// A million tokens fit, as text or as ids.
 const LARGEST: usize = 16 << 20;
@@ -35,17 +36,32 @@ impl Body {
 }
 
 impl FromRequest<Arc<App>> for Body {
-    type Rejection = Refusal;
+    type Rejection = Response;
 
-    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
-        let timeout = app.options.timeout;
+    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self, Response> {
+        let (patience, length) = (app.options.timeout, request.body().size_hint().lower());
+        let mut chunks = request.into_body().into_data_stream();
         let late =
-            |_| Refusal::new(StatusCode::REQUEST_TIMEOUT, format!("the body took more than {timeout:?} to come"));
-        tokio::time::timeout(timeout, receive(request, app)).await.map_err(late)?
+            |_| Refusal::new(StatusCode::REQUEST_TIMEOUT, format!("the body took more than {patience:?} to come"));
+        match timeout(patience, receive(&mut chunks, length, app)).await.map_err(late).flatten() {
+            Ok(body) => Ok(body),
+            Err(refusal) => Err(close(chunks, refusal).await),
+        }
     }
 }
 
-async fn receive(request: Request, app: &Arc<App>) -> Result<Body> {
+/// Refuses a request whose body has not been read.
+pub(crate) async fn turn_away(request: Request, refusal: Refusal) -> Response {
+    close(request.into_body().into_data_stream(), refusal).await
+}
+
+/// A client that is cut off while it sends never sees the refusal, so it gets a moment to finish.
+async fn close(rest: BodyDataStream, refusal: Refusal) -> Response {
+    _ = timeout(Duration::from_secs(1), rest.all(async |chunk| chunk.is_ok())).await;
+    ([(header::CONNECTION, "close")], refusal).into_response()
+}
+
+async fn receive(chunks: &mut BodyDataStream, length: u64, app: &Arc<App>) -> Result<Body> {
     let check = |length: u64| match length > LARGEST as u64 {
         true => Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, format!("a body's limit is {} MiB", LARGEST >> 20))),
         false => Ok(()),
@@ -54,9 +70,8 @@ async fn receive(request: Request, app: &Arc<App>) -> Result<Body> {
         let room = Arc::clone(&app.body_bytes).try_acquire_many_owned(length as u32);
         room.map_err(|_| Refusal::busy(format!("{} MiB of requests are being received", ALL_BODIES >> 20)))
     };
-    check(request.body().size_hint().lower())?;
+    check(length)?;
     let mut body = Body { app: Arc::clone(app), bytes: Vec::new(), room: reserve(0)? };
-    let mut chunks = request.into_body().into_data_stream();
     while let Some(chunk) = chunks.next().await {
         let chunk = chunk.map_err(|error| Refusal::invalid(format!("the body broke off: {error}")))?;
         check((body.bytes.len() + chunk.len()) as u64)?;

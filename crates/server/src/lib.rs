@@ -16,6 +16,7 @@ mod history;
 mod listen;
 mod metrics;
 mod openai;
+mod page;
 mod rerank;
 mod routes;
 mod settings;

@@ -1,11 +1,11 @@
 //! The paths, and the checks that come before them.
 
 use crate::error::{Refusal, Result};
-use crate::{anthropic, metrics, openai, rerank, state::App};
-use axum::extract::{Request, State};
-use axum::http::{Method, StatusCode, Uri};
+use crate::{anthropic, body::turn_away, metrics, openai, page, rerank, state::App};
+use axum::extract::{MatchedPath, Request, State};
+use axum::http::StatusCode;
 use axum::middleware::{Next, from_fn_with_state};
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde_json::{Value, json};
@@ -25,30 +25,35 @@ pub(crate) fn all(app: &Arc<App>) -> Router {
         .route("/metrics", get(metrics::report))
         .route_layer(from_fn_with_state(Arc::clone(app), check_key))
         .route("/health", get(health))
-        .fallback(async |uri: Uri| {
-            let message = format!("there is no path {:.200}; the API's paths start with /v1/", uri.path());
-            Refusal::new(StatusCode::NOT_FOUND, message)
+        .merge(page::routes())
+        .fallback(async |request: Request| {
+            let message = format!("there is no path {:.200}; the API's paths start with /v1/", request.uri().path());
+            turn_away(request, Refusal::new(StatusCode::NOT_FOUND, message)).await
         })
-        .method_not_allowed_fallback(async |method: Method| {
-            Refusal::new(StatusCode::METHOD_NOT_ALLOWED, format!("this path takes no {:.20}", method.as_str()))
+        .method_not_allowed_fallback(async |request: Request| {
+            let message = format!("this path takes no {:.20}", request.method().as_str());
+            turn_away(request, Refusal::new(StatusCode::METHOD_NOT_ALLOWED, message)).await
         })
         .layer(app.options.access.cors())
         .layer(from_fn_with_state(Arc::clone(app), check_site))
         .with_state(Arc::clone(app))
 }
 
-async fn check_key(State(app): State<Arc<App>>, request: Request, next: Next) -> Result<Response> {
-    app.options.access.check_key(request.headers())?;
-    Ok(next.run(request).await)
+async fn check_key(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
+    pass(app.options.access.check_key(request.headers()), request, next).await
+}
+
+async fn pass(verdict: Result<()>, request: Request, next: Next) -> Response {
+    match verdict {
+        Ok(()) => next.run(request).await,
+        Err(refusal) => turn_away(request, refusal).await,
+    }
 }
 
 /// Every request passes here, so it is also counted and logged, with nothing that the client wrote.
 async fn check_site(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
-    let (started, route) = (Instant::now(), request.extensions().get::<axum::extract::MatchedPath>().cloned());
-    let response = match app.options.access.check_site(request.headers()) {
-        Ok(()) => next.run(request).await,
-        Err(refusal) => refusal.into_response(),
-    };
+    let (started, route) = (Instant::now(), request.extensions().get::<MatchedPath>().cloned());
+    let response = pass(app.options.access.check_site(request.headers()), request, next).await;
     app.metrics.count_response(response.status());
     let route = route.as_ref().map_or("an unknown path", |route| route.as_str());
     tracing::debug!("{route}: {} after {:.1?}", response.status(), started.elapsed());
