@@ -12,12 +12,16 @@ use serde_json::{Value, json};
 use std::iter::once;
 use tensorite_engine::{FinishReason, Prompt, Request};
 
+const UNSUPPORTED: &[(&str, &str)] =
+    &[("mcp_servers", "[]"), ("container", "null"), ("compaction", "null"), ("thread", "null")];
+
 pub(crate) async fn create(body: Body) -> Result<Response> {
     respond(body, |app, fields| {
         if fields.peek("max_tokens").is_null() {
             return Err(fields.error("max_tokens", "is required"));
         }
-        let message = Message { id: format!("msg_{}", new_id()), model: app.options.name.clone() };
+        let shows_thinking = fields.peek("thinking")["display"] != "omitted";
+        let message = Message { id: format!("msg_{}", new_id()), model: app.options.name.clone(), shows_thinking };
         Ok((Generation::start(app, once(read(app.generator()?, fields)?))?, message))
     })
     .await
@@ -33,7 +37,7 @@ pub(crate) async fn count_tokens(body: Body) -> Result<Json<Value>> {
 }
 
 fn read(generator: &Generator, mut fields: Fields) -> Result<Request> {
-    fields.refuse(&[("mcp_servers", "[]"), ("container", "null")])?;
+    fields.refuse(UNSUPPORTED)?;
     let mut request = generator.request(&mut fields, &["max_tokens"], "stop_sequences")?;
     let mut output = fields.object("output_config")?;
     hold_to_format(&mut request, &mut output, "format")?;
@@ -132,12 +136,15 @@ fn read_tools(fields: &mut Fields, chat: &mut Value) -> Result<()> {
 struct Message {
     id: String,
     model: String,
+    shows_thinking: bool,
 }
 
-fn content(block: &Block) -> Value {
+fn content(block: &Block, shows_thinking: bool) -> Value {
     match &block.kind {
         Kind::Text => json!({"type": "text", "text": block.text}),
-        Kind::Reasoning => json!({"type": "thinking", "thinking": block.text, "signature": ""}),
+        Kind::Reasoning => {
+            json!({"type": "thinking", "thinking": if shows_thinking { &*block.text } else { "" }, "signature": ""})
+        }
         Kind::Call { name, .. } => {
             // The arguments of a call that has just begun, or was cut off, are no JSON.
             let input = serde_json::from_str(&block.text).unwrap_or(json!({}));
@@ -172,7 +179,7 @@ impl Format for Message {
         let (answer, (reason, sequence)) = (&answers[0], stop(&answers[0]));
         json!({
             "id": self.id, "type": "message", "role": "assistant", "model": self.model,
-            "content": Value::from_iter(answer.blocks.iter().map(content)),
+            "content": Value::from_iter(answer.blocks.iter().map(|block| content(block, self.shows_thinking))),
             "stop_reason": reason, "stop_sequence": sequence, "usage": usage(answer),
         })
     }
@@ -183,11 +190,13 @@ impl Format for Message {
             Change::Begun => json!({"type": "message_start", "message": self.whole(std::slice::from_ref(answer))}),
             Change::Token => return,
             Change::Opened(block) => {
-                json!({"type": "content_block_start", "index": index, "content_block": content(block)})
+                let block = content(block, self.shows_thinking);
+                json!({"type": "content_block_start", "index": index, "content_block": block})
             }
             Change::Grew(block, text) => {
                 let delta = match block.kind {
                     Kind::Text => json!({"type": "text_delta", "text": text}),
+                    Kind::Reasoning if !self.shows_thinking => return,
                     Kind::Reasoning => json!({"type": "thinking_delta", "thinking": text}),
                     Kind::Call { .. } => json!({"type": "input_json_delta", "partial_json": text}),
                 };

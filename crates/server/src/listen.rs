@@ -68,8 +68,8 @@ impl Listening {
         Ok(Signals { sources, count: 0 })
     }
 
-    /// Serves until `stop` returns, and then finishes the requests that have begun. If `stop` returns a second time, they
-    /// are cut off, and the result is false.
+    /// Serves until `stop` returns, and then finishes the requests that have begun. If `stop` returns a second time,
+    /// they are cut off, and the result is false.
     pub fn run(self, mut stop: impl AsyncFnMut()) -> bool {
         let Self { listener, app, runtime, .. } = self;
         let (connections, timeout) = (GracefulShutdown::new(), app.options.timeout);

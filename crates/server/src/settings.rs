@@ -88,7 +88,7 @@ impl Generator {
         Ok(Prompt::Chat(chat))
     }
 
-    /// The APIs differ in their names for the reply's `limits` and its `stop` strings. The prompt is left to the caller.
+    /// Each API has its names for the reply's `limits` and its `stop` strings. The prompt is left to the caller.
     pub(crate) fn request(&self, fields: &mut Fields, limits: &[&str], stop: &str) -> Result<Request> {
         fields.refuse(UNSUPPORTED)?;
         let mut request = Request::new(Prompt::Tokens(Vec::new()));

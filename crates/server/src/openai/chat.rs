@@ -14,6 +14,7 @@ use tensorite_text::LogProbabilities;
 const UNSUPPORTED: &[(&str, &str)] = &[
     ("audio", "null"),
     ("modalities", r#"["text"]"#),
+    ("moderation", "null"),
     ("functions", "[]"),
     ("function_call", r#""none""#),
     ("web_search_options", "null"),

@@ -27,6 +27,6 @@ fn describe(app: &App) -> Value {
     json!({
         "id": app.options.name, "object": "model", "created": app.started, "owned_by": "tensorite",
         "type": "model", "display_name": app.options.name, "created_at": "1970-01-01T00:00:00Z",
-        "max_model_len": app.longest(),
+        "lifecycle": "active", "max_input_tokens": app.longest(), "max_model_len": app.longest(),
     })
 }

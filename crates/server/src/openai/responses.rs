@@ -15,6 +15,7 @@ const UNSUPPORTED: &[(&str, &str)] = &[
     ("previous_response_id", "null"),
     ("conversation", "null"),
     ("prompt", "null"),
+    ("moderation", "null"),
     ("background", "false"),
     ("top_logprobs", "0"),
 ];
@@ -45,7 +46,9 @@ fn start(app: &Arc<App>, mut fields: Fields) -> Result<(Generation, Output)> {
     for name in ["tools", "tool_choice", "parallel_tool_calls"] {
         chat[name] = fields.take(name)?.unwrap_or_default();
     }
-    let thinking = Thinking::of_effort(&mut fields.object("reasoning")?, "effort")?;
+    let mut reasoning = fields.object("reasoning")?;
+    reasoning.refuse(&[("mode", r#""standard""#)])?;
+    let thinking = Thinking::of_effort(&mut reasoning, "effort")?;
     request.prompt = generator.chat(chat, thinking, &mut fields)?;
     Ok((Generation::start(app, once(request))?, Output { response, sequence: 0 }))
 }
