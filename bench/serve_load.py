@@ -7,7 +7,8 @@
 The speed is all the replies' tokens over the time from the first request to the last reply, so it includes the prompts.
 
 A mixed load needs `return_token_ids` and `logprobs`. It fails on a reply that differs from the idle server's other than
-at a near tie, on a status of 500 or more, on bad input that is not refused, and on memory that keeps growing.
+at a near tie, on a status of 500 or more, on bad input that is not refused, and on memory that keeps growing. Batches
+round differently, most with quantized weights, so give it a model in F16, or a larger --tie.
 """
 
 import argparse
@@ -34,8 +35,6 @@ Json = dict[str, Any]
 
 # The lowest ids are often control tokens.
 FIRST_TOKEN = 3
-# Batches round differently, so a greedy choice may turn where two log-probabilities are this close.
-NEAR_TIE = 0.25
 # How far the peak of the last third of a mixed load may pass that of the second.
 MOST_GROWTH = 1.03
 
@@ -143,19 +142,19 @@ class Known:
         margins = [chosen - max((own for own in top.values() if own < chosen), default=chosen) for chosen, top in pairs]
         return cls(prompt, choice["token_ids"], margins)
 
-    def check(self, tokens: list[int]) -> str:
+    def check(self, tokens: list[int], tie: float) -> str:
         if tokens == self.tokens:
             return "equal"
         if len(tokens) == len(self.tokens):
             parting = next(at for at, token in enumerate(tokens) if token != self.tokens[at])
-            if self.margins[parting] < NEAR_TIE:
+            if self.margins[parting] < tie:
                 return "parted at a near tie"
         raise Fault(f"the reply is {tokens}, and was {self.tokens} on the idle server")
 
 
 def take_whole(client: Client, known: Known) -> str:
     client.send(client.body(known.prompt, return_token_ids=True))
-    return "whole, " + known.check(json.load(client.response())["choices"][0]["token_ids"])
+    return "whole, " + known.check(json.load(client.response())["choices"][0]["token_ids"], client.args.tie)
 
 
 def take_stream(client: Client, known: Known) -> str:
@@ -163,7 +162,7 @@ def take_stream(client: Client, known: Known) -> str:
     response = client.response()
     time.sleep(random.choice([0, 0, 0, 2]))
     tokens = [token for chunk in chunks(response.read()) for token in chunk["choices"][0]["token_ids"]]
-    return "streamed, " + known.check(tokens)
+    return "streamed, " + known.check(tokens, client.args.tie)
 
 
 def leave(client: Client, known: Known) -> str:
@@ -241,6 +240,7 @@ def main() -> None:
     parser.add_argument("--model", default="model")
     parser.add_argument("--api-key", default=os.environ.get("TENSORITE_API_KEY"))
     parser.add_argument("--mixed", type=float, metavar="SECONDS", help="check the server under a mixed load")
+    parser.add_argument("--tie", type=float, default=0.05, help="log-probabilities this close are a near tie")
     parser.add_argument("--pid", type=int, help="the server's process, whose memory a mixed load watches (Linux)")
     parser.add_argument("--json", action="store_true", help="a line of JSON for each count of clients")
     args = parser.parse_args()
