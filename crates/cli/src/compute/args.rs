@@ -115,6 +115,8 @@ impl ComputeArgs {
     /// Finds the devices, so that a wrong name is known before a download or a load.
     pub(crate) fn prepare(&self) -> Result<(Compute, Profile)> {
         let (registry, mut options) = (Registry::new(), PlacementOptions::default());
+        // Only an engine that speculates uses it.
+        options.draft_layer = false;
         options.devices = self.common.devices_for(&registry, self.gpu_layers)?;
         if let Some(shares) = &self.tensor_split {
             let (given, wanted) = (shares.len(), options.devices.len());
