@@ -141,8 +141,6 @@ OUT_OF_LINE void start_copy(void *to, u64 from, bool is_wanted = true) {
 #endif
 }
 
-inline void start_copy_of_weights(void *to, u64 from, bool) { start_copy(to, from); }
-
 OUT_OF_LINE void commit_copies() {
     emulator::pending().copies.push_back(std::exchange(emulator::pending().open_copies, {}));
 }

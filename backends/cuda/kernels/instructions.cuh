@@ -166,6 +166,7 @@ DEVICE void load_matrices_transposed(u32 (&into)[4], const void *row) {
 }
 
 // Starts to copy 16 bytes into shared memory, or zeros unless `is_wanted`. Turing copies at once.
+// It takes no hint for the cache: with one and a uniform address, ptxas 13.0 writes an illegal instruction.
 DEVICE void start_copy(void *to, u64 from, bool is_wanted = true) {
 #if __CUDA_ARCH__ >= 800
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
@@ -174,21 +175,6 @@ DEVICE void start_copy(void *to, u64 from, bool is_wanted = true) {
 #else
     *static_cast<uint4 *>(to) = is_wanted ? *global<uint4>(from) : uint4{};
 #endif
-}
-
-// The same for bytes that, after their last use, should be the first to leave the second-level cache.
-DEVICE void start_copy_of_weights(void *to, u64 from, bool is_last_use) {
-#if __CUDA_ARCH__ >= 800
-    if (is_last_use) {
-        u64 policy;
-        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-        asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-                     "l"(from), "l"(policy)
-                     : "memory");
-        return;
-    }
-#endif
-    start_copy(to, from);
 }
 
 // Makes a group of this thread's copies since the last call.

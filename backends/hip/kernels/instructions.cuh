@@ -32,7 +32,7 @@ DEVICE void settle(u32 &) {}
 DEVICE void start_copy(void *to, u64 from, bool is_wanted = true) {
     *static_cast<uint4 *>(to) = is_wanted ? *global<uint4>(from) : uint4{};
 }
-DEVICE void start_copy_of_weights(void *to, u64 from, bool) { start_copy(to, from); }
+
 DEVICE void commit_copies() {}
 DEVICE void wait_for_copies(u32) {}
 

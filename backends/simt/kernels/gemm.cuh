@@ -19,9 +19,8 @@ struct Work {
     u32 chunks, chunk_bytes, span, token_bytes;
     u32 fed = 0;
 
-    // Blocks that need the same weights run at the same time, so they are soon of no use in the cache.
     DEVICE void feed(Ring &ring) {
-        ring.refill(weights + u64(fed) * chunk_bytes, fed < chunks ? least(span, chunks - fed) * chunk_bytes : 0, true);
+        ring.refill(weights + u64(fed) * chunk_bytes, fed < chunks ? least(span, chunks - fed) * chunk_bytes : 0);
         fed += span;
     }
 };

@@ -245,7 +245,7 @@ struct Feeder {
     }
 
     DEVICE void send(Ring &ring) {
-        ring.refill(__shfl_sync(ALL_LANES, own_address, next), __shfl_sync(ALL_LANES, own_bytes, next), true);
+        ring.refill(__shfl_sync(ALL_LANES, own_address, next), __shfl_sync(ALL_LANES, own_bytes, next));
         ring.commit();
         next++;
     }

@@ -206,7 +206,7 @@ template <class F> struct Tile {
 };
 
 // A warp's own queue of weights in shared memory. No other warp touches it, so it needs no barrier of the block's.
-// Weights that are read once are the first to leave the cache, where they would push out activations and code.
+// On Hopper, weights are the first to leave the cache, where they would push out activations and code.
 struct Ring {
     static constexpr u32 MOST_STAGES = 8;
     u8 *memory;
@@ -240,9 +240,9 @@ struct Ring {
 
     // Starts to copy new weights over the front stage, which becomes the last. The warp has its values in registers
     // by now, and only writes would need a fence before the copy engine follows them.
-    DEVICE void refill(u64 from, u32 bytes, bool is_last_use) {
+    DEVICE void refill(u64 from, u32 bytes) {
         __syncwarp();
-        if (is_elected()) barriers[front].arrive_with_copy(memory + front * stage_bytes, from, bytes, is_last_use);
+        if (is_elected()) barriers[front].arrive_with_copy(memory + front * stage_bytes, from, bytes, true);
         if (++front == stages) front = 0, parity ^= 1;
     }
 #else
@@ -250,14 +250,13 @@ struct Ring {
     DEVICE void commit() const { commit_copies(); }
     static DEVICE void close(u8 *, u32) {}
 
-    DEVICE void refill(u64 from, u32 bytes, bool is_last_use) {
+    DEVICE void refill(u64 from, u32 bytes) {
         constexpr u32 STRIDE = 16 * LANES, MOST = 7;
         u8 *to = memory + front * stage_bytes + 16 * lane();
         from += 16 * lane();
         __syncwarp();
         EACH(part, MOST) {
-            if (16 * lane() + part * STRIDE < bytes)
-                start_copy_of_weights(to + part * STRIDE, from + part * STRIDE, is_last_use);
+            if (16 * lane() + part * STRIDE < bytes) start_copy(to + part * STRIDE, from + part * STRIDE);
         }
         front = front + 1 == stages ? 0 : front + 1;
     }
