@@ -56,8 +56,22 @@ KERNEL(route, 1024) {
     }
 }
 
-OUT_OF_LINE Quad load_loose(const Layout &layout, u64 start, u32 column, u32 depth) {
-    return load_quad(layout, start + column, quad_count(column, depth));
+// A quad of the input times its factors, and the sum of its own squares.
+struct Weighed {
+    Quad quad;
+    f32 squares = 0.0f;
+
+    DEVICE Weighed(const Quad &values, const Quad &factors) {
+        EACH(i, 4) squares += values[i] * values[i], quad[i] = values[i] * factors[i];
+    }
+};
+
+// From any layout. One call loads both: nvcc 13.0 takes the product of two calls' results for a square, and drops the
+// `fabsf` around it.
+OUT_OF_LINE Weighed weigh_loose(const Input &input, u64 start, u32 column, u32 depth) {
+    const u32 count = quad_count(column, depth);
+    return {load_quad(input.x, start + column, count),
+            input.factor.rank ? load_quad(input.factor, start + column, count) : Quad{{1, 1, 1, 1}}};
 }
 
 // Each block takes a row. A thread's first quads stay in registers between finding the row's scale and using it.
@@ -79,28 +93,21 @@ KERNEL(prepare, PREPARE_THREADS, 2) {
     const auto plain = [&](u64 address, u32 column) {
         return column < depth ? global<Quad>(address)[column / 4] : Quad{};
     };
-    const auto weigh = [&](Quad &quad, const Quad &factors) {
-        EACH(i, 4) {
-            squares += quad[i] * quad[i];
-            peak = fmaxf(peak, fabsf(quad[i] *= factors[i]));
-        }
-    };
-    const Quad ones{{1, 1, 1, 1}};
-    const auto weighed = [&](u32 column) {
-        Quad quad = load_loose(input.x, start, column, depth);
-        weigh(quad, has_factor ? load_loose(input.factor, start, column, depth) : ones);
-        return quad;
+    const auto count_in = [&](const Weighed &own) {
+        squares += own.squares;
+        EACH(i, 4) peak = fmaxf(peak, fabsf(own.quad[i]));
+        return own.quad;
     };
     const u32 rest = first + (are_plain ? KEPT * stride : 0);
 #pragma unroll 1
-    for (u32 column = rest; column < depth; column += stride) weighed(column);
+    for (u32 column = rest; column < depth; column += stride) count_in(weigh_loose(input, start, column, depth));
     Quad kept[KEPT] = {};
     if (are_plain) {
         EACH(n, KEPT) kept[n] = plain(x, first + n * stride);
         EACH(part, KEPT / 2) {
             Quad factors[2];
-            EACH(n, 2) factors[n] = has_factor ? plain(factor, first + (2 * part + n) * stride) : ones;
-            EACH(n, 2) weigh(kept[2 * part + n], factors[n]);
+            EACH(n, 2) factors[n] = has_factor ? plain(factor, first + (2 * part + n) * stride) : Quad{{1, 1, 1, 1}};
+            EACH(n, 2) kept[2 * part + n] = count_in({kept[2 * part + n], factors[n]});
         }
     }
 
@@ -125,5 +132,5 @@ KERNEL(prepare, PREPARE_THREADS, 2) {
         store(kept[n]);
     }
 #pragma unroll 1
-    for (u32 column = rest; column < padded; column += stride) store(weighed(column));
+    for (u32 column = rest; column < padded; column += stride) store(weigh_loose(input, start, column, depth).quad);
 }
