@@ -9,6 +9,7 @@ use std::{
     sync::OnceLock,
 };
 use tensorite_files::{decode_text, is_same_file};
+use tensorite_text::ChatTemplate;
 
 /// What stands for standard input in place of a text's file.
 pub(crate) const STANDARD_INPUT: &str = "-";
@@ -29,6 +30,12 @@ pub(crate) fn read_prose(path: &Path, limit: Option<u64>) -> Result<String> {
     let mut text = read_at_most(path, limit.unwrap_or(LONGEST_TEXT))?.replace("\r\n", "\n").replace('\r', "\n");
     text.truncate(text.strip_suffix('\n').map_or(text.len(), str::len));
     Ok(text)
+}
+
+/// The file of `--chat-template`, if one is given.
+pub(crate) fn read_template(path: Option<&Path>) -> Result<Option<ChatTemplate>> {
+    let template = path.map(|file| anyhow::Ok(ChatTemplate::new(&read_prose(file, None)?)?));
+    template.transpose().context("--chat-template")
 }
 
 fn read_at_most(path: &Path, limit: u64) -> Result<String> {

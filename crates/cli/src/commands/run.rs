@@ -2,8 +2,8 @@
 
 use crate::{
     Usage,
-    compute::{ComputeArgs, SpeculationArgs},
-    files::read_prose,
+    compute::{ComputeArgs, SpeculationArgs, first_length, longest_context},
+    files::{read_prose, read_template},
     locate::ModelArg,
     printer,
     progress::note,
@@ -17,10 +17,7 @@ use std::{
 use tensorite::Session;
 use tensorite_engine::{Engine, Moment, Processor, Prompt, Request};
 use tensorite_models::Config;
-use tensorite_text::{Chat, ChatTemplate, Grammar, Message, Sampler, SamplerOptions, StopStrings};
-
-/// The cache's first length, unless the user sets it, the model was trained for less, or a prompt needs more.
-const USUAL_LENGTH: usize = 4096;
+use tensorite_text::{Chat, Grammar, Message, Sampler, SamplerOptions, StopStrings};
 
 /// The room that is sought for a reply before it begins.
 const USUAL_REPLY: usize = 1024;
@@ -211,8 +208,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let (_, (mut compute, profile)) = (args.sampling.options(None)?, args.compute.prepare()?);
     StopStrings::new(&args.form.stop).map_err(|error| Usage(error.to_string()))?;
     let grammar = args.form.grammar()?;
-    let template = args.chat_template.as_deref().map(|file| anyhow::Ok(ChatTemplate::new(&read_prose(file, None)?)?));
-    let template = template.transpose().context("--chat-template")?;
+    let template = read_template(args.chat_template.as_deref())?;
     let is_job = compute.ranks().is_some();
     let prompt = match (&args.file, args.prompt.as_deref()) {
         (Some(file), _) => Some(prompt::from_file(file, is_job)?),
@@ -250,15 +246,12 @@ pub(crate) fn run(args: Args) -> Result<()> {
             Some(Prompt::Text(prompt.into()))
         }
     };
-    let longest = args.ctx_size.filter(|&length| length > 0).unwrap_or(trained);
-    if longest > trained {
-        note(format_args!("The model was trained for {trained} tokens, and may lose its way beyond them."));
-    }
+    let longest = longest_context(args.ctx_size, trained);
     let limit = args.limit();
     // The prompt's length decides the cache's, and so how many layers fit on a device.
     let tokens = only_prompt.as_ref().map_or(Ok(0), |prompt| check(&processor.encode(prompt)?, longest))?;
     let needed = tokens.saturating_add(limit.unwrap_or(USUAL_REPLY).min(USUAL_REPLY));
-    let length = if args.ctx_size.is_some() { longest } else { needed.max(USUAL_LENGTH).min(longest) };
+    let length = first_length(args.ctx_size, needed, longest);
     let hooks = profile.hooks(|moment| Some(if moment == Moment::Prompt { "the prompt" } else { "generation" }.into()));
     let engine = compute.engine((&args.model, gguf, processor), &args.speculation, [length, longest], hooks)?;
 

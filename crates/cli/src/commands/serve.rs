@@ -2,9 +2,9 @@
 
 use crate::{
     Usage,
-    compute::{Compute, ComputeArgs, SpeculationArgs},
+    compute::{Compute, ComputeArgs, SpeculationArgs, first_length, longest_context},
     encoding,
-    files::read_prose,
+    files::read_template,
     locate::{ModelArg, Needs},
     progress::note,
 };
@@ -16,9 +16,6 @@ use tensorite_engine::{Hooks, Processor};
 use tensorite_models::{Config, Encoder, EncoderConfig};
 use tensorite_server::{Access, Options, Served, Server};
 use tensorite_text::{ChatTemplate, Tokenizer};
-
-/// The cache's first length, unless the user sets it or the model was trained for less.
-const USUAL_LENGTH: usize = 4096;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -123,8 +120,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     // What can be wrong with the arguments, or with the port, is found before a download or a load.
     args.compute.common.refuse_watching("a server has no end to report at")?;
     let ((mut compute, _), (address, access)) = (args.compute.prepare()?, args.network.access()?);
-    let template = args.chat_template.as_deref().map(|file| anyhow::Ok(ChatTemplate::new(&read_prose(file, None)?)?));
-    let template = template.transpose().context("--chat-template")?;
+    let template = read_template(args.chat_template.as_deref())?;
     let server = Server::bind(address).with_context(|| format!("cannot listen on {address}"))?;
 
     let gguf = args.model.open_for(Needs::Whole)?;
@@ -170,11 +166,8 @@ fn generator(args: &Args, compute: &mut Compute, gguf: Gguf, template: Option<Ch
     let sampling = sampling.map_err(hint)?.unwrap_or_default();
 
     let trained = Config::from_gguf(&gguf)?.trained_context;
-    let longest = args.ctx_size.filter(|&length| length > 0).unwrap_or(trained);
-    if longest > trained {
-        note(format_args!("The model was trained for {trained} tokens, and may lose its way beyond them."));
-    }
-    let length = if args.ctx_size.is_some() { longest } else { USUAL_LENGTH.min(longest) };
+    let longest = longest_context(args.ctx_size, trained);
+    let length = first_length(args.ctx_size, 0, longest);
     compute.set_batch(args.batch);
     compute.sequences = Some(args.parallel.into());
     let engine =

@@ -12,6 +12,23 @@ use tensorite_text::Tokenizer;
 /// The sizes of a family differ in a few control tokens.
 const MOST_OTHER_TOKENS: usize = 128;
 
+/// The cache's first length, unless the user sets it, the model was trained for less, or a prompt needs more.
+const USUAL_LENGTH: usize = 4096;
+
+/// The most tokens in a sequence, as `--ctx-size` gives them.
+pub(crate) fn longest_context(given: Option<usize>, trained: usize) -> usize {
+    let longest = given.filter(|&length| length > 0).unwrap_or(trained);
+    if longest > trained {
+        note(format_args!("The model was trained for {trained} tokens, and may lose its way beyond them."));
+    }
+    longest
+}
+
+/// The cache's length at the start. One that the user gave is there whole, and another grows as needed.
+pub(crate) fn first_length(given: Option<usize>, needed: usize, longest: usize) -> usize {
+    if given.is_some() { longest } else { needed.max(USUAL_LENGTH).min(longest) }
+}
+
 #[derive(clap::Args)]
 pub(crate) struct SpeculationArgs {
     /// Guess tokens ahead and check them together, which never changes the distribution

@@ -4,7 +4,7 @@ mod args;
 mod engine;
 
 pub(crate) use args::{ComputeArgs, DeviceArgs, Sharing};
-pub(crate) use engine::SpeculationArgs;
+pub(crate) use engine::{SpeculationArgs, first_length, longest_context};
 
 use crate::{Usage, progress::note, ranks, tuning::checkpoint};
 use anyhow::{Result, ensure};
