@@ -183,7 +183,7 @@ impl Engine {
             }
         };
         ensure!(!tokens.is_empty(), "the prompt is empty");
-        ensure!(tokens.len() <= *longest, "the prompt has {} tokens, but the context holds {longest}", tokens.len());
+        crate::check_length(tokens.len(), *longest)?;
         if let Some(id) = tokens.iter().find(|&&id| id as usize >= *vocabulary) {
             return Err(Error::invalid(format!("there is no token {id} in a vocabulary of {vocabulary}")));
         }

@@ -4,7 +4,7 @@ use crate::reply::Sender;
 use crate::shortlist::Shortlist;
 use crate::{Event, Finish, FinishReason, Usage, drafter::Drafts, speculation::Lookup, writer::Writer};
 use std::{mem, time::Instant};
-use tensorite::{Result, ensure};
+use tensorite::{Error, Result};
 use tensorite_text::{Constraint, LogProbabilities, Sampler, Tokenizer};
 
 /// The tokens that are listed for a grammar, which may forbid the likeliest, or for log-probabilities.
@@ -95,11 +95,12 @@ impl<'t> Job<'t> {
 
     fn try_to_choose(&mut self, row: &mut dyn Row, tokens: &mut Vec<u32>) -> Result<Option<FinishReason>> {
         const DAMAGED: &str = "the logits are not finite (NaN or infinity): the model may be damaged";
+        let check = |is_finite: bool| is_finite.then_some(()).ok_or_else(|| Error::malformed(DAMAGED));
         let (end, prompt) = (self.end(), self.usage.prompt_tokens);
         let Rules { sampler, constraint, log_probabilities, limit } = &mut self.rules;
         let allowed = constraint.as_mut().map(Constraint::allowed).transpose()?;
         let list = row.shortlist();
-        ensure!(list.is_none_or(|list| list.log_total.is_finite()), "{DAMAGED}");
+        check(list.is_none_or(|list| list.log_total.is_finite()))?;
         let listed = list.and_then(|Shortlist { tokens: list, log_total }| {
             let token = sampler.sample_shortlist(list, *log_total, tokens, prompt, allowed)?;
             let Some(top) = *log_probabilities else { return Some((token, None)) };
@@ -110,7 +111,7 @@ impl<'t> Job<'t> {
             None => {
                 let logits = row.whole()?;
                 // With no early exit, it is vectorized.
-                ensure!(logits.iter().fold(true, |all, logit| all & logit.is_finite()), "{DAMAGED}");
+                check(logits.iter().fold(true, |all, logit| all & logit.is_finite()))?;
                 let token = sampler.sample_at(logits, tokens, prompt, allowed)?;
                 (token, log_probabilities.map(|top| LogProbabilities::new(logits, token, top)).transpose()?)
             }

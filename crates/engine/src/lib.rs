@@ -41,5 +41,7 @@ pub use options::EngineOptions;
 pub use options::{Hooks, Moment};
 pub use processor::Processor;
 pub use reply::{Event, Finish, FinishReason, Reply, Usage};
+#[doc(hidden)]
+pub use request::{LaidOut, check_length};
 pub use request::{Prompt, Request};
 pub use tensorite_text::{Chat, Grammar, Message, SamplerOptions};

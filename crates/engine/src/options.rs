@@ -33,7 +33,13 @@ impl Default for EngineOptions {
 impl EngineOptions {
     /// Whether guesses come from the model's own layer for multi-token prediction, if it has one.
     pub(crate) fn uses_draft_layer(&self) -> bool {
-        self.speculate && self.draft.is_none()
+        self.will_use_draft_layer(self.draft.is_some())
+    }
+
+    /// The same, while a draft model is still to be loaded.
+    #[doc(hidden)]
+    pub fn will_use_draft_layer(&self, has_draft: bool) -> bool {
+        self.speculate && !has_draft
     }
 }
 

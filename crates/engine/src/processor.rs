@@ -1,6 +1,6 @@
 //! All that a model's file says about text.
 
-use crate::Prompt;
+use crate::{LaidOut, Prompt, Request};
 use std::{fmt, sync::OnceLock};
 use tensorite::{Error, Result, gguf::Metadata};
 use tensorite_text::{ChatTemplate, Grammar, GrammarCompiler, ReplyParser, SamplerOptions, Tokenizer};
@@ -61,9 +61,19 @@ impl Processor {
             }
             Prompt::Text(text) => self.tokenizer.encode_prompt(text)?,
             Prompt::Tokens(tokens) => tokens.clone(),
+            Prompt::LaidOut(own) => return Ok((own.tokens.clone(), own.parser.clone(), answer)),
         };
         let parser = ReplyParser::new(&self.tokenizer, &tokens);
         Ok((tokens, parser, answer))
+    }
+
+    /// Gives a request's tokens, and keeps them in it, so that submitting it does not encode it again. Its grammar must
+    /// be set by now.
+    #[doc(hidden)]
+    pub fn lay_out(&self, request: &mut Request) -> Result<Vec<u32>> {
+        let (tokens, parser, grammar) = self.prepare(&request.prompt, request.grammar.clone())?;
+        (request.prompt, request.grammar) = (Prompt::LaidOut(LaidOut { tokens: tokens.clone(), parser }), grammar);
+        Ok(tokens)
     }
 
     pub(crate) fn grammars(&self) -> Result<&GrammarCompiler> {

@@ -1,6 +1,8 @@
 //! What is asked of an engine.
 
-use tensorite_text::{Chat, Grammar, Message, SamplerOptions};
+use std::fmt;
+use tensorite::{Result, ensure};
+use tensorite_text::{Chat, Grammar, Message, ReplyParser, SamplerOptions};
 
 /// What a reply follows.
 #[derive(Clone, Debug)]
@@ -13,6 +15,27 @@ pub enum Prompt {
     Text(String),
     /// Tokens to continue.
     Tokens(Vec<u32>),
+    #[doc(hidden)]
+    LaidOut(LaidOut),
+}
+
+/// What [`Processor::lay_out`](crate::Processor::lay_out) has made of a prompt.
+#[derive(Clone)]
+pub struct LaidOut {
+    pub(crate) tokens: Vec<u32>,
+    pub(crate) parser: ReplyParser,
+}
+
+impl fmt::Debug for LaidOut {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.tokens.fmt(f)
+    }
+}
+
+/// Fails if a prompt of so many tokens is too long for a context.
+pub fn check_length(tokens: usize, longest: usize) -> Result<()> {
+    ensure!(tokens <= longest, "the prompt has {tokens} tokens, but the context holds {longest}");
+    Ok(())
 }
 
 /// A prompt, and how to reply to it.
