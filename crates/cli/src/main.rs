@@ -12,11 +12,11 @@ mod locate;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod npy;
-mod printer;
 mod profile;
 mod progress;
-mod prompt;
 mod ranks;
+mod sampling;
+mod spellings;
 mod terminal;
 mod tuning;
 
@@ -50,7 +50,11 @@ impl fmt::Display for Usage {
 impl std::error::Error for Usage {}
 
 fn main() -> ExitCode {
-    let matches = Cli::command().get_matches();
+    let command = Cli::command();
+    let matches = match spellings::translate(&command, env::args_os()) {
+        Ok(words) => command.get_matches_from(words),
+        Err(error) => return exit_status(Err(error)).into(),
+    };
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let ready = start_logging(cli.verbose).and_then(|()| files::refuse_overwriting(&matches));
     ExitCode::from(exit_status(ready.and_then(|()| run(cli.command))))

@@ -7,8 +7,9 @@ use crate::{
     files::read_template,
     locate::{ModelArg, Needs},
     progress::note,
+    sampling::ModelSamplingArg,
 };
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::{env, num::NonZeroUsize, path::PathBuf, time::Duration};
 use tensorite::gguf::Gguf;
@@ -54,9 +55,8 @@ pub(crate) struct Args {
     #[arg(long, value_name = "FILE")]
     chat_template: Option<PathBuf>,
 
-    /// Pass over the model's own defaults for sampling
-    #[arg(long)]
-    no_model_sampling: bool,
+    #[command(flatten)]
+    sampling: ModelSamplingArg,
 
     #[command(flatten)]
     compute: ComputeArgs,
@@ -161,9 +161,7 @@ fn generator(args: &Args, compute: &mut Compute, gguf: Gguf, template: Option<Ch
         Some(Err(error)) => note(format_args!("Chats will fail until --chat-template replaces the model's: {error}")),
         Some(Ok(Some(_))) => {}
     }
-    let sampling = processor.as_ref().filter(|_| !args.no_model_sampling).map(Processor::sampling).transpose();
-    let hint = |error| anyhow!("{error}; --no-model-sampling passes over the model's own defaults");
-    let sampling = sampling.map_err(hint)?.unwrap_or_default();
+    let sampling = args.sampling.defaults(processor.as_ref())?;
 
     let trained = Config::from_gguf(&gguf)?.trained_context;
     let longest = longest_context(args.ctx_size, trained);

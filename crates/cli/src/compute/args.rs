@@ -4,7 +4,8 @@ use super::Compute;
 use crate::{Usage, profile::Profile, progress::note};
 use anyhow::{Context as _, Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use std::{num::NonZeroUsize, path::PathBuf};
+use std::num::{NonZeroUsize, ParseIntError};
+use std::path::PathBuf;
 use tensorite::{DType, Device, DeviceKind, Registry, gguf::Gguf};
 use tensorite_models::{Adapter, PlacementOptions, Ranks};
 
@@ -82,7 +83,7 @@ pub(crate) struct ComputeArgs {
     tensor_split: Option<Vec<f64>>,
 
     /// The most layers that are not on the CPU [default: as many as fit]
-    #[arg(long, value_name = "N", alias = "n-gpu-layers")]
+    #[arg(long, value_name = "N", value_parser = layers, allow_negative_numbers = true)]
     gpu_layers: Option<usize>,
 
     /// The type of the attention cache. The quantized ones take 53% and 28% of the memory
@@ -103,6 +104,11 @@ pub(crate) enum Sharing {
 
 fn share(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|share: &f64| share.is_finite() && *share >= 0.0).ok_or("a share is a number, 0 or more")
+}
+
+/// llama.cpp has words for no limit.
+fn layers(text: &str) -> Result<usize, ParseIntError> {
+    if ["all", "auto", "-1"].contains(&text) { Ok(usize::MAX) } else { text.parse() }
 }
 
 impl ComputeArgs {

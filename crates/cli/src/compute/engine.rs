@@ -66,7 +66,7 @@ impl Compute {
         let processor = processor.into();
         let draft = speculation.draft.as_deref().map(|path| open_draft(&ModelArg::new(path), processor.as_ref()));
         let draft = draft.transpose().context("--draft")?;
-        self.options.draft_layer = options.speculate && draft.is_none();
+        self.options.draft_layer = options.will_use_draft_layer(draft.is_some());
         let model = self.load(&gguf, length, Logits::Last)?;
         drop(gguf);
         options.draft = draft.map(|draft| self.load_draft(&draft, length)).transpose().context("--draft")?;

@@ -1,5 +1,6 @@
 //! The commands that run models, driven as a user drives them.
 
+mod chat;
 mod debug;
 mod embed;
 mod finetune;
@@ -8,6 +9,7 @@ mod hub;
 mod measure;
 mod outputs;
 mod run;
+mod spellings;
 mod stored;
 mod terminal;
 

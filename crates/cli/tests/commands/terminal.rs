@@ -7,20 +7,26 @@ use crate::{
     *,
 };
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
-use std::{io::Read, process::Stdio};
+use std::{io::Read, os::fd::OwnedFd, process::Stdio};
 
 /// It sets the title and clears the screen, with a control character of each range.
 const ESCAPES: &str = "\x1b]0;title\x07\u{9b}2J\r";
 
-/// What a terminal gets as the standard output of a command.
-fn on_terminal(sandbox: &Sandbox, line: &str) -> String {
+/// The end that a user has, and the one that a program has.
+pub(crate) fn open_terminal() -> (fs::File, OwnedFd) {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let terminal = openpt(flags).unwrap();
     let screen = unlockpt(&terminal).and_then(|()| ioctl_tiocgptpeer(&terminal, flags)).unwrap();
+    (terminal.into(), screen)
+}
+
+/// What a terminal gets as the standard output of a command.
+fn on_terminal(sandbox: &Sandbox, line: &str) -> String {
+    let (mut terminal, screen) = open_terminal();
     let mut child = sandbox.command(line).stdin(Stdio::null()).stdout(screen).stderr(Stdio::null()).spawn().unwrap();
     let mut shown = Vec::new();
     // A terminal whose other end is closed gives an error, and not an end.
-    fs::File::from(terminal).read_to_end(&mut shown).unwrap_err();
+    terminal.read_to_end(&mut shown).unwrap_err();
     assert!(child.wait().unwrap().success(), "{line}");
     String::from_utf8(shown).unwrap().replace("\r\n", "\n")
 }

@@ -6,10 +6,12 @@ use std::{
     io::{self, IsTerminal, Write},
     time::Duration,
 };
-use tensorite_engine::{Event, Finish, FinishReason, Reply, Usage};
+use tensorite_engine::{Event, Finish, FinishReason, Usage};
 
-/// Prints a reply and then its speed, and returns the answer. `longest` is the context's length.
-pub(crate) fn print(reply: Reply, longest: usize) -> Result<String> {
+/// Prints a reply and then its speed. `longest` is the context's length.
+///
+/// It returns the answer, unless the reply was stopped before any of that.
+pub(super) fn print(reply: impl Iterator<Item = tensorite::Result<Event>>, longest: usize) -> Result<Option<String>> {
     let (mut answer, mut aside) = (String::new(), Aside::default());
     for event in reply {
         match event? {
@@ -31,11 +33,15 @@ pub(crate) fn print(reply: Reply, longest: usize) -> Result<String> {
                 aside.close();
                 show("\n")?;
                 report(&finish, longest);
+                return Ok(Some(answer));
             }
             _ => {}
         }
     }
-    Ok(answer)
+    aside.close();
+    show("\n")?;
+    note("[stopped]");
+    Ok(Some(answer).filter(|answer| !answer.is_empty()))
 }
 
 /// The label of the line that is open on standard error.

@@ -1,4 +1,4 @@
-//! What the user says to a model: a prompt from the arguments, a file or a pipe, or the lines of a chat.
+//! What the user says to a model: a prompt from the arguments, a file or a pipe, or a chat in a pipe.
 
 use crate::{
     files::{STANDARD_INPUT, read_prose},
@@ -6,7 +6,7 @@ use crate::{
 };
 use anyhow::{Context, Result, ensure};
 use std::{
-    io::{self, BufRead, IsTerminal, Read, Write},
+    io::{self, BufRead, IsTerminal, Read},
     path::Path,
     sync::{Mutex, mpsc},
     thread,
@@ -16,9 +16,6 @@ use tensorite_files::{decode_text, is_same_file};
 
 /// The most bytes in a prompt or in a line of a chat. Ten million tokens of prose have fewer.
 const LONGEST: u64 = 64 << 20;
-
-/// Linux's terminals silently drop the bytes of a line beyond these.
-const TERMINAL_LINE: usize = 4095;
 
 /// How long standard input may be silent before the user is told what the command waits for.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -31,7 +28,7 @@ fn read(path: &Path) -> Result<String> {
 }
 
 /// A file's text, and whatever else is piped in.
-pub(crate) fn from_file(path: &Path, is_job: bool) -> Result<String> {
+pub(super) fn from_file(path: &Path, is_job: bool) -> Result<String> {
     let is_standard_input = path == Path::new(STANDARD_INPUT) || is_same_file(path, "/dev/stdin".as_ref());
     if is_standard_input { read(path) } else { with_piped(&read(path)?, is_job) }
 }
@@ -40,7 +37,7 @@ pub(crate) fn from_file(path: &Path, is_job: bool) -> Result<String> {
 ///
 /// A slow writer looks just like a pipe that nobody will write to, so this waits, as `cat` does: to give up would lose a
 /// document. But `mpirun` passes even a terminal on as a pipe, and so a job of ranks does not wait.
-pub(crate) fn with_piped(prompt: &str, is_job: bool) -> Result<String> {
+pub(super) fn with_piped(prompt: &str, is_job: bool) -> Result<String> {
     if io::stdin().is_terminal() {
         return Ok(prompt.into());
     }
@@ -59,65 +56,46 @@ pub(crate) fn with_piped(prompt: &str, is_job: bool) -> Result<String> {
 }
 
 /// Fails if a reply was given without text that was piped in.
-pub(crate) fn refuse_late_input() -> Result<()> {
+pub(super) fn refuse_late_input() -> Result<()> {
     let is_late = LATE.lock().expect("no holder panics").take().is_some_and(|has_come| has_come.try_recv() == Ok(true));
     ensure!(!is_late, "standard input came too late for the prompt, so the reply ignores it; -f - waits for it");
     Ok(())
 }
 
 /// Standard input, for [`read_message`]. Its lines are read as they come, but UTF-16 has no lines until it is decoded.
-pub(crate) fn chat_input(interactive: bool) -> Result<Box<dyn BufRead>> {
-    if !interactive && matches!(io::stdin().lock().fill_buf(), Ok([0xFE | 0xFF, ..])) {
+pub(super) fn chat_input() -> Result<Box<dyn BufRead>> {
+    if matches!(io::stdin().lock().fill_buf(), Ok([0xFE | 0xFF, ..])) {
         return Ok(Box::new(io::Cursor::new(read(STANDARD_INPUT.as_ref())?)));
     }
     Ok(Box::new(io::stdin().lock()))
 }
 
 /// The next message that is not blank, or none at the end of the input.
-pub(crate) fn read_message(mut input: impl BufRead, interactive: bool) -> Result<Option<String>> {
+pub(super) fn read_message(mut input: impl BufRead) -> Result<Option<String>> {
     let mut message = String::new();
     loop {
-        if interactive {
-            write!(io::stderr(), "{}", if message.is_empty() { "\n> " } else { "  " })?;
-        }
         let mut bytes = Vec::new();
         input.by_ref().take(LONGEST + 1).read_until(b'\n', &mut bytes).context("cannot read standard input")?;
         ensure!((message.len() + bytes.len()) as u64 <= LONGEST, "a message is longer than {} MiB", LONGEST >> 20);
         if bytes.is_empty() {
-            if interactive {
-                note("");
-            }
             return Ok(Some(message).filter(|message| !message.trim().is_empty()));
         }
-        let line = match decode_text(&bytes) {
-            // A terminal that erases half of a character should not cost the whole conversation.
-            Err(_) if interactive => {
-                note("That line is not UTF-8; type it again.");
-                continue;
-            }
-            line => line.ok().context("a line of standard input is not valid UTF-8")?,
-        };
-        let line = line.lines().next().unwrap_or_default();
-        match line.strip_suffix('\\') {
-            _ if interactive && line.len() == TERMINAL_LINE => {
-                note(format_args!("The terminal cut that line at {TERMINAL_LINE} bytes: break it with \\, or use -f."));
-            }
-            Some(start) => message.extend([start, "\n"]),
-            None if message.is_empty() && line.trim().is_empty() => {}
-            None => return Ok(Some(message + line)),
+        let line = decode_text(&bytes).ok().context("a line of standard input is not valid UTF-8")?;
+        if !goes_on(&mut message, line.lines().next().unwrap_or_default()) {
+            return Ok(Some(message));
         }
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_line_that_the_terminal_spoilt_is_asked_for_again() {
-        let input = [&[b'x'; TERMINAL_LINE][..], b"\n\xC3\nhi\n"].concat();
-        assert_eq!(read_message(&input[..], true).unwrap().unwrap(), "hi");
-        assert_eq!(read_message(&input[..], false).unwrap().unwrap().len(), TERMINAL_LINE);
-        assert!(read_message(&input[TERMINAL_LINE..], false).is_err());
+/// Adds a line to a message, and says whether it needs another: after a backslash, or while it has nothing.
+pub(super) fn goes_on(message: &mut String, line: &str) -> bool {
+    match line.strip_suffix('\\') {
+        Some(start) => message.extend([start, "\n"]),
+        None if message.is_empty() && line.trim().is_empty() => {}
+        None => {
+            *message += line;
+            return false;
+        }
     }
+    true
 }
