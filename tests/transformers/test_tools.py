@@ -149,3 +149,23 @@ def test_the_messages_make_up_for_what_a_template_lacks(name, tmp_path):
     assert "Be brief." in before and "Digits" in before and "Result0" in after and "Result1" in after
     found = model.ours(messages[:1], reply=after[after.index(PARTIAL[name]) :], parallel_tool_calls=True)
     assert (found["calls"], found["text"], found["refused"]) == (calls, "", None)
+
+
+@pytest.mark.parametrize("name", [*WHOLE.split(), *PARTIAL])
+def test_instructions_anywhere_in_a_chat_are_read_in_their_order(name, tmp_path):
+    """Coding agents open with several, and add more after results and between turns."""
+    first, second, third, fourth = ({"role": "system", "content": f"Rule{number}"} for number in range(4))
+    messages = [
+        first,
+        second | {"role": "developer"},
+        *exchange(name)[1],
+        third,
+        assistant("No."),
+        user("Sure?"),
+        user("Say."),
+        fourth,
+    ]
+    prompt = Model(name, True, tmp_path).ours(messages)["prompt"]
+    # Mistral Nemo prints the opening ones before the last question.
+    assert "Rule0" in prompt and "Rule1" in prompt
+    assert re.findall(r"Rule[23]|Result0|Sure", prompt) == ["Result0", "Rule2", "Sure", "Rule3"]

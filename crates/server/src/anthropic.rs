@@ -8,12 +8,19 @@ use crate::settings::{Generator, Thinking, hold_to_format};
 use crate::{body::Body, history::History};
 use axum::Json;
 use axum::response::{Response, sse};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 use std::iter::once;
 use tensorite_engine::{FinishReason, Prompt, Request};
 
 const UNSUPPORTED: &[(&str, &str)] =
     &[("mcp_servers", "[]"), ("container", "null"), ("compaction", "null"), ("thread", "null")];
+
+/// Claude Code starts its system prompt with such a line. It differs in each request, so no prefix would be used again.
+const BILLING: &str = "x-anthropic-billing-header:";
+
+/// What our signatures start with. Thinking that is not shown follows it, so that a later turn has it all the same.
+const SIGNED: &str = "tensorite.";
 
 pub(crate) async fn create(body: Body) -> Result<Response> {
     respond(body, |app, fields| {
@@ -22,7 +29,7 @@ pub(crate) async fn create(body: Body) -> Result<Response> {
         }
         let shows_thinking = fields.peek("thinking")["display"] != "omitted";
         let message = Message { id: format!("msg_{}", new_id()), model: app.options.name.clone(), shows_thinking };
-        Ok((Generation::start(app, once(read(app.generator()?, fields)?))?, message))
+        Ok((Generation::start(app, once(read(app.generator()?, fields)?), 1)?, message))
     })
     .await
 }
@@ -55,8 +62,9 @@ fn read(generator: &Generator, mut fields: Fields) -> Result<Request> {
     if messages.is_empty() {
         return Err(fields.error("messages", "must have at least one message"));
     }
+    let system = system.strip_prefix(BILLING).map_or(&*system, |rest| rest.split_once('\n').unwrap_or_default().1);
     if !system.is_empty() {
-        history.say("system", system);
+        history.say("system", system.into());
     }
     messages.into_iter().try_for_each(|message| read_message(message, &mut history))?;
     let (unfinished, mut chat) = (history.take_unfinished(), history.into_chat());
@@ -92,18 +100,41 @@ fn read_message(mut message: Fields, history: &mut History) -> Result<()> {
     for mut block in blocks {
         match block.need::<String>("type")?.as_str() {
             "text" => history.say(&role, block.need("text")?),
-            "thinking" => history.reason(block.need("thinking")?),
+            "document" | "search_result" => history.say(&role, read_source(block)?),
+            "thinking" => {
+                let (shown, signature) = (block.need::<String>("thinking")?, block.take::<String>("signature")?);
+                let hidden = signature.and_then(|own| BASE64_STANDARD.decode(own.strip_prefix(SIGNED)?).ok());
+                history.reason(shown + &String::from_utf8_lossy(&hidden.unwrap_or_default()));
+            }
             // Only the model that wrote it could read it.
             "redacted_thinking" => {}
             "tool_use" => history.call(block.need("id")?, block.need("name")?, block.need("input")?),
             "tool_result" => {
-                let label = if block.flag("is_error")? { "Error: " } else { "" };
+                let label = if block.flag("is_error")? || block.peek("status") == "failed" { "Error: " } else { "" };
+                block.map_parts("content", &["document", "search_result"], read_source)?;
                 history.result(block.need("tool_use_id")?, format!("{label}{}", block.text("content")?));
             }
-            other => return Err(block.unknown("type", other, "text, thinking, tool_use and tool_result")),
+            other => return Err(block.unknown("type", other, "text, thinking, tools and text documents")),
         }
     }
     Ok(())
+}
+
+/// A document or a search result, under its title.
+fn read_source(mut block: Fields) -> Result<String> {
+    block.object("citations")?.refuse(&[("enabled", "false")])?;
+    let mut lines = Vec::from_iter([block.take::<String>("title")?, block.take("context")?].into_iter().flatten());
+    if block.peek("source").is_string() {
+        lines.extend([block.need("source")?, block.text("content")?]);
+    } else {
+        let mut source = block.object("source")?;
+        lines.push(match source.need::<String>("type")?.as_str() {
+            "text" => source.need("data")?,
+            "content" => source.text("content")?,
+            other => return Err(source.unknown("type", other, "text and content")),
+        });
+    }
+    Ok(lines.join("\n"))
 }
 
 fn read_tools(fields: &mut Fields, chat: &mut Value) -> Result<()> {
@@ -111,8 +142,10 @@ fn read_tools(fields: &mut Fields, chat: &mut Value) -> Result<()> {
         if let Some(kind) = tool.take::<String>("type")?.filter(|kind| kind != "custom") {
             return Err(tool.unknown("type", &kind, "tools that the client runs, with an \"input_schema\""));
         }
-        let (name, description) = (tool.need::<String>("name")?, tool.take::<String>("description")?);
-        let mut function = json!({"name": name, "description": description});
+        let examples = tool.take::<Vec<Value>>("input_examples")?.into_iter().flatten();
+        let about = tool.take("description")?.into_iter().chain(examples.map(|input| format!("Example: {input}")));
+        let mut function =
+            json!({"name": tool.need::<String>("name")?, "description": Vec::from_iter(about).join("\n")});
         function["parameters"] = tool.need("input_schema")?;
         if tool.flag("strict")? {
             function["strict"] = true.into();
@@ -143,7 +176,10 @@ fn content(block: &Block, shows_thinking: bool) -> Value {
     match &block.kind {
         Kind::Text => json!({"type": "text", "text": block.text}),
         Kind::Reasoning => {
-            json!({"type": "thinking", "thinking": if shows_thinking { &*block.text } else { "" }, "signature": ""})
+            let (shown, hidden) = if shows_thinking { (&*block.text, "") } else { ("", &*block.text) };
+            let signature =
+                if block.text.is_empty() { String::new() } else { SIGNED.to_owned() + &BASE64_STANDARD.encode(hidden) };
+            json!({"type": "thinking", "thinking": shown, "signature": signature})
         }
         Kind::Call { name, .. } => {
             // The arguments of a call that has just begun, or was cut off, are no JSON.
@@ -186,6 +222,11 @@ impl Format for Message {
 
     fn change(&mut self, _: usize, answer: &Answer, change: Change<'_>, out: &mut Vec<sse::Event>) {
         let index = answer.blocks.len().saturating_sub(1);
+        if let Change::Closed(block @ Block { kind: Kind::Reasoning, .. }) = change {
+            let delta =
+                json!({"type": "signature_delta", "signature": content(block, self.shows_thinking)["signature"]});
+            out.push(typed(&json!({"type": "content_block_delta", "index": index, "delta": delta})));
+        }
         out.push(typed(&match change {
             Change::Begun => json!({"type": "message_start", "message": self.whole(std::slice::from_ref(answer))}),
             Change::Token => return,

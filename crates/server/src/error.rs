@@ -31,7 +31,32 @@ impl Refusal {
     }
 
     pub(crate) fn of_field(field: &str, problem: impl Display) -> Self {
-        Self { field: Some(field.into()), ..Self::invalid(format!("\"{field}\" {problem}")) }
+        Self::invalid(format!("\"{field}\" {problem}")).at(field)
+    }
+
+    pub(crate) fn at(self, field: &str) -> Self {
+        Self { field: Some(field.into()), ..self }
+    }
+
+    /// Agents shorten their history when they see OpenAI's code, or the words that Anthropic starts with.
+    pub(crate) fn too_long(error: Error) -> Self {
+        Self { code: Some("context_length_exceeded"), ..Self::invalid(format!("prompt is too long: {error}")) }
+    }
+
+    /// For a request that the engine has accepted. What is malformed then is the model.
+    pub(crate) fn of_reply(error: Error) -> Self {
+        match error.kind() {
+            ErrorKind::Malformed => Self::logged(StatusCode::INTERNAL_SERVER_ERROR, &error),
+            _ => error.into(),
+        }
+    }
+
+    fn logged(status: StatusCode, error: &Error) -> Self {
+        // Other messages may quote the request.
+        if status.is_server_error() {
+            tracing::warn!("a request failed: {error}");
+        }
+        Self::new(status, error)
     }
 
     pub(crate) fn body(&self) -> Value {
@@ -51,21 +76,12 @@ impl Refusal {
 
 impl From<Error> for Refusal {
     fn from(error: Error) -> Self {
-        let message = error.to_string();
         let status = match error.kind() {
-            // The engine calls this invalid, but the client is not at fault.
-            _ if message.ends_with("the model may be damaged") => StatusCode::INTERNAL_SERVER_ERROR,
             ErrorKind::Invalid | ErrorKind::Unsupported | ErrorKind::Malformed => StatusCode::BAD_REQUEST,
             ErrorKind::OutOfMemory | ErrorKind::DeviceLost => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
-        // Other messages may quote the request.
-        if status.is_server_error() {
-            tracing::warn!("a request failed: {message}");
-        }
-        // Agents shorten their history when they see this code.
-        let code = message.contains("but the context holds").then_some("context_length_exceeded");
-        Self { status, message, field: None, code }
+        Self::logged(status, &error)
     }
 }
 

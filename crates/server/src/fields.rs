@@ -2,8 +2,10 @@
 
 use crate::error::{Refusal, Result};
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
-use std::{fmt::Display, ops::RangeInclusive};
+use serde_json::{Map, Value, json};
+use std::{fmt::Display, mem, ops::RangeInclusive};
+use tensorite_files::decode_text;
+use tensorite_text::content_text;
 
 #[derive(Default)]
 pub(crate) struct Fields {
@@ -21,8 +23,10 @@ pub(crate) enum Content {
 impl Fields {
     /// The parser refuses more than 128 levels.
     pub(crate) fn parse(body: &[u8]) -> Result<Self> {
-        let map = serde_json::from_slice(body)
-            .map_err(|error| Refusal::invalid(format!("the body is no JSON object: {:.200}", error.to_string())))?;
+        let wrong =
+            |error: &dyn Display| Refusal::invalid(format!("the body is no JSON object: {:.200}", error.to_string()));
+        let map =
+            serde_json::from_str(&decode_text(body).map_err(|error| wrong(&error))?).map_err(|error| wrong(&error))?;
         Ok(Self { path: String::new(), map })
     }
 
@@ -79,17 +83,20 @@ impl Fields {
         }
     }
 
+    /// Turns a content's parts of these types into parts of text.
+    pub(crate) fn map_parts(&mut self, name: &str, kinds: &[&str], text: fn(Self) -> Result<String>) -> Result<()> {
+        let parts = self.map.get_mut(name).and_then(Value::as_array_mut).into_iter().flatten().enumerate();
+        for (index, part) in parts.filter(|(_, part)| kinds.iter().any(|kind| part["type"] == *kind)) {
+            let (path, map) = (format!("{}{name}[{index}].", self.path), part.as_object_mut().map(mem::take));
+            *part = json!({"text": text(Self { path, map: map.unwrap_or_default() })?});
+        }
+        Ok(())
+    }
+
     /// A content that may only have text.
     pub(crate) fn text(&mut self, name: &str) -> Result<String> {
-        let of_part = |mut part: Self| match part.need::<String>("type")?.as_str() {
-            "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" => part.need("text"),
-            "refusal" => part.need("refusal"),
-            other => Err(part.unknown("type", other, "text")),
-        };
-        match self.content(name)? {
-            Content::Text(text) => Ok(text),
-            Content::Parts(parts) => Ok(parts.into_iter().map(of_part).collect::<Result<Vec<String>>>()?.join("\n")),
-        }
+        let path = format!("{}{name}", self.path);
+        content_text(&path, &self.take(name)?.unwrap_or_default()).map_err(|error| Refusal::from(error).at(&path))
     }
 
     pub(crate) fn unknown(&self, name: &str, found: &str, known: &str) -> Refusal {

@@ -11,8 +11,8 @@ use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 use serde_json::Value;
 use std::task::{Context, Poll, ready};
-use std::{convert::Infallible, future::poll_fn, sync::Arc};
-use tensorite_engine::{Reply, Request};
+use std::{convert::Infallible, future::poll_fn, iter::repeat_n, sync::Arc};
+use tensorite_engine::{Prompt, Reply, Request, check_length};
 use tokio::sync::OwnedSemaphorePermit;
 
 /// How an API writes a response. There is an answer for each choice.
@@ -39,9 +39,23 @@ pub(crate) struct Generation {
 }
 
 impl Generation {
-    pub(crate) fn start(app: &Arc<App>, requests: impl ExactSizeIterator<Item = Request>) -> Result<Self> {
-        let _places = app.admit(requests.len())?;
-        let replies = app.generator()?.engine.submit_all(requests)?;
+    /// Starts `each` replies to each request.
+    pub(crate) fn start(app: &Arc<App>, requests: impl ExactSizeIterator<Item = Request>, each: usize) -> Result<Self> {
+        let (_places, generator, mut all) = (app.admit(requests.len() * each)?, app.generator()?, Vec::new());
+        for mut request in requests {
+            let tokens = match &request.prompt {
+                Prompt::Tokens(tokens) => tokens.len(),
+                _ => generator.processor()?.lay_out(&mut request)?.len(),
+            };
+            check_length(tokens, generator.engine.longest()).map_err(Refusal::too_long)?;
+            all.extend((0..).zip(repeat_n(request, each)).map(|(choice, mut own)| {
+                // One seed would make a prompt's choices the same.
+                let seed = own.sampling.as_mut().and_then(|sampling| sampling.seed.as_mut());
+                seed.into_iter().for_each(|seed| *seed = seed.wrapping_add(choice));
+                own
+            }));
+        }
+        let replies = generator.engine.submit_all(all)?;
         let answers = replies.iter().map(|_| Answer::default()).collect();
         Ok(Self { app: Arc::clone(app), replies, answers, next: 0, _places })
     }
@@ -57,7 +71,7 @@ impl Generation {
             let (reply, answer) = (&mut self.replies[choice], &mut self.answers[choice]);
             if let Poll::Ready(Some(event)) = reply.poll_next(context) {
                 (answer.usage, self.next) = (reply.usage(), (choice + 1) % count);
-                answer.push(event?, &mut |answer, change| tell(choice, answer, change));
+                answer.push(event.map_err(Refusal::of_reply)?, &mut |answer, change| tell(choice, answer, change));
                 return Poll::Ready(Ok(true));
             }
         }

@@ -34,6 +34,8 @@ mod sampler;
 mod stop;
 mod tokenizer;
 
+#[doc(hidden)]
+pub use chat::content_text;
 pub use chat::{Chat, ChatTemplate, Message, Prompt, Transcript};
 pub use grammar::{Constraint, Grammar, GrammarCompiler};
 pub use reply::{Channel, ReplyDecoder, ReplyEvent, ReplyParser};

@@ -46,7 +46,7 @@ fn start(app: &Arc<App>, mut fields: Fields) -> Result<(Generation, Completion)>
     }
     let prompt = generator.chat(chat, Thinking::of_effort(&mut fields, "reasoning_effort")?, &mut fields)?;
     let names = ("chatcmpl", ["chat.completion", "chat.completion.chunk"]);
-    let (generation, choices) = Choices::start(app, &mut fields, (&[prompt], request), names)?;
+    let (generation, choices) = Choices::start(app, &mut fields, (vec![prompt], request), names)?;
     Ok((generation, Completion(choices)))
 }
 

@@ -33,21 +33,18 @@ impl Choices {
     pub(super) fn start(
         app: &Arc<App>,
         fields: &mut Fields,
-        (prompts, request): (&[Prompt], Request),
+        (prompts, request): (Vec<Prompt>, Request),
         (prefix, objects): (&str, [&'static str; 2]),
     ) -> Result<(Generation, Self)> {
         let each = fields.within("n", 1..=MOST_CHOICES / prompts.len())?.unwrap_or(1);
         fields.refuse(&[("best_of", &each.to_string())])?;
         let (count, streams_usage) = (each * prompts.len(), fields.object("stream_options")?.flag("include_usage")?);
-        let requests = (0..count).map(|choice| {
+        let requests = prompts.into_iter().map(|prompt| {
             let mut own = request.clone();
-            own.prompt = prompts[choice / each].clone();
-            // One seed would make a prompt's choices the same.
-            let seed = own.sampling.as_mut().and_then(|sampling| sampling.seed.as_mut());
-            seed.into_iter().for_each(|seed| *seed = seed.wrapping_add((choice % each) as u64));
+            own.prompt = prompt;
             own
         });
-        let (generation, id) = (Generation::start(app, requests)?, format!("{prefix}-{}", new_id()));
+        let (generation, id) = (Generation::start(app, requests, each)?, format!("{prefix}-{}", new_id()));
         let (app, has_log_probabilities, sent) = (Arc::clone(app), request.log_probabilities.is_some(), vec![0; count]);
         Ok((generation, Self { app, id, created: now(), objects, each, streams_usage, has_log_probabilities, sent }))
     }
@@ -65,7 +62,11 @@ impl Choices {
     }
 
     pub(super) fn chunk(&self, choice: Value) -> sse::Event {
-        sse::Event::default().data(self.around(self.objects[1], vec![choice]).to_string())
+        let mut chunk = self.around(self.objects[1], vec![choice]);
+        if self.streams_usage {
+            chunk["usage"] = Value::Null;
+        }
+        sse::Event::default().data(chunk.to_string())
     }
 
     pub(super) fn end(&self, answers: &[Answer], error: Option<Refusal>, out: &mut Vec<sse::Event>) {

@@ -45,9 +45,8 @@ fn start(app: &Arc<App>, mut fields: Fields) -> Result<(Generation, Completion)>
         });
     }
     let has_ids = fields.flag("return_token_ids")? || generator.engine.processor().is_none();
-    let (generation, choices) =
-        Choices::start(app, &mut fields, (&prompts, request), ("cmpl", ["text_completion"; 2]))?;
-    let offsets = vec![0; prompts.len() * choices.each];
+    let (generation, choices) = Choices::start(app, &mut fields, (prompts, request), ("cmpl", ["text_completion"; 2]))?;
+    let offsets = vec![0; echoed.len() * choices.each];
     Ok((generation, Completion { choices, echoed, has_ids, offsets }))
 }
 

@@ -1,5 +1,6 @@
 //! `/v1/responses`. Nothing is stored, so each request brings the whole conversation.
 
+use super::tools::{INPUT, Tools, called};
 use crate::answer::{Answer, Block, Change, Kind, new_id};
 use crate::error::{Refusal, Result};
 use crate::fields::{Content, Fields};
@@ -43,14 +44,16 @@ fn start(app: &Arc<App>, mut fields: Fields) -> Result<(Generation, Output)> {
         Content::Parts(items) => items.into_iter().try_for_each(|item| read_item(item, &mut history))?,
     }
     let mut chat = history.into_chat();
-    for name in ["tools", "tool_choice", "parallel_tool_calls"] {
+    for name in ["tool_choice", "parallel_tool_calls"] {
         chat[name] = fields.take(name)?.unwrap_or_default();
     }
+    let (tools, functions) = Tools::read(&mut fields)?;
+    chat["tools"] = (!functions.is_empty()).then_some(functions).into();
     let mut reasoning = fields.object("reasoning")?;
     reasoning.refuse(&[("mode", r#""standard""#)])?;
     let thinking = Thinking::of_effort(&mut reasoning, "effort")?;
     request.prompt = generator.chat(chat, thinking, &mut fields)?;
-    Ok((Generation::start(app, once(request))?, Output { response, sequence: 0 }))
+    Ok((Generation::start(app, once(request), 1)?, Output { response, tools, sequence: 0 }))
 }
 
 fn read_item(mut item: Fields, history: &mut History) -> Result<()> {
@@ -63,9 +66,14 @@ fn read_item(mut item: Fields, history: &mut History) -> Result<()> {
             let (content, summary) = (item.text("content")?, item.text("summary")?);
             history.reason(if content.is_empty() { summary } else { content });
         }
-        Some("function_call") => history.call(item.need("call_id")?, item.need("name")?, item.need("arguments")?),
-        Some("function_call_output") => history.result(item.need("call_id")?, item.text("output")?),
-        Some(other) => return Err(item.unknown("type", other, "message, reasoning, function_call and its output")),
+        Some("function_call") => history.call(item.need("call_id")?, called(&mut item)?, item.need("arguments")?),
+        Some("custom_tool_call") => {
+            history.call(item.need("call_id")?, called(&mut item)?, json!({INPUT: item.need::<String>("input")?}));
+        }
+        Some("function_call_output" | "custom_tool_call_output") => {
+            history.result(item.need("call_id")?, item.text("output")?);
+        }
+        Some(other) => return Err(item.unknown("type", other, "messages, reasoning, and calls with their outputs")),
     }
     Ok(())
 }
@@ -96,6 +104,7 @@ fn merged(mut first: Value, second: Value) -> Value {
 
 struct Output {
     response: Value,
+    tools: Tools,
     /// The number of the next event.
     sequence: usize,
 }
@@ -117,24 +126,23 @@ fn part(block: &Block) -> Option<Value> {
     }
 }
 
-fn item(block: &Block, status: &str) -> Value {
-    let content = Vec::from_iter(part(block).filter(|_| status != "in_progress"));
-    let own = match &block.kind {
-        Kind::Text => json!({"type": "message", "role": "assistant", "content": content}),
-        Kind::Reasoning => json!({"type": "reasoning", "summary": [], "content": content}),
-        Kind::Call { name, .. } => {
-            let call_id = format!("call_{}", block.id);
-            json!({"type": "function_call", "call_id": call_id, "name": name, "arguments": block.text})
-        }
-    };
-    merged(json!({"id": item_id(block), "status": status}), own)
-}
-
 fn status(is_cut: bool) -> &'static str {
     if is_cut { "incomplete" } else { "completed" }
 }
 
 impl Output {
+    fn item(&self, block: &Block, status: &str) -> Value {
+        let content = Vec::from_iter(part(block).filter(|_| status != "in_progress"));
+        let own = match &block.kind {
+            Kind::Text => json!({"type": "message", "role": "assistant", "content": content}),
+            Kind::Reasoning => json!({"type": "reasoning", "summary": [], "content": content}),
+            Kind::Call { name, .. } => {
+                merged(self.tools.call(name, &block.text), json!({"call_id": format!("call_{}", block.id)}))
+            }
+        };
+        merged(json!({"id": item_id(block), "status": status}), own)
+    }
+
     fn send(&mut self, kind: &str, fields: Value, out: &mut Vec<sse::Event>) {
         out.push(typed(&merged(json!({"type": format!("response.{kind}"), "sequence_number": self.sequence}), fields)));
         self.sequence += 1;
@@ -144,23 +152,34 @@ impl Output {
         let index = answer.blocks.len() - 1;
         let place = json!({"item_id": item_id(block), "output_index": index});
         let within = merged(place.clone(), json!({"content_index": 0}));
+        let item = |status| json!({"output_index": index, "item": self.item(block, status)});
         let (name, at, field) = match &block.kind {
             Kind::Text => ("output_text", merged(within.clone(), json!({"logprobs": []})), "text"),
             Kind::Reasoning => ("reasoning_text", within.clone(), "text"),
-            Kind::Call { name, .. } => ("function_call_arguments", merged(place, json!({"name": name})), "arguments"),
+            Kind::Call { name, .. } if self.tools.is_custom(name) => ("custom_tool_call_input", place, INPUT),
+            Kind::Call { name, .. } => {
+                ("function_call_arguments", merged(place, json!({"name": self.tools.own_name(name)})), "arguments")
+            }
         };
         let with_part = || part(block).map(|part| merged(within, json!({"part": part})));
-        let with_item = |status| json!({"output_index": index, "item": item(block, status)});
+        let (delta, done) = (format!("{name}.delta"), format!("{name}.done"));
         match change {
             Change::Opened(_) => {
-                self.send("output_item.added", with_item("in_progress"), out);
+                self.send("output_item.added", item("in_progress"), out);
                 with_part().into_iter().for_each(|fields| self.send("content_part.added", fields, out));
             }
-            Change::Grew(_, text) => self.send(&format!("{name}.delta"), merged(at, json!({"delta": text})), out),
+            // The model writes a custom tool's input inside JSON, so it is sent once that is whole.
+            Change::Grew(..) if field == INPUT => {}
+            Change::Grew(_, text) => self.send(&delta, merged(at, json!({"delta": text})), out),
             _ => {
-                self.send(&format!("{name}.done"), merged(at, json!({field: block.text})), out);
+                let item = item(status(answer.is_cut()));
+                let text = item["item"][field].as_str().unwrap_or(&block.text);
+                if field == INPUT {
+                    self.send(&delta, merged(at.clone(), json!({"delta": text})), out);
+                }
+                self.send(&done, merged(at, json!({field: text})), out);
                 with_part().into_iter().for_each(|fields| self.send("content_part.done", fields, out));
-                self.send("output_item.done", with_item(status(answer.is_cut())), out);
+                self.send("output_item.done", item, out);
             }
         }
     }
@@ -175,7 +194,8 @@ impl Output {
 impl Format for Output {
     fn whole(&self, answers: &[Answer]) -> Value {
         let (answer @ Answer { blocks, usage, .. }, count) = (&answers[0], answers[0].blocks.len());
-        let items = blocks.iter().zip(1..).map(|(block, nth)| item(block, status(answer.is_cut() && nth == count)));
+        let items =
+            blocks.iter().zip(1..).map(|(block, nth)| self.item(block, status(answer.is_cut() && nth == count)));
         let outcome = json!({
             "status": status(answer.is_cut()),
             "incomplete_details": answer.is_cut().then(|| json!({"reason": "max_output_tokens"})),

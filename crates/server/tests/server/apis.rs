@@ -127,6 +127,78 @@ fn a_conversation_with_tools_is_the_same_prompt_in_every_api() {
     assert_eq!(usage("/v1/messages/count_tokens", messages)["input_tokens"], length);
 }
 
+fn allowed(mode: &str, name: &str) -> Value {
+    let tools = json!([{"type": "function", "function": {"name": name}}]);
+    json!({"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}})
+}
+
+#[test]
+fn only_an_allowed_tool_is_called() {
+    let (server, tools) = (random(), json!([{"function": {"name": "a"}}, {"function": {"name": "b"}}]));
+    for name in ["a", "b"] {
+        let body = hello(json!({"tools": tools, "tool_choice": allowed("required", name), "temperature": 0}));
+        assert_eq!(server.post(CHAT, &body).json()["choices"][0]["message"]["tool_calls"][0]["function"]["name"], name);
+    }
+}
+
+#[test]
+fn a_custom_tool_in_a_namespace_is_called_by_its_own_name_and_read_back() {
+    let format = json!({"type": "grammar", "syntax": "regex", "definition": "say \"(a|b)\""});
+    let tools =
+        json!([{"type": "namespace", "name": "box", "tools": [{"type": "custom", "name": "run", "format": format}]}]);
+    let (server, body) = (random(), hello(json!({"tools": tools, "tool_choice": "required", "temperature": 0})));
+    let call = server.post(RESPONSES, &body).json()["output"][0].take();
+    assert!(call["type"] == "custom_tool_call" && call["name"] == "run" && call["namespace"] == "box", "{call}");
+    assert!(call["input"] == "say \"a\"" || call["input"] == "say \"b\"", "{call}");
+    let events = server.post(RESPONSES, &with(body.clone(), json!({"stream": true}))).events();
+    assert!(call["input"] == joined(&events, "/delta") && call["input"] == joined(&events, "/input"));
+
+    let length = |call: &Value, kind: &str| {
+        let input = json!([{"role": "user", "content": "hi"}, call, {"type": kind, "call_id": "c", "output": "42"}]);
+        let body = with(body.clone(), json!({"input": input, "max_output_tokens": 1}));
+        server.post(RESPONSES, &body).json()["usage"]["input_tokens"].take()
+    };
+    let arguments = json!({"input": call["input"]}).to_string();
+    let function = json!({"type": "function_call", "call_id": "c", "name": "box__run", "arguments": arguments});
+    assert_eq!(length(&call, "custom_tool_call_output"), length(&function, "function_call_output"));
+}
+
+#[test]
+fn anthropics_blocks_are_the_text_that_they_stand_for() {
+    let mut setup = Setup::default();
+    let template = "{% for m in messages %}{{ m.reasoning_content }}{{ m.content }}{% endfor %}<think>{{ '\\n' }}";
+    setup.metadata.insert("tokenizer.chat_template", template);
+    let (server, user) = (setup.start(), |content| json!({"role": "user", "content": content}));
+    let count = |body| server.post("/v1/messages/count_tokens", &hello(body)).json()["input_tokens"].take();
+
+    let system =
+        json!([{"type": "text", "text": "x-anthropic-billing-header: cch=1;"}, {"type": "text", "text": "be"}]);
+    assert_eq!(count(json!({"system": system})), count(json!({"system": "be"})));
+    let document = json!([{"type": "document", "title": "T", "source": {"type": "text", "data": "words"}}]);
+    let found = json!([{"type": "search_result", "title": "T", "source": "S", "content": [{"text": "abc"}]}]);
+    let result = |content| user(json!([{"type": "tool_result", "tool_use_id": "c", "content": content}]));
+    for blocks in [document, found] {
+        assert_eq!(
+            count(json!({"messages": [user(blocks.clone())]})),
+            count(json!({"messages": [user(json!("T\nwords"))]}))
+        );
+        assert_eq!(
+            count(json!({"messages": [result(blocks)]})),
+            count(json!({"messages": [result(json!("T\nwords"))]}))
+        );
+    }
+
+    // Thinking that was not shown comes back in its signature.
+    let turns = ["summarized", "omitted"].map(|display| {
+        let body = hello(json!({"thinking": {"type": "adaptive", "display": display}}));
+        let content = server.post(MESSAGES, &body).json()["content"].take();
+        let events = server.post(MESSAGES, &with(body, json!({"stream": true}))).events();
+        assert!(content[0]["signature"] == joined(&events, "/delta/signature") && content[0]["signature"] != "");
+        count(json!({"messages": [user(json!("")), {"role": "assistant", "content": content}, user(json!("hi"))]}))
+    });
+    assert_eq!(turns.map(|own| own.as_u64().unwrap() - REPLY.len() as u64), [count(json!({})).as_u64().unwrap(); 2]);
+}
+
 #[test]
 fn anthropics_usage_parts_the_cached_tokens_from_the_others() {
     let server = Setup::default().start();
@@ -192,6 +264,7 @@ fn a_model_without_a_vocabulary_continues_token_ids() {
 fn what_cannot_be_honoured_is_refused_by_name() {
     let server = Setup::default().start();
     let format = json!({"type": "json_schema", "json_schema": {"schema": {"type": "string", "pattern": "(?=a)b"}}});
+    let lark = json!({"type": "grammar", "syntax": "lark", "definition": "start: \"a\""});
     let with_part = |kind| json!([{"role": "user", "content": [{"type": kind}]}]);
     for (path, more, words) in [
         (CHAT, json!({"response_format": format, "stream": true}), "pattern"),
@@ -212,8 +285,10 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         (RESPONSES, json!({"previous_response_id": "resp_1"}), "previous_response_id"),
         (RESPONSES, json!({"tools": [{"type": "web_search"}]}), "web_search"),
         (RESPONSES, json!({"input": [{"type": "item_reference"}]}), "input[0].type"),
+        (RESPONSES, json!({"tools": [{"type": "custom", "name": "a", "format": lark}]}), "tools[0].format.syntax"),
+        (CHAT, json!({"tool_choice": allowed("required", "absent")}), "absent"),
         (MESSAGES, json!({"max_tokens": null}), "max_tokens"),
-        (MESSAGES, json!({"messages": with_part("document")}), "messages[0].content[0].type"),
+        (MESSAGES, json!({"messages": with_part("image")}), "messages[0].content[0].type"),
         (MESSAGES, json!({"tools": [{"type": "bash_20250124", "name": "bash"}]}), "tools[0].type"),
         ("/v1/embeddings", json!({}), "--embeddings"),
     ] {
@@ -221,6 +296,7 @@ fn what_cannot_be_honoured_is_refused_by_name() {
     }
     let long = server.post(COMPLETIONS, &json!({"prompt": vec![1; 9000]}));
     assert!(long.status == 400 && long.body.contains("context_length_exceeded"), "{}", long.body);
+    server.post(MESSAGES, &hello(json!({"system": "a".repeat(9000)}))).refuses(400, "prompt is too long");
     server.post(CHAT, &hello(json!({"mirostat": 0.0, "modalities": ["text"], "audio": null}))).json();
     assert_eq!(server.metric("requests_admitted"), 0.0);
 }

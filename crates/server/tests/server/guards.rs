@@ -61,6 +61,8 @@ fn a_bad_body_or_path_gets_a_clear_error() {
     for body in ["", "[]", "{\"a\":", &format!("{{\"a\":{}", "[".repeat(500))] {
         send(body, body.len()).refuses(400, "no JSON object");
     }
+    let saved = format!("\u{FEFF}{}\r\n", hello(json!({})));
+    send(&saved, saved.len()).json();
     send("", (16 << 20) + 1).refuses(413, "16 MiB");
     let head = server.connect(&format!("GET / HTTP/1.0\r\nX: {}", "a".repeat((64 << 10) - 19)));
     assert_eq!(finish(head).status, 431);
@@ -151,4 +153,9 @@ fn a_lost_device_gives_errors_and_fails_the_health_check() {
         server.post(path, &hello(json!({}))).refuses(503, "the device is lost");
         server.ask("GET /health", "Host: localhost").refuses(503, "the device is lost");
     }
+}
+
+#[test]
+fn a_damaged_model_is_the_server_s_fault() {
+    Setup { is_damaged: true, ..Setup::default() }.start().post(CHAT, &hello(json!({}))).refuses(500, "not finite");
 }

@@ -26,6 +26,7 @@ const RESPONSES: &str = "/v1/responses";
 struct Setup {
     metadata: Metadata,
     weights: Weights,
+    is_damaged: bool,
     device: Device,
     hooks: Hooks,
     options: Options,
@@ -37,6 +38,7 @@ impl Default for Setup {
         Self {
             metadata: fixture::chat(),
             weights: Weights::Scripted,
+            is_damaged: false,
             device: Registry::built_in().device("cpu").unwrap(),
             hooks: Hooks::default(),
             options: Options { name: "tiny".into(), access, places: 8, timeout: Duration::from_secs(600) },
@@ -47,7 +49,10 @@ impl Default for Setup {
 impl Setup {
     fn start(self) -> Running {
         let folder = tempfile::tempdir().unwrap();
-        fixture::write_gguf(&folder.path().join("model"), &self.metadata, self.weights);
+        match self.is_damaged {
+            true => fixture::write_damaged(&folder.path().join("model")),
+            false => fixture::write_gguf(&folder.path().join("model"), &self.metadata, self.weights),
+        }
         let (gguf, mut options) = (Gguf::open(folder.path().join("model")).unwrap(), EngineOptions::default());
         (options.context.batch, options.context.stream.threads) = (64, Some(1.try_into().unwrap()));
         (options.sequences, options.speculate) = (2, false);

@@ -20,6 +20,11 @@ pub(super) struct Abilities {
     pub(super) wants_text: bool,
     pub(super) takes_results: bool,
     pub(super) takes_system: bool,
+    /// Whether it also prints one that is not the first message, and in its place. Agents send those.
+    pub(super) takes_late_system: bool,
+    /// Whether it takes two messages of one role in a row. Many want the user and the assistant to take turns.
+    pub(super) takes_repeats: bool,
+    pub(super) takes_user_after_result: bool,
 }
 
 impl Abilities {
@@ -57,6 +62,9 @@ impl Abilities {
         let wants_text = printed.is_some_and(|printed| printed.1);
         let arguments = if wants_text { arguments.to_string().into() } else { arguments.clone() };
         let system = json!({"role": "system", "content": "ProbeSystem"});
+        let reply = json!({"role": "assistant", "content": "ProbeReply"});
+        let late = shown(&[&system, &system, &user, &reply, &user, &system], &Value::Null);
+        let calling = json!({"role": "assistant", "content": "", "tool_calls": [call(arguments.clone())]});
         Self {
             format: own.unwrap_or(&GENERAL),
             knows_format: own.is_some(),
@@ -66,6 +74,9 @@ impl Abilities {
             wants_text,
             takes_results: own.is_some() && exchange(arguments).contains("ProbeResult"),
             takes_system: shown(&[&system, &user], &Value::Null).contains("ProbeSystem"),
+            takes_late_system: late.split("ProbeReply").map(|part| part.matches("ProbeSystem").count()).eq([2, 1]),
+            takes_repeats: !shown(&[&user, &user], &Value::Null).is_empty(),
+            takes_user_after_result: !shown(&[&user, &calling, &result, &user], &tools).is_empty(),
         }
     }
 }

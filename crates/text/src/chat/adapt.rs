@@ -39,7 +39,8 @@ impl Adapter<'_> {
     pub(super) fn adapt(&self, chat: &mut Chat, tools: Vec<Value>) -> Result<()> {
         // For each call's id, its tool, and the id that the template gets.
         let mut calls = HashMap::new();
-        let mut follows_result = false;
+        // Whether the last message holds something that was given the user's role.
+        let mut follows_recast = false;
         for (index, mut message) in mem::take(&mut chat.messages).into_iter().enumerate() {
             let within = |error: Error| error.context(format!("message {index}"));
             let mut content = text(&message["content"]).map_err(within)?;
@@ -47,18 +48,19 @@ impl Adapter<'_> {
             if let Some((name, id)) = message["tool_call_id"].as_str().and_then(|id| calls.get(id)).cloned() {
                 (message["name"], message["tool_call_id"]) = (name, id);
             }
-            let is_result = message["role"] == "tool" && !self.abilities.takes_results;
-            if is_result {
-                // Many templates want the user and the assistant to take turns.
-                let earlier = chat.messages.pop_if(|_| follows_result).map(|earlier| text(&earlier["content"]));
-                content = paragraphs(&earlier.transpose()?.unwrap_or_default(), &result(&content));
-                message = json!({"role": "user"});
-            } else if message["role"] == "developer" && !self.knows_developer {
-                message["role"] = "system".into();
-            } else if let Some(earlier) = chat.messages.pop_if(|_| follows_result && message["role"] == "user") {
+            let is_recast = self.adapt_role(&mut message, &mut content, &chat.messages);
+            let joins = |last: &mut Value| match (last["role"].as_str(), message["role"].as_str()) {
+                (Some("user"), Some("user")) => is_recast || follows_recast || !self.abilities.takes_repeats,
+                (Some("assistant"), Some("assistant")) => !self.abilities.takes_repeats && last["tool_calls"].is_null(),
+                (Some("system" | "developer"), Some("system" | "developer")) => !self.abilities.takes_late_system,
+                (Some("tool"), Some("user")) => !self.abilities.takes_user_after_result,
+                _ => false,
+            };
+            if let Some(earlier) = chat.messages.pop_if(joins) {
                 content = paragraphs(&text(&earlier["content"])?, &content);
+                message = if earlier["role"] == message["role"] { message } else { earlier };
             }
-            (message["content"], follows_result) = (content.into(), is_result);
+            (message["content"], follows_recast) = (content.into(), is_recast);
             chat.messages.push(message);
         }
 
@@ -75,6 +77,24 @@ impl Adapter<'_> {
             chat.messages[0]["content"] = paragraphs(&system, &text(&chat.messages[0]["content"])?).into();
         }
         Ok(())
+    }
+
+    /// Gives the user whatever the template has no place for after the `earlier` messages, and says whether it did.
+    fn adapt_role(&self, message: &mut Value, content: &mut String, earlier: &[Value]) -> bool {
+        let instructs = |message: &Value| message["role"] == "system" || message["role"] == "developer";
+        if message["role"] == "tool" && !self.abilities.takes_results {
+            *content = result(content);
+        } else if !instructs(message) {
+            return false;
+        } else if self.abilities.takes_late_system || earlier.iter().all(instructs) {
+            if !self.knows_developer {
+                message["role"] = "system".into();
+            }
+            return false;
+        }
+        // Later instructions stay where they are: to move them to the start would have the whole chat read again.
+        *message = json!({"role": "user"});
+        true
     }
 
     fn adapt_calls(
@@ -94,8 +114,8 @@ impl Adapter<'_> {
             ensure!(name.is_string(), "each of \"tool_calls\" must have a \"function\" with a \"name\"");
             let arguments = match call["function"]["arguments"].take() {
                 Value::Null => json!({}),
-                Value::String(text) if text.trim().is_empty() => json!({}),
-                Value::String(text) => serde_json::from_str(&text).unwrap_or_default(),
+                // A call that a limit cut off comes back in every later request, so it must not end the chat.
+                Value::String(text) => serde_json::from_str(&text).unwrap_or(json!({})),
                 arguments => arguments,
             };
             ensure!(
@@ -163,19 +183,25 @@ fn paragraphs(first: &str, second: &str) -> String {
     if first.is_empty() || second.is_empty() { [first, second].concat() } else { format!("{first}\n\n{second}") }
 }
 
-/// A message's content, which may be absent or a list of parts.
 fn text(content: &Value) -> Result<String> {
-    let of_part = |part: &Value| {
-        let kind = part["type"].to_string();
-        let text = part["text"].as_str().map(String::from);
+    content_text("content", content)
+}
+
+/// A message's content, which may be absent or a list of parts. An error calls it `name`.
+pub fn content_text(name: &str, content: &Value) -> Result<String> {
+    let of_part = |(index, part): (usize, &Value)| {
+        let text = part["text"].as_str().or(part["refusal"].as_str()).map(String::from);
         text.ok_or_else(|| {
-            Error::unsupported(format!("\"content\" has a part of the type {kind:.80}; only text is supported"))
+            let kind = part["type"].to_string();
+            Error::unsupported(format!(
+                "\"{name}[{index}].type\" is {kind:.80} with no \"text\"; only text is supported"
+            ))
         })
     };
     match content {
         Value::Null => Ok(String::new()),
         Value::String(text) => Ok(text.clone()),
-        Value::Array(parts) => Ok(parts.iter().map(of_part).collect::<Result<Vec<_>>>()?.join("\n")),
-        _ => Err(Error::invalid("\"content\" must be a string or a list of parts")),
+        Value::Array(parts) => Ok(parts.iter().enumerate().map(of_part).collect::<Result<Vec<_>>>()?.join("\n")),
+        _ => Err(Error::invalid(format!("\"{name}\" must be a string or a list of parts"))),
     }
 }

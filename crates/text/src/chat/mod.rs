@@ -8,6 +8,7 @@ mod mask;
 mod prompt;
 mod transcript;
 
+pub use adapt::content_text;
 pub use conversation::{Chat, Message};
 pub use prompt::Prompt;
 pub use transcript::Transcript;

@@ -26,6 +26,30 @@ pub(super) enum Choice {
     Required,
 }
 
+impl Choice {
+    /// With the names of the tools that it leaves, unless that is all of them.
+    fn read(choice: &Value) -> Result<(Self, Option<Vec<&str>>)> {
+        // Chat completions nest what responses have at the top.
+        let allowed = choice.get("allowed_tools").unwrap_or(choice);
+        let listed = allowed["tools"].as_array().map(|all| all.iter().map(|own| name_of(own).unwrap_or("")).collect());
+        match (choice.as_str().or(allowed["mode"].as_str()), name_of(choice)) {
+            (_, Some(name)) => Ok((Self::Required, Some(vec![name]))),
+            (Some("none"), _) => Ok((Self::Never, None)),
+            (Some("required"), _) => Ok((Self::Required, listed)),
+            (Some("auto"), _) => Ok((Self::Auto, listed)),
+            _ if choice.is_null() => Ok((Self::Auto, None)),
+            _ => {
+                let known = "\"auto\", \"none\", \"required\", or an object that names functions";
+                Err(Error::invalid(format!("\"tool_choice\" must be {known}, not {:.80}", choice.to_string())))
+            }
+        }
+    }
+}
+
+fn name_of(tool: &Value) -> Option<&str> {
+    tool["function"]["name"].as_str().or(tool["name"].as_str())
+}
+
 pub(super) struct Tool {
     pub(super) name: String,
     /// The checked schema of its arguments.
@@ -44,25 +68,18 @@ impl Tools {
         if let Some(twice) = list.iter().find(|tool| !names.insert(&tool.name)) {
             return Err(Error::invalid(format!("two tools have the name {:?}", twice.name)));
         }
-        let named = choice["function"]["name"].as_str().or(choice["name"].as_str());
-        let kind = match (choice.as_str(), named) {
-            (Some("none"), _) => Choice::Never,
-            (Some("required"), _) | (_, Some(_)) => Choice::Required,
-            _ if choice.is_null() || choice == "auto" => Choice::Auto,
-            _ => {
-                let known = "\"auto\", \"none\", \"required\", or an object that names a function";
-                return Err(Error::invalid(format!("\"tool_choice\" must be {known}, not {:.80}", choice.to_string())));
-            }
-        };
-        list.retain(|tool| named.is_none_or(|name| name == tool.name));
-        let wanted = named.map_or("any".into(), |name| format!("\"{name:.80}\""));
-        ensure!(
-            kind != Choice::Required || !list.is_empty(),
-            "\"tool_choice\" asks for a tool, {wanted}, that \"tools\" lacks"
-        );
+        let (kind, wanted) = Choice::read(choice)?;
+        if let Some(name) = wanted.iter().flatten().find(|&&name| list.iter().all(|tool| tool.name != name)) {
+            return Err(Error::invalid(format!(
+                "\"tool_choice\" asks for a tool, \"{name:.80}\", that \"tools\" lacks"
+            )));
+        }
+        list.retain(|tool| wanted.as_ref().is_none_or(|names| names.contains(&tool.name.as_str())));
+        ensure!(kind != Choice::Required || !list.is_empty(), "\"tool_choice\" asks for a tool, and there is none");
+        let is_named = name_of(choice).is_some();
         ensure!(parallel.is_boolean(), "\"parallel_tool_calls\" must be true or false");
         let choice = if list.is_empty() { Choice::Absent } else { kind };
-        Ok(Self { list, choice, are_parallel: *parallel == true && named.is_none() })
+        Ok(Self { list, choice, are_parallel: *parallel == true && !is_named })
     }
 
     pub(super) fn may_be_called(&self) -> bool {

@@ -30,6 +30,25 @@ fn a_template_with_no_tools_and_no_system_gets_the_general_form() {
 }
 
 #[test]
+fn later_instructions_keep_their_place_in_a_template_that_refuses_drops_or_moves_them() {
+    let roles = ["system", "developer", "user", "system", "assistant", "system", "user"];
+    let messages = Vec::from_iter((1..).zip(roles).map(|(n, role)| json!({"role": role, "content": format!("{n}")})));
+    let chat = Chat::from_json(&json!({"messages": messages}).to_string()).unwrap();
+    let text = |start: &str, late: &str| {
+        let source = format!(
+            "{start}{{% for m in messages %}}{{% if m.role == 'system' and not loop.first %}}{late}\
+             {{% else %}}[{{{{ m.role[0] + m.content }}}}]{{% endif %}}{{% endfor %}}"
+        );
+        ChatTemplate::new(&source).unwrap().prompt(&vocabulary("", &[]), &chat, None).unwrap().text.replace("\n\n", " ")
+    };
+    let moved = "{% for m in messages[1:] if m.role == 'system' %}{{ m.content }}{% endfor %}";
+    for (start, late) in [("", "{{ raise_exception('Too late') }}"), ("", ""), (moved, "")] {
+        assert_eq!(text(start, late), "[s1 2][u3 4][a5][u6 7]");
+    }
+    assert_eq!(text("", "({{ m.content }})"), "[s1](2)[u3](4)[a5](6)[u7]");
+}
+
+#[test]
 fn calls_that_a_template_does_not_print_have_their_control_tokens_and_users_get_none() {
     let tokenizer = vocabulary(LFM2.marks, &[]);
     let prompt = LFM2.prompt(&tokenizer, exchange("<|tool_call_end|>\u{FDD0}\u{FDD1}"), None).unwrap();
@@ -52,6 +71,14 @@ fn ids_and_arguments_come_in_the_form_that_the_template_takes() {
     let text = |family: &Family| family.prompt(&vocabulary(family.marks, &[]), exchange("a"), None).unwrap().text;
     assert!(text(&MISTRAL).contains(r#"write[CALL_ID]call00000[ARGS]{"text": "a"}[TOOL_CALLS]now[CALL_ID]call00001"#));
     assert!(text(&DEEPSEEK_V3).contains("```json\n{\"text\":\"a\"}```"));
+}
+
+#[test]
+fn a_call_that_was_cut_off_has_no_arguments() {
+    let mut request = exchange("a");
+    request["messages"][2]["tool_calls"][0]["function"]["arguments"] = r#"{"text": "a"#.into();
+    let text = MISTRAL.prompt(&vocabulary(MISTRAL.marks, &[]), request, None).unwrap().text;
+    assert!(text.contains("call00000[ARGS]{}[TOOL_CALLS]"), "{text}");
 }
 
 #[test]
@@ -86,7 +113,7 @@ fn a_faulty_request_is_refused_by_its_field() {
         (message(json!({"role": "user", "content": [{"type": "image_url"}]})), "image_url"),
         (message(json!({"role": "assistant", "tool_calls": [1]})), "tool_calls"),
         (
-            message(json!({"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]})),
+            message(json!({"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "[]"}}]})),
             "arguments",
         ),
     ];
