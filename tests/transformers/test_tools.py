@@ -169,3 +169,11 @@ def test_instructions_anywhere_in_a_chat_are_read_in_their_order(name, tmp_path)
     # Mistral Nemo prints the opening ones before the last question.
     assert "Rule0" in prompt and "Rule1" in prompt
     assert re.findall(r"Rule[23]|Result0|Sure", prompt) == ["Result0", "Rule2", "Sure", "Rule3"]
+
+
+# Left out are those whose prompt opens a reasoning that they never print, and that training therefore has no place for.
+@pytest.mark.parametrize("name", [own for own in [*WHOLE.split(), *PARTIAL] if not re.search("Nano-v2|QwQ|R1", own)])
+def test_training_teaches_calls_after_the_prompt_and_in_the_form_that_serving_has(name, tmp_path):
+    calls, (question, reply, *_) = exchange(name)
+    found = Model(name, True, tmp_path).ours([question], reply=reply, parallel_tool_calls=True)
+    assert (found["calls"], found["text"], found["refused"]) == (calls, "", None)

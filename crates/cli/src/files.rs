@@ -1,6 +1,5 @@
 //! The user's own files: texts in, results out.
 
-use crate::tuning::checkpoint;
 use anyhow::{Context, Result, ensure};
 use std::{
     fs::File,
@@ -62,7 +61,7 @@ pub(crate) fn refuse_overwriting(matches: &clap::ArgMatches) -> Result<()> {
     let Some((command, matches)) = matches.subcommand() else { return Ok(()) };
     let path = |id: &str| matches.try_get_one::<PathBuf>(id).ok().flatten().cloned();
     let (output, trace, trains) = (path("output"), path("profile"), command == "finetune");
-    let checkpoint = output.as_deref().filter(|_| trains).map(checkpoint::path_for);
+    let checkpoint = output.as_deref().filter(|_| trains).map(tensorite_tuning::checkpoint_path);
     let outputs = OUTPUTS.get_or_init(|| [output, checkpoint, trace].into_iter().flatten().collect());
     for (index, later) in outputs.iter().enumerate() {
         let is_taken = outputs[..index].iter().any(|earlier| is_same_file(earlier, later));

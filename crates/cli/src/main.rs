@@ -18,7 +18,6 @@ mod ranks;
 mod sampling;
 mod spellings;
 mod terminal;
-mod tuning;
 
 use anyhow::Context;
 use clap::{CommandFactory, FromArgMatches, Parser};

@@ -1,7 +1,8 @@
 //! Shows how a reply is read: `reply MODEL.gguf < chats.jsonl`.
 //!
-//! Each line of input is a chat with the text of its `reply`, and may bring its own `chat_template`. Each line of output
-//! has the `prompt`, the reply's `reasoning`, `text` and `calls`, and the `refused` rest if the grammar stops it.
+//! Each line of input is a chat with its `reply`, and may bring its own `chat_template`. The reply is a text, or a message,
+//! which stands for the tokens that training would teach for it. Each line of output has the `prompt`, the reply's
+//! `reasoning`, `text` and `calls`, and the `refused` rest if the grammar stops it.
 
 use serde_json::{Value, json};
 use std::{env, error::Error, io};
@@ -20,6 +21,14 @@ fn main() -> Result<(), Box<dyn Error>> {
         };
         let mut prompt = template.prompt(&tokenizer, &Chat::from_json(line)?, None)?;
         let mut reply = tokenizer.encode_prompt(input["reply"].as_str().unwrap_or_default())?;
+        if input["reply"].is_object() {
+            let mut whole = input.clone();
+            whole["messages"].as_array_mut().ok_or("no messages")?.push(input["reply"].clone());
+            let taught =
+                template.transcripts_with_tools(&tokenizer, &Chat::from_json(&whole.to_string())?, |_| Ok(()))?;
+            let tokens = &taught.last().ok_or("the reply is not the assistant's")?.tokens;
+            reply = tokens.strip_prefix(&prompt.tokens[..]).ok_or("training has another prompt")?.to_vec();
+        }
         reply.retain(|&token| Some(token) != tokenizer.start_token());
         reply.truncate(reply.iter().take_while(|&&token| !tokenizer.ends_turn(token)).count());
         let accepted = match &prompt.grammar {

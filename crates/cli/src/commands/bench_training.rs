@@ -2,7 +2,6 @@
 
 use super::bench::{Args, spread};
 use crate::locate::Needs;
-use crate::tuning::USUAL_RANK;
 use anyhow::{Result, ensure};
 use serde_json::json;
 use std::{
@@ -11,6 +10,7 @@ use std::{
 };
 use tensorite::{Device, DeviceKind};
 use tensorite_models::{Adapter, Example, TrainerOptions};
+use tensorite_tuning::USUAL_RANK;
 
 /// Low, since random tokens have nothing to teach.
 const RATE: f32 = 1e-5;

@@ -6,7 +6,7 @@ mod engine;
 pub(crate) use args::{ComputeArgs, DeviceArgs, Sharing};
 pub(crate) use engine::{SpeculationArgs, first_length, longest_context};
 
-use crate::{Usage, progress::note, ranks, tuning::checkpoint};
+use crate::{Usage, progress::note, ranks};
 use anyhow::{Result, ensure};
 use std::{collections::BTreeSet, num::NonZeroUsize};
 use tensorite::{DType, Device, DeviceKind, Fallback, Registry, StreamOptions, gguf::Gguf};
@@ -39,7 +39,7 @@ pub(crate) fn check_logits(logits: &[f32]) -> Result<()> {
 pub(crate) struct Compute {
     registry: Registry,
     options: PlacementOptions,
-    verify: bool,
+    pub(crate) verify: bool,
     ranks: Option<Ranks>,
     /// The devices that the model uses, once it is loaded.
     pub(crate) used: Vec<Device>,
@@ -86,8 +86,12 @@ impl Compute {
             ranks::order_loading(ranks, &self.identity(gguf)?, &self.options.context)?;
         }
         let placement = Placement::new(gguf, &self.registry, &self.options)?;
-        self.used = placement.devices();
+        self.tell_placement(&placement)?;
+        Ok(placement)
+    }
 
+    pub(crate) fn tell_placement(&mut self, placement: &Placement<'_>) -> tensorite::Result<()> {
+        self.used = placement.devices();
         let verbose = tracing::enabled!(tracing::Level::DEBUG);
         if verbose || self.used.len() > 1 || self.used != self.options.devices || self.options.ranks.is_some() {
             let rank = self.ranks().map(|ranks| format!("rank {}, ", ranks.own())).unwrap_or_default();
@@ -99,7 +103,7 @@ impl Compute {
             gpus.for_each(|gpu| note(format_args!("{} is not used: it has no room for a layer.", gpu.name())));
         }
         self.tell_fallbacks(placement.fallbacks().iter());
-        Ok(placement)
+        Ok(())
     }
 
     /// Names the ops that run on another device than their own.
@@ -127,8 +131,8 @@ impl Compute {
     }
 
     /// What must be the same on all the ranks that share a model's layers.
-    pub(crate) fn identity(&self, gguf: &Gguf) -> Result<checkpoint::Identity> {
-        let adapter = self.options.adapter.as_ref().map(checkpoint::of_adapter).unwrap_or_default();
+    pub(crate) fn identity(&self, gguf: &Gguf) -> Result<tensorite_tuning::Identity> {
+        let adapter = self.options.adapter.as_ref().map(tensorite_tuning::of_adapter).unwrap_or_default();
         Ok(vec![("model", ranks::fingerprint(gguf)?), ("adapter", adapter)])
     }
 
@@ -136,8 +140,14 @@ impl Compute {
         &self.options.context.stream
     }
 
-    /// Loads a model to train on batches of so many tokens. With it comes the adapter that was named, or else a new
-    /// one, made only when the tensors have vouched for the model's sizes.
+    /// Where a model may be placed for training.
+    pub(crate) fn for_training(&self) -> Result<(&Registry, PlacementOptions)> {
+        let is_plain = self.options.context.cache == DType::F16;
+        ensure!(is_plain, Usage("training keeps no cache, so it takes no --cache-type".into()));
+        Ok((&self.registry, self.options.clone()))
+    }
+
+    /// Loads a model to train on batches of so many tokens, with the adapter that was named or else a new one.
     pub(crate) fn load_to_train(
         &mut self,
         gguf: &Gguf,
@@ -145,19 +155,10 @@ impl Compute {
         training: &TrainerOptions,
         new: impl FnOnce(&Config) -> tensorite::Result<Adapter>,
     ) -> Result<(Model, Adapter)> {
-        ensure!(
-            self.options.context.cache == DType::F16,
-            Usage("training keeps no cache, so it takes no --cache-type".into())
-        );
-        if self.options.adapter.is_none() {
-            // The least of placements is enough to check the tensors.
-            (self.options.context.length, self.options.context.batch) = (1, 1);
-            Placement::new(gguf, &self.registry, &self.options)?;
-            self.options.adapter = Some(new(&Config::from_gguf(gguf)?)?);
-        }
-        (self.options.context.batch, self.options.training) = (tokens, Some(training.clone()));
-        let model = self.load(gguf, tokens, Logits::Last)?;
-        Ok((model, self.options.adapter.take().expect("it was named or made")))
+        let (registry, options) = self.for_training()?;
+        let (placement, start) = tensorite_tuning::place(gguf, registry, options, tokens, training, new)?;
+        self.tell_placement(&placement)?;
+        Ok((placement.load()?, start))
     }
 
     /// A trainer that computes as the user asked.

@@ -66,7 +66,7 @@ fn only_replies_count() {
 #[test]
 fn what_the_template_prints_beside_the_content_is_learnt() {
     let (sandbox, mut metadata) = (sandbox(), fixture::chat());
-    let template = "{{ tools[0].name if tools }}{{ mood }}{% for m in messages %}<|im_start|>\
+    let template = "{{ documents[0].name if documents }}{{ mood }}{% for m in messages %}<|im_start|>\
                     {{ m.reasoning_content }}{{ m.content }}<|im_end|>{% endfor %}{{ '<|im_start|>' if add_generation_prompt }}";
     metadata.insert("tokenizer.chat_template", template);
     fixture::write_gguf(&sandbox.path("chat.gguf"), &metadata, Weights::Random(1));
@@ -77,7 +77,7 @@ fn what_the_template_prints_beside_the_content_is_learnt() {
     };
     let plain = chat("x", "no");
     assert_eq!(step(plain.replace(r#""no""#, r#""no", "reasoning_content": "why""#)), step(chat("x", "whyno")));
-    let more = r#"], "tools": [{"name": "ab"}], "chat_template_kwargs": {"mood": "cde"}}"#;
+    let more = r#"], "documents": [{"name": "ab"}], "chat_template_kwargs": {"mood": "cde"}}"#;
     assert_eq!(step(plain.replace("]}", more)).0, step(plain).0 + 5);
 }
 
@@ -104,25 +104,29 @@ fn a_bad_line_is_reported_by_its_number() {
     let (sandbox, good) = (sandbox(), chat("x", "yes"));
     for (bad, cause) in [
         (good.replace("]}", "]"), "it is not JSON: EOF while parsing an object at column"),
-        ("[1]".into(), "it should be {\"messages\""),
-        (good.replace("messages", "turns"), "it should be"),
+        ("[1]".into(), "it should have \"messages\""),
+        (good.replace("messages", "turns"), "it should have"),
         (good.replace("assistant", "user"), "no message has the role \"assistant\""),
-        (good.replace("assistant", "gpt"), "message 2: its role is \"gpt\""),
+        (good.replace("assistant", "asistant"), "message 2: its role is \"asistant\""),
         (good.replace("\"x\"", "7"), "message 1: its \"content\" is missing, or no string"),
         (good.replace("\"x\"", r#"[{"type": "image"}]"#), "message 1: a part of its \"content\" is not text"),
-        (good.replace("\"yes\"", r#"null, "tool_calls": [{}]"#), "message 2: it calls tools"),
-        (good.replace("\"yes\"", r#""", "function_call": {"name": "f"}"#), "message 2: it calls tools"),
-        (good.replace("\"yes\"", r#""no", "weight": 0"#), "message 2: it has a \"weight\""),
+        (good.replace("\"yes\"", r#"null, "tool_calls": [{}]"#), "message 2: a call of a tool has no \"name\""),
+        (
+            good.replace("\"yes\"", r#""", "function_call": {"name": "f", "arguments": "{"}"#),
+            "message 2: a call's arguments are not JSON",
+        ),
+        (good.replace("\"yes\"", r#""no", "weight": 0.5"#), "message 2: its \"weight\" is neither"),
+        (good.replace("\"yes\"", r#""no", "weight": 0"#), "none of its replies counts"),
         (r#"{"text": ""}"#.into(), "the text is too short"),
-        (chat("x", &"y".repeat(20)), "the chat has 27 tokens, and -c is 16"),
+        (chat("x", &"y".repeat(20)), "the chat has 27 tokens, and --ctx-size is 16"),
     ] {
         sandbox.write("bad.jsonl", format!("{good}\r\n\r\n{bad}\n{good}"));
         sandbox.fails(&format!("{TUNE} -f bad.jsonl -c 16"), 1, &format!("bad.jsonl: line 3: {cause}"));
     }
     for (bad, cause) in [
         (format!("{}\n{good}", good.replace("]}", "]")), "line 1: it is not JSON"),
-        (format!("[{good}]\n{good}"), "line 1: it should be"),
-        (format!("[{good},\n7]"), "entry 2: it should be"),
+        (format!("[{good}]\n{good}"), "line 1: it should have"),
+        (format!("[{good},\n7]"), "entry 2: it should have"),
         (format!("[{good},\n]"), "it is not one JSON array: trailing comma at line 2"),
     ] {
         sandbox.write("unnamed", bad);

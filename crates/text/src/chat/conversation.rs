@@ -86,6 +86,11 @@ impl Chat {
         Self { messages, variables, opens_turn, tool_choice: Value::Null, parallel_tool_calls: Value::Null }
     }
 
+    /// Whether it offers any, or has calls of any.
+    pub(super) fn involves_tools(&self) -> bool {
+        self.has_tools() || self.messages.iter().any(|message| message.get("tool_calls").is_some())
+    }
+
     pub(super) fn has_tools(&self) -> bool {
         self.variables.get("tools").is_some_and(|tools| !tools.is_null())
     }

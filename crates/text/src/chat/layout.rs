@@ -1,7 +1,7 @@
 //! Runs a template on one chat, or on parts of it.
 
 use super::{Chat, ChatTemplate, failed, mask::Mask};
-use crate::Tokenizer;
+use crate::{Tokenizer, reply::pattern::Controls};
 use serde_json::Value;
 use std::cell::Cell;
 use std::collections::{BTreeSet, HashSet};
@@ -21,6 +21,8 @@ pub(super) struct Layout<'a> {
     openers: BTreeSet<char>,
     roles: HashSet<&'a str>,
     steps_left: Cell<usize>,
+    /// Those whose stand-ins the messages hold.
+    controls: Option<&'a Controls>,
 }
 
 impl<'a> Layout<'a> {
@@ -36,7 +38,12 @@ impl<'a> Layout<'a> {
             openers: tokenizer.control_tokens().filter_map(|token| token.chars().next()).collect(),
             roles: chat.messages.iter().filter_map(|message| message["role"].as_str()).collect(),
             steps_left: Cell::new(steps.saturating_mul(RUNS)),
+            controls: None,
         })
+    }
+
+    pub(super) fn spelling(self, controls: Option<&'a Controls>) -> Self {
+        Self { controls, ..self }
     }
 
     pub(super) fn render(&self, Chat { messages, variables: mut input, opens_turn, .. }: Chat) -> Result<Rendered> {
@@ -55,7 +62,7 @@ impl<'a> Layout<'a> {
             )));
         };
         self.steps_left.set(left);
-        Ok(rendered)
+        Ok(self.controls.map(|controls| with_controls(&rendered, controls)).unwrap_or(rendered))
     }
 
     pub(super) fn encode(&self, chat: Chat) -> Result<Vec<u32>> {
@@ -66,4 +73,15 @@ impl<'a> Layout<'a> {
         let mask = Mask::new(&self.openers, &prompt.text)?;
         self.tokenizer.encode_prompt_with(&mask.hide(prompt, &self.roles), |plain| mask.restore(plain).into())
     }
+}
+
+/// Spells out the control tokens of the calls that were written into messages, as if the template had.
+fn with_controls(rendered: &Rendered, controls: &Controls) -> Rendered {
+    let (mut text, mut from_input) = (String::new(), Vec::new());
+    for (at, c) in rendered.text.char_indices() {
+        let control = controls.find(c);
+        text += control.map_or(&rendered.text[at..at + c.len_utf8()], |control| control.1);
+        from_input.resize(text.len(), control.is_none() && rendered.from_input[at]);
+    }
+    Rendered { text, from_input, steps: rendered.steps }
 }

@@ -10,7 +10,6 @@ use crate::reply::{Expected, formats::Thought, pattern::Controls, tools::Tools};
 use crate::{Grammar, ReplyParser, Tokenizer};
 use std::sync::Arc;
 use tensorite_base::Result;
-use tensorite_jinja::Rendered;
 
 /// All that a chat's next reply needs.
 #[derive(Clone)]
@@ -26,14 +25,31 @@ pub struct Prompt {
     pub parser: ReplyParser,
 }
 
+/// A chat in a form that its template can lay out.
+pub(super) struct Adapted {
+    pub(super) chat: Chat,
+    pub(super) expected: Arc<Expected>,
+    /// Whether its messages hold stand-ins for control tokens.
+    pub(super) writes_marks: bool,
+}
+
 impl ChatTemplate {
     /// Lays out a chat in the form of OpenAI's requests, and makes up for what the template cannot do with tools.
     ///
     /// The reply's text must match `answer`, if there is one.
     pub fn prompt(&self, tokenizer: &Tokenizer, chat: &Chat, answer: Option<&Grammar>) -> Result<Prompt> {
-        let (abilities, mut chat) = (self.abilities.get_or_init(|| Abilities::of(self, tokenizer)), chat.clone());
-        let has_calls = chat.has_tools() || chat.messages.iter().any(|message| message.get("tool_calls").is_some());
-        let writes_marks = has_calls && !(abilities.writes_calls && abilities.lists_tools);
+        let Adapted { chat, expected, writes_marks } = self.adapt(tokenizer, chat.clone(), answer.is_some())?;
+        let layout = Layout::new(self, tokenizer, &chat)?.spelling(writes_marks.then_some(&expected.controls));
+        let rendered = layout.render(chat.clone())?;
+        let tokens = layout.tokens(&rendered)?;
+        let parser = ReplyParser::of_turn(tokenizer, &tokens, expected.clone());
+        let grammar = expected.grammar(answer, parser.is_reasoning())?;
+        Ok(Prompt { tokens, text: rendered.text, grammar, parser })
+    }
+
+    pub(super) fn adapt(&self, tokenizer: &Tokenizer, mut chat: Chat, is_held: bool) -> Result<Adapted> {
+        let abilities = self.abilities.get_or_init(|| Abilities::of(self, tokenizer));
+        let writes_marks = chat.involves_tools() && !(abilities.writes_calls && abilities.lists_tools);
         if writes_marks {
             chat.messages.iter_mut().chain(chat.variables.values_mut()).for_each(remove_stand_ins);
         }
@@ -44,27 +60,9 @@ impl ChatTemplate {
             if chat.parallel_tool_calls.is_null() { &abilities.knows_format.into() } else { &chat.parallel_tool_calls };
         let tools = Tools::new(&listed, &chat.tool_choice, parallel)?;
         let controls = Controls::new(tokenizer, thought, calls);
-        let expected = Arc::new(Expected { thought, calls, controls, tools, is_held: answer.is_some() });
+        let expected = Arc::new(Expected { thought, calls, controls, tools, is_held });
         let knows_developer = self.source.contains("developer");
         Adapter { abilities, expected: &expected, knows_developer }.adapt(&mut chat, listed)?;
-
-        let layout = Layout::new(self, tokenizer, &chat)?;
-        let rendered = layout.render(chat.clone())?;
-        let rendered = if writes_marks { with_controls(&rendered, &expected.controls) } else { rendered };
-        let tokens = layout.tokens(&rendered)?;
-        let parser = ReplyParser::of_turn(tokenizer, &tokens, expected.clone());
-        let grammar = expected.grammar(answer, parser.is_reasoning())?;
-        Ok(Prompt { tokens, text: rendered.text, grammar, parser })
+        Ok(Adapted { chat, expected, writes_marks })
     }
-}
-
-/// Spells out the control tokens of the calls that were written into messages, as if the template had.
-fn with_controls(rendered: &Rendered, controls: &Controls) -> Rendered {
-    let (mut text, mut from_input) = (String::new(), Vec::new());
-    for (at, c) in rendered.text.char_indices() {
-        let control = controls.find(c);
-        text += control.map_or(&rendered.text[at..at + c.len_utf8()], |control| control.1);
-        from_input.resize(text.len(), control.is_none() && rendered.from_input[at]);
-    }
-    Rendered { text, from_input, steps: rendered.steps }
 }

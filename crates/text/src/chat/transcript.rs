@@ -4,7 +4,7 @@
 //! number. So in a long chat the last reply is laid out in full, and each earlier one is traced back from the next, by
 //! laying out just those two exchanges. The earliest of each such stretch is checked against its full layout.
 
-use super::{Chat, ChatTemplate, Layout, Message, conversation::REASONING};
+use super::{Chat, ChatTemplate, Layout, Message, conversation::REASONING, prompt::Adapted};
 use crate::Tokenizer;
 use serde_json::{Map, Value};
 use std::ops::Range;
@@ -47,15 +47,38 @@ impl ChatTemplate {
         chat: &Chat,
         check: impl Fn(usize) -> Result<()>,
     ) -> Result<Vec<Transcript>> {
-        let turns = Vec::from_iter((0..chat.messages.len()).filter(|&turn| chat.messages[turn]["role"] == "assistant"));
-        let replies = Replies { layout: Layout::new(self, tokenizer, chat)?, chat, turns, check: &check };
-        if replies.turns.len() > FEW_REPLIES
-            && let Some(transcripts) = replies.all(Some(&preamble(chat)))?
-        {
-            return Ok(transcripts);
-        }
-        Ok(replies.all(None)?.expect("only tracing can go astray"))
+        transcripts(Layout::new(self, tokenizer, chat)?, chat, &check)
     }
+
+    /// The same, but a chat with tools is laid out as [`prompt`](Self::prompt) does it, so that a model learns calls in
+    /// the form in which it will be asked for them.
+    pub fn transcripts_with_tools(
+        &self,
+        tokenizer: &Tokenizer,
+        chat: &Chat,
+        check: impl Fn(usize) -> Result<()>,
+    ) -> Result<Vec<Transcript>> {
+        if !chat.involves_tools() {
+            return self.transcripts_of_chat(tokenizer, chat, check);
+        }
+        let Adapted { chat, expected, writes_marks } = self.adapt(tokenizer, chat.clone(), false)?;
+        transcripts(
+            Layout::new(self, tokenizer, &chat)?.spelling(writes_marks.then_some(&expected.controls)),
+            &chat,
+            &check,
+        )
+    }
+}
+
+fn transcripts(layout: Layout<'_>, chat: &Chat, check: &dyn Fn(usize) -> Result<()>) -> Result<Vec<Transcript>> {
+    let turns = Vec::from_iter((0..chat.messages.len()).filter(|&turn| chat.messages[turn]["role"] == "assistant"));
+    let replies = Replies { layout, chat, turns, check };
+    if replies.turns.len() > FEW_REPLIES
+        && let Some(transcripts) = replies.all(Some(&preamble(chat)))?
+    {
+        return Ok(transcripts);
+    }
+    Ok(replies.all(None)?.expect("only tracing can go astray"))
 }
 
 struct Replies<'a> {
@@ -140,7 +163,7 @@ impl Replies<'_> {
         let differs_at = |tokens: &[u32], dropped: &[&str]| {
             let mut other =
                 Map::from_iter(reply.as_object().into_iter().flatten().map(|(a, b)| (a.clone(), b.clone())));
-            other.retain(|key, _| !dropped.contains(&key.as_str()));
+            other.retain(|key, _| key != "tool_calls" && !dropped.contains(&key.as_str()));
             let is_x = reply["content"].as_str().is_some_and(|content| content.trim_start().starts_with('x'));
             other.insert("content".into(), if is_x { "y" } else { "x" }.into());
             encode([earlier, &[other.into()]].concat(), false).map(|other| shared(tokens, &other))

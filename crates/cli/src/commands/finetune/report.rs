@@ -1,36 +1,24 @@
 //! What a run tells its user as it goes.
 
 use crate::progress::note;
-use anyhow::Result;
 use serde_json::json;
 use std::{
     io::{self, Write},
     mem,
+    path::PathBuf,
     time::{Duration, Instant},
 };
 use tensorite_models::Loss;
+use tensorite_tuning::{Progress, Start, Step};
 
 /// The least time between two lines for people.
 const PAUSE: Duration = Duration::from_secs(5);
 
-/// What one step did.
-pub(crate) struct Step {
-    /// From 1.
-    pub(crate) number: usize,
-    pub(crate) loss: Loss,
-    /// The tokens that were read, whether or not they count.
-    pub(crate) inputs: usize,
-    pub(crate) time: Duration,
-    pub(crate) rate: f32,
-    pub(crate) norm: f32,
-    pub(crate) validation: Option<f64>,
-}
-
-pub(crate) struct Report {
+pub(super) struct Report {
     json: bool,
-    /// The steps before this process's first, and those of the whole run.
+    checkpoint: PathBuf,
+    /// The steps before this process's first.
     resumed: usize,
-    steps: usize,
     started: Instant,
     shown: Instant,
     /// The loss, the inputs and the time of the steps that no line has covered yet.
@@ -38,27 +26,48 @@ pub(crate) struct Report {
 }
 
 impl Report {
-    pub(crate) fn new(resumed: usize, steps: usize, json: bool) -> Self {
-        Self { json, resumed, steps, started: Instant::now(), shown: Instant::now(), unshown: Default::default() }
+    pub(super) fn new(json: bool, checkpoint: PathBuf) -> Self {
+        let now = Instant::now();
+        Self { json, checkpoint, resumed: 0, started: now, shown: now, unshown: Default::default() }
     }
 
-    pub(crate) fn add(&mut self, step: &Step) -> Result<()> {
-        let (&Step { number, validation, .. }, steps) = (step, self.steps);
+    pub(super) fn add(&mut self, progress: Progress) -> io::Result<()> {
+        match progress {
+            Progress::Started(Start { weights, steps, resumed, tokens, held_out, chats, texts, .. }) => {
+                note(format_args!(
+                    "Training {weights} weights for {steps} steps on {tokens} tokens (chats: {chats}, texts: {texts}), \
+                     with {held_out} tokens held out."
+                ));
+                if resumed > 0 {
+                    note(format_args!("Resuming after step {resumed} from {}.", self.checkpoint.display()));
+                }
+                self.resumed = resumed;
+            }
+            Progress::Baseline(loss) => note(format_args!("Before training, the validation loss is {loss:.4}.")),
+            Progress::Step(step) => return self.step(&step),
+            _ => return Ok(()),
+        }
+        self.started = Instant::now();
+        Ok(())
+    }
+
+    fn step(&mut self, step: &Step) -> io::Result<()> {
+        let &Step { number, steps, validation_loss: validation, .. } = step;
         let left = self.started.elapsed().as_secs_f64() / (number - self.resumed) as f64 * (steps - number) as f64;
         if self.json {
             let row = json!({
                 "step": number, "steps": steps, "loss": step.loss.mean(), "validation_loss": validation,
-                "learning_rate": step.rate, "gradient_norm": step.norm, "tokens": step.inputs,
-                "tokens_per_second": step.inputs as f64 / step.time.as_secs_f64(), "seconds_left": left,
+                "learning_rate": step.learning_rate, "gradient_norm": step.gradient_norm, "tokens": step.tokens,
+                "tokens_per_second": step.tokens as f64 / step.time.as_secs_f64(), "seconds_left": left,
             });
             // The adapter is the result, so training goes on when nobody reads.
             return match writeln!(io::stdout(), "{row}") {
                 Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-                written => Ok(written?),
+                written => written,
             };
         }
         self.unshown.0 += step.loss;
-        self.unshown.1 += step.inputs;
+        self.unshown.1 += step.tokens;
         self.unshown.2 += step.time;
         if number == self.resumed + 1 || number == steps || validation.is_some() || self.shown.elapsed() >= PAUSE {
             let (loss, inputs, time) = mem::take(&mut self.unshown);

@@ -1,10 +1,10 @@
 //! A run's state between two steps, as a GGUF file, with all that must be the same for the run to go on from it.
 
-use anyhow::{Context, Result, ensure};
+use crate::Options;
 use aws_lc_rs::digest;
 use std::{fs, io, path::Path, path::PathBuf};
 use tensorite::gguf::{Gguf, Metadata};
-use tensorite::{Array, Source};
+use tensorite::{Array, Error, Result, Source, ensure};
 use tensorite_models::{Adapter, Example, Trainer};
 
 const VERSION: u32 = 1;
@@ -16,14 +16,14 @@ const CONTENTS: &str = "tensorite.checkpoint.sha256";
 const RUN: &str = "tensorite.run.";
 
 /// What makes a run the same run: options by their flags, and files by a digest.
-pub(crate) type Identity = Vec<(&'static str, String)>;
+pub type Identity = Vec<(&'static str, String)>;
 
 /// The value of an option that was not given. A checkpoint that lacks an option has this for it, so releases can add
 /// options and still read each other's checkpoints.
 pub(crate) const UNSET: &str = "unset";
 
 pub(crate) struct Checkpoint {
-    pub(crate) path: PathBuf,
+    path: PathBuf,
     identity: Identity,
 }
 
@@ -34,20 +34,22 @@ impl Checkpoint {
     }
 
     /// The file that an earlier run left, if there is one. It is an error if this run cannot go on from it.
-    pub(crate) fn find(&self) -> Result<Option<Gguf>> {
-        let found = self.path.exists().then(|| self.open()).transpose();
-        found.with_context(|| format!("cannot resume from {} (--restart starts anew)", self.path.display()))
+    pub(crate) fn find(&self, options: &Options) -> Result<Option<Gguf>> {
+        let (found, restart) = (self.path.exists().then(|| self.open(options)).transpose(), options.name("--restart"));
+        found.map_err(|error| {
+            error.context(format!("cannot resume from {} ({restart} starts anew)", self.path.display()))
+        })
     }
 
-    fn open(&self) -> Result<Gguf> {
+    fn open(&self, options: &Options) -> Result<Gguf> {
         let file = Gguf::open(&self.path)?;
         let metadata = file.metadata();
-        let version: u32 = metadata.optional(VERSION_KEY)?.context("it is no checkpoint")?;
+        let version: u32 = metadata.optional(VERSION_KEY)?.ok_or_else(|| Error::malformed("it is no checkpoint"))?;
         ensure!(version == VERSION, "its format is version {version}, and this program reads version {VERSION}");
         for (name, now) in &self.identity {
             let then: &str = metadata.optional(&key(name))?.unwrap_or(UNSET);
             ensure!(then == now || name.starts_with('-'), "it was made with other {name}");
-            ensure!(then == now, "it was made with {name} {then}, not {now}");
+            ensure!(then == now, "it was made with {} {then}, not {now}", options.name(name));
         }
         for (found, _) in metadata.iter().filter(|(found, _)| found.starts_with(RUN)) {
             let is_known = self.identity.iter().any(|(name, _)| key(name) == found);
@@ -63,7 +65,7 @@ impl Checkpoint {
 
     pub(crate) fn restore(&self, file: &Gguf, trainer: &mut Trainer) -> Result<()> {
         let restored = trainer.restore(file.metadata().require(STEPS)?, |name| Array::from_gguf(file, name));
-        restored.with_context(|| self.path.display().to_string())
+        restored.map_err(|error| error.context(self.path.display()))
     }
 
     /// Replaces the file, whole or not at all.
@@ -77,18 +79,18 @@ impl Checkpoint {
         for (name, value) in &self.identity {
             metadata.insert(key(name), value.as_str());
         }
-        Ok(Array::save_gguf(&self.path, &metadata, arrays())?)
+        Array::save_gguf(&self.path, &metadata, arrays())
     }
 
     pub(crate) fn remove(&self) -> Result<()> {
         let removed = fs::remove_file(&self.path)
             .or_else(|it| if it.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(it) });
-        removed.with_context(|| format!("cannot remove {}", self.path.display()))
+        removed.map_err(|error| Error::from(error).context(format!("cannot remove {}", self.path.display())))
     }
 }
 
 /// Where the run that writes this adapter keeps its checkpoint.
-pub(crate) fn path_for(adapter: &Path) -> PathBuf {
+pub fn path_for(adapter: &Path) -> PathBuf {
     adapter.with_added_extension("checkpoint")
 }
 
@@ -110,7 +112,8 @@ fn of_arrays<'a>(arrays: impl Iterator<Item = (&'a str, &'a Array)>) -> String {
     sha256(|hash| arrays.flat_map(|(name, array)| [name.as_bytes(), array.as_bytes()]).for_each(|it| hash.update(it)))
 }
 
-pub(crate) fn of_adapter(adapter: &Adapter) -> String {
+/// A digest that tells one adapter from another.
+pub fn of_adapter(adapter: &Adapter) -> String {
     format!("{} {}", of_arrays(adapter.tensors()), adapter.alpha())
 }
 
@@ -128,7 +131,7 @@ pub(crate) fn of_tensors(file: &Gguf) -> Result<String> {
             })
         });
     });
-    Ok(result.map(|()| digest)?)
+    result.map(|()| digest)
 }
 
 /// Their order counts too, so a release that shuffles in another way does not resume as if it were the same run.

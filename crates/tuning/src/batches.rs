@@ -1,6 +1,6 @@
 //! The order in which documents are learnt. It depends on nothing but them and the options, so a run can resume.
 
-use super::documents::Document;
+use crate::documents::Document;
 use fastrand::Rng;
 use std::mem;
 use tensorite_models::Example;
