@@ -14,6 +14,25 @@ def save(writer: gguf.GGUFWriter) -> None:
     writer.close()
 
 
+def with_text(model):
+    """The same weights, with the printable characters as a vocabulary."""
+    reader, path = gguf.GGUFReader(model), model.with_name("with-text.gguf")
+    family = reader.fields["general.architecture"].contents()
+    writer = gguf.GGUFWriter(path, family)
+    for key, field in reader.fields.items():
+        if key.startswith(family):
+            writer.add_key_value(key, field.contents(), field.types[0])
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list([f"<0x{32 + index:02X}>" for index in range(VOCABULARY)])
+    writer.add_token_types([gguf.TokenType.BYTE] * VOCABULARY)
+    writer.add_add_space_prefix(False)
+    writer.add_add_bos_token(False)
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data)
+    save(writer)
+    return path
+
+
 def check(tensorite, model, adapter):
     plain = our_logits(tensorite, model, TOKENS, len(TOKENS))
     for batch in (len(TOKENS), 1):
@@ -42,20 +61,7 @@ def test_we_run_an_adapter_in_the_peers_form(family, alpha, tensorite, tmp_path)
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3moe"])
 def test_the_peer_runs_an_adapter_that_we_trained(family, tensorite, tmp_path):
     model = converted(COMMON | FAMILIES[family], tensorite, tmp_path)
-    # The same weights, with the printable characters as a vocabulary.
-    reader, writer = gguf.GGUFReader(model), gguf.GGUFWriter(tmp_path / "with-text.gguf", family)
-    for key, field in reader.fields.items():
-        if key.startswith(family):
-            writer.add_key_value(key, field.contents(), field.types[0])
-    writer.add_tokenizer_model("llama")
-    writer.add_token_list([f"<0x{32 + index:02X}>" for index in range(VOCABULARY)])
-    writer.add_token_types([gguf.TokenType.BYTE] * VOCABULARY)
-    writer.add_add_space_prefix(False)
-    for tensor in reader.tensors:
-        writer.add_tensor(tensor.name, tensor.data)
-    save(writer)
-
     (tmp_path / "text").write_text("Rivers.run.to.the.sea,and.the.sea.is.never.full.")
     flags = ["--steps", 5, "--lr", 0.003, "--rank", 4, "--alpha", 10]
-    tensorite("finetune", tmp_path / "with-text.gguf", "-f", tmp_path / "text", "-o", tmp_path / "a.gguf", *flags)
+    tensorite("finetune", with_text(model), "-f", tmp_path / "text", "-o", tmp_path / "a.gguf", *flags)
     check(tensorite, model, tmp_path / "a.gguf")

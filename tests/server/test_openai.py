@@ -109,6 +109,24 @@ def test_responses_whole_streamed_and_parsed(client):
     assert isinstance(client.responses.parse(**RESPONSE, text_format=Place).output_parsed, Place)
 
 
+def test_a_custom_tool_in_a_namespace_streams_and_its_output_is_read(client):
+    tool = {
+        "type": "custom",
+        "name": "go",
+        "format": {"type": "grammar", "syntax": "regex", "definition": "Paris|Rome"},
+    }
+    tools = [{"type": "namespace", "name": "trains", "description": "Travel.", "tools": [tool]}]
+    with client.responses.stream(**RESPONSE, tools=tools, tool_choice="required") as stream:
+        (call,) = stream.get_final_response().output
+    assert (call.type, call.namespace, call.name) == ("custom_tool_call", "trains", "go") and call.input in [
+        "Paris",
+        "Rome",
+    ]
+    output = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": "You are there."}
+    turns = {"input": [{"role": "user", "content": QUESTION}, call, output], "max_output_tokens": 4}
+    assert client.responses.create(**RESPONSE | turns, tools=tools, tool_choice="none").output_text
+
+
 def test_errors_have_their_class_and_their_field(client):
     with pytest.raises(openai.BadRequestError) as raised:
         client.responses.create(**RESPONSE, previous_response_id="resp_1")

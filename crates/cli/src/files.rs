@@ -9,6 +9,7 @@ use std::{
 };
 use tensorite_files::{decode_text, is_same_file};
 use tensorite_text::ChatTemplate;
+use tensorite_tuning::{Data, Format};
 
 /// What stands for standard input in place of a text's file.
 pub(crate) const STANDARD_INPUT: &str = "-";
@@ -29,6 +30,22 @@ pub(crate) fn read_prose(path: &Path, limit: Option<u64>) -> Result<String> {
     let mut text = read_at_most(path, limit.unwrap_or(LONGEST_TEXT))?.replace("\r\n", "\n").replace('\r', "\n");
     text.truncate(text.strip_suffix('\n').map_or(text.len(), str::len));
     Ok(text)
+}
+
+#[derive(clap::Args)]
+pub(crate) struct FormatArg {
+    /// How to read the file [default: jsonl if its name or its beginning says so]
+    #[arg(long, value_parser = ["text", "jsonl"])]
+    format: Option<String>,
+}
+
+impl FormatArg {
+    /// The texts or chats of a file.
+    pub(crate) fn data(&self, path: &Path, text: String) -> Data {
+        let mut data = Data::new(path, text);
+        data.format = self.format.as_ref().map(|name| if name == "text" { Format::Text } else { Format::Jsonl });
+        data
+    }
 }
 
 /// The file of `--chat-template`, if one is given.

@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+mod chunks;
 mod commands;
 mod compute;
 mod encoding;

@@ -48,7 +48,7 @@ impl Importance {
 
     fn of_gguf(path: &Path, gguf: Gguf) -> Result<Self> {
         let mut sums = gguf.tensors().filter(|tensor| tensor.name().ends_with(SUFFIX)).peekable();
-        ensure!(sums.peek().is_some(), "this GGUF file is not an importance matrix; make one with llama-imatrix");
+        ensure!(sums.peek().is_some(), "this GGUF file is not an importance matrix; make one with `tensorite imatrix`");
         for tensor in sums {
             ensure!(tensor.ty()?.dtype == DType::F32, "{:?} is {}, not f32", tensor.name(), tensor.type_name());
         }

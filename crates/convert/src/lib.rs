@@ -16,6 +16,7 @@ mod encode;
 mod folder;
 mod importance;
 mod inputs;
+mod merge;
 mod mix;
 mod vocabulary;
 
@@ -39,9 +40,11 @@ use tensorite_gguf::{Gguf, Metadata, QUANTIZATION_VERSION, Writer};
 pub struct Options {
     /// The types of the weights. `q8_0` by default.
     pub mix: Mix,
-    /// An importance matrix as llama-imatrix saves it, in GGUF or the older `.dat` form. It tells the quantizers which
+    /// An importance matrix as `tensorite imatrix` or llama-imatrix saves it, in GGUF or the older `.dat` form. It tells the quantizers which
     /// columns matter most.
     pub imatrix: Option<PathBuf>,
+    /// A LoRA adapter, as a GGUF file. Its changes are added to the weights before those are rounded.
+    pub lora: Option<PathBuf>,
     /// How many threads encode. By default, as many as affinity and quotas allow. The output does not depend on it.
     pub threads: Option<NonZeroUsize>,
 }
@@ -53,14 +56,14 @@ pub struct Options {
 pub fn convert(input: &Path, output: &Path, options: &Options, progress: &dyn Fn(u64, u64)) -> Result<()> {
     refuse_overwriting(input, "model", output)?;
     options.imatrix.iter().try_for_each(|path| refuse_overwriting(path, "importance matrix", output))?;
-    let gguf;
-    let model = if input.is_dir() {
-        folder::read(input)
-    } else {
-        gguf = Gguf::open(input)?;
-        Model::of_gguf(&gguf)
-    };
-    let Model { mut metadata, weights } = model.map_err(|error| error.context(input.display()))?;
+    options.lora.iter().try_for_each(|path| refuse_overwriting(path, "adapter", output))?;
+    let gguf = (!input.is_dir()).then(|| Gguf::open(input)).transpose()?;
+    let model = gguf.as_ref().map_or_else(|| folder::read(input), Model::of_gguf);
+    let mut model = model.map_err(|error| error.context(input.display()))?;
+    if let Some(path) = &options.lora {
+        merge::merge(&mut model, gguf.as_ref(), &Gguf::open(path)?).map_err(|error| error.context(path.display()))?;
+    }
+    let Model { mut metadata, weights } = model;
     metadata.insert("general.quantization_version", QUANTIZATION_VERSION);
     metadata.insert("general.file_type", options.mix.file_type());
     let importance = options.imatrix.as_deref().map(Importance::open).transpose()?;
@@ -90,7 +93,7 @@ struct Weight<'a> {
     ty: TensorType,
     /// The type to write if the mix leaves this tensor alone, as it does norms and biases.
     plain: DType,
-    source: Box<dyn Source + 'a>,
+    source: Box<dyn Source + Send + 'a>,
 }
 
 impl<'a> Model<'a> {

@@ -18,6 +18,7 @@ mod folder;
 pub mod json;
 #[allow(missing_docs, reason = "most methods do what their names say")]
 pub mod keys;
+pub mod lora;
 mod origin;
 pub mod rope;
 mod tensors;
@@ -27,6 +28,6 @@ pub use draft::DRAFT_MODULES;
 pub use families::Family;
 pub use folder::{Folder, MAX_VOCABULARY};
 pub use origin::{Change, Origin, Storage, View};
-pub use tensors::{EMBEDDING, Joint, LAYER_EMBEDDING, Need, OUTPUT, POSITION_EMBEDDING, Tensor};
+pub use tensors::{EMBEDDING, Joint, LAYER_EMBEDDING, Need, OUTPUT, POSITION_EMBEDDING, Tensor, is_table};
 
 use builder::Builder;

@@ -143,3 +143,8 @@ impl Builder<'_> {
         }
     }
 }
+
+/// Whether a tensor belongs to a table whose rows are looked up.
+pub fn is_table(name: &str) -> bool {
+    name.split_once('.').is_some_and(|(module, _)| [EMBEDDING, LAYER_EMBEDDING, POSITION_EMBEDDING].contains(&module))
+}

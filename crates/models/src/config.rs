@@ -25,6 +25,11 @@ fn family(metadata: &Metadata) -> Result<&'static Family> {
     })
 }
 
+pub(crate) fn check_tokens(tokens: &[u32], vocabulary: usize) -> Result<()> {
+    let unknown = tokens.iter().find(|&&id| id as usize >= vocabulary);
+    unknown.map_or(Ok(()), |id| Err(Error::invalid(format!("there is no token {id} in a vocabulary of {vocabulary}"))))
+}
+
 /// A model's sizes.
 #[derive(Clone, PartialEq)]
 #[non_exhaustive]
@@ -86,6 +91,18 @@ impl Config {
     #[doc(hidden)]
     pub fn short_length(&self) -> Option<usize> {
         self.model.short_length
+    }
+
+    /// Whether a sequence of so many tokens is past that.
+    #[doc(hidden)]
+    pub fn is_long(&self, tokens: usize) -> bool {
+        self.model.is_long(tokens)
+    }
+
+    /// Fails if the model lacks one of these tokens.
+    #[doc(hidden)]
+    pub fn check_tokens(&self, tokens: &[u32]) -> Result<()> {
+        check_tokens(tokens, self.vocabulary)
     }
 
     /// Whether tokens choose among experts.

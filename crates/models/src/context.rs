@@ -7,7 +7,7 @@ use crate::runner::{
 };
 use crate::{Model, keys::MAX_SIZE, ranks::pipeline::pieces};
 use std::{fmt, ops::Range, sync::Arc};
-use tensorite::{DType, Error, HostFloats, Result, Session, StreamOptions, ensure};
+use tensorite::{DType, HostFloats, Result, Session, StreamOptions, ensure};
 
 /// How many compiled graphs a context keeps. A chat needs three at a time: full batches, the rest, and one token.
 const PLANS: usize = 8;
@@ -103,9 +103,7 @@ impl Context {
         ensure!(count <= length, "the input is {count} tokens long, and the context holds {length}");
         ensure!(count <= length - held, "the context holds {length} tokens: {count} more do not fit after {held}");
         self.model().config().check_length(held + count)?;
-        if let Some(id) = tokens.iter().find(|&&id| id as usize >= vocabulary) {
-            return Err(Error::invalid(format!("there is no token {id} in a vocabulary of {vocabulary}")));
-        }
+        self.model().config().check_tokens(tokens)?;
         let values = logits.rows(count).saturating_mul(vocabulary);
         if values > self.logits.len() {
             let room = HostFloats::new(self.model().layout.result().0, values);

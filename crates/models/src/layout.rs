@@ -7,8 +7,8 @@ use crate::pieces::{self, Piece};
 use crate::weights::{EMBEDDING, Inventory, OUTPUT, is_table, layer_of};
 use crate::{Config, Ranks, ranks};
 use std::{collections::HashMap, ops::Range, sync::Arc};
-use tensorite::{DType, Device, Port, Result, TensorType, ensure, gguf::Gguf};
-use tensorite_families::{Architecture, rope};
+use tensorite::{DType, Device, Port, Result, TensorType, gguf::Gguf};
+use tensorite_families::{Architecture, lora, rope};
 
 /// What a file says of its model, checked.
 pub(crate) struct Header<'a> {
@@ -141,8 +141,7 @@ impl Layout {
 
     /// Puts an adapter's tensors beside the weights that they change, in place of any earlier adapter's.
     pub(crate) fn adapted(mut self, adapter: &Adapter) -> Result<Self> {
-        let (own, given) = (self.config.architecture, &adapter.architecture);
-        ensure!(own == given, "the adapter is for another model: its architecture is {given:?}, not {own:?}");
+        lora::check_architecture(&adapter.architecture, self.config.architecture)?;
         self.weights.retain(|name, _| adapter::changed_by(name).is_none());
         for (name, array) in adapter.inputs().filter(|(name, _)| self.own.contains(&home_of(name, self.layers.len()))) {
             let changed = adapter::changed_by(&name).expect("it is an adapter's");

@@ -2,7 +2,7 @@
 //!
 //! A [`Model`] is a file's weights on a device, or on several as a [`Placement`] spreads them. A [`Context`] is one
 //! sequence of tokens with its attention cache. An [`Encoder`] turns texts into vectors. An [`Adapter`] changes a
-//! model, and a [`Trainer`] learns one from examples.
+//! model, and a [`Trainer`] learns one from examples. [`Quality`] and [`Importance`] measure a model on a text.
 //!
 //! ```no_run
 //! use tensorite::{Registry, gguf::Gguf};
@@ -23,13 +23,17 @@ mod config;
 mod context;
 mod decoder;
 mod encoder;
+mod importance;
 mod layout;
 mod loading;
+mod logits;
 mod model;
 mod modules;
 mod ngrams;
 mod pieces;
 mod placement;
+mod plan;
+mod quality;
 mod ranks;
 mod runner;
 mod split;
@@ -43,8 +47,12 @@ pub use adapter::Adapter;
 pub use config::Config;
 pub use context::{Context, ContextOptions, Logits};
 pub use encoder::{Encoder, EncoderConfig, EncoderOptions, Pooling};
+pub use importance::Importance;
+#[doc(hidden)]
+pub use logits::{check_logits, damaged_logits};
 pub use model::Model;
 pub use placement::{Part, Placement, PlacementOptions};
+pub use quality::{Comparison, Estimate, Quality};
 pub use ranks::{Ranks, Transport};
 #[doc(hidden)]
 pub use runner::{PAGE, PagedRunner, Room, Segment, Variant};

@@ -3,8 +3,8 @@
 use crate::{Config, ngrams::NGramTable, stored::Stored};
 use std::{collections::HashSet, sync::Arc};
 use tensorite::{Error, Result, TensorType, gguf::Gguf};
-use tensorite_families::{Architecture, Joint, LAYER_EMBEDDING, Need, POSITION_EMBEDDING, Tensor};
-pub(crate) use tensorite_families::{EMBEDDING, OUTPUT};
+use tensorite_families::{Architecture, Joint, LAYER_EMBEDDING, Need, Tensor};
+pub(crate) use tensorite_families::{EMBEDDING, OUTPUT, is_table};
 
 /// The tensors of a file, each checked against the metadata.
 pub(crate) struct Inventory<'a> {
@@ -166,9 +166,4 @@ fn part<'a>(whole: &Stored<'a>, joint: &Joint, index: usize, parameter: &str) ->
 /// The layer that a tensor's name says.
 pub(crate) fn layer_of(name: &str) -> Option<usize> {
     name.strip_prefix("blk.")?.split_once('.')?.0.parse().ok()
-}
-
-/// Whether a tensor belongs to a table whose rows are looked up.
-pub(crate) fn is_table(name: &str) -> bool {
-    name.split_once('.').is_some_and(|(module, _)| [EMBEDDING, LAYER_EMBEDDING, POSITION_EMBEDDING].contains(&module))
 }

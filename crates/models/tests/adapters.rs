@@ -141,6 +141,40 @@ fn an_adapter_for_joined_projections_acts_as_if_it_were_added_to_them() -> Resul
     Ok(())
 }
 
+/// The model that `convert` makes of the two.
+fn converted(model: &File, adapter: &File) -> Result<Model> {
+    let (folder, mut options) = (tempfile::tempdir()?, tensorite_convert::Options::default());
+    let (path, of) = (folder.path().join("merged"), |gguf: &Gguf| gguf.paths().next().unwrap().to_owned());
+    adapter.open(|adapter| {
+        (options.mix, options.lora) = ("f32".parse()?, Some(of(adapter)));
+        model.open(|model| tensorite_convert::convert(&of(model), &path, &options, &|_, _| ()))
+    })?;
+    Model::load(&Gguf::open(&path)?, &Registry::built_in().device("cpu")?)
+}
+
+#[test]
+fn a_merged_model_acts_as_the_adapter_does() -> Result<()> {
+    let check = |name: &str, file: &File, changes: &File| {
+        let adapted = file.load("cpu")?.with_adapter(&changes.open(Adapter::from_gguf)?)?;
+        let error = error(&logits(&converted(file, changes)?, 16)?, &logits(&adapted, 16)?);
+        assert!(error < KEY_ROUNDING, "{name}: {error}");
+        Result::<()>::Ok(())
+    };
+    for (name, mut file) in File::of_every_family() {
+        file.use_every_expert();
+        check(&name, &file, &adapter_for(&file, 0.6, |_| true))?;
+    }
+    // The adapter may have been made for a file that joins other modules, and a norm is replaced.
+    let (apart, mut joined) = (File::new("qwen2", DType::F32), File::new("qwen2", DType::F32));
+    joined.join_projections("weight");
+    for (file, other) in [(&apart, &joined), (&joined, &apart)] {
+        let mut changes = adapter_for(other, 0.0, |name| name.starts_with("blk.1.attn_") && !name.contains("output"));
+        changes.add("output_norm.weight", &[64]);
+        check("qwen2", file, &changes)?;
+    }
+    Ok(())
+}
+
 #[test]
 fn an_untrained_adapter_changes_nothing_and_survives_a_file() -> Result<()> {
     let folder = tempfile::tempdir()?;
@@ -164,6 +198,7 @@ fn an_adapter_that_does_not_fit_is_refused_by_name() {
         let mut adapter = adapter_for(&file, 1.0, |name| name.contains("attn_q"));
         spoil(&mut adapter);
         says(adapter.open(Adapter::from_gguf).and_then(|adapter| split(&file, Some(adapter))), expected);
+        says(converted(&file, &adapter), expected);
     };
     spoilt(|it| drop(it.metadata.insert("general.architecture", "qwen2")), r#"is "qwen2", not "llama""#);
     spoilt(|it| drop(it.metadata.insert("general.type", "model")), "no adapter");

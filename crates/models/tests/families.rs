@@ -3,10 +3,11 @@
 mod common;
 
 use common::{File, VOCABULARY, error, says};
-use tensorite::{DType, DeviceKind, Registry, Result, TensorType};
+use tensorite::gguf::Gguf;
+use tensorite::{Array, DType, DeviceKind, Registry, Result, TensorType};
 use tensorite_families::Family;
 use tensorite_faulty::{FaultyBackend, FaultyDevice};
-use tensorite_models::{Context, ContextOptions, Logits, Model, Placement, PlacementOptions};
+use tensorite_models::{Context, ContextOptions, Importance, Logits, Model, Placement, PlacementOptions};
 
 /// Sums in another order can round a cached key or value to the neighbouring `f16`, which is 2⁻¹⁰ away.
 const CACHE_ROUNDING: f32 = 1e-3;
@@ -46,6 +47,33 @@ fn a_sequence_that_is_rewound_and_grown_has_the_logits_of_a_cold_run() -> Result
             let found = context.feed(&tokens(added, seed), Logits::Last)?.to_vec();
             let error = error(&found, &cold(&model, context.tokens())?);
             assert!(error < CACHE_ROUNDING, "{name}, {added} after {kept}: {error}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn an_importance_matrix_counts_each_input_of_each_matrix_of_the_layers() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    for (family, file) in File::of_every_family() {
+        let (model, path) = (file.load("cpu")?, folder.path().join("imatrix"));
+        let mut importance = file.open(|gguf| Importance::new(&model, gguf, 8, &Default::default()))?;
+        tokens(24, 0).chunks(8).try_for_each(|chunk| importance.add(chunk))?;
+        importance.save(&path, "text")?;
+        let saved = Gguf::open(&path)?;
+        // An indexer has nothing to choose among so few keys.
+        let is_product =
+            |name: &str| !["conv1d.", "conv.weight", "_norm.", "indexer."].iter().any(|part| name.contains(part));
+        let weights = file.tensors.iter().filter(|(name, _)| name.starts_with("blk.") && name.ends_with(".weight"));
+        for (name, (ty, _)) in weights.filter(|(name, (ty, _))| ty.shape.len() > 1 && is_product(name)) {
+            let read = |ending| Array::from_gguf(&saved, &format!("{name}.{ending}")).map_err(|it| it.context(&family));
+            let (sums, counts, columns) = (read("in_sum2")?, read("counts")?, ty.shape.row_len());
+            let (sums, counts) = (sums.as_slice::<f32>()?, counts.as_slice::<f32>()?);
+            let (matrices, total) = (ty.shape.iter().rev().skip(2).product::<usize>(), counts.iter().sum::<f32>());
+            assert!(counts.len() == matrices && sums.len() == matrices * columns, "{family}: {name}");
+            let is_met = sums.chunks(columns).map(|sums| sums.iter().sum::<f32>() > 0.0);
+            assert!(is_met.eq(counts.iter().map(|&count| count > 0.0)), "{family}: {name}");
+            assert!(total > 0.0 && total % 24.0 == 0.0, "{family}: {name}: {counts:?}");
         }
     }
     Ok(())

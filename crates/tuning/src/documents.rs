@@ -29,6 +29,20 @@ impl Data {
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         Ok(Self::new(path.as_ref(), tensorite_files::read_text(path.as_ref())?))
     }
+
+    /// All of it as one stream of tokens to measure a model on, with chats laid out as they would be learnt.
+    pub fn tokens(&self, model: &Metadata) -> Result<Vec<u32>> {
+        let mut tokens = Vec::new();
+        for document in read(self, &Tokenizer::from_gguf(model)?, model, (usize::MAX, String::new()))? {
+            match document {
+                Document::Text(own) => tokens.extend(own),
+                Document::Chat(examples) => examples.iter().for_each(|own| {
+                    tokens.extend(own.inputs().iter().copied().chain(own.targets().last().flatten()));
+                }),
+            }
+        }
+        Ok(tokens)
+    }
 }
 
 /// How data is read.

@@ -20,9 +20,12 @@ pub(crate) struct Args {
     output: PathBuf,
     #[arg(long = "type", value_name = "TYPE", help = type_help())]
     mix: Mix,
-    /// An importance matrix from llama-imatrix, which tells the quantizers which columns matter most
+    /// An importance matrix from `imatrix` or llama-imatrix, which tells the quantizers which columns matter most
     #[arg(long, value_name = "FILE")]
     imatrix: Option<PathBuf>,
+    /// A LoRA adapter to merge into the weights, as a GGUF file
+    #[arg(long, value_name = "ADAPTER")]
+    lora: Option<PathBuf>,
     /// Give every matrix the named type, and none a wider one
     #[arg(long)]
     pure: bool,
@@ -42,7 +45,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
 
     let mut options = Options::default();
     options.mix = if args.pure { args.mix.pure() } else { args.mix };
-    (options.imatrix, options.threads) = (args.imatrix, args.threads);
+    (options.imatrix, options.lora, options.threads) = (args.imatrix, args.lora, args.threads);
     // Made at the first progress, so that a model that is refused prints its error and nothing else.
     let bar = std::cell::LazyCell::new(|| Bar::bytes(format_args!("Converting to {}", args.mix)));
     convert(&input, output, &options, &|done, total| bar.set(done, total))?;

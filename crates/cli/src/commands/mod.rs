@@ -9,6 +9,7 @@ mod devices;
 mod embed;
 mod finetune;
 mod graph;
+mod imatrix;
 mod inspect;
 mod list;
 mod logits;
@@ -49,6 +50,8 @@ pub(crate) enum Command {
     Inspect(inspect::Args),
     /// Convert a model to GGUF, and quantize it
     Convert(convert::Args),
+    /// Measure which weights matter most on a text, for `convert --imatrix`
+    Imatrix(imatrix::Args),
     /// Print a text's token ids
     Tokenize(tokenize::Args),
     /// Write the logits that follow each of some token ids
@@ -110,6 +113,7 @@ impl Command {
             Self::Devices(args) => devices::run(args),
             Self::Inspect(args) => inspect::run(args),
             Self::Convert(args) => convert::run(args),
+            Self::Imatrix(args) => imatrix::run(args),
             Self::Tokenize(args) => tokenize::run(args),
             Self::Graph(args) => graph::run(args),
             Self::Check(args) => check::run(args),

@@ -1,13 +1,12 @@
 //! Starts an engine as a command's options say.
 
-use super::Compute;
+use super::{Compute, other_tokens};
 use crate::{Usage, locate::ModelArg, progress::note};
 use anyhow::{Context as _, Result, ensure};
 use std::path::PathBuf;
 use tensorite::{Error, ErrorKind, gguf::Gguf};
 use tensorite_engine::{Engine, EngineOptions, Hooks, Processor};
-use tensorite_models::{Logits, Model};
-use tensorite_text::Tokenizer;
+use tensorite_models::Logits;
 
 /// The sizes of a family differ in a few control tokens.
 const MOST_OTHER_TOKENS: usize = 128;
@@ -69,7 +68,10 @@ impl Compute {
         self.options.draft_layer = options.will_use_draft_layer(draft.is_some());
         let model = self.load(&gguf, length, Logits::Last)?;
         drop(gguf);
-        options.draft = draft.map(|draft| self.load_draft(&draft, length)).transpose().context("--draft")?;
+        options.draft = draft
+            .map(|draft| self.for_second_model().load(&draft, length, Logits::Last))
+            .transpose()
+            .context("--draft")?;
 
         let (mut compute, name) = (self.clone(), name.clone());
         hooks.reload = Some(Box::new(move |length| {
@@ -81,23 +83,12 @@ impl Compute {
         }));
         Ok(Engine::with_hooks(model, processor, options, hooks)?)
     }
-
-    /// It gets what the model has left of the devices, in this process alone.
-    fn load_draft(&self, gguf: &Gguf, length: usize) -> Result<Model> {
-        let mut own = self.clone();
-        (own.options.adapter, own.options.ranks, own.options.shares, own.ranks) = (None, None, None, None);
-        own.load(gguf, length, Logits::Last)
-    }
 }
 
 fn open_draft(name: &ModelArg, processor: Option<&Processor>) -> Result<Gguf> {
     let tokenizer = processor.context("the model has no vocabulary to compare with the draft's")?.tokenizer();
     let gguf = name.open()?;
-    let own = Tokenizer::from_gguf(gguf.metadata())?;
-    let sizes = [&own, tokenizer].map(Tokenizer::vocabulary_size);
-    let shared = 0..sizes[0].min(sizes[1]) as u32;
-    let others =
-        shared.filter(|&token| own.bytes(token) != tokenizer.bytes(token)).count() + sizes[0].abs_diff(sizes[1]);
+    let others = other_tokens(&gguf, tokenizer)?;
     ensure!(others <= MOST_OTHER_TOKENS, "{others} of its tokens are not the model's: choose one of the same family");
     Ok(gguf)
 }

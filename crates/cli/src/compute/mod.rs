@@ -14,6 +14,7 @@ use tensorite_models::{
     Adapter, Config, Context, EncoderOptions, Logits, Model, Placement, PlacementOptions, Ranks, Trainer,
     TrainerOptions,
 };
+use tensorite_text::Tokenizer;
 
 /// An encoder runs on the first of the devices. The others, and then the CPU, take the ops that it lacks.
 pub(crate) fn encoder_options(registry: &Registry, devices: &[Device]) -> EncoderOptions {
@@ -23,15 +24,12 @@ pub(crate) fn encoder_options(registry: &Registry, devices: &[Device]) -> Encode
     options
 }
 
-/// Fails if a model's output has NaN or infinity, on which no result may rest.
-pub(crate) fn check_logits(logits: &[f32]) -> Result<()> {
-    // With no early exit, it is vectorized.
-    let is_finite = logits.iter().fold(true, |all, logit| all & logit.is_finite());
-    ensure!(
-        is_finite,
-        "the logits are not finite (NaN or infinity): the model may be damaged; --verify finds the step"
-    );
-    Ok(())
+/// How many of a model's tokens differ from a tokenizer's.
+pub(crate) fn other_tokens(gguf: &Gguf, tokenizer: &Tokenizer) -> Result<usize> {
+    let own = Tokenizer::from_gguf(gguf.metadata())?;
+    let sizes = [&own, tokenizer].map(Tokenizer::vocabulary_size);
+    let shared = 0..sizes[0].min(sizes[1]) as u32;
+    Ok(shared.filter(|&token| own.bytes(token) != tokenizer.bytes(token)).count() + sizes[0].abs_diff(sizes[1]))
 }
 
 /// Loads a model and makes its contexts as the user asked.
@@ -140,10 +138,29 @@ impl Compute {
         &self.options.context.stream
     }
 
+    pub(crate) fn refuse_cache_type(&self, work: &str) -> Result<()> {
+        let is_plain = self.options.context.cache == DType::F16;
+        ensure!(is_plain, Usage(format!("{work} keeps no cache, so it takes no --cache-type")));
+        Ok(())
+    }
+
+    /// For one that gets what the first has left of the devices, in this process alone.
+    fn for_second_model(&self) -> Self {
+        let mut own = self.clone();
+        (own.options.adapter, own.options.ranks, own.options.shares, own.ranks) = (None, None, None, None);
+        own
+    }
+
+    /// The same for one that the first is compared with, which shows what an adapter or a quantized cache changes too.
+    pub(crate) fn for_reference(&self) -> Self {
+        let mut own = self.for_second_model();
+        (own.options.context.cache, own.options.context.stream.profile) = (DType::F16, false);
+        own
+    }
+
     /// Where a model may be placed for training.
     pub(crate) fn for_training(&self) -> Result<(&Registry, PlacementOptions)> {
-        let is_plain = self.options.context.cache == DType::F16;
-        ensure!(is_plain, Usage("training keeps no cache, so it takes no --cache-type".into()));
+        self.refuse_cache_type("training")?;
         Ok((&self.registry, self.options.clone()))
     }
 

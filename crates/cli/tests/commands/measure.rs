@@ -162,3 +162,62 @@ fn a_note_names_the_ops_that_fall_back() {
     assert!(notes("--device example --verify").contains("No step differs"));
     assert!(!notes("--device cpu").contains("Some ops"));
 }
+
+#[test]
+fn logits_takes_what_tokenize_prints() {
+    let sandbox = sandbox();
+    let (expected, printed) = (sandbox.logits("bare --tokens 104,105"), sandbox.succeeds("tokenize base -p hi").stdout);
+    sandbox.write("ids", format!("\u{FEFF}{}", printed.replace(',', ", ").replace('\n', "\r\n")));
+    assert_eq!(sandbox.logits(&format!("bare --tokens {printed}")), expected);
+    assert_eq!(sandbox.logits("bare -f ids"), expected);
+    let piped =
+        sandbox.command("logits bare -o piped.npy").stdin(fs::File::open(sandbox.path("ids")).unwrap()).status();
+    assert!(piped.unwrap().success() && sandbox.read("piped.npy") == sandbox.read("out.npy"));
+    sandbox.fails("logits bare -o out.npy", 1, "standard input: there are no token ids");
+}
+
+#[test]
+fn perplexity_against_another_model_gives_the_divergence_from_that() {
+    let (sandbox, mut metadata) = (sandbox(), base());
+    write_gguf(&sandbox.path("other"), &metadata, Weights::Random(3));
+    sandbox.write("text", "Rivers run");
+    let [own, other] = ["base", "other"].map(|model| {
+        let logits = sandbox.logits(&format!("{model} --tokens {START},82,105,118,101,114,115"));
+        let softmax =
+            |row: &[f32]| Vec::from_iter(row.iter().map(|x| x.exp() / row.iter().map(|x| x.exp()).sum::<f32>()));
+        Vec::from_iter(logits.chunks(VOCABULARY).skip(4).flat_map(softmax))
+    });
+    let expected = other.iter().zip(&own).map(|(p, q)| f64::from(p * (p / q).ln())).sum::<f64>() / 3.0;
+    let figures = |models: &str| json(&sandbox.succeeds(&format!("perplexity {models} -f text -c 8 --json")).stdout);
+    let (found, same) = (figures("base --against other"), figures("base --against base"));
+    assert!((found["kl_divergence"].as_f64().unwrap() / expected - 1.0).abs() < 1e-3, "{found} {expected}");
+    assert!(found["against_perplexity"] == figures("other")["perplexity"] && found["same_top"].as_f64() < Some(1.0));
+    assert!(same["kl_divergence"] == 0.0 && same["same_top"] == 1.0, "{same}");
+    assert!(figures("base --against base --cache-type q4_0")["kl_divergence"].as_f64() > Some(0.0));
+
+    let tokens = (0..256).map(|byte| format!("<0x{byte:02X}>")).chain(["<s>", "<a>", "<b>"].map(String::from));
+    metadata.insert("tokenizer.ggml.tokens", Vec::from_iter(tokens));
+    metadata.insert("tokenizer.ggml.token_type", [&[6i32; 256][..], &[3, 1, 1]].concat());
+    write_gguf(&sandbox.path("other"), &metadata, Weights::Random(3));
+    sandbox.fails("perplexity base --against other -f text -c 8", 1, "--against: 2 of its tokens");
+}
+
+#[test]
+fn an_importance_matrix_is_made_from_a_text_or_from_chats() {
+    let sandbox = sandbox();
+    write_gguf(&sandbox.path("chat"), &crate::fixture::chat(), Weights::Random(2));
+    sandbox.write("text", "Rivers run to the sea.");
+    sandbox
+        .write("chats", r#"{"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]}"#);
+    let chunks = |flags: &str| {
+        sandbox.succeeds(&format!("imatrix chat -o matrix -c 8 {flags}"));
+        json(&sandbox.succeeds("inspect matrix --json").stdout)["metadata"]["imatrix.chunk_count"].take()
+    };
+    assert_eq!(["-f chats", "-f chats --format text", "-f text --chunks 1 --verify"].map(chunks), [2, 13, 1]);
+    sandbox.succeeds("convert chat plain --type q4_0");
+    sandbox.succeeds("convert chat weighted --type q4_0 --imatrix matrix");
+    assert_ne!(sandbox.logits("plain --tokens 1,2"), sandbox.logits("weighted --tokens 1,2"));
+    sandbox.fails("imatrix chat -f text -c 8 -o base", 2, "is a model");
+    sandbox.fails("imatrix chat -f text -c 8 -o matrix --cache-type q8_0", 2, "no cache");
+    sandbox.fails("imatrix base -f chats -c 8 -o matrix", 1, "--format text");
+}

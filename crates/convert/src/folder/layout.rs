@@ -37,7 +37,7 @@ impl Source for Stacked {
 
 /// Views of a stored tensor, end to end. They count in units of `unit` bytes.
 pub(super) struct Viewed {
-    stored: Box<dyn Source>,
+    stored: Box<dyn Source + Send>,
     unit: usize,
     /// Each view's length, its offset, and its axes, of which the last is contiguous. All are in bytes.
     views: Vec<(usize, View)>,
@@ -51,7 +51,7 @@ struct Run {
 }
 
 impl Viewed {
-    pub(super) fn new(stored: impl Source + 'static, unit: usize, views: &[View]) -> Self {
+    pub(super) fn new(stored: impl Source + Send + 'static, unit: usize, views: &[View]) -> Self {
         let in_bytes = |view: &View| {
             let (mut axes, mut run) =
                 (Vec::from_iter(view.axes.iter().map(|&(len, stride)| (len, stride * unit))), unit);

@@ -112,7 +112,7 @@ fn order_layers(weights: &mut [Weight<'_>]) {
     }
 }
 
-fn weight(name: &str, dtype: DType, shape: &[usize], source: Box<dyn Source>) -> Result<Weight<'static>> {
+fn weight(name: &str, dtype: DType, shape: &[usize], source: Box<dyn Source + Send>) -> Result<Weight<'static>> {
     Ok(Weight { name: name.to_owned(), ty: TensorType::new(dtype, shape)?, plain: DType::F32, source })
 }
 
@@ -147,7 +147,7 @@ struct Gatherer {
 
 impl Gatherer {
     /// The type and the bytes of a tensor of `len` values.
-    fn read(&mut self, origin: &Origin, len: usize) -> Result<(DType, Box<dyn Source>)> {
+    fn read(&mut self, origin: &Origin, len: usize) -> Result<(DType, Box<dyn Source + Send>)> {
         let Origin { name, shape, views, .. } = origin;
         match origin.storage {
             Storage::Floats => {

@@ -2,6 +2,7 @@
 
 mod fixture;
 mod importance;
+mod merge;
 mod mixes;
 mod settings;
 mod vocabularies;

@@ -83,6 +83,11 @@ impl Family {
         self.build(file.metadata(), Some(file), &[], vocabulary)
     }
 
+    /// The model that a converter writes with these keys.
+    pub fn describe_keys(&self, metadata: &Metadata, vocabulary: usize) -> Result<Architecture> {
+        self.build(metadata, None, &[], || Ok(vocabulary))
+    }
+
     /// Without a file, the tensors are those that a converter should write, with the `expected` ones.
     pub(crate) fn build(
         &self,

@@ -23,6 +23,7 @@ use tensorite_families::blocks::{Block, Branch, Norm, OUTPUT_CONNECTION};
 use tensorite_families::{Architecture, LAYER_EMBEDDING, Layer, POSITION_EMBEDDING};
 
 pub(crate) use crate::runner::step::{POSITIONS, TOKENS};
+pub(crate) use products::Operand;
 
 /// What a rank without the first layer is given in place of the tokens, and the draft layer beside them.
 pub(crate) const HIDDEN: &str = "hidden";
@@ -95,6 +96,8 @@ pub(crate) struct Decoder<'g> {
     layer_inputs: Option<Value<'g>>,
     /// The keys and values of each layer so far, for those that have none of their own.
     attended: RefCell<HashMap<usize, [Value<'g>; 2]>>,
+    /// Those of the products so far, if they are wanted.
+    pub(crate) operands: Option<RefCell<Vec<Operand<'g>>>>,
 }
 
 /// One layer of a [`Decoder`]. The blocks are its methods, and name their modules without the layer's prefix.
@@ -122,8 +125,21 @@ impl<'g> Decoder<'g> {
             }
             _ => None,
         };
-        let (layer_inputs, attended) = (None, RefCell::default());
-        Ok(Self { graph, layout, model, modules, past, positions, masks, listed, sequences, layer_inputs, attended })
+        let (layer_inputs, attended, operands) = (None, RefCell::default(), None);
+        Ok(Self {
+            graph,
+            layout,
+            model,
+            modules,
+            past,
+            positions,
+            masks,
+            listed,
+            sequences,
+            layer_inputs,
+            attended,
+            operands,
+        })
     }
 
     pub(crate) fn embed(&mut self, tokens: Value<'g>) -> Result<Value<'g>> {

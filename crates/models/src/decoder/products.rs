@@ -3,10 +3,17 @@
 use super::Decoder;
 use crate::adapter::{DOWN, REPLACEMENT, UP};
 use tensorite::{Result, Value};
-use tensorite_families::Joint;
+use tensorite_families::{Joint, lora};
 
 /// Its `.scale` is the gain of Gemma 4's norm before it, and no factor of the matrix.
 pub(super) const ROUTER: &str = "ffn_gate_inp";
+
+/// What a module's matrix, or its `chosen` experts, were multiplied by.
+pub(crate) struct Operand<'g> {
+    pub(crate) module: String,
+    pub(crate) x: Value<'g>,
+    pub(crate) chosen: Option<Value<'g>>,
+}
 
 impl<'g> Decoder<'g> {
     pub(super) fn norm(&self, x: Value<'g>, module: &str) -> Result<Value<'g>> {
@@ -42,6 +49,7 @@ impl<'g> Decoder<'g> {
         chosen: Option<Value<'g>>,
     ) -> Result<Value<'g>> {
         let times = |x: Value<'g>, weight| chosen.map_or_else(|| x.linear(weight), |ids| x.expert_matmul(weight, ids));
+        self.operands.iter().for_each(|all| all.borrow_mut().push(Operand { module: module.into(), x, chosen }));
         let name = format!("{owner}.weight");
         let pieces = self.layout.weights[&name].pieces(&name)?;
         let results = pieces.iter().map(|piece| times(x, self.modules.named(&piece.name).expect("it was declared")));
@@ -66,8 +74,7 @@ impl<'g> Decoder<'g> {
         loop {
             if let [Some(down), Some(up)] = [DOWN, UP].map(|half| self.modules.find(module, &format!("weight.{half}")))
             {
-                let scale =
-                    if self.layout.alpha == 0.0 { 1.0 } else { self.layout.alpha / up.shape().row_len() as f32 };
+                let scale = lora::scale(self.layout.alpha, up.shape().row_len());
                 let up = path.iter().rev().try_fold(up, |up, &(joint, part)| rows_of_part(up, joint, part))?;
                 result = times(narrow(down)?.affine(scale, 0.0)?, up)?.add(result)?;
             }

@@ -8,12 +8,12 @@ pub use batch::Example;
 
 use crate::decoder::{POSITIONS, TOKENS};
 use crate::layout::Layout;
-use crate::{Adapter, Model, Ranks, ngrams::NGRAM_ROWS};
+use crate::{Adapter, Model, Ranks, ngrams::NGRAM_ROWS, plan::Plan};
 use batch::{Batch, Shape};
 use graphs::{COUNT, GRADIENT, LOSS, MOMENTS, NORM, RATE, ROWS, STEP, TARGETS, WEIGHTS};
 use std::{collections::BTreeMap, fmt, ops::AddAssign};
 use tensorite::train::AdamW;
-use tensorite::{Array, DType, Device, Element, Executable, Graph, Port, Result, RunInfo};
+use tensorite::{Array, DType, Device, Port, Result, RunInfo};
 use tensorite::{Session, StreamOptions, Tensor, ensure};
 
 /// How many compiled graphs a trainer keeps. Most batches are nearly full, and so have one of a few shapes.
@@ -318,40 +318,4 @@ fn sum_over(
         session.write(tensor, rest.split_off(..tensor.shape().elements()).expect("it was read"))?;
     }
     Ok(values[0] as usize)
-}
-
-/// A compiled graph with one scalar result.
-struct Plan {
-    executable: Executable,
-    /// The tensors of the ports that are its own.
-    own: BTreeMap<String, Tensor>,
-}
-
-impl Plan {
-    /// Binds the tensors that `shared` knows, where they lie, and makes the others.
-    fn new<'a>(session: &mut Session, graph: &Graph, shared: impl Fn(&str) -> Option<&'a Tensor>) -> Result<Self> {
-        let mut executable = session.compile_placed(graph, |port| Some(shared(&port.name)?.device().clone()))?;
-        let mut own = BTreeMap::new();
-        for port in Vec::from_iter(executable.ports().cloned()) {
-            let tensor = match shared(&port.name) {
-                Some(tensor) => tensor,
-                None => own.entry(port.name.clone()).or_insert(Tensor::zeros(
-                    session.device(),
-                    port.ty.dtype,
-                    &port.ty.shape,
-                )?),
-            };
-            executable.bind(&port.name, tensor)?;
-        }
-        Ok(Self { executable, own })
-    }
-
-    fn write<T: Element>(&self, session: &mut Session, name: &str, values: &[T]) -> Result<()> {
-        session.write(&self.own[name], values)
-    }
-
-    fn run(&mut self, session: &mut Session, result: &str) -> Result<f32> {
-        session.run(&mut self.executable)?;
-        Ok(session.read::<f32>(&self.own[result])?[0])
-    }
 }

@@ -4,7 +4,7 @@ mod options;
 mod report;
 
 use crate::compute::{Compute, ComputeArgs, longest_context};
-use crate::files::{Output, read_text};
+use crate::files::{FormatArg, Output, read_text};
 use crate::{Usage, locate::ModelArg, profile::Profile, progress::note, ranks};
 use anyhow::Result;
 use options::TrainingArgs;
@@ -12,7 +12,7 @@ use report::Report;
 use std::{io, ops::ControlFlow, path::PathBuf, time::Duration};
 use tensorite::Error;
 use tensorite_models::{Config, Placement, Trainer};
-use tensorite_tuning::{Data, Format, Identity, Options, Progress, checkpoint_path};
+use tensorite_tuning::{Identity, Options, Progress, checkpoint_path};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -23,9 +23,8 @@ pub(crate) struct Args {
     #[arg(short, long)]
     file: PathBuf,
 
-    /// How to read the file [default: jsonl if its name or its beginning says so]
-    #[arg(long, value_parser = ["text", "jsonl"])]
-    format: Option<String>,
+    #[command(flatten)]
+    format: FormatArg,
 
     /// Where to write the adapter. Until then, ADAPTER.gguf.checkpoint lets the same command resume
     #[arg(short, long, value_name = "ADAPTER.gguf")]
@@ -58,8 +57,8 @@ pub(crate) fn run(args: Args) -> Result<()> {
     (options.placement, options.ranks) = (placement, compute.ranks().cloned());
     (options.restart, options.checkpoint_every) = (args.restart, Duration::from_secs(args.checkpoint_every));
     let is_first = compute.ranks().is_none_or(|ranks| ranks.own() == 0);
-    let (mut data, gguf) = ranks::first_then_others(compute.ranks(), || {
-        let data = Data::new(&args.file, read_text(&args.file)?);
+    let (data, gguf) = ranks::first_then_others(compute.ranks(), || {
+        let data = args.format.data(&args.file, read_text(&args.file)?);
         // What can be wrong with the output is found before a download.
         if is_first {
             Output::new(&args.output)?;
@@ -67,7 +66,6 @@ pub(crate) fn run(args: Args) -> Result<()> {
         }
         Ok((data, args.model.open()?))
     })?;
-    data.format = args.format.as_ref().map(|name| if name == "text" { Format::Text } else { Format::Jsonl });
     longest_context(options.ctx_size, Config::from_gguf(&gguf)?.trained_context);
 
     let report = Report::new(args.json, checkpoint_path(&args.output));
