@@ -1,8 +1,9 @@
-// Makes a product's input ready for the kernels of gemm.cuh, once for all of its weights.
+// Makes a product's input ready for the kernels of gemm.cuh and experts.cu, once for all of its weights.
 //
 // Each row gets a slot, and the rows that meet one matrix get neighbouring slots, from a multiple of eight. Values are
 // stored as [chunk][slot][64 f16], exactly as a block wants them in shared memory: in the order of the packed weights'
-// columns, and with the 16-byte units of each slot swizzled. So any batch's chunk is one plain copy.
+// columns, and with the 16-byte units of each slot swizzled. So any batch's chunk is one plain copy. Narrow batches
+// go straight to registers instead, so there each unit holds two steps of one lane.
 
 #include "stages.cuh"
 #include "tile.cuh"
@@ -48,6 +49,7 @@ KERNEL(route, 1024) {
             batches[batch++] = {i32(expert) - 1, slot + own, least(batch_rows, counts[expert] - own)};
         slot += divide_up(counts[expert], 8u) * 8;
     }
+    if (threadIdx.x == blockDim.x - 1) batches[prepared.batch_count].count = batch;
     __syncthreads();
     for (u64 row = threadIdx.x; row < args.rows; row += blockDim.x) {
         const u32 slot = atomicAdd(&next_slots[load_id(args.experts, row, -1) + 1], 1u);
@@ -118,12 +120,14 @@ KERNEL(prepare, PREPARE_THREADS, 2) {
 
     const u32 padded = divide_up(depth, CHUNK) * CHUNK;
     // A thread's quads are whole chunks apart, so each has the same place in its line.
-    u64 line = prepared.values + (u64(first / CHUNK) * prepared.slots + slot) * 2 * CHUNK + first / 16 % 4 * 4;
+    u64 line = prepared.values + (u64(first / CHUNK) * prepared.slots + slot) * 2 * CHUNK;
     const u64 step = u64(stride / CHUNK) * prepared.slots * 2 * CHUNK;
-    const u32 unit = first % 16 / 2 ^ slot % 8;
+    const bool is_narrow = prepared.batch_rows == NARROW_BATCH;
+    const u32 part = first / 16 % 4, pair = first % 16 / 2;
+    const u32 word = is_narrow ? pair / 4 * 16 + 4 * part + pair % 4 : 4 * (pair ^ slot % 8) + part;
     const auto store = [&](Quad quad) {
         EACH(half, 2)
-            global<u32>(line)[4 * (unit ^ half)] =
+            global<u32>(line)[word ^ half * (is_narrow ? 1 : 4)] =
                 to_pair(quad[2 * half] * scaling.up, quad[2 * half + 1] * scaling.up);
         line += step;
     };

@@ -131,7 +131,7 @@ template <u32 SHARERS> DEVICE void remember_many(const Launch &launch) {
     const Sequence sequence = sequence_of(args.sequences, portion.sequence);
     const u32 chunks = divide_up(sequence.tokens, args.chunk);
     State<SHARERS> state{};
-    if (lag == 1) state.template load<false>(args, portion, sequence);
+    if (lag == 1) state.template load<false>(args, portion, sequence, {args.sequences.states, portion.head});
 #pragma unroll 1
     for (u32 round = 0; round < chunks + 2; round++) {
         if (const u32 index = round - lag; index < chunks) {
@@ -148,9 +148,45 @@ template <u32 SHARERS> DEVICE void remember_many(const Launch &launch) {
     if (lag == 1) state.template store<false>(args, portion, sequence, {args.sequences.states, portion.head});
 }
 
+// For a token or two of many sequences. Moving the states bounds it, if blocks are small enough for some to work while
+// others start. So a block takes its rows in passes, and its results wait in memory for the last.
+KERNEL(remember_in_passes, HOLDERS, 4) {
+    const Job<RecurrenceArgs> job(launch);
+    const RecurrenceArgs &args = job.args;
+    const Portion portion(args, job.block);
+    u64 *starts = scratch_of<u64>(job);
+    find_starts(starts, args, portion.head);
+    job.wait();
+    const Sequence sequence = sequence_of(args.sequences, portion.sequence);
+    const u32 end = sequence.start + sequence.tokens;
+    const auto results = [&](u32 token) {
+        return global<f32>(args.results) + (u64(token) * args.heads + portion.head) * divide_up(args.rows, 4u) * 4;
+    };
+#pragma unroll 1
+    for (Portion pass = portion; pass.first_row < portion.end_row; pass.first_row += HOLDERS / 4) {
+        const Matrix states(&args.sequences.states, starts[5]);
+        const u32 row = pass.first_row + PlainState::row();
+        PlainState state;
+        state.load<true>(args, pass, sequence, states);
+#pragma unroll 1
+        for (u32 token = sequence.start; token < end; token++) {
+            const float2 both = absorb_token(state, args, starts, token, pass);
+            if (lane() % 8 == 0 && row < portion.end_row) *reinterpret_cast<float2 *>(results(token) + row) = both;
+        }
+        state.store<true>(args, pass, sequence, states);
+    }
+    __syncthreads();
+    const u32 row = portion.first_row + 4 * lane(), count = quad_count(row, portion.end_row);
+#pragma unroll 1
+    for (u32 token = sequence.start + warp(); token < end && args.sequences.has_results; token += STATE_WARPS) {
+        const Quad own = count ? *reinterpret_cast<Quad *>(results(token) + row) : Quad{};
+        Ahead().run(args.sequences.chain, own, portion.result(args, token) + 4 * lane(), count);
+    }
+}
+
 KERNEL(remember_32, 3 * HOLDERS) { remember_many<2>(launch); }
 KERNEL(remember_128, 3 * HOLDERS) { remember_many<8>(launch); }
 KERNEL(remember_512, 3 * HOLDERS) { remember_many<32>(launch); }
-KERNEL(remember_few_128, 512) { remember_few(Job<RecurrenceArgs>(launch)); }
 KERNEL(convolution_by_four, 128, 3) { convolve_by_four<4>(Job<ConvolutionArgs>(launch)); }
+KERNEL(convolution_of_few, 128, 5) { convolve_by_four<1>(Job<ConvolutionArgs>(launch)); }
 KERNEL(convolution, 128) { convolve_anyhow(Job<ConvolutionArgs>(launch)); }

@@ -52,8 +52,12 @@ OUT_OF_LINE Sequence sequence_of(const Sequences &all, u32 index) {
     const bool fits = (index > 0 || first == 0) && 0 <= first && first <= end && end <= all.tokens;
     if (!fits) report(all.from.fault, end > all.tokens || end < first ? end : first, all.tokens);
     const i64 from = checked_id(all.from, ids[0], -1), to = checked_id(all.to, ids[1], -1);
-    return {u32(fits ? first : 0),  u32(fits ? end - first : 0), from * all.slot_stride,
-            to * all.slot_stride, from >= 0, to >= 0 && all.stores_states};
+    return {u32(fits ? first : 0),
+            u32(fits ? end - first : 0),
+            from * all.slot_stride,
+            to * all.slot_stride,
+            from >= 0,
+            to >= 0 && all.stores_states};
 }
 
 // The sequence, the head and the rows of a block.
@@ -82,8 +86,7 @@ template <u32 SHARERS> struct State {
     static DEVICE u32 column(u32 n) { return 4 * (n * SHARERS + threadIdx.x % SHARERS); }
 
     template <bool IS_PLAIN>
-    DEVICE void load(const RecurrenceArgs &args, const Portion &portion, const Sequence &sequence) {
-        Matrix matrix(args.sequences.states, portion.head);
+    DEVICE void load(const RecurrenceArgs &args, const Portion &portion, const Sequence &sequence, Matrix matrix) {
         matrix.start += sequence.from;
         EACH(r, 2) {
             const u32 own = portion.first_row + row() + r;
@@ -136,54 +139,66 @@ template <u32 SHARERS> struct State {
     }
 };
 
-// For a token or two of each sequence, with plain rows and one decay for a head of up to 128 columns. The time is all
-// waiting, so the state is fetched as early as may be. A block has up to 128 rows, whose results one warp finishes.
+// The rest is for a token or two of each sequence, with plain rows and one decay for a head of up to 128 columns. A
+// block has up to 128 rows, whose results one warp finishes.
+using PlainState = State<8>;
+
+// Where a head starts in each operand, and last in the states. Registers are for the state, so this goes to shared
+// memory.
+DEVICE void find_starts(u64 *starts, const RecurrenceArgs &args, u32 head) {
+    const Matrices *operands = &args.queries;
+    if (threadIdx.x < 6)
+        starts[threadIdx.x] = start_of(threadIdx.x < 5 ? operands[threadIdx.x] : args.sequences.states, head);
+    __syncthreads();
+}
+
+// Gives the results of the thread's two rows.
+DEVICE float2 absorb_token(PlainState &state, const RecurrenceArgs &args, const u64 *starts, u32 token,
+                           const Portion &portion) {
+    const auto operand = [&](u32 index) { return Matrix(&args.queries + index, starts[index]); };
+    const Matrix queries = operand(0), keys = operand(1), log_decays = operand(2), values = operand(3),
+                 rates = operand(4);
+    PlainState::Vector key, query;
+    EACH(n, 4) {
+        key[n] = keys.quad<true>(token, PlainState::column(n), args.columns);
+        query[n] = queries.quad<true>(token, PlainState::column(n), args.columns);
+    }
+    const u32 row = portion.first_row + PlainState::row(), last_row = portion.end_row - 1;
+    const auto value = [&](const Matrix &matrix, u32 column) { return *global<f32>(matrix.at(token, column)); };
+    const float2 both{value(values, least(row, last_row)), value(values, least(row + 1, last_row))};
+    const f32 log_decay = value(log_decays, 0), rate = value(rates, 0);
+    state.learn(args.is_delta, key, expf(log_decay), rate, both);
+    const auto result = [&](u32 r) { return across_lanes(state.dot(r, query), Sum{}, 8) * args.scale; };
+    return {result(0), result(1)};
+}
+
+// For a few sequences. The time is all waiting, so the state is fetched as early as may be.
 template <class AnyJob> DEVICE void remember_few(const AnyJob &job) {
-    using Own = State<8>;
     const RecurrenceArgs &args = job.args;
     const Chain &chain = args.sequences.chain;
     const Portion portion(args, job.block);
-    const u32 row = portion.first_row + Own::row(), last_row = portion.end_row - 1;
-    const bool is_needed = portion.first_row + warp() * 8 <= last_row;
+    const bool is_needed = portion.first_row + warp() * 8 < portion.end_row;
     // The last warp is the likeliest to have no rows.
     const bool finishes = warp() == blockDim.x / LANES - 1 && args.sequences.has_results;
     f32 *results = scratch_of<f32>(job);
     job.wait_for_weights();
     const Sequence sequence = sequence_of(args.sequences, portion.sequence);
-    // Where each operand starts. Registers are for the state.
     u64 *starts = reinterpret_cast<u64 *>(results + 2 * 4 * LANES);
-    const Matrices *operands = &args.queries;
-    if (threadIdx.x < 6)
-        starts[threadIdx.x] = start_of(threadIdx.x < 5 ? operands[threadIdx.x] : args.sequences.states, portion.head);
-    __syncthreads();
+    find_starts(starts, args, portion.head);
     const u32 end = sequence.start + sequence.tokens;
     const u32 count = finishes ? quad_count(portion.first_row + 4 * lane(), portion.end_row) : 0;
     Ahead ahead;
     ahead.find(chain, portion.result(args, sequence.start) + 4 * lane(), count);
     ahead.expect();
-    Own state;
-    state.load<true>(args, portion, sequence);
+    PlainState state;
+    state.load<true>(args, portion, sequence, {&args.sequences.states, starts[5]});
     job.wait();
 #pragma unroll 1
     for (u32 token = sequence.start;;) {
         f32 *own = results + token % 2 * 4 * LANES;
         if (is_needed && token < end) {
-            const auto operand = [&](u32 index) { return Matrix(operands + index, starts[index]); };
-            const Matrix queries = operand(0), keys = operand(1), log_decays = operand(2);
-            const Matrix values = operand(3), rates = operand(4);
-            Own::Vector key, query;
-            EACH(n, 4) {
-                key[n] = keys.quad<true>(token, Own::column(n), args.columns);
-                query[n] = queries.quad<true>(token, Own::column(n), args.columns);
-            }
-            const auto value = [&](const Matrix &matrix, u32 column) { return *global<f32>(matrix.at(token, column)); };
-            const float2 both{value(values, least(row, last_row)), value(values, least(row + 1, last_row))};
-            const f32 log_decay = value(log_decays, 0), rate = value(rates, 0);
-            state.learn(args.is_delta, key, expf(log_decay), rate, both);
-            EACH(r, 2) {
-                const f32 sum = across_lanes(state.dot(r, query), Sum{}, 8);
-                if (lane() % 8 == 0) own[Own::row() + r] = sum * args.scale;
-            }
+            const float2 both = absorb_token(state, args, starts, token, portion);
+            if (lane() % 8 == 0) *reinterpret_cast<float2 *>(own + PlainState::row()) = both;
         }
         if (token < end) ahead.fetch(chain);
         if (token + 1 >= end) state.store<true>(args, portion, sequence, {&args.sequences.states, starts[5]});

@@ -9,14 +9,12 @@
 #pragma once
 
 #include "ahead.cuh"
+#include "eight_tokens.cuh"
 #include "slabs.cuh"
 
 constexpr u32 WARPS = STREAM_WARPS;
 // A multiprocessor's share of an H100's memory.
 constexpr u32 BYTES_PER_CYCLE = 12;
-
-// One slab of the input as the `b` of 16 steps.
-using Steps = u32[SLAB][4][2];
 
 // A lone token leaves the eight columns of `b` free to keep runs apart: each has 16 values of every other chunk, and
 // zeros for the rest. The tensor cores then multiply bare codes, and scales are applied to their sums, not to weights.
@@ -142,10 +140,7 @@ struct FewTokens {
     }
 
     DEVICE void take(f32 &squares) {
-        EACH(n, 2 * SLAB) {
-            u32(*own)[2] = b[n / 2] + n % 2 * 2;
-            own[0][0] = next[n].x, own[0][1] = next[n].y, own[1][0] = next[n].z, own[1][1] = next[n].w;
-        }
+        EACH(n, 2 * SLAB) set_two_steps(b, n, next[n]);
         EACH(column, 2) scales[column] = __shfl_sync(ALL_LANES, next_sums.x, (lane() % 4 * 2 + column) * 4);
         squares += next_sums.y;
     }
@@ -153,24 +148,7 @@ struct FewTokens {
     static DEVICE f32 gather_squares(f32 squares) { return squares; }
 
     template <class F> DEVICE void multiply(f32 (&sums)[4], const u8 *tiles, u32 first, u32 end) const {
-        using T = Tile<F>;
-        // Two chains of sums, since each step waits for the one before it.
-        f32 odd[4] = {};
-        const auto add_chunk = [&](const u32(&a)[4][4], u32 chunk) {
-            EACH(step, 4) mma(step % 2 ? odd : sums, a[step], b[chunk][step][0], b[chunk][step][1]);
-        };
-        u32 a[4][4];
-        if constexpr (T::CHUNKS == SLAB && !F::HAS_OWN_SCALE) {
-            const typename T::Normalised tile(tiles);
-            EACH(chunk, SLAB) tile.unpack(a, tiles, chunk), add_chunk(a, chunk);
-            EACH(i, 4) sums[i] = (sums[i] + odd[i]) * tile.rest[i / 2];
-        } else {
-            EACH(within, T::SPAN) {
-                if (within > 0 && first + within >= end) break;
-                T::unpack(a, tiles, within), add_chunk(a, first + within);
-            }
-            EACH(i, 4) sums[i] += odd[i];
-        }
+        multiply_stage<F>(sums, b, tiles, first, end);
     }
 
     template <class F> DEVICE void add(f32 *partial, const f32 (&sums)[4], u32 tokens) const {

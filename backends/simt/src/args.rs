@@ -47,6 +47,8 @@ shared! {
         const STREAM_WARPS = 16;
         /// The most blocks that share the columns of such a product's tile.
         const MOST_SPLITS = 8;
+        /// The rows in a batch of experts that have few.
+        const NARROW_BATCH = 8;
         const PREPARE_THREADS = 512;
         /// The shared memory before a block's rings: a barrier for each of eight stages of each.
         const RING_HEAD_BYTES = 1024;
@@ -411,7 +413,7 @@ shared! {
         values: u64,
         /// For each slot, the power of two by which its products are multiplied.
         scales: u64,
-        /// With experts: each row's slot, each slot's row, and the batches.
+        /// With experts: each row's slot, each slot's row, and the batches. One more batch counts those in use.
         row_slots: u64,
         slot_rows: u64,
         batches: u64,
@@ -604,6 +606,8 @@ shared! {
         block_rows: u32,
         chunk: u32,
         unused: u32,
+        /// Where results wait for their epilogue, if they must. Each head's are filled up to whole quads.
+        results: u64,
         sequences: Sequences,
     }
 

@@ -1,6 +1,7 @@
 //! Tiles a product with many tokens, for `kernels/gemm.cuh`.
 
 use super::encoder::{Block, Encoder};
+use super::experts;
 use super::prepare::{LINE_BYTES, prepare};
 use super::product::{Groups, Job};
 use crate::args::{
@@ -103,14 +104,6 @@ fn is_separable(chain: &Chain, row: u64) -> bool {
         && chain.stages[..chain.count as usize].iter().all(is_stage)
 }
 
-/// About how many batches of at most `tokens` have any rows.
-fn full_batches(groups: &Groups, tokens: usize) -> usize {
-    let Some((_, experts)) = groups.experts() else { return groups.count * groups.tokens.div_ceil(tokens) };
-    // An expert's rows scatter about their mean, so its last batch is half empty, or it has only one.
-    let used = groups.count.min(experts).max(1);
-    used.max(groups.count / tokens + used / 2)
-}
-
 pub(super) fn encode(encoder: &mut Encoder, groups: &Groups, input: Input, jobs: &[Job]) -> Result<()> {
     let hardware = encoder.hardware;
     let (strips, chunks) = (jobs.iter().map(Job::strips).sum::<usize>(), groups.depth.div_ceil(CHUNK as usize));
@@ -122,12 +115,15 @@ pub(super) fn encode(encoder: &mut Encoder, groups: &Groups, input: Input, jobs:
     let kernels = WIDTHS.into_iter().filter_map(|width| Some((width, width.names[usize::from(takes_all)]?)));
     let kernels = kernels.filter(|(width, _)| width.tokens <= 64 || jobs.iter().all(|job| fits(width.tokens, job)));
     let choices = kernels.flat_map(|(width, name)| {
-        let tiles = strips.saturating_mul(full_batches(groups, width.tokens));
+        let tiles = strips.saturating_mul(groups.full_batches(width.tokens));
         let most = (4 * hardware.multiprocessors / tiles).min(chunks / LEAST_SPLIT).clamp(1, MOST_SPLITS as usize);
         (1..=most).map(move |splits| (width.time(hardware, tiles, chunks, splits), width, name, splits))
     });
-    let (_, Width { tokens, .. }, name, splits) =
+    let (time, Width { tokens, .. }, name, splits) =
         choices.min_by_key(|choice| choice.0).expect("a width of 64 is always there");
+    if experts::time(hardware, groups, jobs).is_some_and(|own| own < time) {
+        return experts::encode(encoder, groups, input, jobs);
+    }
 
     let prepared = prepare(encoder, groups, input, tokens)?;
     // Blocks take all the room that their number leaves them, or some would be put together needlessly.

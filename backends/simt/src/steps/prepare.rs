@@ -59,7 +59,7 @@ fn route(encoder: &mut Encoder, prepared: Prepared, rows: usize, (ids, count): (
         let at = |word: usize| start.wrapping_add((word * WORD) as u64);
         Prepared { row_slots: start, slot_rows: at(rows), batches: at(rows + slots), ..prepared }
     };
-    let bytes = (rows + slots) * WORD + prepared.batch_count as usize * size_of::<Batch>();
+    let bytes = (rows + slots) * WORD + (prepared.batch_count as usize + 1) * size_of::<Batch>();
     let make = |encoder: &mut Encoder, start| {
         let args = RouteArgs { experts: encoder.ids(&ids, count), prepared: with_tables(start), rows: rows as u64 };
         // Two words for each expert, for id -1, and for each warp.

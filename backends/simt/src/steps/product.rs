@@ -1,12 +1,11 @@
 //! What all products have in common, and the choice among their kernels: [`streamed`] for a few tokens, [`gemm`] for
-//! many, and `kernels/dot.cuh` or `kernels/floats.cu` for `f32` weights.
+//! many, and [`floats`] for `f32` weights.
 
 use super::chain::{WARP_VALUES, granule};
 use super::encoder::{Block, Encoder};
-use super::layout::{layout_at, layout_of_axes, merge_axes};
-use super::{gemm, narrow, no_kernel, sequence, streamed};
-use crate::args::{self, DotArgs, Input, Layout, PANEL, PackArgs};
-use crate::kernels::Function;
+use super::layout::{layout_of_axes, merge_axes};
+use super::{floats, gemm, narrow, no_kernel, streamed};
+use crate::args::{self, Input, Layout, PANEL, PackArgs};
 use crate::packing::{PACK, PACK_THREADS, Packing};
 use bytemuck::Zeroable;
 use tensorite_base::{BinaryOp, DType, Dims, MAX_RANK, Result, View};
@@ -18,7 +17,7 @@ pub(super) struct Groups {
     pub tokens: usize,
     pub depth: usize,
     /// The axes that number the groups, which the weights' outer axes divide; with experts, those that number them.
-    batches: Dims,
+    pub batches: Dims,
     ids: Option<View>,
 }
 
@@ -51,8 +50,16 @@ impl Groups {
         self.ids.map(|ids| (ids, self.batches[0]))
     }
 
+    /// About how many batches of at most `tokens` have any rows.
+    pub(super) fn full_batches(&self, tokens: usize) -> usize {
+        let Some((_, experts)) = self.experts() else { return self.count * self.tokens.div_ceil(tokens) };
+        // An expert's rows scatter about their mean, so its last batch is half empty, or it has only one.
+        let used = self.count.min(experts).max(1);
+        used.max(self.count / tokens + used / 2)
+    }
+
     /// Where each group's or expert's matrix starts, if the weights' outer axes have these strides.
-    fn matrices(&self, address: u64, weight: &View, strides: &[usize]) -> Result<Layout> {
+    pub(super) fn matrices(&self, address: u64, weight: &View, strides: &[usize]) -> Result<Layout> {
         let split = |((&len, &own), &stride): ((&usize, &usize), &usize)| [(own, stride), (len / own.max(1), 0)];
         let axes =
             merge_axes(&self.batches.iter().zip(weight.shape.iter()).zip(strides).flat_map(split).collect::<Vec<_>>());
@@ -88,7 +95,7 @@ impl Groups {
     }
 
     /// All of a product's arguments but its matrices, and its granule, which may be at most `widest`.
-    fn args(
+    pub(super) fn args(
         &self,
         encoder: &mut Encoder,
         all: &Products,
@@ -117,7 +124,7 @@ impl Groups {
 pub(super) fn encode(encoder: &mut Encoder, all: &Products) -> Result<()> {
     let groups = Groups::of(all)?;
     if groups.depth == 0 || all.weights().any(|weight| weight.dtype == DType::F32) {
-        return dot(encoder, all, &groups);
+        return floats::encode(encoder, all, &groups);
     }
     let input = input(encoder, all)?;
     let job = |product: &Product| {
@@ -143,7 +150,7 @@ pub(super) fn encode(encoder: &mut Encoder, all: &Products) -> Result<()> {
 }
 
 /// The only prologue is a norm of whole rows and then a factor, since the norm can wait until the sums are done.
-fn input(encoder: &mut Encoder, all: &Products) -> Result<Input> {
+pub(super) fn input(encoder: &mut Encoder, all: &Products) -> Result<Input> {
     let depth = all.shape.row_len();
     let (mut input, mut stages) =
         (Input { x: encoder.layout(&all.input, depth), ..Input::zeroed() }, &all.prologue[..]);
@@ -160,51 +167,4 @@ fn input(encoder: &mut Encoder, all: &Products) -> Result<Input> {
         _ => return Err(no_kernel("these stages before a product")),
     }
     Ok(input)
-}
-
-fn dot(encoder: &mut Encoder, all: &Products, groups: &Groups) -> Result<()> {
-    const ROWS: usize = 4;
-    const TOKENS: usize = 8;
-    const RESIDENT_THREADS: usize = 512;
-    let [product @ Product { gate: None, weight, .. }] = &all.products[..] else {
-        return Err(no_kernel("several products with f32 weights at once"));
-    };
-    let (mut args, _) = groups.args(encoder, all, product, ROWS)?;
-    args.matrices[0] = groups.matrices(encoder.address(weight), weight, &weight.strides)?;
-    let outer = groups.batches.len();
-    let blocks =
-        |tokens| (groups.count * groups.tokens.div_ceil(tokens)).saturating_mul(weight.shape[outer].div_ceil(ROWS));
-    let shared = |threads: usize| threads / 32 * TOKENS * 2 * ROWS * size_of::<f32>();
-    let input = input(encoder, all)?;
-    let are_plain = [input.x, layout_at(0, weight, groups.depth)].iter().all(|own| own.has_plain_rows(groups.depth));
-    if !all.prologue.is_empty() && !(are_plain && (input.factor.rank == 0 || input.factor.repeats_row(groups.depth))) {
-        return Err(no_kernel("these stages before a product with f32 weights"));
-    }
-    let [row_stride, weight_stride, input_stride] =
-        [weight.strides[outer], weight.strides[outer + 1], all.input.strides[all.input.rank() - 1]]
-            .map(|bytes| bytes as u64);
-    let args = DotArgs { product: args, input, row_stride, weight_stride, input_stride, are_plain: are_plain.into() };
-    if groups.tokens > TOKENS && all.prologue.is_empty() {
-        return squares(encoder, groups, args);
-    }
-    if encoder.join(args::TASK_DOT, blocks(encoder.sequence_tokens()), shared(sequence::THREADS), &args) {
-        return Ok(());
-    }
-    // Each warp must add up its lanes' sums, so a block has no more of them than it takes to fill the device.
-    let to_fill = encoder.hardware.multiprocessors * RESIDENT_THREADS / blocks(TOKENS);
-    let threads = super::threads_for(to_fill.min(groups.depth / 8)).min(256);
-    encoder.launch(Block(Function("dot", c"dot"), threads, shared(threads as usize)), blocks(TOKENS), args)
-}
-
-/// The large square loads less for each product, but needs enough results to fill it and the device.
-fn squares(encoder: &mut Encoder, groups: &Groups, args: DotArgs) -> Result<()> {
-    const THREADS: usize = 256;
-    const CARRIED: usize = 8;
-    let (rows, tokens) = (args.product.rows as usize, groups.tokens);
-    let blocks = |side| (groups.count * tokens.div_ceil(side)).saturating_mul(rows.div_ceil(side));
-    let is_large = rows.min(tokens) > 32 && blocks(64) >= encoder.hardware.multiprocessors / 2;
-    let (side, name) = if is_large { (64, c"floats_64") } else { (16, c"floats_16") };
-    // Each operand's rows' addresses, and a round of its values. The sums then take the values' place.
-    let shared = 2 * (side * size_of::<u64>() + CARRIED * THREADS / side * (side + 4) * size_of::<f32>());
-    encoder.launch(Block(Function("floats", name), THREADS as u32, shared), blocks(side), args)
 }

@@ -94,13 +94,12 @@ fn convolution(encoder: &mut Encoder, own: &Recurrent, sequences: Sequences) -> 
     // Each warp reads a few kilobytes, so a multiprocessor gets few.
     let parts = warps.div_ceil(4).min(encoder.hardware.multiprocessors).max(warps.div_ceil(sequence::THREADS / 32));
     let early = [own.starts, own.from, own.to, own.states, *weights];
-    if is_usual
-        && sequences.tokens as usize <= FEW_TOKENS * count
-        && encoder.join_early(TASK_CONVOLVE, parts, 0, &args, &early)
-    {
-        return Ok(());
-    }
-    let name = if is_usual { c"convolution_by_four" } else { c"convolution" };
+    let name = match (is_usual, sequences.tokens as usize <= FEW_TOKENS * count) {
+        (true, true) if encoder.join_early(TASK_CONVOLVE, parts, 0, &args, &early) => return Ok(()),
+        (true, true) => c"convolution_of_few",
+        (true, false) => c"convolution_by_four",
+        (false, _) => c"convolution",
+    };
     encoder.launch(Block(Function("recurrence", name), 128, 0), warps.div_ceil(4), args)
 }
 
@@ -140,12 +139,9 @@ fn remember(encoder: &mut Encoder, own: &Recurrent, sequences: Sequences, scale:
         if encoder.join_early(TASK_REMEMBER, blocks(block_rows), shared, &args, &early) {
             return Ok(());
         }
-        let threads = 4 * block_rows.min(rows.next_multiple_of(8)) as u32;
-        return encoder.launch(
-            Block(Function("recurrence", c"remember_few_128"), threads, shared),
-            blocks(block_rows),
-            args,
-        );
+        args.results = encoder.scratch(&[sequences.tokens as usize, heads, rows.next_multiple_of(4), size_of::<f32>()]);
+        let block = Block(Function("recurrence", c"remember_in_passes"), HOLDERS as u32, shared);
+        return encoder.launch(block, blocks(block_rows), args);
     }
 
     let (name, sharers) = match columns {

@@ -36,6 +36,7 @@ fn every_card_multiplies_every_format_with_the_kernel_for_its_batch() {
             assert!((hardware.multiprocessors * 3 / 4..=hardware.multiprocessors).contains(&(one[0].blocks as usize)));
             assert_eq!(names(&product(8)), ["stream_few"], "{card}, {dtype}");
             assert_eq!(names(&product(64))[..2], ["prepare", "gemm_64"], "{card}, {dtype}");
+            assert_eq!(names(&product(32)), ["route", "prepare", "experts"]);
             assert_eq!(names(&product(512)), ["prepare", if is_small { "gemm_64" } else { "gemm_128" }], "{card}");
         }
     }

@@ -238,7 +238,9 @@ fn routed(case: &mut Case, dtype: DType, load: Load, [tokens, used, experts, n, 
 }
 
 fn experts(cases: &mut Catalog, dtype: DType) {
-    for sizes in [[1, 4, 6, 32, 64], [3, 2, 4, 21, 288], [9, 3, 8, 16, 96], [40, 2, 3, 80, 256], [300, 2, 3, 17, 32]] {
+    let few_tokens = [[1, 4, 6, 32, 64], [3, 2, 4, 21, 288], [9, 3, 8, 16, 96]];
+    // Many tokens, of which each expert has few; and then many.
+    for sizes in few_tokens.into_iter().chain([[20, 3, 12, 40, 576], [40, 2, 3, 80, 256], [300, 2, 3, 17, 32]]) {
         for load in [Loaded, Written] {
             let sizes = [sizes[0], sizes[1], sizes[2], sizes[3], usize::next_multiple_of(sizes[4], dtype.block_len())];
             let quick = if sizes[0] < 100 { OneIn(6) } else { Never };
@@ -255,6 +257,7 @@ fn expert_edges(cases: &mut Catalog) {
         (Never, [20, 8, 128, 16, 32]),
         (Never, [150, 8, 512, 16, 32]),
         (Never, [200, 4, 12, 48, 64]),
+        (Never, [40, 8, 65, 1104, 1088]),
         (Always, [3, 2, 1, 16, 32]),
         (Always, [0, 2, 3, 16, 32]),
         (Always, [3, 0, 3, 16, 32]),

@@ -131,6 +131,9 @@ pub(super) fn add(cases: &mut Catalog) {
         }
     }
     for usual in [MATRIX, linear] {
+        let (many, short) =
+            (Setup { heads: [&[6, 8], &[1, 8]], ..usual }, [(1, 0, 0), (3, -1, 3), (0, 1, 1), (1, 2, 4)]);
+        Setup { sizes: [128, 128], ..many }.add(cases, Never, "more states than a device holds at once", &short);
         let log_decays = Floats(&[-316.0, -0.01, -316.0, -316.0, 0.0, -1e-4, f32::NEG_INFINITY]);
         Setup { log_decays, ..usual }.add(cases, OneIn(2), "decays down to zero", &[(256, 0, 0)]);
         Setup { log_decays: Floats(&[-316.0]), ..usual }.add(cases, Always, "a log-decay of -316", &[(256, 0, 0)]);
