@@ -34,11 +34,13 @@ float peak, total;
 
 void request_keys(Work work, uint first) {
     if (first >= end) return;
-    [[unroll]] for (uint i = 0; i < KEY_TURNS; i++) arriving[i] = read_cache(KEY_SIDE, work, first, i);
+    uvec2 tile = find_tile(work, first);
+    [[unroll]] for (uint i = 0; i < KEY_TURNS; i++) arriving[i] = read_cache(KEY_SIDE, work, tile, i);
 }
 
 void request_values(Work work, uint first) {
-    [[unroll]] for (uint i = 0; i < VALUE_TURNS; i++) arriving[i] = read_cache(VALUE_SIDE, work, first, i);
+    uvec2 tile = find_tile(work, first);
+    [[unroll]] for (uint i = 0; i < VALUE_TURNS; i++) arriving[i] = read_cache(VALUE_SIDE, work, tile, i);
 }
 
 void stage(uint side, uint width, uint turns, uvec2 seen) {

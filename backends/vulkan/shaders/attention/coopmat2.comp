@@ -44,8 +44,9 @@ float masked_at(const in uint row, const in uint column, const in float score, c
 }
 
 void request(Work work, uint first) {
-    [[unroll]] for (uint i = 0; i < KEY_TURNS; i++) next_keys[i] = read_cache(KEY_SIDE, work, first, i);
-    [[unroll]] for (uint i = 0; i < VALUE_TURNS; i++) next_values[i] = read_cache(VALUE_SIDE, work, first, i);
+    uvec2 tile = find_tile(work, first);
+    [[unroll]] for (uint i = 0; i < KEY_TURNS; i++) next_keys[i] = read_cache(KEY_SIDE, work, tile, i);
+    [[unroll]] for (uint i = 0; i < VALUE_TURNS; i++) next_values[i] = read_cache(VALUE_SIDE, work, tile, i);
 }
 
 void stage(uvec2 seen) {

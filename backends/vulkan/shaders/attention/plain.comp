@@ -40,7 +40,7 @@ void read_key(Address start, uint first) {
 // Slices take a tile's keys by turns, so that all have work in a short one.
 void read_values(Work work, Address values, uint key, uint end, uint column) {
     [[unroll]] for (uint i = 0; i < VALUE_BATCH; i++) {
-        Address row = row_in(VALUES, values, work, min(key + i * SLICES, end - 1));
+        Address row = row_in(VALUES, values, slot_of(work, min(key + i * SLICES, end - 1)));
         v[i] = load_cached(VALUES, row, min(column, VALUE_WIDTH - UNIT));
     }
 }
@@ -138,7 +138,7 @@ void main() {
             scores[row] = bias_of(key, spans[row], mask_of(work, row));
             is_wanted = is_wanted || scores[row] != -INFINITY;
         }
-        Address start = row_in(KEYS, keys, work, min(key, end - 1));
+        Address start = row_in(KEYS, keys, slot_of(work, min(key, end - 1)));
         if (is_wanted && OWN_UNITS > 0) read_key(start, 0);
         read_values(work, values, first + slice, end, column);
         for (uint item = THREAD; first == begin && item < ROWS * KEY_UNITS; item += THREADS) {

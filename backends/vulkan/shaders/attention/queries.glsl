@@ -101,15 +101,16 @@ float capped(float score) {
     return CAP == 0 ? score : float_arg(CAP) * (1 - 2 / (exp(score * (2 / float_arg(CAP))) + 1));
 }
 
-// Where a key or its value lies, in a head that starts at `head`.
-Address row_in(uint cache, Address head, Work work, uint key) {
-    if (PAGES != 0) {
-        uint at = args_of(PAGES) - 6, key_head, within, batch = divide(work.head, KEY_HEADS, key_head);
-        uint page = load_id(PAGES, batch * arg(at + 2) + divide(key, at, within), false);
-        key = page == NO_ID ? 0 : page * arg(at) + within;
-    }
-    return advance(head, key, arg(args_of(cache) - 2));
+// A key's place in the cache.
+uint slot_of(Work work, uint key) {
+    if (PAGES == 0) return key;
+    uint at = args_of(PAGES) - 6, key_head, within, batch = divide(work.head, KEY_HEADS, key_head);
+    uint page = load_id(PAGES, batch * arg(at + 2) + divide(key, at, within), false);
+    return page == NO_ID ? 0 : page * arg(at) + within;
 }
+
+// Where a key or its value lies, in a head that starts at `head`.
+Address row_in(uint cache, Address head, uint slot) { return advance(head, slot, arg(args_of(cache) - 2)); }
 
 Address mask_of(Work work, uint row) {
     return MASK_KIND == MASK_ADDITIVE ? locate(MASK, query_of(work, row)) : Address(0);

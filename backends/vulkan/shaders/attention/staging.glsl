@@ -8,6 +8,8 @@
 
 // The keys in a tile, at most 64.
 layout(constant_id = 100) const uint TILE = 64;
+// Whether pages are whole tiles. A tile then starts at a multiple of its size, and takes one look into the table.
+layout(constant_id = 54) const uint IS_TILE_IN_PAGE = 0;
 
 const uint SHARERS = THREADS / ROWS, OWN_KEYS = TILE / SHARERS, QUERY_TURNS = (KEY_WIDTH / 8 + SHARERS - 1) / SHARERS;
 
@@ -40,7 +42,8 @@ uint find_keys(Work work) {
     span = span_of(work, ROW);
     mask = mask_of(work, ROW);
     end = workgroup_max(span.end);
-    return (MASK_KIND == MASK_RANGES || SPANS != 0 ? ~workgroup_max(~span.first) : 0) + work.part * TILE;
+    uint first = MASK_KIND == MASK_RANGES || SPANS != 0 ? ~workgroup_max(~span.first) : 0;
+    return (IS_TILE_IN_PAGE != 0 && first < end ? first / TILE * TILE : first) + work.part * TILE;
 }
 
 // Whether the part has no keys, which it then tells `combine.comp`.
@@ -75,10 +78,15 @@ uvec2 place_of(uint width, uint turn) {
 
 uint cache_of(uint side) { return side == KEY_SIDE ? KEYS : VALUES; }
 
-uvec4 read_cache(uint side, Work work, uint first, uint turn) {
+// A tile's first key, and the slot of that if the others follow it.
+uvec2 find_tile(Work work, uint first) { return uvec2(first, IS_TILE_IN_PAGE != 0 ? slot_of(work, first) : 0); }
+
+uvec4 read_cache(uint side, Work work, uvec2 tile, uint turn) {
     uint cache = cache_of(side);
     uvec2 place = place_of(side == KEY_SIDE ? KEY_WIDTH : VALUE_WIDTH, turn);
-    Address row = row_in(cache, locate(cache, work.head), work, min(first + place.x, end - 1));
+    uint within = min(min(place.x, TILE - 1), end - 1 - tile.x);
+    uint slot = IS_TILE_IN_PAGE != 0 ? tile.y + within : slot_of(work, tile.x + within);
+    Address row = row_in(cache, locate(cache, work.head), slot);
     if (type_of(cache) == F16) return FixedQuads(row).at[place.y];
     return to_halves(shrinks[side] * load_cached(cache, row, 8 * place.y), shrinks[side] * load_cached(cache, row, 8 * place.y + 4));
 }

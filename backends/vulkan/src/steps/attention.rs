@@ -20,6 +20,8 @@ const WIDEST_BANDS: [usize; 2] = [192, 128];
 /// The quads of the next tile that a thread has registers for, beside those matrices.
 const ARRIVING_QUADS: usize = 6;
 
+const STREAMED: &str = "attention/streamed";
+
 /// A shader, and how it divides the work.
 struct Choice {
     shader: &'static str,
@@ -31,6 +33,15 @@ struct Choice {
     bands: usize,
     /// The fewest keys that are worth a part.
     least_keys: usize,
+    /// The keys that are read together, if any are.
+    tile: Option<usize>,
+}
+
+impl Choice {
+    /// Whether pages of this length are whole tiles.
+    fn fits_in(&self, page_len: Option<usize>) -> bool {
+        self.tile.zip(page_len).is_some_and(|(tile, len)| len.is_multiple_of(tile))
+    }
 }
 
 pub(super) fn encode(encoder: &mut Encoder, params: Attention, inputs: &[View], output: &View) -> Result<()> {
@@ -55,7 +66,12 @@ pub(super) fn encode(encoder: &mut Encoder, params: Attention, inputs: &[View], 
     let matrices = hardware.matrices.filter(|_| quads && gives_halves(k) && gives_halves(v));
     let (widths, is_latent) =
         ([key_width, value_width], value_width <= key_width && View { shape: k.shape, ..*v } == *k);
-    let choice = (matrices.and_then(|shape| in_matrices(hardware, shape, rows, widths, is_latent)))
+    let can_stream =
+        quads && key_width == value_width && [k, v].iter().all(|own| own.dtype == DType::F16 && gives_halves(own));
+    let page_len = pages.map(|_| params.page_len).filter(|&len| len <= slots);
+    let choice = (can_stream.then(|| streamed(hardware, rows, queries, key_width)).flatten())
+        .filter(|own| pages.is_none() || own.fits_in(page_len))
+        .or_else(|| matrices.and_then(|shape| in_matrices(hardware, shape, rows, widths, is_latent)))
         .or_else(|| plain(hardware, rows, widths, quads))
         .ok_or_else(|| no_shader(format_args!("heads of {key_width} values")))?;
 
@@ -82,6 +98,9 @@ pub(super) fn encode(encoder: &mut Encoder, params: Attention, inputs: &[View], 
         call.mark("CAP").float(params.soft_cap);
     }
     if let Some(pages) = pages {
+        if choice.fits_in(page_len) && choice.shader != STREAMED {
+            call.set("IS_TILE_IN_PAGE", 1);
+        }
         call.divisor(params.page_len)?.number(pages.shape.row_len())?.ids("PAGES", pages, slots / params.page_len)?;
     }
     let sinks = sinks.map(|sinks| sinks.broadcast(Dims::new(&q.shape[..outer + 2])?)).transpose()?;
@@ -115,6 +134,24 @@ fn find_spans(encoder: &mut Encoder, mask: &View) -> Result<View> {
     spans.broadcast(all)
 }
 
+fn streamed(hardware: &Hardware, rows: usize, queries: usize, width: usize) -> Option<Choice> {
+    // A thread has registers for eight columns of so many queries and their sums, and of so many keys and values.
+    const MOST_ROWS: usize = 4;
+    const MOST_KEYS: usize = 4;
+    let lanes = width / 8;
+    if rows > PLAIN_ROWS || !width.is_power_of_two() || !(MOST_ROWS..=hardware.subgroup).contains(&lanes) {
+        return None;
+    }
+    let rows = rows.next_power_of_two().min(MOST_ROWS);
+    let batch = (lanes / rows).min(MOST_KEYS);
+    // Larger workgroups, as long as all run at once, need fewer parts.
+    let wanted = (WANTED_THREADS * hardware.compute_units * rows / queries).clamp(BASE_THREADS, 2 * BASE_THREADS);
+    let room = hardware.shared_bytes / (rows * (4 * width + 8)) * hardware.subgroup;
+    let threads = 1 << wanted.min(room).min(hardware.most_threads).ilog2();
+    let constants = vec![("BATCH", batch)];
+    Some(Choice { shader: STREAMED, constants, threads, rows, bands: 1, least_keys: LEAST_KEYS, tile: Some(batch) })
+}
+
 fn plain(hardware: &Hardware, rows: usize, [key_width, value_width]: [usize; 2], quads: bool) -> Option<Choice> {
     // With a few rows the time is that of one thread's work, so that is spread thinly.
     let (threads, sharers, most_rows) = match rows {
@@ -140,6 +177,7 @@ fn plain(hardware: &Hardware, rows: usize, [key_width, value_width]: [usize; 2],
         rows,
         bands,
         least_keys: tile.clamp(LEAST_KEYS / 2, LEAST_KEYS),
+        tile: None,
     })
 }
 
@@ -192,6 +230,7 @@ fn in_matrices(
         rows: subgroups / bands * m,
         bands: 1,
         least_keys: if bands == 1 { LEAST_KEYS } else { 2 * tile },
+        tile: Some(tile),
     })
 }
 
