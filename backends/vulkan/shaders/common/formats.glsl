@@ -18,6 +18,7 @@ const bool HAS_SCALE_PER_RUN = FORMAT == Q2_K || FORMAT == Q3_K || FORMAT == Q6_
 const bool HAS_MINIMUM = FORMAT == Q4_1 || FORMAT == Q5_1 || FORMAT == Q2_K || FORMAT == Q4_K || FORMAT == Q5_K;
 const bool HAS_SIGNED_CODES = FORMAT == Q8_0 || IS_IQ4 || FORMAT == MXFP4 || IS_RARE;
 const bool HAS_FIFTH_BITS = FORMAT == Q5_0 || FORMAT == Q5_1;
+const bool HAS_ONLY_NIBBLES = FORMAT == Q4_0 || FORMAT == Q4_1 || FORMAT == Q4_K;
 // The code that stands for zero.
 const uint ZERO = FORMAT == Q4_0 ? 8 : FORMAT == Q5_0 ? 16 : FORMAT == Q3_K ? 4 : FORMAT == Q6_K ? 32 : 0;
 // In a block of 32, where the codes start.
@@ -177,6 +178,18 @@ void fetch(uint slot, Line line, uint chunk) {
     }
 }
 
+// The words that hold the low four bits of a run's codes, and where in each byte those start.
+uvec4 nibbles_of(uint slot, uint run, out uint shift) {
+    shift = 4 * (IS_K ? run / 2 : run % 2);
+    return fetched[slot][IS_K ? run % 2 : run / 2 * 2];
+}
+
+uvec4 low_codes(uint slot, uint run) {
+    uint shift;
+    uvec4 words = nibbles_of(slot, run, shift);
+    return fields(words, shift, 4);
+}
+
 Run run_of_k(uint slot, uint chunk, uint run) {
     uint quarter = chunk % 4, group = 2 * quarter + run / 2;
     uvec4 low = fetched[slot][FORMAT == Q6_K ? run : run % 2], high = fetched[slot][HIGH + run % 2];
@@ -195,7 +208,7 @@ Run run_of_k(uint slot, uint chunk, uint run) {
     // The scales and the minima of four groups at once, a byte each.
     uvec2 late = scales.yz >> 2 & 0x30303030 | uvec2(scales.w, scales.w >> 4) & 0x0f0f0f0f;
     vec2 both = d * vec2((quarter < 2 ? scales.yz : late) >> group % 4 * 8 & 63);
-    return Run(fields(low, run / 2 * 4, 4) | (FORMAT == Q5_K ? fields(high, group, 1) << 4 : uvec4(0)), both.x, -both.y);
+    return Run(low_codes(slot, run) | (FORMAT == Q5_K ? fields(high, group, 1) << 4 : uvec4(0)), both.x, -both.y);
 }
 
 Run run_of(uint slot, uint chunk, uint run) {
@@ -206,7 +219,7 @@ Run run_of(uint slot, uint chunk, uint run) {
         uint exponent = fetched[slot][SCALES + block].x, scale = exponent < 2 ? 0x00200000 << exponent : exponent - 1 << 23;
         return Run(fp4_levels(fetched[slot][2 * block], run % 2 * 4), uintBitsToFloat(scale), 0);
     }
-    uvec4 codes = FORMAT == Q8_0 ? fetched[slot][run] : fields(fetched[slot][2 * block], run % 2 * 4, 4);
+    uvec4 codes = FORMAT == Q8_0 ? fetched[slot][run] : low_codes(slot, run);
     if (IS_IQ4) codes = iq4_levels(codes);
     if (FORMAT == IQ4_XS) {
         uvec2 head = fetched[slot][SCALES].xy;

@@ -27,6 +27,7 @@ shared uvec4 staged[(LINES + TOKENS) * PITCH];
 // Each token's factor and row.
 shared float factors[TOKENS];
 shared uint rows[TOKENS];
+shared bool has_overflowed;
 uvec4 inputs[COPIES];
 // The rows that the thread gathers those from.
 uint sources[COPIES];
@@ -46,37 +47,53 @@ void request(Tile tile, Line line, uint chunk) {
     }
 }
 
+void multiply_staged(uint k) {
+    Right weights[WIDE_BY];
+    [[unroll]] for (uint j = 0; j < WIDE_BY; j++) {
+        coopMatLoad(weights[j], staged, (SIDE + j * N) * PITCH + k, PITCH, BY_COLUMNS);
+    }
+    [[unroll]] for (uint i = 0; i < HIGH_BY; i++) {
+        Left x;
+        coopMatLoad(x, staged, (LINES + top_of(i)) * PITCH + k, PITCH, BY_ROWS);
+        [[unroll]] for (uint j = 0; j < WIDE_BY; j++) sums[i * WIDE_BY + j] = coopMatMulAdd(x, weights[j], sums[i * WIDE_BY + j]);
+    }
+}
+
 void multiply(Tile tile, Line line, uvec2 chunks) {
+    [[unroll]] for (uint i = 0; i < HIGH_BY * WIDE_BY; i++) sums[i] = Sums(0);
     if (chunks.x < chunks.y) request(tile, line, chunks.x);
     [[dont_unroll]] for (uint chunk = chunks.x; chunk < chunks.y; chunk++) {
-        [[unroll]] for (uint i = 0; i < 8; i++) staged[THREAD * PITCH + i] = eight_weights(chunk, i);
         [[unroll]] for (uint i = 0; i < COPIES; i++) staged[(LINES + i * THREADS / 8 + THREAD / 8) * PITCH + THREAD % 8] = inputs[i];
+        [[unroll]] for (uint i = 0; i < 8; i++) staged[THREAD * PITCH + i] = eight_weights(chunk, i);
         // A small tile is multiplied too soon to hide the wait, so it asks before the barrier, and without a branch.
-        if (TOKENS <= 16) request(tile, line, min(chunk + 1, chunks.y - 1));
+        if (TOKENS <= 64) request(tile, line, min(chunk + 1, chunks.y - 1));
         barrier();
-        if (TOKENS > 16 && chunk + 1 < chunks.y) request(tile, line, chunk + 1);
-        for (uint k = 0; k < CHUNK / 8; k += K / 8) {
-            Right weights[WIDE_BY];
-            [[unroll]] for (uint j = 0; j < WIDE_BY; j++) {
-                coopMatLoad(weights[j], staged, (SIDE + j * N) * PITCH + k, PITCH, BY_COLUMNS);
-            }
-            [[unroll]] for (uint i = 0; i < HIGH_BY; i++) {
-                Left x;
-                coopMatLoad(x, staged, (LINES + top_of(i)) * PITCH + k, PITCH, BY_ROWS);
-                [[unroll]] for (uint j = 0; j < WIDE_BY; j++) {
-                    sums[i * WIDE_BY + j] = coopMatMulAdd(x, weights[j], sums[i * WIDE_BY + j]);
-                }
-            }
-        }
+        if (TOKENS > 64 && chunk + 1 < chunks.y) request(tile, line, chunk + 1);
+        // Two steps at a time let one's loads pass the other's products.
+        [[dont_unroll]] for (uint k = 0; k < CHUNK / 8; k += K / 4) multiply_staged(k), multiply_staged(k + K / 8);
         barrier();
     }
 }
 
-// The sums of four lines, for a token of the slab.
-vec4 results(uint token, uint quad) {
-    vec4 values = factors[token] * uintBitsToFloat(staged[token % SLAB * SLAB_PITCH + quad]);
-    return MAY_OVERFLOW && shrink != 0 ? values / shrink : values;
+// A line's sum for one token, in f32. It is some 40 times slower, and for weights that no trained model has.
+float multiply_exactly(Tile tile, Line line, uvec2 chunks, uint token) {
+    float sum = 0;
+    [[dont_unroll]] for (uint chunk = chunks.x; chunk < chunks.y; chunk++) {
+        fetch(0, line, chunk);
+        FixedPairs x = FixedPairs(REPEATS == 0 ? advance(prepared_chunk(tile.index, chunk), token, 128)
+                                               : advance(address_arg(INPUT + 1), prepared_row(tile, token) * CHUNKS + chunk, 128));
+        [[unroll]] for (uint quad = 0; quad < CHUNK / 4; quad++) {
+            Run run;
+            if (!IS_FLOAT) run = run_of(0, chunk, quad / 4);
+            vec4 own = widen(F16, x.at[quad]);
+            sum += dot(values_of(0, run, quad / 4, quad % 4), FORM == FORM_F16_CROSSED ? own.xzyw : own);
+        }
+    }
+    return sum;
 }
+
+// The sums of four lines, for a token of the slab.
+vec4 results(uint token, uint quad) { return factors[token] * uintBitsToFloat(staged[token % SLAB * SLAB_PITCH + quad]); }
 
 // Stores the slab's tokens. A thread keeps to four lines.
 void leave(uint strip, uint first, uint end) {
@@ -104,16 +121,9 @@ void main() {
         sources[i] = prepared_row(tile, min((i * THREADS + THREAD) / 8, tile.rows - 1));
     }
     share_levels();
-    [[dont_unroll]] for (;;) {
-        // The first band starts afresh, and each later one takes the sums into its own unit.
-        [[unroll]] for (uint i = 0; i < HIGH_BY * WIDE_BY; i++) {
-            if (!MAY_OVERFLOW || shrink == 0 || shrink == 1) sums[i] = Sums(0);
-            else sums[i] = sums[i] * (1 / BAND);
-        }
-        multiply(tile, line, chunks);
-        if (!MAY_OVERFLOW || workgroup_max(uint(has_larger())) == 0) break;
-        shrink = shrink == 0 ? 1 : shrink * (1 / BAND);
-    }
+    if (THREAD == 0) has_overflowed = false;
+    multiply(tile, line, chunks);
+    if (MAY_OVERFLOW && has_large_weight()) has_overflowed = true;
     if (THREAD < TOKENS) {
         factors[THREAD] = asks_early ? factor : factor_of(tile, min(THREAD, tile.rows - 1));
         rows[THREAD] = asks_early ? row : row_of(tile, min(THREAD, tile.rows - 1));
@@ -125,6 +135,12 @@ void main() {
             if (token < SLAB) coopMatStore(sums[i], staged, token * SLAB_PITCH + quad, SLAB_PITCH, BY_ROWS);
         }
         barrier();
+        if (MAY_OVERFLOW && has_overflowed) {
+            [[dont_unroll]] for (uint token = first; token < min(first + SLAB, tile.rows); token++) {
+                staged[token % SLAB * SLAB_PITCH + THREAD / 4][THREAD % 4] = floatBitsToUint(multiply_exactly(tile, line, chunks, token));
+            }
+            barrier();
+        }
         leave(strip, first, min(first + SLAB, tile.rows));
         barrier();
     }

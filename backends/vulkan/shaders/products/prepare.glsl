@@ -81,6 +81,14 @@ void put_integers(uint chunk, uint run, vec4 values[4]) {
     if (run % 2 == 0) put(chunk, 4 * PLANES + run / 2, floatBitsToUint(scale * vec4(1, sum, other, sum + other)));
 }
 
+// For values in the range of f16. Some devices cut off what does not fit, so it is rounded away first, as in Veltkamp's
+// splitting. That takes a tenth of the instructions of `narrow`.
+uvec2 round_to_halves(vec4 values) {
+    precise vec4 large = 8193 * values, rounded = large - (large - values);
+    values = mix(rounded, values, isinf(values));
+    return uvec2(packHalf2x16(values.xy), packHalf2x16(values.zw));
+}
+
 // The whole workgroup prepares a row, and gets its factor.
 float prepare(uint row) {
     float squares = 0, unused = 0;
@@ -89,7 +97,7 @@ float prepare(uint row) {
     if (IS_HALF) {
         uint top = 0;
         for (uint item = THREAD; item < 4 * CHUNKS; item += THREADS) {
-            read_run(row, item, values, unused);
+            read_run(row, item, values, squares);
             top = max(max(top, max(top_of(values[0]), top_of(values[1]))), max(top_of(values[2]), top_of(values[3])));
         }
         // The greatest value comes to between 2¹⁴ and 2¹⁵.
@@ -97,14 +105,16 @@ float prepare(uint row) {
     }
     for (uint item = THREAD; item < 4 * CHUNKS; item += THREADS) {
         uint chunk = item / 4, run = item % 4;
-        read_run(row, item, values, squares);
+        // A thread with only one run still has it.
+        if (!IS_HALF) read_run(row, item, values, squares);
+        else if (4 * CHUNKS > THREADS) read_run(row, item, values, unused);
         if (IS_INTEGER) {
             put_integers(chunk, run, values);
         } else if (IS_HALF) {
             uvec2 halves[4];
             [[unroll]] for (uint quad = 0; quad < 4; quad++) {
                 vec4 scaled = values[quad] * ldexp(1.0, -exponent);
-                halves[quad] = narrow(F16, FORM == FORM_F16_CROSSED ? scaled.xzyw : scaled);
+                halves[quad] = round_to_halves(FORM == FORM_F16_CROSSED ? scaled.xzyw : scaled);
             }
             put(chunk, 2 * run, uvec4(halves[0], halves[1]));
             put(chunk, 2 * run + 1, uvec4(halves[2], halves[3]));

@@ -56,7 +56,7 @@ pub(super) fn convert(encoder: &mut Encoder, source: Rows, sink: Rows) -> Result
 
 impl Call<'_> {
     /// Tells `shaders/common/formats.glsl` how these weights lie, which have one type.
-    pub(super) fn format(&mut self, weights: &[&View], are_packed: bool) -> Use {
+    pub(super) fn format(&mut self, weights: &[View], are_packed: bool) -> Use {
         let dtype = weights[0].dtype;
         let has_whole_pieces = pieces(dtype).is_some_and(|sizes| sizes.iter().all(|&size| size == 16));
         let are_aligned = has_whole_pieces && weights.iter().all(|view| has_aligned_rows(view, 16));
@@ -71,7 +71,7 @@ fn decode(encoder: &mut Encoder, source: Rows, is_packed: bool, output: &View) -
     let (chosen, mut call) = (source.chosen(), encoder.call());
     let (depth, starts) = (chosen.shape.row_len(), &axes_of(&chosen)[..chosen.rank() - 1]);
     let own = if holds_floats(chosen.dtype) { 16 / chosen.dtype.block_bytes() } else { CHUNK };
-    let (chunks, how) = (depth.div_ceil(own), call.format(&[&source.table], is_packed));
+    let (chunks, how) = (depth.div_ceil(own), call.format(&[source.table], is_packed));
     let count = (chosen.shape.elements() / depth).saturating_mul(chunks);
     call.mark("ARGS").number(count)?.divisor(chunks)?.number(depth)?;
     call.rows_along(["SOURCE", "SOURCE_IDS"], source, how, starts, ACCESS_SINGLE)?;

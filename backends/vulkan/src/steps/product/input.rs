@@ -93,9 +93,10 @@ impl Input {
         call.tiles(tiles)?.set("FORM", form).mark("INPUT").number(self.depth)?;
         self.describe_source(call.address(&values, Use::Write).address(&factors, Use::Write))?;
         self.prepared.push((form, [values, factors]));
-        // A few rows leave the device idle, so each has more threads.
-        let spread = if rows < encoder.hardware.compute_units { 16 } else { 4 };
-        encoder.dispatch("products/prepare", call, encoder.hardware.threads_for(spread * self.chunks), rows)
+        // A thread that has only one run reads it only once.
+        let runs = (self.chunks * CHUNK / RUN).next_power_of_two();
+        let threads = runs.clamp(encoder.hardware.subgroup, encoder.hardware.most_threads);
+        encoder.dispatch("products/prepare", call, threads, rows)
     }
 
     /// Gives a product the form that was prepared; or with `stages`, what it needs to make that itself.

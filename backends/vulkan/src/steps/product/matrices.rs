@@ -16,8 +16,17 @@ const LINES: usize = BASE_THREADS;
 const PITCH_BYTES: usize = 9 * 16;
 /// The tokens whose sums leave together, which no matrix may have more of.
 const SLAB: usize = 32;
+/// The most that a device's matrices have.
+const TOKEN_GRAIN: usize = 16;
 /// A part with fewer chunks than this spends more on its sums than on making them.
-const LEAST_CHUNKS: usize = 4;
+const LEAST_CHUNKS: usize = 5;
+
+/// How many workgroups the registers of an H100's compute unit hold.
+fn resident(tokens: usize, dtype: DType) -> usize {
+    // Each token takes one in every thread, and a chunk of more than nibbles takes more on its way.
+    let is_wide = 8 * dtype.block_bytes() > 5 * dtype.block_len();
+    (512 / (tokens + if is_wide { 132 } else { 100 })).max(2)
+}
 
 pub(super) fn encode(
     encoder: &mut Encoder,
@@ -28,7 +37,10 @@ pub(super) fn encode(
 ) -> Result<()> {
     let hardware = encoder.hardware;
     let room = 1 << (hardware.shared_bytes / PITCH_BYTES - LINES).ilog2();
-    let tokens = batches.rows_together().clamp(16, hardware.tuning.matrix_tokens.min(room)).next_power_of_two();
+    // As few tiles as may be, and those no larger than they must.
+    let (rows, most) = (batches.rows_together(), hardware.tuning.matrix_tokens.min(room));
+    let count = if batches.has_experts() { 1 } else { rows.div_ceil(most) };
+    let tokens = rows.div_ceil(count).next_multiple_of(TOKEN_GRAIN).min(most);
     let tiles = batches.cut(encoder, tokens)?;
     let form = |job: &Job| if holds_floats(job.dtype()) { FORM_F16 } else { FORM_F16_CROSSED };
     // Experts gather their rows, so that each is prepared only once, and while they are being sorted.
@@ -38,14 +50,14 @@ pub(super) fn encode(
 
     // A subgroup loads least for its sums if they are a square.
     let subgroups = LINES / hardware.subgroup;
-    let down = if tokens >= 64 && subgroups >= 4 { 2 } else { 1 };
+    let down = if tokens >= 96 && tokens.is_multiple_of(2 * TOKEN_GRAIN) && subgroups >= 4 { 2 } else { 1 };
     let shape = match hardware.has(Feature::Coopmat2) {
         // The driver then chooses the instructions, and how to load their operands.
-        true => Shape { m: SLAB.min(tokens / down), n: LINES / (subgroups / down), ..shape },
+        true => Shape { m: SLAB.min(1 << (tokens / down).trailing_zeros()), n: LINES / (subgroups / down), ..shape },
         false => shape,
     };
-    // A workgroup unpacks and multiplies by turns, so each unit needs a few; more if they are small.
-    let wanted = hardware.compute_units * (256 / tokens).min(4);
+    // A workgroup unpacks and multiplies by turns, so each unit needs several. One more than it holds would wait.
+    let wanted = hardware.compute_units * jobs.iter().map(|job| resident(tokens, job.dtype())).min().unwrap_or(1);
     let wholes = |job: &Job| job.strips(LINES).saturating_mul(tiles.count);
     let parts =
         (wanted / jobs.iter().map(wholes).fold(0, usize::saturating_add)).min(input.chunks / LEAST_CHUNKS).max(1);
