@@ -34,6 +34,20 @@ KERNEL(copy, 256) {
     }
 }
 
+// N quads of a packed source, from a multiple of as many values, which has this address in the standard layout.
+template <class F, u32 N> DEVICE void decode_packed(Quad (&quads)[N], const CopyArgs &args, u64 address, u32 first) {
+    using T = Tile<F>;
+    // The source starts with a panel.
+    const u64 offset = address - args.source.values.address, row = divide(offset, args.row_bytes);
+    const u64 column = (offset - row * args.row_bytes) / F::BYTES * F::LENGTH + first;
+    const u64 panel = args.source.values.address + row / PANEL * PANEL * args.row_bytes;
+    const u8 *tile = global<u8>(panel + column / T::COLUMNS * T::BYTES);
+    // Shown to be multiples, they let the values share their words and their scale.
+    const u32 across = column % T::COLUMNS / (4 * N) * (4 * N), within = first / (4 * N) * (4 * N);
+    const u8 *head = tile + T::head_at(row % PANEL, across / F::LENGTH);
+    EACH(i, 4 * N) quads[i / 4][i % 4] = exact_value<F>(head, within + i, T::code(tile, row % PANEL, across + i));
+}
+
 // Four values of a source that is quantized or packed, from a multiple of four.
 template <class F> DEVICE Quad decode_quad(const CopyArgs &args, u64 index) {
     using T = Tile<F>;
@@ -50,14 +64,8 @@ template <class F> DEVICE Quad decode_quad(const CopyArgs &args, u64 index) {
     if (!address) return quad;
     const u32 first = index % F::LENGTH;
     if (args.depth) {
-        // The address is that of the standard layout, and the source starts with a panel.
-        const u64 offset = address - args.source.values.address, row = divide(offset, args.row_bytes);
-        const u64 column = (offset - row * args.row_bytes) / F::BYTES * F::LENGTH + first;
-        const u64 panel = args.source.values.address + row / PANEL * PANEL * args.row_bytes;
-        const u8 *tile = global<u8>(panel + column / T::COLUMNS * T::BYTES);
-        const u32 across = column % T::COLUMNS;
-        const u8 *head = tile + T::head_at(row % PANEL, across / F::LENGTH);
-        EACH(i, 4) quad[i] = exact_value<F>(head, first + i, T::code(tile, row % PANEL, across + i));
+        Quad own[1];
+        return decode_packed<F>(own, args, address, first), own[0];
     } else if constexpr (F::CODES == Codes::Found) {
         EACH(i, 4) quad[i] = exact_value<F>(global<u8>(address), first + i, 0);
     } else if constexpr (F::HEAD > 0) {
@@ -87,6 +95,22 @@ KERNEL(decode, 256) {
     job.wait();
     for (u64 index = 4 * grid_index(); index < job.args.length; index += 4 * grid_size()) {
         store_quad(job.args.sink, index, quad_count(index, job.args.length), any_quad(job.args, index));
+    }
+}
+
+// The same for a packed source in a common format, as a gradient reads whole. Each thread takes 16 values.
+KERNEL(decode_tiles, 256) {
+    const Job<CopyArgs> job(launch);
+    const CopyArgs &args = job.args;
+    job.wait();
+    for (u64 index = 16 * grid_index(); index < args.length; index += 16 * grid_size()) {
+        Quad quads[4] = {};
+        with_common_format(args.source.values.dtype, [&](auto format) {
+            using F = decltype(format);
+            if (const u64 address = locate(args.source, index / F::LENGTH))
+                decode_packed<F>(quads, args, address, index % F::LENGTH);
+        });
+        EACH(n, 4) store_quad(args.sink, index + 4 * n, 4, quads[n]);
     }
 }
 

@@ -42,7 +42,26 @@ template <class F> struct Packer {
         }
     }
 
+    // A whole tile of 16-bit floats, which a gradient packs in each run. All of a lane's reads are on their way at
+    // once.
+    DEVICE void pack_halves(u8 *tile) const {
+        const u64 first =
+            matrix + (row + lane() / 4) * args.row_stride + (column + lane() % 4 * 16) * args.block_stride;
+        u32 words[16] = {};
+        EACH(pair, 16)
+            EACH(code, 2) {
+                const u64 offset = pair % 2 * 8 * args.row_stride + (pair / 2 * 2 + code) * args.block_stride;
+                words[pair] |= u32(*global<u16>(first + offset)) << 16 * code;
+            }
+        EACH(part, 4) {
+            const u32 *own = words + 4 * part;
+            *reinterpret_cast<uint4 *>(tile + T::template word_at<16>(0, lane(), 4 * part)) = {own[0], own[1], own[2],
+                                                                                               own[3]};
+        }
+    }
+
     DEVICE void pack(u8 *tile) const {
+        if (T::LOW == 16 && row + PANEL <= args.rows && column + CHUNK <= args.depth) return pack_halves(tile);
         if constexpr (T::LOW > 0) pack_plane<typename F::Low>(tile);
         if constexpr (T::HIGH > 0) pack_plane<typename F::High>(tile + T::HIGH_AT);
         if constexpr (F::HEAD > 0) {

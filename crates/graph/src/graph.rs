@@ -91,6 +91,8 @@ pub(crate) struct Body {
     /// Whether [`Graph::precisely`] is running, and the parts of each product's input, by the length of their runs.
     pub(crate) is_precise: bool,
     pub(crate) splits: HashMap<(usize, usize), [usize; 2]>,
+    /// How often [`Graph::enlarge_pieces`] has doubled them.
+    piece_doublings: u32,
     names: HashSet<String>,
 }
 
@@ -108,6 +110,18 @@ impl Graph {
     /// An empty graph.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// Losses and gradients cut their largest temporaries into pieces of a few megabytes, which suit a CPU's cache. A GPU
+    /// needs larger ones to be busy. This makes those of later ops `factor` times as large, rounded down to a power of two.
+    #[doc(hidden)]
+    pub fn enlarge_pieces(&self, factor: u8) {
+        self.body.borrow_mut().piece_doublings = factor.max(1).ilog2();
+    }
+
+    /// About how many values a piece has, if on a CPU it has so many.
+    pub(crate) fn piece(&self, values: usize) -> usize {
+        values << self.body.borrow().piece_doublings
     }
 
     /// Declares a tensor that the graph reads: data, or a weight.

@@ -42,6 +42,13 @@ pub(super) fn convert(encoder: &mut Encoder, source: Rows, sink: Rows) -> Result
     }
     (args.depth, args.row_bytes) = packing.map_or((0, 0), |own| (own.depth as u64, own.row_bytes() as u64));
     args.sink = encoder.table(sink, length);
-    let (name, per_thread) = if to.is_float() { (c"decode", 4) } else { (c"encode", 32) };
+    let (name, per_thread) = match packing {
+        _ if !to.is_float() => (c"encode", 32),
+        // A few rows are sooner done by more threads.
+        Some(own) if !own.is_rare() && length / 16 >= encoder.hardware.multiprocessors * THREADS as usize => {
+            (c"decode_tiles", 16)
+        }
+        _ => (c"decode", 4),
+    };
     encoder.launch_over(Block(Function("copy", name), THREADS, 0), length.div_ceil(per_thread), args)
 }

@@ -78,6 +78,12 @@ pub(super) fn add(cases: &mut Catalog) {
 /// However a device packs a weight, these must see its standard layout.
 fn weights(cases: &mut Catalog, dtype: DType, load: Load) {
     let quick = if load == Load::Loaded { OneIn(2) } else { OneIn(8) };
+    // Enough to fill a GPU, as a gradient takes.
+    cases.add("get_rows", Never, format!("1,100 rows of {dtype} [48, 512] {load:?}"), move |case| {
+        let ids = Vec::from_iter((0..1100).map(|_| case.random.below(48) as i64));
+        let inputs = [case.weight(dtype, &[48, 512], load, Normal(1.0))?, case.ids(&[1100], &ids)?];
+        case.emit(Op::GetRows, &inputs).map(drop)
+    });
     for rows in [7, 32, 83] {
         let name = format!("{dtype} [{rows}, 512] {load:?}");
         let weight = move |case: &mut Case| case.weight(dtype, &[rows, 512], load, Normal(1.0));

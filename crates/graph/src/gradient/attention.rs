@@ -67,7 +67,7 @@ fn unpaged<'g>(params: Attention, call: Call<'_, 'g>) -> Result<Vec<Option<Value
     let (k, v) = (cleaned(inputs[1])?, cleaned(inputs[2])?);
     let means = (gradient * output)?.sum(axis + 2)?;
 
-    let most = (CHUNK_SCORES / (batch * heads * keys) / CHUNK_QUERIES).max(1) * CHUNK_QUERIES;
+    let most = (graph.piece(CHUNK_SCORES) / (batch * heads * keys) / CHUNK_QUERIES).max(1) * CHUNK_QUERIES;
     let (mut of_k, mut of_v, mut of_q, mut of_mask) = (Sum::default(), Sum::default(), Vec::new(), Vec::new());
     let positions = mask.filter(|mask| mask.dtype().is_integer()).and_then(|&mask| known::integers(mask));
     let positions = positions.map(|all| Vec::from_iter(all.into_iter().skip(ends - 1).step_by(ends)));

@@ -30,7 +30,7 @@ pub(super) fn input<'g>(
     // Frozen weights may be quantized, and packed by their device. Gathering rows reads them as they lie.
     let (shape, axis) = (weights.shape(), weights.rank() - 2);
     let dtype = if weights.dtype().is_float() { weights.dtype() } else { DType::F16 };
-    let most = (SLAB_VALUES / (shape.elements() / shape[axis]) / SLAB_ROWS).max(1) * SLAB_ROWS;
+    let most = (graph.piece(SLAB_VALUES) / (shape.elements() / shape[axis]) / SLAB_ROWS).max(1) * SLAB_ROWS;
     let mut sum = Sum::default();
     for start in (0..shape[axis]).step_by(most) {
         let len = most.min(shape[axis] - start);

@@ -45,7 +45,7 @@ impl Value<'_> {
             let mut right = graph.full(&[self.len(0)?, classes], 0.0)?.pick(targets)?;
             let targets = targets.cast(DType::F32)?;
             // Chunks of classes, and not of rows, so that the gradient expands each weight once.
-            let most = (CHUNK_LOGITS / self.len(0)?.max(1) / CHUNK_CLASSES).max(1) * CHUNK_CLASSES;
+            let most = (graph.piece(CHUNK_LOGITS) / self.len(0)?.max(1) / CHUNK_CLASSES).max(1) * CHUNK_CLASSES;
             let (mut shifts, mut sums) = (Vec::new(), Vec::new());
             for start in (0..classes).step_by(most) {
                 let len = most.min(classes - start);

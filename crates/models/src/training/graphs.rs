@@ -4,7 +4,7 @@ use super::{TrainerOptions, banks::Bank, batch::Shape};
 use crate::decoder::{Decoder, POSITIONS, Past, TOKENS};
 use crate::layout::Layout;
 use tensorite::train::clip_by_norm;
-use tensorite::{DType, Device, DeviceInfo, Error, Graph, Result, Value};
+use tensorite::{DType, Device, DeviceInfo, DeviceKind, Error, Graph, Result, Value};
 
 pub(super) const ROWS: &str = "rows";
 pub(super) const TARGETS: &str = "targets";
@@ -22,6 +22,7 @@ pub(super) const MOMENTS: [&str; 2] = [".first_moment", ".second_moment"];
 /// The sum of a batch's losses. Its gradient is added to that of each of `parameters`, of which there may be none.
 pub(super) fn loss(layout: &Layout, shape: Shape, parameters: &[String], recompute: bool) -> Result<Graph> {
     let graph = Graph::new();
+    graph.enlarge_pieces(layout.layers.iter().chain([&layout.head().device]).map(piece_factor).min().unwrap_or(1));
     let ids = |name, len| graph.input(name, DType::I32, &[len]);
     let (tokens, positions) = (ids(TOKENS, shape.tokens)?, ids(POSITIONS, shape.tokens)?);
     let (rows, targets) = (ids(ROWS, shape.rows)?, ids(TARGETS, shape.rows)?);
@@ -48,6 +49,12 @@ pub(super) fn loss(layout: &Layout, shape: Shape, parameters: &[String], recompu
         graph.state(&format!("{name}{GRADIENT}"), DType::F32, &gradient.shape())?.add(gradient)?;
     }
     Ok(graph)
+}
+
+/// A GPU gives about a fortieth of its memory to pieces that are large enough to keep it busy.
+fn piece_factor(device: &Device) -> u8 {
+    let memory = device.raw().memory().filter(|_| device.info().kind > DeviceKind::Cpu);
+    memory.map_or(1, |memory| (memory.total >> 30).min(16) as u8)
 }
 
 /// Builds work for a device. Activations of 8 bits would move a step's loss by up to a percent; those of 11 do not.
