@@ -24,7 +24,7 @@ impl Constants {
         &self.bytes[index]
     }
 
-    fn index(&mut self, ty: TensorType, bytes: Arc<[u8]>) -> usize {
+    pub(crate) fn index(&mut self, ty: TensorType, bytes: Arc<[u8]>) -> usize {
         *self.indices.entry((ty, Arc::clone(&bytes))).or_insert_with(|| {
             self.bytes.push(bytes);
             self.bytes.len() - 1

@@ -25,6 +25,7 @@
 mod constant;
 mod custom;
 mod expansion;
+mod fragment;
 mod function;
 mod gradient;
 mod graph;
@@ -36,6 +37,7 @@ mod state;
 
 pub use custom::{CustomOp, Operand};
 pub use expansion::{Expander, has_expansion};
+pub use fragment::{Fragment, without_line};
 pub use graph::{Graph, Port, Role, Value};
 pub use lower::Target;
 pub use lowered::Lowered;

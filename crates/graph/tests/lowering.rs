@@ -1,6 +1,6 @@
 //! What graphs lower to, and what they refuse. The crate `tensorite` tests what they compute.
 
-use tensorite_base::{DType, DType::*, Program, Result, StorageKind};
+use tensorite_base::{Attention, DType, DType::*, Mask, Program, Result, StorageKind};
 use tensorite_graph::{Graph, Value};
 
 fn ops(program: &Program) -> Vec<&'static str> {
@@ -89,12 +89,18 @@ fn mistakes_are_named_as_they_are_made() {
     let input = |name, dtype: DType, shape: &[usize]| graph.input(name, dtype, shape).unwrap();
     let (x, w, q) = (input("x", F32, &[8, 64]), input("w", F32, &[32, 16]), input("q", Q8_0, &[2, 64]));
     let (ids, state) = (input("ids", I32, &[3]), graph.state("state", F16, &[5, 64]).unwrap());
+    let heads = input("heads", F32, &[4, 2, 8]);
     let foreign = other.input("x", F32, &[8, 64]).unwrap();
     let message = |result: Result<Value<'_>>| result.unwrap_err().to_string();
 
     for (found, expected) in [
         (message(x.matmul(w)), "matmul: inner sizes differ: [8, 64] x [32, 16]"),
-        (message(x.linear(w)), "linear: inner sizes differ: [8, 64] x [32, 16]"),
+        (message(x.linear(w)), "linear: an input [8, 64] needs weights [outputs, 64], and they are [32, 16] (called"),
+        (message(x.linear(input("wt", F32, &[64, 9]))), "they are [64, 9]: transpose them, or use matmul"),
+        (
+            message(heads.attention(Attention::new(1.0, Mask::Causal), heads, heads, None)),
+            "attention: Mask::Causal needs each query's position as its operand",
+        ),
         (message(x.add(w)), "add: shapes [8, 64] and [32, 16] do not broadcast"),
         (message(x.reshape(&[3, 64])), "[8, 64] and [3, 64] hold different numbers"),
         (message(x.reshape(&[usize::MAX, 2])), "larger than memory"),

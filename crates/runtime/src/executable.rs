@@ -121,6 +121,12 @@ impl Executable {
         Ok(())
     }
 
+    /// Lets go of every tensor that is bound, so that a graph which is kept for later holds no memory of its users.
+    pub fn unbind(&mut self) {
+        self.bindings.clear();
+        self.slots.iter_mut().filter(|slot| slot.port.role != Role::Constant).for_each(|slot| slot.tensor = None);
+    }
+
     /// The tensor of an output. Each run overwrites it.
     pub fn output(&self, name: &str) -> Result<&Tensor> {
         let slot = &self.slots[self.find(name)?];

@@ -4,7 +4,7 @@ use crate::executable::{Kernels, Slice, Work};
 use crate::partition::{Location, Task};
 use crate::{Device, Element, Executable, ProfiledStep, RunInfo, Tensor, queue::Queue, schedule::Schedule};
 use std::{fmt, sync::Arc, time::Instant};
-use tensorite_base::{Binding, Error, Limits, Result, StepTime, StreamOptions, ensure};
+use tensorite_base::{Binding, Error, Interrupt, Limits, Result, StepTime, StreamOptions, ensure};
 use tensorite_graph::{Graph, Lowered, Port};
 
 /// Copies between devices pass through the host in pieces of at most this size.
@@ -224,6 +224,15 @@ impl Session {
     #[cfg(feature = "verify")]
     pub fn set_verify(&mut self, verify: bool) {
         self.verify = verify;
+    }
+
+    /// Has the first device ask `interrupt` between the steps of later runs, if it can stop halfway.
+    #[doc(hidden)]
+    pub fn set_interrupt(&mut self, interrupt: Option<Interrupt>) -> Result<()> {
+        self.queues[0].with(|stream| {
+            stream.set_interrupt(interrupt);
+            Ok(())
+        })
     }
 
     /// Waits for the runs that were started, on every device even if one fails.

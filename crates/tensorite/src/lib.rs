@@ -36,13 +36,15 @@
 //!
 //! For training, see [`Value::gradients`] and [`train`].
 //!
-//! An [`Array`] holds values on the host. The features `ndarray` and `safetensors` add conversions to it.
+//! A [`Lazy`] array builds and runs its graph by itself, and reads like NumPy. An [`Array`] holds values on the host.
+//! The features `ndarray` and `safetensors` add conversions to it.
 
 // The exceptions map a file and load plug-ins.
 #![deny(unsafe_code)]
 
 mod array;
 pub mod guids;
+mod lazy;
 mod registry;
 #[cfg(feature = "safetensors")]
 mod safetensors;
@@ -52,6 +54,7 @@ pub mod train;
 pub use self::safetensors::Safetensors;
 pub use array::Array;
 pub use half::{bf16, f16};
+pub use lazy::{Axes, Evaluator, Index, Lazy, Traced, compile, grad, value_and_grad};
 pub use registry::Registry;
 pub use tensorite_base::{
     Attention, BinaryOp, DType, DeviceInfo, DeviceKind, DeviceMemory, Dims, Error, ErrorKind, Gives, Guid, Limits,
@@ -59,6 +62,8 @@ pub use tensorite_base::{
     TensorType, UnaryOp, ensure,
 };
 pub use tensorite_gguf as gguf;
+#[doc(hidden)]
+pub use tensorite_graph::without_line;
 pub use tensorite_graph::{CustomOp, Graph, Operand, Padding, Port, Resize, Role, Sequences, State, Value, Window};
 #[doc(hidden)]
 pub use tensorite_runtime::HostFloats;

@@ -3,8 +3,7 @@
 //! Adding rows as they come would take atomic sums, whose order changes from run to run. So the rows are sorted by id,
 //! each run of equal ids is summed in rounds that double their reach, and the last row of each run is stored.
 
-use crate::graph::{Kind, Value};
-use crate::{Padding, layout::Layout};
+use crate::{Padding, Value, layout::Layout};
 use tensorite_base::{DType, Dims, Result, ensure};
 
 /// Ids are compared as `f32`, which counts exactly this far.
@@ -37,6 +36,5 @@ pub(super) fn table<'g>(shape: Dims, ids: Value<'g>, gradient: Value<'g>) -> Res
     let spare = graph.full(&[], rows as f32)?;
     let places = are_equal(1)?.pad(axis, 0, 1, Padding::ZEROS)?.select(spare, keys)?.squeeze(axis + 1)?;
     let zeros = graph.full(&[&shape[..axis], &[rows + 1, width]].concat(), 0.0)?;
-    let inputs = [sums, places.cast(DType::I32)?.broadcast(&ids.shape())?, zeros];
-    graph.add(Kind::Scatter, &inputs, zeros.ty())?.slice(axis, ..rows)?.reshape(&shape)
+    zeros.with_rows(sums, places.cast(DType::I32)?.broadcast(&ids.shape())?)?.slice(axis, ..rows)?.reshape(&shape)
 }

@@ -38,7 +38,10 @@ impl<'g> Call<'_, 'g> {
                     Part::Set(part) | Part::Add(part) => part_of(all, part).map(whole),
                 })
             }
-            Kind::Scatter => each(&|_| gradient.get_rows(inputs[1]).map(whole)),
+            Kind::Scatter => each(&|slot| match slot {
+                0 => gradient.get_rows(inputs[1]).map(whole),
+                _ => gradient.with_rows(zeros(0)?.value, inputs[1]).map(whole),
+            }),
             Kind::Compute(op @ Op::Recurrence(..)) => self.through_expansion(op),
             // An empty sum does not depend on the other operands either.
             Kind::Compute(op) if !matches!(op, Op::Custom(_)) && inputs.iter().any(|x| x.shape().contains(&0)) => {

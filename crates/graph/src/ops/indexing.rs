@@ -1,6 +1,6 @@
 //! Ops that pick values by their indices.
 
-use crate::{Value, constant::table};
+use crate::{Value, constant::table, graph::Kind};
 use tensorite_base::{Op, Result, ensure};
 
 impl Value<'_> {
@@ -8,6 +8,15 @@ impl Value<'_> {
     #[track_caller]
     pub fn get_rows(self, ids: Self) -> Result<Self> {
         self.compute(Op::GetRows, [ids])
+    }
+
+    /// A copy of this table in which the rows that `ids` names are `rows`. See [`Op::SetRows`].
+    #[track_caller]
+    pub fn with_rows(self, rows: Self, ids: Self) -> Result<Self> {
+        self.op("with_rows", || {
+            let ty = Op::SetRows.infer(&[rows.ty(), ids.ty(), self.ty()])?;
+            self.graph.add(Kind::Scatter, &[rows, ids, self], ty)
+        })
     }
 
     /// What lies at these indices of an axis, in `f32`. The shape of `ids` takes the axis's place.

@@ -12,7 +12,9 @@ impl Value<'_> {
         self.op("linear", || {
             let (x, w) = (self.shape(), weights.shape());
             ensure!(!x.is_empty() && w.len() >= 2, "needs [.., k] and [n, k], and got {x} and {w}");
-            ensure!(x.row_len() == w.row_len(), "inner sizes differ: {x} x {w}");
+            let k = x.row_len();
+            let advice = if w[w.len() - 2] == k { ": transpose them, or use matmul" } else { "" };
+            ensure!(k == w.row_len(), "an input {x} needs weights [outputs, {k}], and they are {w}{advice}");
             let product = |x: Self| x.in_parts(weights, |part| part.compute(Op::MatMul, [weights]));
             if w.len() > 2 {
                 return product(self);
@@ -55,7 +57,7 @@ impl Value<'_> {
     /// Attention of these queries. `mask` is the operand that `attention.mask` asks for. See [`Op::Attention`].
     #[track_caller]
     pub fn attention(self, attention: Attention, keys: Self, values: Self, mask: Option<Self>) -> Result<Self> {
-        self.compute(Op::Attention(attention), [keys, values].into_iter().chain(mask))
+        self.attention_with(attention, keys, values, mask, None, None)
     }
 
     /// [`attention`](Self::attention) with `sinks: [heads]`, or with a cache of which `pages: [.., n]` lists the pages
@@ -71,12 +73,13 @@ impl Value<'_> {
         pages: Option<Self>,
     ) -> Result<Self> {
         self.op("attention", || {
-            ensure!(
-                mask.is_some() == (attention.mask != Mask::None),
-                "the mask is {:?}, so its operand must {}be given",
-                attention.mask,
-                if mask.is_some() { "not " } else { "" }
-            );
+            let wanted = match attention.mask {
+                Mask::None => "takes no operand, and got one",
+                Mask::Causal => "needs each query's position as its operand: integers [.., t]",
+                Mask::Ranges => "needs each query's first and last key as its operand: integers [.., t, 2]",
+                _ => "needs what it adds to the scores as its operand: floats [.., t, heads, keys]",
+            };
+            ensure!(mask.is_some() == (attention.mask != Mask::None), "Mask::{:?} {wanted}", attention.mask);
             ensure!(pages.is_some() == (attention.page_len > 0), "a list of pages and a page length go together");
             attention.has_sinks = sinks.is_some();
             self.compute(Op::Attention(attention), [keys, values].into_iter().chain(mask).chain(sinks).chain(pages))

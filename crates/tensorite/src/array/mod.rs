@@ -11,8 +11,8 @@ use crate::{DType, Dims, Element, Error, ErrorKind, Result, Source, TensorType, 
 
 /// Values of any [`DType`] in the host's memory, in row-major order.
 ///
-/// It carries values between slices, files and [`Tensor`](crate::Tensor)s. Arithmetic belongs in a
-/// [`Graph`](crate::Graph).
+/// It carries values between slices, files and [`Tensor`](crate::Tensor)s. Arithmetic belongs to
+/// [`Lazy`](crate::Lazy) arrays, or in a [`Graph`](crate::Graph).
 ///
 /// ```
 /// use tensorite::Array;
@@ -113,7 +113,7 @@ impl Array {
         &bytemuck::cast_slice(&self.words)[..self.bytes]
     }
 
-    fn as_bytes_mut(&mut self) -> &mut [u8] {
+    pub(crate) fn as_bytes_mut(&mut self) -> &mut [u8] {
         &mut bytemuck::cast_slice_mut(&mut self.words)[..self.bytes]
     }
 
