@@ -1,4 +1,4 @@
-/* Tensorite's C API: devices, tensors, graphs, GGUF files and language models.
+/* Tensorite's C API: devices, tensors, graphs, lazy arrays, GGUF files and language models.
  *
  * Build with `pkg-config --cflags --libs tensorite`, or `tensorite-static`. To write a back end, see
  * tensorite_backend.h instead.
@@ -214,8 +214,8 @@ tensorite_status tensorite_state_set_rows(tensorite_state *state, tensorite_valu
 
 /* ---- Ops ----
  *
- * Each adds a value to its operands' graph. Arithmetic takes any float type, and gives F32. Axes count from the
- * outermost, which is 0. */
+ * Each adds a value to its operands' graph, or makes a lazy array of lazy arrays. Arithmetic takes any float type, and
+ * gives F32. Axes count from the outermost, which is 0. */
 
 enum {
     TENSORITE_NEG = 0, TENSORITE_ABS = 1, TENSORITE_SIGN = 2, TENSORITE_STEP = 3, TENSORITE_SQR = 4, TENSORITE_SQRT = 5,
@@ -268,6 +268,11 @@ tensorite_status tensorite_expert_matmul(tensorite_value *x, tensorite_value *ex
 
 /* The rows that the ids name: [r, width] and [n] give [n, width]. The table may be quantized. */
 tensorite_status tensorite_get_rows(tensorite_value *table, tensorite_value *ids, tensorite_value **y);
+
+/* A copy of the table in which the rows that `ids` names are `rows`. If the table is a lazy array that is freed before
+ * the result is computed, no copy is made. */
+tensorite_status tensorite_with_rows(tensorite_value *table, tensorite_value *rows, tensorite_value *ids,
+                                     tensorite_value **y);
 
 /* What lies at these indices of an axis. The shape of `ids` takes the axis's place. */
 tensorite_status tensorite_take(tensorite_value *x, size_t axis, tensorite_value *ids, tensorite_value **y);
@@ -428,6 +433,39 @@ tensorite_status tensorite_executable_bind(tensorite_executable *executable, con
 tensorite_status tensorite_executable_output(const tensorite_executable *executable, const char *name,
                                              tensorite_tensor **tensor);
 void tensorite_executable_free(tensorite_executable *executable);
+
+/* ---- Lazy arrays ----
+ *
+ * A lazy array is a tensorite_value with no graph of yours: it is computed when it is read, with a plan that is cached
+ * by its structure. Every op but tensorite_recurrence takes them, and so does tensorite_value_type. Each is the
+ * caller's to free, an op's result too. Threads may share them. */
+
+/* Computes arrays in a session of its own, and keeps their plans. */
+typedef struct tensorite_evaluator tensorite_evaluator;
+
+tensorite_status tensorite_evaluator_new(tensorite_device *const *devices, size_t count,
+                                         const tensorite_session_options *options, tensorite_evaluator **evaluator);
+void tensorite_evaluator_free(tensorite_evaluator *evaluator);
+
+/* A copy of values of any type. The device packs them if a product takes them as its weights. */
+tensorite_status tensorite_array_new(const tensorite_evaluator *evaluator, const tensorite_type *type, const void *data,
+                                     size_t bytes, tensorite_value **array);
+void tensorite_array_free(tensorite_value *array);
+
+/* Computes arrays in one run. Those on the way to them that are not freed yet are kept too, so free them first. */
+tensorite_status tensorite_array_evaluate(tensorite_value *const *arrays, size_t count);
+
+/* These compute the array if need be. The text is as NumPy prints it, and is yours, for tensorite_free. */
+tensorite_status tensorite_array_read(tensorite_value *array, void *data, size_t bytes);
+tensorite_status tensorite_array_text(tensorite_value *array, char **text);
+
+/* It is lent the arguments, and makes a new array of one number, which it hands over. */
+typedef tensorite_status (*tensorite_array_function)(void *user, tensorite_value *const *arguments,
+                                                     tensorite_value **result);
+
+/* Calls the function once, and gives its result and `count` gradients. `user` may be NULL. */
+tensorite_status tensorite_array_grad(tensorite_array_function function, void *user, tensorite_value *const *arguments,
+                                      size_t count, tensorite_value **result, tensorite_value **gradients);
 
 /* ---- GGUF files ---- */
 

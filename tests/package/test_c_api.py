@@ -33,7 +33,7 @@ def search_path(dist, library):
 
 
 def test_every_function_is_tried(dist):
-    names = ["api", "files", "graphs", "ops", "models", "encoders", "engine"]
+    names = ["api", "files", "graphs", "arrays", "ops", "models", "encoders", "engine"]
     sources = "".join((HERE / f"{name}.c").read_text() for name in names)
     functions = declarations((dist / "include/tensorite.h").read_text())
     assert len(functions) > 80 and [name for name in functions if f"OK({name}(" not in sources] == []
@@ -44,6 +44,10 @@ def test_every_function_is_tried(dist):
 def test_the_example_answers_a_question(dist, chat_model, tmp_path, example, library):
     program = build_client(dist, EXAMPLES / example, tmp_path / "ask", *SANITIZED, library=library)
     assert run(program, chat_model, "Hello?", **search_path(dist, library)) == "Hé€!\n"
+
+
+def test_the_ops_take_lazy_arrays(checked):
+    checked("arrays.c")
 
 
 def test_an_engine_streams_stops_and_cancels_replies(checked, chat_model):

@@ -4,6 +4,7 @@ use crate::arguments::{Items, Out, Text, required};
 use crate::status::{Status, create, free, give, status};
 use crate::tensor::{contents, values};
 use crate::types::Type;
+use crate::value::{Operand, ValueHandle, ValueOut};
 use bumpalo::Bump;
 use tensorite::{DType, Error, Graph, Result, State, Value};
 
@@ -14,26 +15,23 @@ pub(crate) struct GraphHandle {
     arena: Bump,
 }
 
-/// A value or a state, and where to keep those that are made from it.
-pub(crate) struct Lent<'g, T> {
-    pub(crate) item: T,
+/// A state, and where to keep the values that are made from it.
+pub(crate) struct LentState<'g> {
+    pub(crate) state: State<'g>,
     pub(crate) owner: &'g GraphHandle,
 }
 
-/// `tensorite_value *`.
-pub(crate) type ValueHandle<'g> = Option<&'g Lent<'g, Value<'g>>>;
-pub(crate) type StateHandle<'g> = Option<&'g Lent<'g, State<'g>>>;
-pub(crate) type ValueOut<'a, 'g> = Out<'a, &'g Lent<'g, Value<'g>>>;
+pub(crate) type StateHandle<'g> = Option<&'g LentState<'g>>;
 
 impl GraphHandle {
-    pub(crate) fn lend<T: Copy>(&self, item: T) -> &Lent<'_, T> {
-        self.arena.alloc(Lent { item, owner: self })
+    pub(crate) fn lend<'g>(&'g self, value: Value<'g>) -> &'g Operand<'g> {
+        self.arena.alloc(Operand::InGraph(value, self))
     }
 }
 
-/// The value behind the argument of this name.
+/// The value of a graph behind the argument of this name.
 pub(crate) fn operand<'g>(handle: ValueHandle<'g>, name: &str) -> Result<Value<'g>> {
-    required(handle, name).map(|lent| lent.item)
+    required(handle, name)?.in_graph()
 }
 
 #[unsafe(no_mangle)]
@@ -64,11 +62,12 @@ extern "C" fn tensorite_graph_state<'g>(
     handle: Option<&'g GraphHandle>,
     name: Option<Text>,
     ty: Option<&Type>,
-    out: Out<&'g Lent<'g, State<'g>>>,
+    out: Out<&'g LentState<'g>>,
 ) -> Status {
     give(out, "state", || {
         let (handle, ty) = (required(handle, "graph")?, required(ty, "type")?.get()?);
-        Ok(handle.lend(handle.graph.state(required(name, "name")?.str()?, ty.dtype, &ty.shape)?))
+        let state = handle.graph.state(required(name, "name")?.str()?, ty.dtype, &ty.shape)?;
+        Ok(&*handle.arena.alloc(LentState { state, owner: handle }))
     })
 }
 
@@ -98,20 +97,20 @@ extern "C" fn tensorite_graph_constant<'g>(
 
 #[unsafe(no_mangle)]
 extern "C" fn tensorite_value_type(value: ValueHandle, ty: Out<Type>) -> Status {
-    give(ty, "type", || Ok(operand(value, "value")?.ty().into()))
+    give(ty, "type", || Ok(required(value, "value")?.ty().into()))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn tensorite_state_read<'g>(state: StateHandle<'g>, out: ValueOut<'_, 'g>) -> Status {
     give(out, "value", || {
         let state = required(state, "state")?;
-        Ok(state.owner.lend(state.item.read()?))
+        Ok(state.owner.lend(state.state.read()?))
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn tensorite_state_assign<'g>(state: StateHandle<'g>, value: ValueHandle<'g>) -> Status {
-    status(|| required(state, "state")?.item.assign(operand(value, "value")?))
+    status(|| required(state, "state")?.state.assign(operand(value, "value")?))
 }
 
 #[unsafe(no_mangle)]
@@ -120,5 +119,5 @@ extern "C" fn tensorite_state_set_rows<'g>(
     rows: ValueHandle<'g>,
     ids: ValueHandle<'g>,
 ) -> Status {
-    status(|| required(state, "state")?.item.set_rows(operand(rows, "rows")?, operand(ids, "ids")?))
+    status(|| required(state, "state")?.state.set_rows(operand(rows, "rows")?, operand(ids, "ids")?))
 }

@@ -6,6 +6,7 @@
 //! [`status`](status::status), where panics stop.
 
 mod arguments;
+mod array;
 mod device;
 mod encoder;
 mod engine;
@@ -21,6 +22,7 @@ mod status;
 mod tensor;
 mod tokenizer;
 mod types;
+mod value;
 
 use std::ffi::c_char;
 
@@ -31,13 +33,13 @@ extern "C" fn tensorite_version() -> *const c_char {
 
 // The header lets any thread use any handle, and several share a const one. C cannot check that, so this does.
 const _: () = {
-    use tensorite::{Device, Executable, Graph, Registry, Session, Tensor, gguf::Gguf};
+    use tensorite::{Device, Evaluator, Executable, Graph, Lazy, Registry, Session, Tensor, gguf::Gguf};
     use tensorite_engine::{Engine, Reply};
     use tensorite_models::{Context, Encoder, Model};
     use tensorite_text::{ChatTemplate, Sampler, Tokenizer};
     const fn shared<T: Send + Sync>() {}
     const fn moved<T: Send>() {}
-    shared::<(Registry, Device, Tensor, Gguf, Model, Tokenizer, ChatTemplate, Engine, Sampler)>();
+    shared::<(Registry, Device, Tensor, Gguf, Model, Tokenizer, ChatTemplate, Engine, Sampler, Evaluator, Lazy)>();
     // The const calls on an executable or a context read a list, and touch no plan or stream.
     moved::<(Graph, Session, Executable, Context, Encoder, Reply)>();
 };

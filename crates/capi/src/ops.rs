@@ -1,24 +1,48 @@
-//! The functions that add a value to a graph.
+//! The ops. Each takes the values of a graph, or lazy arrays.
 
 use crate::arguments::{Items, Versioned, choice, required};
-use crate::graph::{StateHandle, ValueHandle, ValueOut, operand};
+use crate::graph::{StateHandle, operand};
 use crate::status::{Status, give, status};
 use crate::types::dtype;
+use crate::value::{ValueHandle, ValueOut, compute};
 use tensorite::{
-    Attention, Error, Mask, Padding, Recurrence, Resize, Result, Rope, RopeLayout, Sequences, Value, Window,
+    Attention, Mask, Padding, Recurrence, Resize, Result, Rope, RopeLayout, Sequences, Value, Window, ensure,
 };
 
-/// The body of an op, given its first operand and that argument's name.
-fn apply<'g>(
-    first: ValueHandle<'g>,
-    name: &str,
+/// The body of an op, given its operands with their arguments' names, and those that may be null.
+fn apply_with<'g, const N: usize, const M: usize>(
+    named: [(ValueHandle<'g>, &str); N],
+    optional: [ValueHandle<'g>; M],
     y: ValueOut<'_, 'g>,
-    op: impl FnOnce(Value<'g>) -> Result<Value<'g>>,
+    op: impl for<'v> FnOnce([Value<'v>; N], [Option<Value<'v>>; M]) -> Result<Value<'v>>,
 ) -> Status {
     give(y, "y", || {
-        let first = required(first, name)?;
-        Ok(first.owner.lend(op(first.item)?))
+        let named = named.into_iter().map(|(handle, name)| required(handle, name));
+        let operands = named.chain(optional.into_iter().flatten().map(Ok)).collect::<Result<Vec<_>>>()?;
+        let results = compute(&operands, |values| {
+            let mut given = values[N..].iter().copied();
+            let optional = optional.map(|handle| handle.and_then(|_| given.next()));
+            Ok(vec![op(std::array::from_fn(|index| values[index]), optional)?])
+        });
+        Ok(results?[0])
     })
+}
+
+fn apply_to<'g, const N: usize>(
+    named: [(ValueHandle<'g>, &str); N],
+    y: ValueOut<'_, 'g>,
+    op: impl for<'v> FnOnce([Value<'v>; N]) -> Result<Value<'v>>,
+) -> Status {
+    apply_with(named, [], y, |values, []| op(values))
+}
+
+fn apply<'g>(
+    x: ValueHandle<'g>,
+    name: &str,
+    y: ValueOut<'_, 'g>,
+    op: impl for<'v> FnOnce(Value<'v>) -> Result<Value<'v>>,
+) -> Status {
+    apply_to([(x, name)], y, |[x]| op(x))
 }
 
 /// The method that a number stands for, among those that are listed in the header's order.
@@ -41,8 +65,8 @@ extern "C" fn tensorite_unary<'g>(op: i32, x: ValueHandle<'g>, y: ValueOut<'_, '
 
 #[unsafe(no_mangle)]
 extern "C" fn tensorite_binary<'g>(op: i32, a: ValueHandle<'g>, b: ValueHandle<'g>, y: ValueOut<'_, 'g>) -> Status {
-    apply(a, "a", y, |a| {
-        method!(op, "binary op": add sub mul div maximum minimum less greater equal)(a, operand(b, "b")?)
+    apply_to([(a, "a"), (b, "b")], y, |[a, b]| {
+        method!(op, "binary op": add sub mul div maximum minimum less greater equal)(a, b)
     })
 }
 
@@ -53,7 +77,7 @@ extern "C" fn tensorite_select<'g>(
     b: ValueHandle<'g>,
     y: ValueOut<'_, 'g>,
 ) -> Status {
-    apply(condition, "condition", y, |condition| condition.select(operand(a, "a")?, operand(b, "b")?))
+    apply_to([(condition, "condition"), (a, "a"), (b, "b")], y, |[condition, a, b]| condition.select(a, b))
 }
 
 #[unsafe(no_mangle)]
@@ -103,12 +127,12 @@ extern "C" fn tensorite_argsort<'g>(x: ValueHandle<'g>, descending: bool, y: Val
 
 #[unsafe(no_mangle)]
 extern "C" fn tensorite_matmul<'g>(a: ValueHandle<'g>, b: ValueHandle<'g>, y: ValueOut<'_, 'g>) -> Status {
-    apply(a, "a", y, |a| a.matmul(operand(b, "b")?))
+    apply_to([(a, "a"), (b, "b")], y, |[a, b]| a.matmul(b))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn tensorite_linear<'g>(x: ValueHandle<'g>, weights: ValueHandle<'g>, y: ValueOut<'_, 'g>) -> Status {
-    apply(x, "x", y, |x| x.linear(operand(weights, "weights")?))
+    apply_to([(x, "x"), (weights, "weights")], y, |[x, weights]| x.linear(weights))
 }
 
 #[unsafe(no_mangle)]
@@ -118,17 +142,27 @@ extern "C" fn tensorite_expert_matmul<'g>(
     ids: ValueHandle<'g>,
     y: ValueOut<'_, 'g>,
 ) -> Status {
-    apply(x, "x", y, |x| x.expert_matmul(operand(experts, "experts")?, operand(ids, "ids")?))
+    apply_to([(x, "x"), (experts, "experts"), (ids, "ids")], y, |[x, experts, ids]| x.expert_matmul(experts, ids))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn tensorite_get_rows<'g>(table: ValueHandle<'g>, ids: ValueHandle<'g>, y: ValueOut<'_, 'g>) -> Status {
-    apply(table, "table", y, |table| table.get_rows(operand(ids, "ids")?))
+    apply_to([(table, "table"), (ids, "ids")], y, |[table, ids]| table.get_rows(ids))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn tensorite_with_rows<'g>(
+    table: ValueHandle<'g>,
+    rows: ValueHandle<'g>,
+    ids: ValueHandle<'g>,
+    y: ValueOut<'_, 'g>,
+) -> Status {
+    apply_to([(table, "table"), (rows, "rows"), (ids, "ids")], y, |[table, rows, ids]| table.with_rows(rows, ids))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn tensorite_take<'g>(x: ValueHandle<'g>, axis: usize, ids: ValueHandle<'g>, y: ValueOut<'_, 'g>) -> Status {
-    apply(x, "x", y, |x| x.take(axis, operand(ids, "ids")?))
+    apply_to([(x, "x"), (ids, "ids")], y, |[x, ids]| x.take(axis, ids))
 }
 
 #[unsafe(no_mangle)]
@@ -197,8 +231,8 @@ extern "C" fn tensorite_concat<'g>(
 ) -> Status {
     give(y, "y", || {
         let parts = parts.handles(count, "parts")?;
-        let (first, rest) = parts.split_first().ok_or_else(|| Error::invalid("concat: there are no parts"))?;
-        Ok(first.owner.lend(first.item.concat(axis, &Vec::from_iter(rest.iter().map(|part| part.item)))?))
+        ensure!(!parts.is_empty(), "concat: there are no parts");
+        Ok(compute(&parts, |parts| Ok(vec![parts[0].concat(axis, &parts[1..])?]))?[0])
     })
 }
 
@@ -254,8 +288,8 @@ extern "C" fn tensorite_conv<'g>(
     options: Option<Versioned<WindowOptions>>,
     y: ValueOut<'_, 'g>,
 ) -> Status {
-    apply(x, "x", y, |x| {
-        method!(op, "convolution": conv conv_transpose)(x, operand(weights, "weights")?, &window(x, options)?)
+    apply_to([(x, "x"), (weights, "weights")], y, |[x, weights]| {
+        method!(op, "convolution": conv conv_transpose)(x, weights, &window(x, options)?)
     })
 }
 
@@ -284,7 +318,7 @@ extern "C" fn tensorite_rotate<'g>(
     angles: ValueHandle<'g>,
     y: ValueOut<'_, 'g>,
 ) -> Status {
-    apply(x, "x", y, |x| x.rotate(rope_layout(layout)?, operand(angles, "angles")?))
+    apply_to([(x, "x"), (angles, "angles")], y, |[x, angles]| x.rotate(rope_layout(layout)?, angles))
 }
 
 /// `tensorite_rope_options`.
@@ -306,7 +340,7 @@ extern "C" fn tensorite_rope<'g>(
     options: Option<Versioned<RopeOptions>>,
     y: ValueOut<'_, 'g>,
 ) -> Status {
-    apply(x, "x", y, |x| {
+    apply_with([(x, "x"), (positions, "positions")], [factors], y, |[x, positions], [factors]| {
         let mut rope = Rope::new(RopeLayout::Interleaved, x.shape().last().copied().unwrap_or(0), 10_000.0);
         if let Some(options) = options {
             let &RopeOptions { dims, layout, base, scale, magnitude, .. } = options.get("options")?;
@@ -314,7 +348,7 @@ extern "C" fn tensorite_rope<'g>(
             rope.dims = if dims == 0 { rope.dims } else { dims };
             (rope.base, rope.scale, rope.magnitude) = (base, scale, magnitude);
         }
-        x.rope(rope, operand(positions, "positions")?, factors.map(|factors| factors.item))
+        x.rope(rope, positions, factors)
     })
 }
 
@@ -350,21 +384,25 @@ extern "C" fn tensorite_attention_with<'g>(
     options: Option<Versioned<AttentionOptions>>,
     y: ValueOut<'_, 'g>,
 ) -> Status {
-    apply(queries, "queries", y, |queries| {
-        let [mask, sinks, pages] = [mask, sinks, pages].map(|handle| handle.map(|lent| lent.item));
-        let kind = match mask {
-            None => Mask::None,
-            Some(mask) if !mask.dtype().is_integer() => Mask::Additive,
-            Some(mask) if mask.rank() + 1 == queries.rank() => Mask::Ranges,
-            Some(_) => Mask::Causal,
-        };
-        let mut attention = Attention::new(scale, kind);
-        if let Some(options) = options {
-            let options = options.get("options")?;
-            (attention.page_len, attention.soft_cap) = (options.page_length, options.soft_cap);
-        }
-        queries.attention_with(attention, operand(keys, "keys")?, operand(values, "values")?, mask, sinks, pages)
-    })
+    apply_with(
+        [(queries, "queries"), (keys, "keys"), (values, "values")],
+        [mask, sinks, pages],
+        y,
+        |[queries, keys, values], [mask, sinks, pages]| {
+            let kind = match mask {
+                None => Mask::None,
+                Some(mask) if !mask.dtype().is_integer() => Mask::Additive,
+                Some(mask) if mask.rank() + 1 == queries.rank() => Mask::Ranges,
+                Some(_) => Mask::Causal,
+            };
+            let mut attention = Attention::new(scale, kind);
+            if let Some(options) = options {
+                let options = options.get("options")?;
+                (attention.page_len, attention.soft_cap) = (options.page_length, options.soft_cap);
+            }
+            queries.attention_with(attention, keys, values, mask, sinks, pages)
+        },
+    )
 }
 
 #[unsafe(no_mangle)]
@@ -383,8 +421,8 @@ extern "C" fn tensorite_recurrence<'g>(
         let (states, inputs) = (required(states, "states")?, inputs.handles(count, "inputs")?);
         let all = [Recurrence::Linear { scale }, Recurrence::Delta { scale }, Recurrence::Convolution];
         let sequences = Sequences::new(operand(starts, "starts")?, operand(from, "from")?, operand(to, "to")?);
-        let inputs = Vec::from_iter(inputs.iter().map(|input| input.item));
-        Ok(states.owner.lend(states.item.recurrence(choice(&all, op, "recurrence")?, &inputs, sequences)?))
+        let inputs = inputs.iter().map(|input| input.in_graph()).collect::<Result<Vec<_>>>()?;
+        Ok(states.owner.lend(states.state.recurrence(choice(&all, op, "recurrence")?, &inputs, sequences)?))
     })
 }
 
@@ -400,15 +438,18 @@ extern "C" fn tensorite_linear_attention<'g>(
     last: ValueOut<'_, 'g>,
 ) -> Status {
     status(|| {
-        let (first, y, last) = (required(first, "first")?, required(y, "y")?, required(last, "last")?);
-        let (queries, keys) = (operand(queries, "queries")?, operand(keys, "keys")?);
-        let (values, decays) = (operand(values, "values")?, operand(decays, "decays")?);
-        let (results, state) = match rates {
-            Some(rates) => first.item.delta_attention(queries, keys, values, decays, rates.item)?,
-            None => first.item.linear_attention(queries, keys, values, decays)?,
-        };
-        y.write(first.owner.lend(results));
-        last.write(first.owner.lend(state));
+        let named = [(first, "first"), (queries, "queries"), (keys, "keys"), (values, "values"), (decays, "decays")];
+        let operands = named.into_iter().map(|(handle, name)| required(handle, name)).chain(rates.map(Ok));
+        let (operands, y, last) = (operands.collect::<Result<Vec<_>>>()?, required(y, "y")?, required(last, "last")?);
+        let both = compute(&operands, |x| {
+            let (results, state) = match x.get(5) {
+                Some(&rates) => x[0].delta_attention(x[1], x[2], x[3], x[4], rates)?,
+                None => x[0].linear_attention(x[1], x[2], x[3], x[4])?,
+            };
+            Ok(vec![results, state])
+        })?;
+        y.write(both[0]);
+        last.write(both[1]);
         Ok(())
     })
 }

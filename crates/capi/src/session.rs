@@ -5,11 +5,11 @@ use crate::device::{DeviceHandle, devices};
 use crate::graph::GraphHandle;
 use crate::status::{Status, create, free, status};
 use std::num::NonZeroUsize;
-use tensorite::{Executable, Session, StreamOptions, Tensor};
+use tensorite::{Executable, Result, Session, StreamOptions, Tensor};
 
 /// `tensorite_session_options`.
 #[repr(C)]
-struct SessionOptions {
+pub(crate) struct SessionOptions {
     size: usize,
     threads: usize,
 }
@@ -21,13 +21,19 @@ extern "C" fn tensorite_session_new(
     options: Option<Versioned<SessionOptions>>,
     out: Out<Box<Session>>,
 ) -> Status {
-    create(out, "session", || {
-        let mut stream = StreamOptions::default();
-        if let Some(options) = options {
-            stream.threads = NonZeroUsize::new(options.get("options")?.threads);
-        }
-        Session::with_devices(&devices(handles, count)?, &stream)
-    })
+    create(out, "session", || session(handles, count, options))
+}
+
+pub(crate) fn session(
+    handles: Items<Option<&DeviceHandle>>,
+    count: usize,
+    options: Option<Versioned<SessionOptions>>,
+) -> Result<Session> {
+    let mut stream = StreamOptions::default();
+    if let Some(options) = options {
+        stream.threads = NonZeroUsize::new(options.get("options")?.threads);
+    }
+    Session::with_devices(&devices(handles, count)?, &stream)
 }
 
 #[unsafe(no_mangle)]

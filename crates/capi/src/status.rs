@@ -3,7 +3,7 @@
 use crate::arguments::{Out, c_string, required};
 use std::cell::RefCell;
 use std::ffi::{CString, c_char};
-use tensorite::{ErrorKind, Result};
+use tensorite::{ErrorKind, Result, without_line};
 use tensorite_base::catch_panic;
 
 /// `tensorite_status`.
@@ -28,11 +28,6 @@ pub(crate) fn status(body: impl FnOnce() -> Result<()>) -> Status {
         ErrorKind::Io => 7,
         _ => 8,
     }
-}
-
-/// A graph's errors end with the line that called it, which here is one of ours and no help to a C programmer.
-fn without_line(message: &str) -> &str {
-    message.rsplit_once(" (called at ").filter(|(_, place)| place.contains(".rs:")).map_or(message, |(cause, _)| cause)
 }
 
 /// The body of a function with one result, which is not computed unless it has somewhere to go.
