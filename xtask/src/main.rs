@@ -4,6 +4,7 @@
 
 mod cargo;
 mod dist;
+mod wheel;
 
 use anyhow::{Context, Result, ensure};
 use std::env;
@@ -11,9 +12,11 @@ use std::process::{Command, ExitCode, Stdio};
 
 const USAGE: &str = "\
 Usage: cargo xtask dist [--profile NAME]
+       cargo xtask wheel [--profile NAME]
        cargo xtask shaders
 
 dist     Builds the package for this system into target/dist, and an archive of it. The default profile is release.
+wheel    Builds the same, as a wheel for Python in target/wheels.
 shaders  Compiles the Vulkan shaders that have changed into target/shaders, for TENSORITE_SHADER_DIR.";
 
 fn main() -> ExitCode {
@@ -22,6 +25,8 @@ fn main() -> ExitCode {
     let outcome = match words[..] {
         ["dist"] => dist::run("release"),
         ["dist", "--profile", profile] => dist::run(profile),
+        ["wheel"] => wheel::run("release"),
+        ["wheel", "--profile", profile] => wheel::run(profile),
         ["shaders"] => shaders(),
         [.., "-h" | "--help"] => {
             println!("{USAGE}");

@@ -17,8 +17,7 @@ pub(super) fn write(package: &Path, root: &Path, artifacts: &[Artifact]) -> Resu
     for folder in ["bin", "include", "lib/pkgconfig", "lib/tensorite"] {
         fs::create_dir_all(package.join(folder))?;
     }
-    let (ours, others): (Vec<_>, Vec<_>) = artifacts.iter().partition(|it| is_ours(it, root));
-    for artifact in ours {
+    for artifact in artifacts.iter().filter(|it| is_ours(it, root)) {
         match (&*artifact.kind, &*artifact.name) {
             ("bin", _) => install_in(&package.join("bin"), file(artifact, EXE_SUFFIX)?)?,
             ("cdylib" | "staticlib", "libtensorite") => {
@@ -26,7 +25,9 @@ pub(super) fn write(package: &Path, root: &Path, artifacts: &[Artifact]) -> Resu
                 let (header, to) = (fs::read_to_string(root.join("include/tensorite.h"))?, static_library::NAME);
                 static_library::install(file(artifact, ARCHIVE_SUFFIX)?, &header, &package.join("lib").join(to))?;
             }
-            ("cdylib", _) => install_in(&package.join("lib/tensorite"), file(artifact, DLL_SUFFIX)?)?,
+            ("cdylib", _) if is_plugin(artifact, root) => {
+                install_in(&package.join("lib/tensorite"), file(artifact, DLL_SUFFIX)?)?
+            }
             _ => {}
         }
     }
@@ -34,8 +35,7 @@ pub(super) fn write(package: &Path, root: &Path, artifacts: &[Artifact]) -> Resu
         copy(&root.join(name), &package.join(name))?;
     }
     write_pkg_config(&package.join("lib/pkgconfig"))?;
-    let notices = notices(&others.iter().map(|artifact| &*artifact.source).collect())?;
-    Ok(fs::write(package.join("LICENSE-THIRD-PARTY"), notices)?)
+    Ok(fs::write(package.join("LICENSE-THIRD-PARTY"), notices(artifacts, root)?)?)
 }
 
 /// A linker takes the shared library for `-ltensorite` even after `pkg-config --static`, so the archive has a file too.
@@ -51,11 +51,15 @@ fn write_pkg_config(folder: &Path) -> Result<()> {
 }
 
 /// Cargo's home or a folder of vendored crates may lie in the checkout too.
-fn is_ours(artifact: &Artifact, root: &Path) -> bool {
+pub(crate) fn is_ours(artifact: &Artifact, root: &Path) -> bool {
     ["crates", "backends"].iter().any(|folder| artifact.source.starts_with(root.join(folder)))
 }
 
-fn file<'a>(artifact: &'a Artifact, suffix: &str) -> Result<&'a Path> {
+pub(crate) fn is_plugin(artifact: &Artifact, root: &Path) -> bool {
+    artifact.kind == "cdylib" && artifact.source.starts_with(root.join("backends"))
+}
+
+pub(crate) fn file<'a>(artifact: &'a Artifact, suffix: &str) -> Result<&'a Path> {
     let found = artifact.files.iter().find(|file| file.to_string_lossy().ends_with(suffix));
     found.map(PathBuf::as_path).with_context(|| format!("cargo built no {suffix} file for {}", artifact.name))
 }
@@ -77,12 +81,12 @@ fn install_library(package: &Path, library: &Artifact) -> Result<()> {
     copy(file(library, suffix)?, &package.join("lib").join(name))
 }
 
-fn install_in(folder: &Path, binary: &Path) -> Result<()> {
+pub(crate) fn install_in(folder: &Path, binary: &Path) -> Result<()> {
     install(binary, &folder.join(binary.file_name().unwrap_or_default()))
 }
 
 /// Strips the copy, because cargo's own `strip` setting would compile everything again. MSVC keeps symbols apart.
-fn install(binary: &Path, to: &Path) -> Result<()> {
+pub(crate) fn install(binary: &Path, to: &Path) -> Result<()> {
     copy(binary, to)?;
     if !cfg!(target_env = "msvc") {
         let flag = if cfg!(target_vendor = "apple") { "-x" } else { "--strip-unneeded" };
@@ -91,12 +95,13 @@ fn install(binary: &Path, to: &Path) -> Result<()> {
     Ok(())
 }
 
-fn copy(from: &Path, to: &Path) -> Result<()> {
+pub(crate) fn copy(from: &Path, to: &Path) -> Result<()> {
     fs::copy(from, to).map(drop).with_context(|| format!("cannot copy {}", from.display()))
 }
 
-/// The licence files of these crates, which ask to travel with binaries.
-fn notices(crates: &BTreeSet<&Path>) -> Result<String> {
+/// The licence files of the crates that are not ours, which ask to travel with binaries.
+pub(crate) fn notices(artifacts: &[Artifact], root: &Path) -> Result<String> {
+    let crates = BTreeSet::from_iter(artifacts.iter().filter(|it| !is_ours(it, root)).map(|it| &it.source));
     let mut text = "Tensorite is built with these crates, under their own licences.\n".to_owned();
     for folder in crates {
         writeln!(text, "\n======== {}", folder.file_name().unwrap_or_default().display())?;

@@ -1,22 +1,27 @@
 //! `cargo xtask dist`: the package, as a folder and as an archive.
 
 mod archive;
-mod layout;
+pub(crate) mod layout;
 mod portable;
 mod static_library;
 
-use crate::cargo::{self, Workspace};
+use crate::cargo::{self, Artifact, Workspace};
 use anyhow::{Context, Result};
 use std::{env::consts, fs};
 
-const VERSION: &str = env!("CARGO_PKG_VERSION");
+pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-pub(crate) fn run(profile: &str) -> Result<()> {
+/// All that the package and the wheel hold. With one set of features for both, the second compiles nothing.
+pub(crate) fn build(profile: &str) -> Result<(Workspace, Vec<Artifact>)> {
     portable::check()?;
     let workspace = Workspace::find()?;
-    let mut packages = vec!["tensorite-cli", "tensorite-capi"];
+    let mut packages = vec!["tensorite-cli", "tensorite-capi", "tensorite-python"];
     packages.extend(workspace.plugins.iter().map(String::as_str));
-    let artifacts = cargo::build(&packages, profile)?;
+    cargo::build(&packages, profile).map(|artifacts| (workspace, artifacts))
+}
+
+pub(crate) fn run(profile: &str) -> Result<()> {
+    let (workspace, artifacts) = build(profile)?;
 
     // Everything is made beside its place and then renamed, so nobody sees half a package.
     let drafts = tempfile::Builder::new().prefix(".dist").tempdir_in(&workspace.target)?;

@@ -1,0 +1,5 @@
+"""`python -m tensorite` is the command."""
+
+from _tensorite_command import main
+
+main()
