@@ -63,8 +63,10 @@ template <class Args> struct Job {
     u32 block, blocks = gridDim.x;
     u64 clock;
 
-    DEVICE explicit Job(const Launch &launch) : args(*reinterpret_cast<Args *>(shared_memory())), clock(launch.clock) {
-        allow_next_launch();
+    // A kernel that holds the next launch back must allow it itself.
+    DEVICE explicit Job(const Launch &launch, bool holds_back = false)
+        : args(*reinterpret_cast<Args *>(shared_memory())), clock(launch.clock) {
+        if (!holds_back) allow_next_launch();
         u32 job = 0, start = 0;
 #pragma unroll
         for (u32 next = 1; next < 4; next++) {

@@ -19,13 +19,14 @@ struct Units {
 
     DEVICE explicit Units(const GemmArgs &args)
         : args(args), strips(divide_up(args.product.rows, 2 * PANEL >> args.product.has_gate)) {
-        const u32 all = batch_of(args.prepared, args.prepared.batch_count).count * strips;
+        const u32 all = batch(args.prepared.batch_count).count * strips;
         const u32 warps = gridDim.x * WARPS, own = blockIdx.x * WARPS + warp(), each = all / warps, rest = all % warps;
         // The warps that have one more are spread over all blocks.
         first = uniform(own * each + own * rest / warps), end = uniform((own + 1) * each + (own + 1) * rest / warps);
     }
 
-    DEVICE Batch batch(u32 unit) const { return global<Batch>(args.prepared.batches)[unit / strips]; }
+    // It is read before the block's wait, so it must not come from the multiprocessor's own cache.
+    DEVICE const volatile Batch &batch(u32 index) const { return global<Batch>(args.prepared.batches)[index]; }
 
     // A side past the matrix's edge repeats the last panel, and its sums are not stored.
     DEVICE u32 panel(u32 unit, u32 side) const {
@@ -48,7 +49,8 @@ OUT_OF_LINE Source source_of(Units units, u32 index) {
     const u32 unit = units.first + index / in_unit, turn = index % in_unit / in_slab, side = turn % 2;
     const u32 chunk = turn / 2 * SLAB + index % in_slab * ring.span;
     if (unit >= units.end || chunk >= ring.chunks) return {};
-    const u64 matrix = locate(product.matrices[side & product.has_gate], greatest(units.batch(unit).matrix, 0));
+    const u64 matrix =
+        locate(product.matrices[side & product.has_gate], greatest(+units.batch(unit / units.strips).matrix, 0));
     return {matrix + (u64(units.panel(unit, side)) * ring.chunks + chunk) * ring.chunk_bytes,
             least(ring.span, ring.chunks - chunk) * ring.chunk_bytes};
 }
@@ -94,15 +96,16 @@ KERNEL(experts, THREADS, 2) {
     Ring ring(job.scratch(), shape, warp());
     f32 *tile = reinterpret_cast<f32 *>(job.scratch() + RING_HEAD_BYTES + WARPS * ring.stages * ring.stage_bytes) +
                 warp() * NARROW_BATCH * UNIT_PITCH;
-    job.wait();
+    // Only the tokens are not there yet: `prepare` sees to that.
     const Units units(args);
     Feeder feeder;
 #pragma unroll 1
     while (feeder.next < ring.stages) feeder.feed(ring, units);
+    job.wait();
 
 #pragma unroll 1
     for (u32 unit = units.first; unit < units.end; unit++) {
-        const Batch batch = units.batch(unit);
+        const Batch batch = global<Batch>(prepared.batches)[unit / units.strips];
         // A token that does not exist repeats the last.
         const Origin origin(prepared, batch, least(lane(), batch.count - 1));
         u64 line = prepared.values + u64(batch.slot + least(lane() / 4, batch.count - 1)) * 2 * CHUNK + lane() % 4 * 16;

@@ -79,9 +79,12 @@ OUT_OF_LINE Weighed weigh_loose(const Input &input, u64 start, u32 column, u32 d
 // Each block takes a row. A thread's first quads stay in registers between finding the row's scale and using it.
 KERNEL(prepare, PREPARE_THREADS, 2) {
     constexpr u32 KEPT = 8;
-    const Job<PrepareArgs> job(launch);
+    const Job<PrepareArgs> job(launch, true);
     const Input &input = job.args.input;
     const Prepared &prepared = job.args.prepared;
+    // A product with narrow batches starts once all before this launch are done, and so can read its routes at once.
+    const bool is_narrow = prepared.batch_rows == NARROW_BATCH;
+    if (!is_narrow) allow_next_launch();
     const u32 row = blockIdx.x, depth = prepared.depth, stride = 4 * blockDim.x, first = 4 * threadIdx.x;
     const u64 start = u64(row) * depth;
     const bool are_plain = job.args.are_plain, has_factor = input.factor.rank;
@@ -90,6 +93,7 @@ KERNEL(prepare, PREPARE_THREADS, 2) {
     if (are_plain && has_factor && 8 * first < depth) prefetch(factor + 32 * first);
     u32 slot = row / prepared.tokens * prepared.group_slots + row % prepared.tokens;
     job.wait();
+    if (is_narrow) allow_next_launch();
     if (prepared.row_slots) slot = global<u32>(prepared.row_slots)[row];
     f32 squares = 0.0f, peak = 0.0f;
     const auto plain = [&](u64 address, u32 column) {
@@ -122,7 +126,6 @@ KERNEL(prepare, PREPARE_THREADS, 2) {
     // A thread's quads are whole chunks apart, so each has the same place in its line.
     u64 line = prepared.values + (u64(first / CHUNK) * prepared.slots + slot) * 2 * CHUNK;
     const u64 step = u64(stride / CHUNK) * prepared.slots * 2 * CHUNK;
-    const bool is_narrow = prepared.batch_rows == NARROW_BATCH;
     const u32 part = first / 16 % 4, pair = first % 16 / 2;
     const u32 word = is_narrow ? pair / 4 * 16 + 4 * part + pair % 4 : 4 * (pair ^ slot % 8) + part;
     const auto store = [&](Quad quad) {

@@ -159,6 +159,12 @@ KERNEL(remember_in_passes, HOLDERS, 4) {
     job.wait();
     const Sequence sequence = sequence_of(args.sequences, portion.sequence);
     const u32 end = sequence.start + sequence.tokens;
+    // The rows of later passes come meanwhile, a line of the cache for each thread.
+    for (u32 row = portion.first_row + (HOLDERS + threadIdx.x) / 4; row < portion.end_row; row += HOLDERS / 4) {
+        const u32 column = threadIdx.x % 4 * 32;
+        if (sequence.loads && column < args.columns)
+            prefetch(Matrix(&args.sequences.states, starts[5]).at(row, column) + sequence.from);
+    }
     const auto results = [&](u32 token) {
         return global<f32>(args.results) + (u64(token) * args.heads + portion.head) * divide_up(args.rows, 4u) * 4;
     };

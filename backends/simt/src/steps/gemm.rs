@@ -79,13 +79,14 @@ const WIDTHS: [Width; 3] = [
 impl Width {
     /// About how many nanoseconds a product takes on an H100. Only the ratios matter.
     fn time(self, hardware: &Hardware, tiles: usize, chunks: usize, splits: usize) -> usize {
-        const START_AND_END: usize = 4000;
+        // A block that shares its tile leaves the epilogue to the next launch.
+        let start_and_end = if splits > 1 { 1500 } else { 4500 };
         // A launch adds up the splits, whose sums pass twice through the cache.
         const ADDING: usize = 2000;
         const SUMS_IN_A_NANOSECOND: usize = 500;
         let blocks = tiles.saturating_mul(splits);
         let (each, own_chunks) = (blocks.div_ceil(hardware.multiprocessors), chunks.div_ceil(SLAB as usize * splits));
-        let [alone, paired] = self.chunk_times.map(|chunk| own_chunks * SLAB as usize * chunk + START_AND_END);
+        let [alone, paired] = self.chunk_times.map(|chunk| own_chunks * SLAB as usize * chunk + start_and_end);
         let adding = if splits > 1 { ADDING + blocks * self.tokens * TILE_ROWS / SUMS_IN_A_NANOSECOND } else { 0 };
         (each / 2).saturating_mul(paired).saturating_add(each % 2 * alone + adding)
     }

@@ -36,7 +36,6 @@ fn every_card_multiplies_every_format_with_the_kernel_for_its_batch() {
             assert!((hardware.multiprocessors * 3 / 4..=hardware.multiprocessors).contains(&(one[0].blocks as usize)));
             assert_eq!(names(&product(8)), ["stream_few"], "{card}, {dtype}");
             assert_eq!(names(&product(64))[..2], ["prepare", "gemm_64"], "{card}, {dtype}");
-            assert_eq!(names(&product(32)), ["route", "prepare", "experts"]);
             assert_eq!(names(&product(512)), ["prepare", if is_small { "gemm_64" } else { "gemm_128" }], "{card}");
         }
     }
@@ -67,6 +66,7 @@ fn experts_are_sorted_on_the_device_once_there_are_many_rows() {
     let product =
         |t| launches(&hardware, Op::ExpertMatMul, &[(F32, &[t, 8, 768]), (Q4_K, &[128, 2048, 768]), (I32, &[t, 8])]);
     assert_eq!(names(&product(1)), ["stream_one"]);
+    assert_eq!(names(&product(32)), ["route", "prepare", "experts"]);
     assert_eq!(names(&product(512)), ["route", "prepare", "gemm_64"]);
 }
 

@@ -93,9 +93,12 @@ impl Input {
         call.tiles(tiles)?.set("FORM", form).mark("INPUT").number(self.depth)?;
         self.describe_source(call.address(&values, Use::Write).address(&factors, Use::Write))?;
         self.prepared.push((form, [values, factors]));
-        // A thread that has only one run reads it only once.
-        let runs = (self.chunks * CHUNK / RUN).next_power_of_two();
-        let threads = runs.clamp(encoder.hardware.subgroup, encoder.hardware.most_threads);
+        // A few rows leave the device idle, so each has a thread for every run, which then reads it only once.
+        let (hardware, runs) = (encoder.hardware, self.chunks * CHUNK / RUN);
+        let threads = match rows < hardware.compute_units {
+            true => runs.next_power_of_two().clamp(hardware.subgroup, hardware.most_threads),
+            false => hardware.threads_for(runs),
+        };
         encoder.dispatch("products/prepare", call, threads, rows)
     }
 

@@ -37,9 +37,9 @@ pub(super) fn encode(
 ) -> Result<()> {
     let hardware = encoder.hardware;
     let room = 1 << (hardware.shared_bytes / PITCH_BYTES - LINES).ilog2();
-    // As few tiles as may be, and those no larger than they must.
+    // One or two tiles are no larger than they must be. Among more, a last one that is partly empty costs less than a pipeline.
     let (rows, most) = (batches.rows_together(), hardware.tuning.matrix_tokens.min(room));
-    let count = if batches.has_experts() { 1 } else { rows.div_ceil(most) };
+    let count = if batches.has_experts() || rows > 2 * most { 1 } else { rows.div_ceil(most) };
     let tokens = rows.div_ceil(count).next_multiple_of(TOKEN_GRAIN).min(most);
     let tiles = batches.cut(encoder, tokens)?;
     let form = |job: &Job| if holds_floats(job.dtype()) { FORM_F16 } else { FORM_F16_CROSSED };
