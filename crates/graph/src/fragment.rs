@@ -126,19 +126,20 @@ impl Graph {
         let reads = body.nodes.iter().flat_map(|node| node.inputs.iter().copied());
         reads.chain(results.iter().map(|result| result.node)).for_each(|node| uses[node] += 1);
         let claim = |result: &Value| {
-            let (mut node, mut is_changed) = (result.node, false);
+            let (mut node, mut scatters) = (result.node, Vec::new());
             // Two results cannot share a tensor.
             results.iter().filter(|other| other.node == node).nth(1).is_none().then_some(())?;
             loop {
                 node = match body.nodes[node].kind {
                     Kind::Scatter => {
-                        is_changed = true;
+                        scatters.push(node);
                         body.nodes[node].inputs[2]
                     }
                     Kind::Layout(Layout::Reshape) => body.nodes[node].inputs[0],
                     Kind::Input { port } if spare(port) && body.ports[port].ty == body.nodes[result.node].ty => {
-                        is_changed.then_some(())?;
+                        (!scatters.is_empty()).then_some(())?;
                         body.ports[port].role = Role::State;
+                        body.in_place.extend(scatters);
                         return Some(port);
                     }
                     _ => return None,

@@ -86,6 +86,8 @@ pub(crate) struct Body {
     pub(crate) customs: Vec<Arc<dyn CustomOp>>,
     /// The runs of nodes that gradients compute again, each after those that it contains.
     pub(crate) recomputed: Vec<Range<usize>>,
+    /// The scatters that change their table where it lies.
+    pub(crate) in_place: Vec<usize>,
     /// For each state, the nodes that have read it, in each order of axes, since it was last written.
     pub(crate) reads: HashMap<usize, HashMap<Dims, usize>>,
     /// Whether [`Graph::precisely`] is running, and the parts of each product's input, by the length of their runs.

@@ -3,7 +3,7 @@
 //! Each computed value gets a contiguous temporary of its own and nothing is done in place. That is the form in
 //! which a planner finds chains to fuse, and sharing memory is the planner's business.
 
-use crate::graph::{Body, Graph, Kind, Node, Part, Role};
+use crate::graph::{Body, Graph, Kind, Node, Part};
 use crate::layout::{Layout, within};
 use std::sync::Arc;
 use tensorite_base::{BinaryOp, Op, Result, TensorType, View};
@@ -50,7 +50,7 @@ struct Need {
     outputs: Vec<usize>,
     /// Whether it reads a state that is written before the last use.
     overwritten: bool,
-    /// Whether it lies in an input that is changed in place.
+    /// Whether it changes its table where that lies.
     in_place: bool,
 }
 
@@ -64,18 +64,8 @@ fn needs(body: &Body) -> Vec<Option<Need>> {
         }
         needs[index].get_or_insert_default().outputs.push(port);
     }
-    // The inputs that `Graph::in_place` has made states, and what lies in their memory.
-    let mut is_state = Vec::with_capacity(body.nodes.len());
-    for (index, node) in body.nodes.iter().enumerate() {
-        is_state.push(match node.kind {
-            Kind::Input { port } => body.ports.get(port).is_some_and(|port| port.role == Role::State),
-            Kind::Layout(Layout::Reshape) => is_state[node.inputs[0]],
-            Kind::Scatter => is_state[node.inputs[2]],
-            _ => false,
-        });
-        if is_state[index] {
-            needs[index].get_or_insert_default().in_place = true;
-        }
+    for &index in &body.in_place {
+        needs[index].get_or_insert_default().in_place = true;
     }
     let mut next_write = vec![usize::MAX; body.ports.len()];
     for (index, node) in body.nodes.iter().enumerate().rev() {

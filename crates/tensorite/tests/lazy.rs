@@ -79,6 +79,11 @@ fn rows_change_in_place_only_if_nothing_else_can_see_the_table() -> Result<()> {
             }
         }
 
+        // The first change is in place, so the second must not be.
+        let once = change(table()?)?;
+        let twice = once.with_rows(&row, &evaluator.from_slice(&[1], &[0])?)?;
+        assert_eq!((floats(&twice), floats(&once)), (vec![9.0, 9.0], vec![1.0, 9.0]));
+
         // A run that fails leaves no half-changed values to read.
         let broken = table()?.with_rows(&row, &evaluator.from_slice(&[1], &[7])?)?;
         assert!(broken.evaluate().is_err() && broken.to_array().is_err());
