@@ -275,7 +275,8 @@ enum {
      * sinks and the pages that there are */
     TSB_OP_PAGED_ATTENTION = 14,
     /* TSB_RECURRENCE_ and its parameters, TSB_GIVES_; its own inputs, states, starts, from, to */
-    TSB_OP_RECURRENCE = 15
+    TSB_OP_RECURRENCE = 15,
+    TSB_OP_SAMPLE = 16 /* ; logits, draws, masks. If a back end refuses it, the host samples */
 };
 
 enum {

@@ -17,7 +17,7 @@ from programs import NEEDS_SEARCH, assert_needs_only_system_libraries
 from test_command import listing, logits
 
 PLUGIN = "lib/tensorite/libtensorite_vulkan.so"
-SUBGROUP_OPS = "attention delta_rule expert_matmul rms_norm softmax sum tiles top_k"
+SUBGROUP_OPS = "attention delta_rule expert_matmul rms_norm sample softmax sum tiles top_k"
 LOCAL_OPS = "rope add gelu softplus linear_recurrence short_convolution"
 # By tier and size of subgroups: the features to turn off, and the ops.
 DEVICES = {

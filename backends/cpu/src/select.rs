@@ -1,6 +1,6 @@
 //! The one place that picks a kernel. What the device supports and which fusions it accepts both follow from it.
 
-use crate::kernels::{CpuKernel, attention, copy, map, matmul, recurrence, reduce};
+use crate::kernels::{CpuKernel, attention, copy, map, matmul, recurrence, reduce, sample};
 use crate::simd::Token;
 use tensorite_base::{Error, Instruction, Op, ReduceOp, Result};
 use tensorite_plan::Kernel;
@@ -26,6 +26,7 @@ pub(crate) fn select(kernel: &Kernel, token: Token) -> Result<Box<dyn CpuKernel>
             Box::new(reduce::Reduce::new(op, axis, x, output))
         }
         Op::TopK { .. } => Box::new(reduce::TopK::new(x, output)),
+        Op::Sample => Box::new(sample::Sample::new(inputs, output)),
         Op::Attention(params) => attention::select(params, inputs, output)?,
         _ => return Err(Error::unsupported(format!("the CPU back end has no kernel for {}", op.name()))),
     })

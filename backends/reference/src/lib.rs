@@ -32,6 +32,7 @@ mod attention;
 mod memory;
 mod ops;
 mod recurrence;
+mod sample;
 mod stream;
 mod tensor;
 

@@ -5,6 +5,7 @@
 use crate::attention::attention;
 use crate::memory::zeros;
 use crate::recurrence::recurrence;
+use crate::sample::sample;
 use crate::tensor::{Tensor, collect, indices};
 use tensorite_base::{BinaryOp, Error, Op, ReduceOp, Result, Rope, RopeLayout};
 
@@ -28,6 +29,7 @@ pub(crate) fn execute(op: Op, inputs: &[Tensor], out: Tensor) -> Result<()> {
             Ok(())
         }),
         (Op::TopK { k }, &[x]) => top_k(k, x, out),
+        (Op::Sample, &[logits, draws, masks]) => sample(logits, draws, masks, out),
         (Op::MatMul, &[x, w]) => matmul(x, w, out),
         (Op::ExpertMatMul, &[x, w, ids]) => expert_matmul(x, w, ids, out),
         (Op::GetRows, &[table, ids]) => for_each_id(table, ids, out, copy),

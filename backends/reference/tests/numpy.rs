@@ -65,7 +65,7 @@ fn op(name: &str, p: &[f32]) -> Op {
         "short_convolution" => Op::Recurrence(Recurrence::Convolution, gives()),
         _ => (UnaryOp::ALL.iter().copied().map(Op::Unary))
             .chain(BinaryOp::ALL.iter().copied().map(Op::Binary))
-            .chain([Op::Copy, Op::Softmax, Op::MatMul, Op::ExpertMatMul, Op::GetRows, Op::SetRows])
+            .chain([Op::Copy, Op::Softmax, Op::MatMul, Op::ExpertMatMul, Op::GetRows, Op::SetRows, Op::Sample])
             .find(|op| op.name() == name)
             .unwrap(),
     }
@@ -129,5 +129,5 @@ fn every_op_gives_numpys_result_correctly_rounded() {
         }
         ops.insert(case.op);
     }
-    assert_eq!(ops.len(), UnaryOp::ALL.len() + BinaryOp::ALL.len() + 15, "{ops:?}");
+    assert_eq!(ops.len(), UnaryOp::ALL.len() + BinaryOp::ALL.len() + 16, "{ops:?}");
 }

@@ -189,6 +189,38 @@ def recurrences() -> Iterator[Case]:
     yield from sequences("short_convolution", [x, w], values(4, 2, 3), convolve)
 
 
+def split_mix(seed: int, index: int) -> int:
+    bits = (seed + (index + 1) * 0x9E3779B97F4A7C15) % 2**64
+    for shift, factor in [(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)]:
+        bits = (bits ^ bits >> shift) * factor % 2**64
+    return bits
+
+
+def noise(key: int, token: int) -> float:
+    def wait(bits: int) -> float:
+        return -math.log(((bits >> 12) + 0.5) / 2**52)
+
+    block = split_mix(key, token // 64)
+    return -math.log(wait(block) / 64 + (0 if token % 64 == block % 64 else wait(split_mix(block, token % 64))))
+
+
+def sampling() -> Iterator[Case]:
+    """Each of the eight sets of flags twice, with the cuts made one after another."""
+    logits, masks = values(16, 70), RNG.integers(-(2**31), 2**31, (16, 3)).astype(np.int32)
+    draws, tokens = np.zeros((16, 8), np.int32), []
+    for row, x in enumerate(logits):
+        top_k, depth, flags, key = [30, 8][row // 8], [1.0, 2.5][row // 8], row % 8, row + (5 << 32)
+        draws[row] = *np.array([4, 0.6, 0.5, depth], np.float32).view(np.int32), top_k, flags, row, 5
+        allowed = np.unpackbits(masks[row].view(np.uint8), bitorder="little")[:70] | (flags < 4)
+        kept = np.array([token for token in np.argsort(-x, kind="stable") if allowed[token]])
+        for leads in (1, 0):
+            kept = kept[:top_k] if flags & 1 == leads else kept
+            kept = kept[x[kept] >= x[kept[0]] - depth] if flags >> 1 & 1 == leads else kept
+            kept = kept[: np.searchsorted(np.cumsum(softmax(x[kept] / 0.5)), 0.6) + 1] if leads else kept
+        tokens.append(kept[np.argmax([x[token] / 4 + noise(key, int(token)) for token in kept])])
+    yield "sample", [], [logits, draws, masks], np.array(tokens, np.int32)
+
+
 def describe(array: Array) -> dict[str, object]:
     text = " ".join(repr(value) for value in array.ravel().tolist())
     return {"dtype": DTYPES[array.dtype.name], "shape": array.shape, "values": text}
@@ -197,7 +229,7 @@ def describe(array: Array) -> dict[str, object]:
 def main() -> None:
     lines = [
         json.dumps({"op": op, "parameters": parameters, "inputs": [describe(x) for x in inputs], "output": describe(y)})
-        for group in (elementwise, rows, products, rope, attention, attention_variants, recurrences)
+        for group in (elementwise, rows, products, rope, attention, attention_variants, recurrences, sampling)
         for op, parameters, inputs, y in group()
     ]
     Path(__file__).with_suffix(".jsonl").write_text("\n".join(lines) + "\n")

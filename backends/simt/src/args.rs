@@ -264,6 +264,17 @@ shared! {
         padded: u64,
     }
 
+    struct SampleArgs {
+        /// Of the logits, the draws, the masks and the tokens, with the bytes from one row to the next.
+        addresses: u64[4],
+        strides: u64[4],
+        /// Scratch: the masked logits in whole blocks, and the rank of each block's best.
+        logits: u64,
+        maxima: u64,
+        width: u32,
+        all_blocks: u32,
+    }
+
     /// Matrices in the standard layout, and packed.
     struct PackArgs {
         matrices: Layout,

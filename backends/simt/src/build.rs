@@ -17,7 +17,7 @@ macro_rules! sources {
 }
 
 /// They are embedded, since a build script cannot know where another package lies. The slowest to compile come first.
-const MODULES: &[(&str, &str)] = sources!(".cu": gemm_all sequence_all gemm sequence flash experts recurrence attention copy pack map periodic reduce prepare splits floats dot probe);
+const MODULES: &[(&str, &str)] = sources!(".cu": gemm_all sequence_all gemm sequence flash experts recurrence attention copy pack map periodic reduce sample prepare splits floats dot probe);
 const HEADERS: &[(&str, &str)] = sources!(".cuh": ahead attention common convolution dot eight_tokens formats found gemm layout map recurrence reduce results sequence slabs stages staging stream tile turn);
 
 /// One way to compile all the kernels.

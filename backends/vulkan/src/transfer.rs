@@ -13,6 +13,9 @@ use tensorite_base::Result;
 /// Large enough that waiting for each piece costs little beside copying it.
 pub(crate) const PIECE: usize = 4 << 20;
 
+/// So few bytes are read where they lie even if no cache covers them. A copy would wait for all the work in flight.
+const READ_IN_PLACE: usize = 1 << 10;
+
 /// Each thread that is copying has a lane of its own.
 pub(crate) struct Transfers {
     pub gpu: Arc<Gpu>,
@@ -98,7 +101,7 @@ impl Transfers {
 
     pub(crate) fn read(&self, memory: &Allocation, offset: usize, bytes: &mut [u8]) -> Result<()> {
         assert!(offset.saturating_add(bytes.len()) <= memory.bytes);
-        if memory.is_cached {
+        if memory.is_cached || memory.is_mapped() && bytes.len() <= READ_IN_PLACE {
             return self.gpu.check().map(|()| memory.read(offset, bytes));
         }
         self.with_lane(|lane| {

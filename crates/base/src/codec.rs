@@ -184,6 +184,7 @@ tagged!(Op {
     13 id => (Self::Custom(id)),
     14 scale mask soft_cap has_sinks page_len => (Self::Attention(Attention { scale, mask, soft_cap, has_sinks, page_len })),
     15 recurrence gives => (Self::Recurrence(recurrence, gives)),
+    16 => (Self::Sample),
 });
 
 tagged!(ReduceOp { 0 => (Self::Sum), 1 => (Self::Max), });

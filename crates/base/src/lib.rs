@@ -14,6 +14,7 @@ mod function;
 mod guid;
 mod op;
 mod program;
+pub mod sampling;
 mod shape;
 mod signature;
 mod view;

@@ -89,6 +89,11 @@ pub enum Op {
     /// An instruction gives either the results or the states. Where one of each has the same inputs, back ends
     /// compute them together.
     Recurrence(Recurrence, Gives),
+    /// `[logits: f32 [r, n], draws: i32 [r, 8], masks: i32 [r, ⌈n / 32⌉]]` to `i32 [r]`: a token from each row, as its
+    /// [`Draw`](crate::sampling::Draw) says. A mask allows token `t` if bit `t % 32` of its word `t / 32` is set.
+    ///
+    /// Weights and scores may be computed in `f32`, so a near tie may go either way.
+    Sample,
     /// A function of the host, with any operands, that the runtime knows by this number. No back end computes it.
     Custom(usize),
 }
@@ -275,6 +280,7 @@ impl Op {
             Self::Recurrence(Recurrence::Linear { .. }, _) => "linear_recurrence",
             Self::Recurrence(Recurrence::Delta { .. }, _) => "delta_rule",
             Self::Recurrence(Recurrence::Convolution, _) => "short_convolution",
+            Self::Sample => "sample",
             Self::Custom(_) => "custom",
         }
     }

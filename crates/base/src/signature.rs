@@ -2,7 +2,7 @@
 
 use crate::{
     Attention, AttentionInputs, DType, Dims, Error, Gives, Mask, Op, Recurrence, Result, Rope, RopeLayout, TensorType,
-    ensure,
+    ensure, sampling::Draw,
 };
 
 impl Op {
@@ -66,6 +66,18 @@ impl Op {
                 ensure!(fits, "needs a start and two slots for each sequence, and got {starts}, {from} and {to}");
                 ensure!(starts[0] > 0 || results[0] == 0, "{} tokens are in no sequence", results[0]);
                 if *gives == Gives::States { states.shape } else { results }
+            }
+            (Self::Sample, [logits, draws, masks]) => {
+                let (_, [rows, n]) = split(&logits.shape)?;
+                ensure!(i32::try_from(n).is_ok_and(|n| n > 0), "cannot draw an i32 index from rows of {n} logits");
+                let wanted = [(DType::F32, n), (DType::I32, Draw::WORDS), (DType::I32, n.div_ceil(32))];
+                for (found, (dtype, len)) in [logits, draws, masks].into_iter().zip(wanted) {
+                    ensure!(
+                        found.dtype == dtype && found.shape[..] == [rows, len],
+                        "needs {dtype} [{rows}, {len}], and got {found}"
+                    );
+                }
+                return TensorType::new(DType::I32, &[rows]);
             }
             (Self::Custom(_), _) => return Err(Error::invalid("only its function knows its result")),
             _ => return Err(Error::invalid(format!("{} is the wrong number of inputs", inputs.len()))),

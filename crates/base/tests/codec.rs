@@ -12,6 +12,7 @@ fn every_op() -> Program {
     let (ids, routes, factors) = (input(I32, &[2]), input(I64, &[2, 2]), input(F32, &[8]));
     let (sections, sinks, rates) = (input(I32, &[2, 8]), input(F32, &[2]), input(F32, &[2, 2]));
     let (matrices, tails) = (input(F32, &[3, 2, 32, 32]), input(F32, &[3, 2, 1]));
+    let (logits, draws, masks) = (input(F32, &[2, 40]), input(I32, &[2, 8]), input(I32, &[2, 2]));
     let mask = View { offset: 4, ..input(BF16, &[11]) };
     let mask = View { shape: [2, 2, 9].into(), strides: [0, 0, 2].into(), ..mask };
     let mut rope = Rope::new(RopeLayout::Interleaved, 16, 1e4);
@@ -28,6 +29,7 @@ fn every_op() -> Program {
     list.extend([
         (Op::MatMul, vec![x, w]),
         (Op::ExpertMatMul, vec![x, w, routes]),
+        (Op::Sample, vec![logits, draws, masks]),
         (Op::GetRows, vec![table, ids]),
         (Op::SetRows, vec![x, ids, table]),
         (Op::Rope(rope), vec![x, ids, factors]),

@@ -1,18 +1,18 @@
 //! Seeded randomness that is the same on every machine, so that a case's name is enough to reproduce it.
 
-/// Steele, Lea and Flood's SplitMix64.
-pub(crate) struct Random(u64);
+use tensorite_base::sampling::split_mix;
+
+/// A seed, and how many numbers it has given.
+pub(crate) struct Random(u64, usize);
 
 impl Random {
     pub(crate) fn named(name: &str) -> Self {
-        name.bytes().fold(Self(0), |mut random, byte| Self(random.bits() ^ u64::from(byte)))
+        name.bytes().fold(Self(0, 0), |mut random, byte| Self(random.bits() ^ u64::from(byte), 0))
     }
 
     pub(crate) fn bits(&mut self) -> u64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let z = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        z ^ (z >> 31)
+        self.1 += 1;
+        split_mix(self.0, self.1 - 1)
     }
 
     pub(crate) fn below(&mut self, bound: usize) -> usize {

@@ -6,7 +6,7 @@ use crate::{EngineOptions, FinishReason, Hooks, Processor, Prompt, Reply, Reques
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
 use std::{fmt, thread, time::Instant};
 use tensorite::{Error, ErrorKind, Result, ensure};
-use tensorite_models::Model;
+use tensorite_models::{Config, Model};
 use tensorite_text::{Sampler, SamplerOptions, StopStrings};
 
 /// Grammars are followed by recursion. Only the pages in use take memory.
@@ -30,7 +30,7 @@ pub struct Stats {
     pub steps: u64,
     /// The tokens in them: of prompts, of replies and of drafts.
     pub computed_tokens: u64,
-    /// The positions whose logits the host read whole, since no device had listed enough of the likeliest.
+    /// The positions whose logits the host read whole, to sample or to give log-probabilities.
     pub fetched_rows: u64,
     /// The most requests in one of them.
     pub largest_batch: usize,
@@ -42,11 +42,7 @@ pub struct Stats {
 pub(crate) struct Shared {
     pub(crate) processor: Option<Processor>,
     pub(crate) longest: usize,
-    pub(crate) vocabulary: usize,
-    /// The values in a hidden state.
-    pub(crate) width: usize,
-    /// Past this, a sequence has LongRoPE's second table.
-    pub(crate) short_length: Option<usize>,
+    pub(crate) config: Config,
     /// What has made the engine useless.
     pub(crate) failure: OnceLock<Error>,
     adapters: Vec<String>,
@@ -54,6 +50,11 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
+    /// How many of a row's logits have a token. Those past the tokenizer's are padding.
+    pub(crate) fn tokens(&self) -> usize {
+        self.processor.as_ref().map_or(usize::MAX, |own| own.tokenizer().vocabulary_size()).min(self.config.vocabulary)
+    }
+
     pub(crate) fn publish(&self, stats: Stats) {
         *self.stats.lock().unwrap_or_else(PoisonError::into_inner) = stats;
     }
@@ -97,7 +98,7 @@ impl Engine {
     pub fn open_with(name: &str, options: EngineOptions) -> Result<Self> {
         use tensorite::{Registry, gguf::Gguf};
         use tensorite_hub::{Hub, Name};
-        use tensorite_models::{Config, Placement, PlacementOptions};
+        use tensorite_models::{Placement, PlacementOptions};
 
         let (path, mut placing) = (Hub::from_env().locate(&Name::parse(name)?, &())?.gguf, PlacementOptions::default());
         let gguf = Gguf::open(&path)?;
@@ -130,12 +131,10 @@ impl Engine {
         for (index, name) in adapters.iter().enumerate() {
             ensure!(!adapters[..index].contains(name), "two adapters have the name {name:?}");
         }
-        let config = model.config();
-        let (longest, vocabulary) =
-            (options.longest.unwrap_or(config.trained_context).min(config.longest()), config.vocabulary);
-        let (width, short_length) = (config.width, config.short_length());
+        let config = model.config().clone();
+        let longest = options.longest.unwrap_or(config.trained_context).min(config.longest());
         let (failure, stats) = (OnceLock::new(), Mutex::default());
-        let shared = Arc::new(Shared { processor, longest, vocabulary, width, short_length, failure, adapters, stats });
+        let shared = Arc::new(Shared { processor, longest, config, failure, adapters, stats });
 
         let ((orders, received), (ready, is_ready), own) = (mpsc::channel(), mpsc::channel(), Arc::clone(&shared));
         let work = move || match Worker::new(model, &own, options, hooks) {
@@ -167,7 +166,7 @@ impl Engine {
     }
 
     fn order(&self, request: Request) -> Result<(Order, Reply)> {
-        let Shared { processor, longest, vocabulary, adapters, .. } = &*self.shared;
+        let Shared { processor, longest, config, adapters, .. } = &*self.shared;
         let Request { prompt, sampling, max_tokens, stop, grammar, adapter, log_probabilities } = request;
         let (tokens, writer, constraint) = match (processor, prompt) {
             (Some(processor), prompt) => {
@@ -184,9 +183,7 @@ impl Engine {
         };
         ensure!(!tokens.is_empty(), "the prompt is empty");
         crate::check_length(tokens.len(), *longest)?;
-        if let Some(id) = tokens.iter().find(|&&id| id as usize >= *vocabulary) {
-            return Err(Error::invalid(format!("there is no token {id} in a vocabulary of {vocabulary}")));
-        }
+        config.check_tokens(&tokens)?;
         let find = |name: String| {
             let unknown = || Error::invalid(format!("there is no adapter {name:?}; the engine has {adapters:?}"));
             adapters.iter().position(|own| *own == name).map(|index| index + 1).ok_or_else(unknown)

@@ -1,14 +1,13 @@
 //! One request on the engine's thread. Its tokens are chosen between steps, and become events during the next.
 
 use crate::reply::Sender;
-use crate::shortlist::Shortlist;
+use crate::sampling::{DeviceSampler, Drawn};
 use crate::{Event, Finish, FinishReason, Usage, drafter::Drafts, speculation::Lookup, writer::Writer};
 use std::{mem, time::Instant};
-use tensorite::{Error, Result};
+use tensorite::Result;
+use tensorite::backend::sampling::Draw;
+use tensorite_models::{check_logits, damaged_logits};
 use tensorite_text::{Constraint, LogProbabilities, Sampler, Tokenizer};
-
-/// The tokens that are listed for a grammar, which may forbid the likeliest, or for log-probabilities.
-const LISTED: usize = 64;
 
 /// A request that has been checked, on its way to that thread.
 pub(crate) struct Order {
@@ -31,7 +30,8 @@ pub(crate) struct Rules {
 
 /// The logits of one position.
 pub(crate) trait Row {
-    fn shortlist(&self) -> Option<&Shortlist>;
+    /// What the device found there, if it samples.
+    fn drawn(&self) -> Option<&Drawn>;
     /// Fetches them all.
     fn whole(&mut self) -> Result<&[f32]>;
 }
@@ -63,11 +63,24 @@ impl<'t> Job<'t> {
         self.outcome.is_some() || self.sender.is_cancelled()
     }
 
-    /// How many tokens of a row the device should list, or `None` if that would not save fetching the row.
-    pub(crate) fn shortlist_len(&self) -> Option<usize> {
-        let len = self.rules.sampler.shortlist_len().filter(|_| self.rules.log_probabilities <= Some(LISTED))?;
-        let needs_more = self.rules.constraint.is_some() || self.rules.log_probabilities.is_some();
-        Some(if needs_more { len.max(LISTED) } else { len })
+    /// Tells the device how to draw the token after `tokens` from one row, and those after each of a draft's from the next.
+    pub(crate) fn prepare(
+        &mut self,
+        device: &mut DeviceSampler,
+        first_row: usize,
+        tokens: &mut Vec<u32>,
+        draft: &[u32],
+    ) -> Result<()> {
+        let (Rules { sampler, constraint, log_probabilities, .. }, len) = (&mut self.rules, tokens.len());
+        device.list(*log_probabilities);
+        tokens.extend(draft);
+        let prepared = (0..=draft.len()).try_for_each(|row| {
+            let allowed = constraint.as_mut().map(Constraint::allowed).transpose()?;
+            device.set(first_row + row, sampler, (&tokens[..len + row], self.usage.prompt_tokens), allowed)?;
+            constraint.iter_mut().zip(draft.get(row)).try_for_each(|(constraint, &token)| constraint.push(token))
+        });
+        tokens.truncate(len);
+        prepared.and_then(|()| constraint.iter_mut().try_for_each(|constraint| constraint.rewind(draft.len())))
     }
 
     /// The length at which the sequence ends at the latest.
@@ -85,37 +98,30 @@ impl<'t> Job<'t> {
         self.outcome = self.try_to_choose(row, tokens).transpose();
     }
 
-    /// The token that a draft's logits give, with the noise that the model's own will have.
-    pub(crate) fn guess(&self, row: &mut dyn Row, tokens: &[u32]) -> Result<u32> {
-        let (sampler, prompt) = (&self.rules.sampler, self.usage.prompt_tokens);
-        let list = row.shortlist().filter(|list| list.log_total.is_finite());
-        let listed = list.and_then(|list| sampler.sample_shortlist(&list.tokens, list.log_total, tokens, prompt, None));
-        listed.map_or_else(|| sampler.sample_at(row.whole()?, tokens, prompt, None), Ok)
+    /// The token that a row gives after `tokens`. A guess has the noise that the model's own token will have, but no mask.
+    pub(crate) fn sample(&mut self, row: &mut dyn Row, tokens: &[u32], is_guess: bool) -> Result<u32> {
+        let Rules { sampler, constraint, .. } = &mut self.rules;
+        match row.drawn().filter(|_| sampler.draw_at(0).is_some()).map(|drawn| drawn.token) {
+            Some(Draw::DAMAGED) => Err(damaged_logits()),
+            Some(token) => token.try_into().map_err(|_| Sampler::no_token()),
+            None => {
+                let allowed = constraint.as_mut().filter(|_| !is_guess).map(Constraint::allowed).transpose()?;
+                let logits = row.whole()?;
+                check_logits(logits).and_then(|()| sampler.sample_at(logits, tokens, self.usage.prompt_tokens, allowed))
+            }
+        }
     }
 
     fn try_to_choose(&mut self, row: &mut dyn Row, tokens: &mut Vec<u32>) -> Result<Option<FinishReason>> {
-        const DAMAGED: &str = "the logits are not finite (NaN or infinity): the model may be damaged";
-        let check = |is_finite: bool| is_finite.then_some(()).ok_or_else(|| Error::malformed(DAMAGED));
-        let (end, prompt) = (self.end(), self.usage.prompt_tokens);
+        let (end, token) = (self.end(), self.sample(row, tokens, false)?);
         let Rules { sampler, constraint, log_probabilities, limit } = &mut self.rules;
-        let allowed = constraint.as_mut().map(Constraint::allowed).transpose()?;
-        let list = row.shortlist();
-        check(list.is_none_or(|list| list.log_total.is_finite()))?;
-        let listed = list.and_then(|Shortlist { tokens: list, log_total }| {
-            let token = sampler.sample_shortlist(list, *log_total, tokens, prompt, allowed)?;
-            let Some(top) = *log_probabilities else { return Some((token, None)) };
-            Some((token, Some(LogProbabilities::of_shortlist(list, *log_total, token, top)?)))
-        });
-        let (token, log_probabilities) = match listed {
-            Some(chosen) => chosen,
-            None => {
-                let logits = row.whole()?;
-                // With no early exit, it is vectorized.
-                check(logits.iter().fold(true, |all, logit| all & logit.is_finite()))?;
-                let token = sampler.sample_at(logits, tokens, prompt, allowed)?;
-                (token, log_probabilities.map(|top| LogProbabilities::new(logits, token, top)).transpose()?)
+        let log_probabilities = log_probabilities.map(|top| {
+            match row.drawn().and_then(|drawn| drawn.list.as_ref()).filter(|_| sampler.draw_at(0).is_some()) {
+                Some(list) => Ok(list.log_probabilities(top)),
+                None => LogProbabilities::new(row.whole()?, token, top),
             }
-        };
+        });
+        let log_probabilities = log_probabilities.transpose()?;
         tokens.push(token);
         if tokens.len() > end {
             return Ok(Some(limit.1.clone()));

@@ -25,6 +25,7 @@ mod options;
 mod processor;
 mod reply;
 mod request;
+mod sampling;
 mod scheduler;
 mod shortlist;
 mod speculation;

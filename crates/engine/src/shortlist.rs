@@ -1,69 +1,39 @@
-//! The device's part of sampling: of each row of logits, only the likeliest few and the row's total cross to the host.
+//! Log-probabilities on a GPU: of each row of logits, only the likeliest few and the row's total cross to the host.
 //!
 //! Sorting a vocabulary is slow, and finding maxima is not. The `k` largest values lie in the `k` blocks with the largest
 //! maxima, so each round keeps only those blocks, until the row is short.
 
-use std::collections::hash_map::{Entry, HashMap};
-use tensorite::{DType, Executable, Graph, Padding, Result, Session, Tensor, Value};
+use tensorite::{DType, Padding, Result, Value};
+use tensorite_text::LogProbabilities;
 
 /// The GPUs rank a row of up to this many values in one pass.
 const SHORT_ROW: usize = 1024;
 
-const LOGITS: &str = "logits";
-const RESULT: &str = "shortlist";
-
 /// The likeliest tokens of one row.
 pub(crate) struct Shortlist {
     /// With their logits, best first.
-    pub(crate) tokens: Vec<(u32, f32)>,
-    /// The logarithm of the sum of `exp` over the row. It is not finite if a logit is NaN or infinity.
-    pub(crate) log_total: f32,
+    tokens: Vec<(u32, f32)>,
+    /// The logarithm of the sum of `exp` over the row.
+    log_total: f32,
+    /// The logit of the token that was drawn.
+    chosen: f32,
 }
 
-/// Plans by their number of rows and the length of their lists.
-#[derive(Default)]
-pub(crate) struct Shortlists {
-    plans: HashMap<[usize; 2], Executable>,
-    started: Option<[usize; 2]>,
-}
-
-impl Shortlists {
-    /// Starts to list up to `len` of the first `vocabulary` tokens in each row.
-    pub(crate) fn start(
-        &mut self,
-        session: &mut Session,
-        logits: &Tensor,
-        vocabulary: usize,
-        len: usize,
-    ) -> Result<()> {
-        let key = [logits.shape()[0], len.min(vocabulary)];
-        let plan = match self.plans.entry(key) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(place) => {
-                let graph = Graph::new();
-                let rows = graph.input(LOGITS, DType::F32, &logits.shape())?.slice(1, ..vocabulary)?;
-                graph.output(RESULT, shortlist(rows, key[1])?)?;
-                place.insert(session.compile_placed(&graph, |_| Some(logits.device().clone()))?)
-            }
-        };
-        plan.bind(LOGITS, logits)?;
-        session.run(plan).map(|()| self.started = Some(key))
+impl Shortlist {
+    /// From a row of what [`shortlist`] gives.
+    pub(crate) fn new(row: &[f32]) -> Self {
+        let len = row.len() / 2 - 1;
+        let tokens = row[..len].iter().map(|&id| id as u32).zip(row[len..].iter().copied()).collect();
+        Self { tokens, log_total: row[2 * len], chosen: row[2 * len + 1] }
     }
 
-    /// Waits for the lists that were started, if any were.
-    pub(crate) fn finish(&mut self, session: &mut Session) -> Result<Vec<Shortlist>> {
-        let Some(key @ [_, len]) = self.started.take() else { return Ok(Vec::new()) };
-        let values: Vec<f32> = session.read(self.plans[&key].output(RESULT)?)?;
-        let list = |row: &[f32]| Shortlist {
-            tokens: row[..len].iter().map(|&id| id as u32).zip(row[len..].iter().copied()).collect(),
-            log_total: row[2 * len],
-        };
-        Ok(values.chunks(2 * len + 1).map(list).collect())
+    pub(crate) fn log_probabilities(&self, top: usize) -> LogProbabilities {
+        LogProbabilities::of_shortlist(self.chosen, &self.tokens[..top.min(self.tokens.len())], self.log_total)
     }
 }
 
-/// For each row, `k` ids, their logits, and the logarithm of the total.
-fn shortlist<'g>(logits: Value<'g>, k: usize) -> Result<Value<'g>> {
+/// For each row, `k` ids, their logits, the logarithm of the total, and the logit of its `chosen` token.
+pub(crate) fn shortlist<'g>(logits: Value<'g>, k: usize, chosen: Value<'g>) -> Result<Value<'g>> {
     let (graph, rows) = (logits.graph(), logits.shape()[0]);
     let (mut values, mut ids) = (logits, graph.arange(logits.shape()[1])?.broadcast(&logits.shape())?);
     let mut whole = None;
@@ -89,33 +59,38 @@ fn shortlist<'g>(logits: Value<'g>, k: usize) -> Result<Value<'g>> {
     let (values, whole) = (values?, whole.map_or_else(|| logits.unsqueeze(1), Ok)?);
     let best = values.slice(1, ..1)?;
     let total = (whole - best.unsqueeze(2))?.exp()?.sum(2)?.squeeze(2)?.sum(1)?;
-    ids?.concat(1, &[values, (total.log()? + best)?])
+    // A row that failed has a negative token.
+    let chosen = chosen.cast(DType::F32)?.relu()?.cast(DType::I32)?.unsqueeze(1)?;
+    ids?.concat(1, &[values, (total.log()? + best)?, logits.unsqueeze(2)?.get_rows(chosen)?.squeeze(2)?])
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use tensorite::Registry;
+    use tensorite::{Graph, Registry, Session};
 
     #[test]
     fn the_lists_are_those_of_a_sort_for_any_vocabulary() -> Result<()> {
         let (device, random) = (Registry::built_in().device("cpu")?, &mut fastrand::Rng::with_seed(0));
-        for (vocabulary, len) in [(50, 64), (1025, 1), (1025, 128), (49_152, 64), (151_669, 1), (151_669, 128)] {
-            let (mut session, mut lists, width) = (Session::new(&device)?, Shortlists::default(), vocabulary + 3);
-            let mut values = Vec::from_iter((0..3 * width).map(|_| (random.f32() * 6.0).exp() / 20.0));
-            // The last token is the best but for the padding, and one row is damaged.
-            (values[vocabulary - 1], values[vocabulary], values[2 * width + 7]) = (25.0, 99.0, f32::NAN);
-            lists.start(&mut session, &Tensor::from_slice(&device, &[3, width], &values)?, vocabulary, len)?;
-            let found = lists.finish(&mut session)?;
-            for (list, row) in found.iter().zip(values.chunks(width)).take(2) {
+        for (vocabulary, len) in [(50, 50), (1025, 1), (1025, 256), (49_152, 64), (151_669, 8), (151_669, 256)] {
+            let (mut session, graph, width) = (Session::new(&device)?, Graph::new(), vocabulary + 3);
+            let mut values = Vec::from_iter((0..2 * width).map(|_| (random.f32() * 6.0).exp() / 20.0));
+            // The last token is the best but for the padding.
+            (values[vocabulary - 1], values[vocabulary]) = (25.0, 99.0);
+            let logits = graph.constant(&[2, width], &values)?.slice(1, ..vocabulary)?;
+            graph.output("lists", shortlist(logits, len, graph.indices(&[2], &[7, -1])?)?)?;
+            let mut plan = session.compile(&graph)?;
+            let found: Vec<f32> = session.run(&mut plan).and_then(|()| session.read(plan.output("lists")?))?;
+            for ((list, row), chosen) in
+                found.chunks(2 * len + 2).map(Shortlist::new).zip(values.chunks(width)).zip([7, 0])
+            {
                 let mut sorted = row[..vocabulary].to_vec();
                 sorted.sort_by(|a, b| b.total_cmp(a));
                 assert!(list.tokens.iter().map(|&(id, _)| row[id as usize]).eq(sorted.iter().copied().take(len)));
-                assert!(list.tokens.iter().all(|&(id, logit)| row[id as usize] == logit));
+                assert!(list.tokens.iter().all(|&(id, logit)| row[id as usize] == logit) && list.chosen == row[chosen]);
                 let total: f64 = sorted.iter().map(|&logit| f64::from(logit).exp()).sum();
                 assert!((f64::from(list.log_total) - total.ln()).abs() < 1e-4, "{vocabulary}");
             }
-            assert!(found[2].log_total.is_nan());
         }
         Ok(())
     }

@@ -11,11 +11,15 @@ const NGRAMS: [usize; 3] = [6, 3, 2];
 /// Only this much of a prompt's end is indexed, which bounds the time that a step can spend on it.
 const LOOK_BACK: usize = 16_384;
 /// Each length of draft is another plan, so there are few.
-const LENGTHS: [usize; 4] = [1, 3, 7, 15];
+const LENGTHS: [usize; 4] = [1, 3, 7, LONGEST_DRAFT];
+pub(crate) const LONGEST_DRAFT: usize = 15;
 /// The weight of what was seen before the latest guess.
 const MEMORY: f32 = 0.9;
 /// A draft must promise this gain, which pays for estimates that are too good.
 const MARGIN: f32 = 1.1;
+
+/// After a draft of several tokens, another is expected within so many.
+const LULL: usize = 16;
 
 /// A further rejection makes a recurrent state read its backlog once more. That may cost this much of a step.
 const BACKLOG: f32 = 0.3;
@@ -91,11 +95,13 @@ pub(crate) struct Lookup {
     /// Where the guess at the next token lies, and the kind of n-gram that found it.
     source: Option<(usize, usize)>,
     records: [Record; NGRAMS.len()],
+    /// The length up to which a draft is expected.
+    expected: usize,
 }
 
 impl Lookup {
     pub(crate) fn new() -> Self {
-        Self { ends: HashMap::new(), seen: 0, source: None, records: [0.7, 0.3, 0.15].map(Record::new) }
+        Self { ends: HashMap::new(), seen: 0, source: None, records: [0.7, 0.3, 0.15].map(Record::new), expected: 0 }
     }
 
     /// Takes in the new tokens. Those of the reply are also compared with its guesses, drafted or not, which is free.
@@ -116,11 +122,24 @@ impl Lookup {
         self.seen = tokens.len();
     }
 
-    /// The guess that is worth checking after these tokens, which extend those of the last call.
-    pub(crate) fn draft(&mut self, tokens: &[u32], prompt: usize, costs: Costs, sequences: usize) -> Vec<u32> {
+    /// The length of the guess that is worth checking after these tokens, which extend those of the last call.
+    pub(crate) fn length(&mut self, tokens: &[u32], prompt: usize, costs: Costs, sequences: usize) -> usize {
         self.follow(tokens, prompt);
-        let Some((at, kind)) = self.source else { return Vec::new() };
-        tokens[at..].iter().copied().cycle().take(self.records[kind].best_length(costs, 0.0, sequences)).collect()
+        self.source.map_or(0, |(_, kind)| self.records[kind].best_length(costs, 0.0, sequences))
+    }
+
+    /// That guess.
+    pub(crate) fn draft(&mut self, tokens: &[u32], prompt: usize, costs: Costs, sequences: usize) -> Vec<u32> {
+        let len = self.length(tokens, prompt, costs, sequences);
+        if len > 1 {
+            self.expected = tokens.len() + len + LULL;
+        }
+        self.source.iter().flat_map(|&(at, _)| tokens[at..].iter().copied().cycle().take(len)).collect()
+    }
+
+    /// Whether there may well be one after one more token.
+    pub(crate) fn expects_draft(&mut self, tokens: &[u32], prompt: usize, costs: Costs, sequences: usize) -> bool {
+        tokens.len() < self.expected || self.length(tokens, prompt, costs, sequences) > 0
     }
 }
 

@@ -55,5 +55,5 @@ pub use placement::{Part, Placement, PlacementOptions};
 pub use quality::{Comparison, Estimate, Quality};
 pub use ranks::{Ranks, Transport};
 #[doc(hidden)]
-pub use runner::{PAGE, PagedRunner, Room, Segment, Variant};
+pub use runner::{PAGE, PENDING, PagedRunner, Room, Segment, Variant};
 pub use training::{Example, Loss, Trainer, TrainerOptions};

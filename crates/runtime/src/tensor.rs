@@ -127,7 +127,9 @@ impl Tensor {
         self.write_bytes_at(0, bytes)
     }
 
-    pub(crate) fn write_bytes_at(&self, start: usize, bytes: &[u8]) -> Result<()> {
+    /// Writes without waiting for a session. No run in flight may use any part of its buffer.
+    #[doc(hidden)]
+    pub fn write_bytes_at(&self, start: usize, bytes: &[u8]) -> Result<()> {
         self.buffer.write(self.place(start, bytes.len())?, bytes).map_err(|error| self.device.blame(error))
     }
 
@@ -136,7 +138,9 @@ impl Tensor {
         self.read_bytes_at(0, bytes)
     }
 
-    pub(crate) fn read_bytes_at(&self, start: usize, bytes: &mut [u8]) -> Result<()> {
+    /// Reads without waiting, likewise.
+    #[doc(hidden)]
+    pub fn read_bytes_at(&self, start: usize, bytes: &mut [u8]) -> Result<()> {
         self.buffer.read(self.place(start, bytes.len())?, bytes).map_err(|error| self.device.blame(error))
     }
 

@@ -84,6 +84,6 @@ struct Gradients;
 pub mod backend {
     pub use tensorite_base::{
         AttentionInputs, Backend, Binding, Buffer, Device, ExtraFunction, Instruction, Interrupt, Plan, PlanInfo,
-        Program, Storage, StorageId, StorageKind, Stream, View,
+        Program, Storage, StorageId, StorageKind, Stream, View, sampling,
     };
 }

@@ -40,7 +40,7 @@ pub use chat::{Chat, ChatTemplate, Message, Prompt, Transcript};
 pub use grammar::{Constraint, Grammar, GrammarCompiler};
 pub use reply::{Channel, ReplyDecoder, ReplyEvent, ReplyParser};
 #[doc(hidden)]
-pub use sampler::{BANNED_TOKENS, OTHER_SAMPLING};
+pub use sampler::{BANNED_TOKENS, Change, Changes, OTHER_SAMPLING};
 pub use sampler::{LogProbabilities, Sampler, SamplerOptions, SamplerStep};
 pub use stop::StopStrings;
 #[doc(hidden)]

@@ -14,6 +14,7 @@ pub(crate) mod matmul;
 pub(crate) mod recurrence;
 pub(crate) mod reduce;
 pub(crate) mod rope;
+pub(crate) mod sample;
 mod stages;
 
 use crate::memory::Memory;

@@ -16,6 +16,7 @@ mod product;
 mod recurrence;
 mod reduce;
 mod rope;
+mod sample;
 mod sequence;
 mod streamed;
 #[cfg(test)]
@@ -77,6 +78,7 @@ fn select(encoder: &mut Encoder, kernel: &Kernel) -> Result<()> {
             reduce::fold(encoder, op, axis, x, &Chain { stages: Vec::new(), sink: Sink { view: *output, rows: None } })
         }
         Op::TopK { .. } => reduce::top_k(encoder, x, output),
+        Op::Sample => sample::encode(encoder, inputs, output),
         Op::Attention(params) => attention::encode(encoder, params, params.inputs(inputs)?, output),
         _ => Err(no_kernel(op.name())),
     }

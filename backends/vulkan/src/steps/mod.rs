@@ -10,6 +10,7 @@ mod layout;
 mod product;
 mod recurrence;
 mod reduce;
+mod sample;
 #[cfg(test)]
 mod tests;
 mod waves;
@@ -73,6 +74,7 @@ fn select(encoder: &mut Encoder, kernel: &Kernel) -> Result<()> {
         Op::GetRows => copy::convert(encoder, Rows { table: *x, ids: Some(inputs[1]) }, Rows::all(output)),
         Op::Reduce { op, axis } => reduce::fold(encoder, op, axis, x, &[], Rows::all(output)),
         Op::TopK { .. } => reduce::top_k(encoder, x, output),
+        Op::Sample => sample::encode(encoder, inputs, output),
         Op::Attention(params) => attention::encode(encoder, params, inputs, output),
         _ => Err(no_shader(op.name())),
     }

@@ -57,7 +57,8 @@ pub(super) fn sample(
         Ok((sequences * steps) as f64 / time.as_secs_f64())
     };
     if !args.no_warmup {
-        run(steps.min(2))?;
+        // Later steps may have other shapes, and a plan is only recorded at its second run.
+        run(steps)?;
     }
     is_timed.store(true, Relaxed);
     (0..args.repetitions.get()).map(|_| run(steps)).collect()

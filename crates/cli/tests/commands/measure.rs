@@ -51,7 +51,8 @@ fn bench_times_the_steps_of_many_sequences_and_not_their_prompts() {
     let steps = trace["traceEvents"].as_array().unwrap().iter().filter(|event| event["ph"] == "X");
     let mut runs = Vec::from_iter(steps.map(|step| step["args"]["run"].as_u64()));
     runs.dedup();
-    assert_eq!(runs.len(), 2 * 3);
+    // A step is a run of the model, and one of sampling.
+    assert_eq!(runs.len(), 2 * 3 * 2);
     sandbox.fails("bench bare --sequences 0", 2, "--sequences");
     sandbox.fails("bench bare --sequences 2 -n 1,2", 2, "one number of steps");
     sandbox.fails("bench bare --sequences 99999999999999 --json", 1, "a context holds from 1 to");

@@ -11,6 +11,7 @@ mod layers;
 mod products;
 mod recurrences;
 mod rows;
+mod sampling;
 mod updates;
 
 use crate::{Options, case::Case, random::Random};
@@ -70,6 +71,7 @@ impl Catalog {
         let families = [
             elementwise::add,
             rows::add,
+            sampling::add,
             indexing::add,
             products::add,
             attention::add,

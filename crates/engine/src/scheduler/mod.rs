@@ -87,8 +87,16 @@ pub(crate) struct Piece {
     pub(crate) tokens: Vec<u32>,
     /// How many of the last tokens need logits: none within a prompt, or else one more than the draft has.
     pub(crate) rows: usize,
+    /// Where those start among the step's.
+    pub(crate) first_row: usize,
     /// The slot in which its recurrent state ends.
     pub(crate) state: Option<u32>,
+}
+
+impl Piece {
+    pub(crate) fn draft(&self) -> &[u32] {
+        &self.tokens[self.tokens.len() - self.rows.saturating_sub(1)..]
+    }
 }
 
 /// What to do next.
@@ -187,7 +195,7 @@ impl<T> Scheduler<T> {
     /// Gives each chosen sequence a token, and what is left of the budget to the oldest that can use it.
     fn fill(&mut self, is_chosen: impl Fn(&Sequence<T>) -> bool, grow: Grow) -> Vec<Piece> {
         let mut spare = self.budget.tokens - self.running.iter().filter(|own| is_chosen(own)).count();
-        let (mut pieces, mut index) = (Vec::new(), 0);
+        let (mut pieces, mut index, mut first_row) = (Vec::new(), 0, 0);
         while let Some(own) = self.running.get_mut(index) {
             if !is_chosen(own) {
                 index += 1;
@@ -202,8 +210,8 @@ impl<T> Scheduler<T> {
                     let tokens = [&own.tokens[start..start + count], &mem::take(&mut own.draft)].concat();
                     let rows = if count == unread { 1 + drafted } else { 0 };
                     spare -= tokens.len() - 1;
-                    pieces.push(Piece { sequence: index, tokens, rows, state });
-                    index += 1;
+                    pieces.push(Piece { sequence: index, tokens, rows, first_row, state });
+                    (index, first_row) = (index + 1, first_row + rows);
                 }
                 None if drafted > 0 => own.draft.clear(),
                 None => self.preempt(),
@@ -264,12 +272,48 @@ impl<T> Scheduler<T> {
         pieces.iter().rev().map(remove).collect()
     }
 
+    /// After a step that was committed has failed, forgets all that any has written. Removes the sequences that were in
+    /// that step or a later one. The others wait again.
+    pub(crate) fn distrust(&mut self, step: u64) -> Vec<Sequence<T>> {
+        while !self.running.is_empty() {
+            self.preempt();
+        }
+        while self.cache.evict(PAGES) {}
+        self.remove(|own| own.last_step >= step)
+    }
+
     /// Between steps, removes the sequences that have ended or were cancelled.
     pub(crate) fn remove(&mut self, is_over: impl Fn(&Sequence<T>) -> bool) -> Vec<Sequence<T>> {
         let mut over = Vec::from_iter(self.running.extract_if(.., |own| is_over(own)));
         over.iter_mut().for_each(|own| self.cache.retire(mem::take(&mut own.holding), own.variant, &own.tokens));
-        while let Some(index) = self.waiting.iter().position(&is_over) {
-            over.extend(self.waiting.remove(index));
+        let mut waiting = Vec::from(mem::take(&mut self.waiting));
+        over.extend(waiting.extract_if(.., |own| is_over(own)));
+        self.waiting = waiting.into();
+        over
+    }
+
+    /// Likewise for the running ones, while a step without drafts is in flight. Their pieces leave it, as if they had never
+    /// been computed. Only a recurrent state that was overwritten cannot go back, and keeps the token that it has read.
+    pub(crate) fn withdraw(
+        &mut self,
+        pieces: &mut Vec<Piece>,
+        is_over: impl Fn(&Sequence<T>) -> bool,
+    ) -> Vec<Sequence<T>> {
+        let mut over = Vec::new();
+        for index in (0..self.running.len()).rev() {
+            if !is_over(&self.running[index]) {
+                continue;
+            }
+            for piece in Vec::from_iter(pieces.extract_if(.., |piece| piece.sequence == index)) {
+                match piece.state {
+                    Some(_) if piece.state == self.running[index].holding.present.state => self.commit(&piece),
+                    state => state.into_iter().for_each(|state| self.cache.pools[STATES].release(state)),
+                }
+            }
+            pieces.iter_mut().for_each(|piece| piece.sequence -= usize::from(piece.sequence > index));
+            let mut own = self.running.remove(index);
+            self.cache.retire(mem::take(&mut own.holding), own.variant, &own.tokens);
+            over.push(own);
         }
         over
     }

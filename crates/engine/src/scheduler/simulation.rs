@@ -103,8 +103,7 @@ impl Simulation {
         for piece in pieces {
             let own = &mut self.scheduler.running[piece.sequence];
             let chosen = reply(own.variant.adapter, &own.tokens, piece.rows.min(own.job - own.tokens.len()));
-            let draft = &piece.tokens[piece.tokens.len() - piece.rows.saturating_sub(1)..];
-            let accepted = chosen.iter().zip(draft).take_while(|(a, b)| a == b).count();
+            let accepted = chosen.iter().zip(piece.draft()).take_while(|(a, b)| a == b).count();
             own.tokens.extend(chosen.iter().take(accepted + 1));
             self.read += piece.tokens.len();
             self.scheduler.commit(piece);
@@ -163,7 +162,7 @@ fn arrivals_cancellations_drafts_and_failures_leave_every_key_right_and_none_sta
                 own.draft = reply(own.variant.adapter, &own.tokens, random.usize(..4));
                 own.draft.iter_mut().for_each(|token| *token += u32::from(random.u8(..4) == 0));
             }
-            let pieces = match simulation.next() {
+            let mut pieces = match simulation.next() {
                 Next::Step(pieces) => pieces,
                 Next::Outgrown(own) => panic!("seed {seed}: {} tokens failed for others' sake", own.tokens.len()),
                 Next::Idle => continue,
@@ -173,7 +172,12 @@ fn arrivals_cancellations_drafts_and_failures_leave_every_key_right_and_none_sta
                 assert_eq!(simulation.scheduler.abort(&pieces).len(), pieces.len());
                 continue;
             }
-            if random.u8(..50) == 0 {
+            if random.u8(..50) == 0 && pieces.iter().all(|piece| piece.rows <= 1) {
+                // The step was started ahead, and a reply turns out to have ended.
+                let end = random.choice(&simulation.scheduler.running).unwrap().job;
+                let over = simulation.scheduler.withdraw(&mut pieces, |own| own.job == end);
+                known.extend(over.into_iter().map(|own| own.tokens));
+            } else if random.u8(..50) == 0 {
                 // A stop string is found while the step runs, so nothing is chosen from its rows.
                 let own = &mut simulation.scheduler.running[pieces[0].sequence];
                 own.job = own.tokens.len();

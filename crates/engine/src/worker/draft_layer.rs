@@ -35,14 +35,14 @@ impl Worker<'_> {
 
     /// Follows a step that has been committed, and leaves each reply its guesses.
     pub(super) fn follow(&mut self, pieces: &[Piece], starts: &[usize]) -> Result<()> {
-        let (may_guess, count, width) = (self.may_speculate(), self.scheduler.running.len(), self.shared.width);
+        let (may_guess, count, width) = (self.may_speculate(), self.scheduler.running.len(), self.shared.config.width);
         let Ok(Loaded { runner, costs, guess_cost: Some(cost), .. }) = &mut self.loaded else { return Ok(()) };
         let (all, costs, mut chains, mut hidden, mut row) = (runner.hidden()?, *costs, Vec::new(), Vec::new(), 0);
         for (&Piece { sequence, tokens: ref read, rows, .. }, &start) in pieces.iter().zip(starts) {
             let own = &mut self.scheduler.running[sequence];
             let (len, is_due) =
                 (own.tokens.len(), may_guess && rows > 0 && !own.job.is_over() && costs.allow_draft(own.unread()));
-            let is_due = is_due && own.job.lookup.draft(&own.tokens, own.prompt, costs, count).len() <= 1;
+            let is_due = is_due && own.job.lookup.length(&own.tokens, own.prompt, costs, count) <= 1;
             let wanted = own.job.drafts.wanted(&own.tokens, costs, costs.shared(*cost, count), count);
             let positions = start..(start + read.len()).min(len - 1);
             hidden.extend_from_slice(&all[row * width..][..positions.len() * width]);
@@ -61,8 +61,8 @@ impl Worker<'_> {
 
     /// Runs the layer until each chain has its guesses, or has no page for more.
     fn guess(&mut self, mut chains: Vec<&mut Chain>, mut hidden: Vec<f32>) -> Result<()> {
-        let Ok(Loaded { runner, shortlists, .. }) = &mut self.loaded else { return Ok(()) };
-        let (running, width) = (&mut self.scheduler.running, self.shared.width);
+        let Ok(loaded) = &mut self.loaded else { return Ok(()) };
+        let (running, width) = (&mut self.scheduler.running, self.shared.config.width);
         while let Some(first) = chains.first() {
             let segments = Vec::from_iter(chains.iter().map(|Chain { sequence, positions, wanted, .. }| {
                 let Sequence { tokens, holding, .. } = &running[*sequence];
@@ -70,28 +70,30 @@ impl Worker<'_> {
                 let (rows, pages) = (usize::from(wanted.is_some()), &holding.pages[..]);
                 Segment { past, tokens, rows, pages, window_pages: &[], skipped: 0, states: [None; 2] }
             }));
-            let Some(logits) = runner.start_draft(running[first.sequence].variant, &segments, hidden)? else { break };
-            chains.retain(|chain| chain.wanted.is_some());
-            let len = chains.iter().filter_map(|chain| running[chain.sequence].job.shortlist_len()).max();
-            let lists = match (shortlists.as_mut(), len) {
-                (Some(own), Some(len)) => {
-                    own.start(runner.session(), &logits, self.row.len(), len)?;
-                    own.finish(runner.session())?
-                }
-                _ => Vec::new(),
+            let Some(logits) = loaded.runner.start_draft(running[first.sequence].variant, &segments, hidden)? else {
+                break;
             };
+            chains.retain(|chain| chain.wanted.is_some());
+            if let Some(sampler) = &mut loaded.sampler {
+                sampler.clear();
+                for (row, chain) in chains.iter().enumerate() {
+                    let Sequence { job, tokens, prompt, .. } = &running[chain.sequence];
+                    sampler.set(row, &job.rules.sampler, (tokens, *prompt), None)?;
+                }
+                sampler.start(loaded.runner.session(), &logits)?;
+            }
+            let drawn = loaded.wait()?;
             let mut going_on = Vec::new();
             for (index, chain) in chains.drain(..).enumerate() {
                 let Sequence { job, tokens, holding, .. } = &mut running[chain.sequence];
-                let (session, values, fetched) = (runner.session(), &mut self.row[..], &mut self.stats.fetched_rows);
-                let mut row = StepRow { session, logits: &logits, index, shortlist: lists.get(index), values, fetched };
-                tokens.push(job.guess(&mut row, tokens)?);
+                let logits = Some((&logits, index, &mut self.row[..], &mut self.stats.fetched_rows));
+                tokens.push(job.sample(&mut StepRow { drawn: drawn.get(index), logits }, tokens, true)?);
                 chain.positions = chain.positions.end..chain.positions.end + 1;
                 if Some(tokens.len() - chain.len) < chain.wanted && chain.positions.end <= holding.pages.len() * PAGE {
                     going_on.push((index, chain));
                 }
             }
-            let all = if going_on.is_empty() { Vec::new() } else { runner.hidden()? };
+            let all = if going_on.is_empty() { Vec::new() } else { loaded.runner.hidden()? };
             hidden = going_on.iter().flat_map(|(index, _)| &all[index * width..][..width]).copied().collect();
             chains = going_on.into_iter().map(|(_, chain)| chain).collect();
         }

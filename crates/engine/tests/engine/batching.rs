@@ -95,12 +95,14 @@ fn so_do_two_ranks() -> Result<()> {
 #[test]
 fn arrivals_cancellations_shared_prefixes_and_too_few_pages_change_no_logits() -> Result<()> {
     let drafting = ("a draft layer", draft_layer::with_draft_layer("glm4_moe", true));
-    for ((name, file), seed) in KINDS.map(|name| (name, File::tiny(name))).into_iter().chain([drafting]).zip(0..) {
+    let files = Vec::from_iter(KINDS.map(|name| (name, File::tiny(name))).into_iter().chain([drafting]));
+    for ((name, file), seed) in files.iter().chain(&files[..3]).zip(0..) {
         let (model, mut options, random) = (file.load("cpu")?, options(48), &mut Rng::with_seed(seed));
         options.cache_tokens = Some(7 * 64);
-        let engine = Engine::new(model.clone(), None, options)?;
+        // On a GPU, steps start before the last one's tokens are known.
+        let engine = Engine::new(if seed < 4 { model.clone() } else { on_gpu(file)?.1 }, None, options)?;
         let (stems, mut open) = ([(); 2].map(|()| tokens(random, 140)), Vec::new());
-        for _ in 0..5 {
+        for _ in 0..if seed < 4 { 5 } else { 2 } {
             let prompts = Vec::from_iter((0..5).map(|_| {
                 let (stem, own) = (&stems[random.usize(..2)][..random.usize(..140)], random.usize(1..30));
                 ([stem, &tokens(random, own)].concat(), random.usize(60..150))
@@ -152,7 +154,7 @@ fn each_request_has_the_table_of_longrope_that_its_length_needs() -> Result<()> 
     let (mut file, stem) = (File::tiny("phi3"), tokens(&mut Rng::with_seed(5), 110));
     file.add_long_rope(100);
     let model = file.load("cpu")?;
-    let engine = Engine::new(model.clone(), None, options(48))?;
+    let engine = Engine::new(on_gpu(&file)?.1, None, options(48))?;
     // Of those that share a page, one stays short, one is long, and the others cross, some with a draft at hand.
     let lens = [66, 110, 100, 90, 80, 81];
     for together in [&lens[..4], &lens[4..5], &lens[5..]] {
@@ -168,6 +170,7 @@ fn each_request_has_the_table_of_longrope_that_its_length_needs() -> Result<()> 
             let long = Answer {
                 tokens: answer.tokens.split_off(short),
                 log_probabilities: answer.log_probabilities.split_off(short),
+                chosen: Vec::new(),
                 finish: answer.finish.clone(),
             };
             for (prompt, part) in [(len, answer), (len + short, long)].iter().filter(|own| !own.1.tokens.is_empty()) {
@@ -248,20 +251,20 @@ fn a_dropped_reply_stops_its_work_whether_it_waits_reads_or_generates() -> Resul
 
 #[test]
 fn a_request_whose_values_are_not_finite_fails_alone() -> Result<()> {
-    for name in KINDS {
+    for (name, has_gpu) in KINDS.into_iter().flat_map(|name| [(name, false), (name, true)]) {
         let mut file = File::tiny(name);
         file.add("output.weight", &[VOCABULARY, 64]);
         file.tensors.get_mut("token_embd.weight").unwrap().1[..4].copy_from_slice(&f32::NAN.to_le_bytes());
         let (model, mut options) = (file.load("cpu")?, options(64));
         options.cache_tokens = Some(3 * 64);
-        let engine = Engine::new(model.clone(), None, options)?;
+        let engine = Engine::new(if has_gpu { on_gpu(&file)?.1 } else { model.clone() }, None, options)?;
         let sound = |token| {
             let mut request = request(&[token; 21], 9, 0);
             request.sampling.as_mut().unwrap().banned = vec![0];
             request
         };
         // Others share its step, and later get its pages.
-        let mut replies = engine.submit_all([sound(1), request(&[0; 22], 1, 0), sound(2)])?;
+        let mut replies = engine.submit_all([sound(1), request(&[0; 22], 3, 0), sound(2)])?;
         says(replies.remove(1).text(), "not finite");
         replies.extend(engine.submit_all((3..8).map(sound))?);
         for (reply, token) in replies.into_iter().zip(1..) {

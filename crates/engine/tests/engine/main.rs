@@ -1,5 +1,6 @@
 //! The engine over tiny models.
 
+mod ahead;
 mod batching;
 #[path = "../../../models/tests/common/mod.rs"]
 mod common;
@@ -49,20 +50,23 @@ struct Answer {
     tokens: Vec<u32>,
     /// For each token, those of the whole vocabulary.
     log_probabilities: Vec<Vec<f32>>,
+    /// Each token's own.
+    chosen: Vec<f32>,
     finish: Finish,
 }
 
 fn collect(reply: Reply) -> Result<Answer> {
-    let (mut tokens, mut all) = (Vec::new(), Vec::new());
+    let (mut tokens, mut all, mut chosen) = (Vec::new(), Vec::new(), Vec::new());
     for event in reply {
         match event? {
             Event::Token { id, log_probabilities, .. } => {
+                chosen.extend(log_probabilities.as_ref().map(|own| own.chosen));
                 let mut top = log_probabilities.map(|own| own.top).unwrap_or_default();
                 top.sort_by_key(|&(id, _)| id);
                 tokens.push(id);
                 all.push(top.into_iter().map(|(_, value)| value).collect());
             }
-            Event::Finish(finish) => return Ok(Answer { tokens, log_probabilities: all, finish }),
+            Event::Finish(finish) => return Ok(Answer { tokens, log_probabilities: all, chosen, finish }),
             _ => {}
         }
     }
@@ -96,4 +100,9 @@ fn gpu(bytes: u64) -> (FaultyDevice, Registry) {
     let (gpu, mut registry) = (FaultyDevice::new("gpu", DeviceKind::Gpu, bytes), Registry::empty());
     registry.register(FaultyBackend(vec![gpu.clone()]));
     (gpu, registry)
+}
+
+fn on_gpu(file: &File) -> Result<(FaultyDevice, Model)> {
+    let (gpu, registry) = gpu(1 << 28);
+    Ok((gpu, file.open(|gguf| Model::load(gguf, &registry.best()?))?))
 }

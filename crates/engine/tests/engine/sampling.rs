@@ -1,6 +1,7 @@
 //! Neither speculation nor a device's part in sampling changes what is chosen.
 
 use crate::*;
+use tensorite_text::Sampler;
 
 fn with_sampling(prompt: &[u32], len: usize, seed: u64, change: impl Fn(&mut SamplerOptions)) -> Request {
     let mut request = request(prompt, len, seed);
@@ -110,36 +111,57 @@ fn a_draft_model_that_is_mostly_wrong_is_soon_left_alone() -> Result<()> {
 }
 
 #[test]
-fn a_gpu_chooses_what_the_host_would_and_sends_no_row_of_logits() -> Result<()> {
-    const TOKENS: usize = 3001;
-    let (mut file, (_, registry)) = (File::new("qwen2", DType::F32), gpu(1 << 28));
+fn a_device_chooses_what_the_hosts_sampler_would_and_a_gpu_sends_no_row_of_logits() -> Result<()> {
+    const TOKENS: usize = 1101;
+    let mut file = File::new("qwen2", DType::F32);
     ["token_embd.weight", "output.weight"].into_iter().for_each(|name| file.add(name, &[TOKENS, 64]));
-    let models = [file.load("reference")?, file.open(|gguf| Model::load(gguf, &registry.best()?))?];
-    let engines = models.map(|model| Engine::new(model, None, options(64)).unwrap());
+    let ((lacking, without_op), reference) = (on_gpu(&file)?, file.load("reference")?);
+    lacking.refuse(|instruction| instruction.op.name() == "sample");
+    let engines =
+        [on_gpu(&file)?.1, reference.clone(), without_op].map(|model| Engine::new(model, None, options(64)).unwrap());
     type Change = fn(&mut SamplerOptions);
-    let samplers: [(Change, bool); 5] = [
-        (|own| own.temperature = 0.0, true),
+    let samplers: [(Change, bool); 8] = [
+        (|_| {}, true),
+        (|own| (own.temperature, own.presence_penalty) = (0.0, 0.5), true),
         (|own| (own.top_k, own.top_p, own.min_p) = (40, 0.95, 0.05), true),
-        (|own| (own.top_k, own.repeat_penalty, own.frequency_penalty) = (20, 1.3, 0.2), true),
-        (|own| (own.top_k, own.logit_bias) = (5, vec![(3000, 9.0)]), false),
-        (|_| {}, false),
+        (|own| (own.top_p, own.min_p, own.temperature, _) = (0.3, 0.1, 2.0, own.order.reverse()), true),
+        (|own| (own.top_k, own.repeat_penalty, own.repeat_window, own.frequency_penalty) = (3, 1.3, 5, -0.2), true),
+        (
+            |own| {
+                (own.banned, own.logit_bias) =
+                    ((0..600).collect(), vec![(7, 50.0), (1100, 3.0), (1100, 2.0), (5000, 1.0)])
+            },
+            true,
+        ),
+        (
+            |own| {
+                (own.banned, own.repeat_penalty, own.logit_bias) = (vec![1], 1e-3, vec![(1, f32::MAX), (2, f32::MIN)])
+            },
+            true,
+        ),
+        // The penalty comes after a cut.
+        (|own| (own.top_k, own.presence_penalty, _) = (3, 1.0, own.order.rotate_left(1)), false),
     ];
-    for (change, is_listed) in samplers {
-        let before = engines[1].stats().fetched_rows;
-        let [expected, found] = engines.each_ref().map(|engine| {
-            let requests = (0..3).map(|seed| {
-                let mut request = with_sampling(&[seed as u32 + 1; 4], 12, seed, change);
+    for (case, (change, is_on_device)) in samplers.into_iter().enumerate() {
+        for (engine, is_gpu) in engines.iter().zip([true, false, false]) {
+            let requests = [0, 1].map(|seed| {
+                let mut request = with_sampling(&[seed as u32 + 1; 4], 10, seed, change);
                 request.log_probabilities = (seed == 0).then_some(2);
                 request
             });
-            Vec::from_iter(engine.submit_all(requests).unwrap().into_iter().map(|reply| collect(reply).unwrap()))
-        });
-        for (found, expected) in found.iter().zip(&expected) {
-            assert_eq!(found.tokens, expected.tokens);
+            let before = engine.stats().fetched_rows;
+            for (reply, request) in engine.submit_all(requests.clone())?.into_iter().zip(requests) {
+                let (Prompt::Tokens(prompt), answer) = (request.prompt, collect(reply)?) else { unreachable!() };
+                let (all, sampler) = ([prompt, answer.tokens].concat(), Sampler::new(request.sampling.unwrap())?);
+                for (at, row) in cold(&reference, &all[..13])?.chunks(TOKENS).enumerate().skip(3) {
+                    assert_eq!(all[at + 1], sampler.sample_at(row, &all[..=at], 4, None)?, "case {case} at {at}");
+                    if let Some(found) = answer.chosen.get(at - 3) {
+                        assert!((found + log_total(row) - row[all[at + 1] as usize]).abs() < 1e-4, "case {case}");
+                    }
+                }
+            }
+            assert_eq!(engine.stats().fetched_rows == before, is_gpu && is_on_device, "case {case}");
         }
-        assert!(error(&found[0].log_probabilities.concat(), &expected[0].log_probabilities.concat()) < 1e-5);
-        let fetched = engines[1].stats().fetched_rows - before;
-        assert!(!is_listed || fetched == 0, "{fetched}");
     }
     Ok(())
 }

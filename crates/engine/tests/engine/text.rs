@@ -7,15 +7,19 @@ use tensorite::gguf::Gguf;
 use tensorite_engine::{Chat, Grammar, Message, Processor};
 
 fn engine(weights: Weights) -> Result<Engine> {
+    engine_on(&Registry::built_in().device("cpu")?, weights)
+}
+
+pub(crate) fn engine_on(device: &tensorite::Device, weights: Weights) -> Result<Engine> {
     let folder = tempfile::tempdir()?;
     let path = folder.path().join("model");
     fixture::write_gguf(&path, &fixture::chat(), weights);
     let gguf = Gguf::open(&path)?;
-    let model = Model::load(&gguf, &Registry::built_in().device("cpu")?)?;
+    let model = Model::load(&gguf, device)?;
     Engine::new(model, Some(Processor::from_gguf(gguf.metadata())?), options(64))
 }
 
-fn hello() -> Request {
+pub(crate) fn hello() -> Request {
     Request::chat(&[Message::user("hi")])
 }
 

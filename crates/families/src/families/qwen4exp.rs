@@ -6,7 +6,7 @@ use crate::blocks::ngrams::{MULTIPLIERS, OFFSETS, SIZES};
 use crate::blocks::{Attention, Branch, Declare, DeltaNet, Norm, indexer::RATIOS};
 use crate::{Builder, Change, Family, Folder, Need, Storage};
 use serde_json::json;
-use tensorite_base::{Result, RopeLayout};
+use tensorite_base::{Result, RopeLayout, sampling::split_mix};
 
 pub(super) const FAMILIES: &[Family] =
     &[Family { architecture: "qwen4exp", model_types: &["qwen4_exp", "qwen4_exp_text"], translate, describe }];
@@ -124,8 +124,7 @@ fn ngrams(folder: &mut Folder<'_>, layer: u32) -> Result<()> {
     // The multipliers are odd, and small enough that no product with a token overflows an `i64`.
     let (seed, bound) =
         (json.optional("seed")?.unwrap_or(1234i64), i64::MAX / i64::from(json.size("vocab_size", None)?));
-    let multipliers =
-        (1..=longest).map(|step| (split_mix(seed as u64, u64::from(step) + 1) % (bound as u64 / 2)) * 2 + 1);
+    let multipliers = (1..=longest).map(|step| (split_mix(seed as u64, step as usize) % (bound as u64 / 2)) * 2 + 1);
     for (key, buffer, numbers) in [
         (MULTIPLIERS, "layer_multipliers", multipliers.collect()),
         (OFFSETS, "ngram_heads_offsets", offsets),
@@ -135,11 +134,4 @@ fn ngrams(folder: &mut Folder<'_>, layer: u32) -> Result<()> {
         folder.buffers.push((key, format!("layers.{layer}.ple.ple_embedding.{buffer}")));
     }
     Ok(())
-}
-
-/// The output of SplitMix64 (Steele, Lea and Flood, 2014) after so many steps.
-fn split_mix(seed: u64, steps: u64) -> u64 {
-    let state = seed.wrapping_add(steps.wrapping_mul(0x9e37_79b9_7f4a_7c15));
-    let rounds = [(30, 0xbf58_476d_1ce4_e5b9), (27, 0x94d0_49bb_1331_11eb), (31, 1)];
-    rounds.into_iter().fold(state, |bits, (shift, factor)| (bits ^ (bits >> shift)).wrapping_mul(factor))
 }

@@ -99,6 +99,13 @@ impl Value<'_> {
         self.compute(Op::TopK { k }, [])
     }
 
+    /// An `i32` token from each row of these logits. See [`Op::Sample`].
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn sample(self, draws: Self, masks: Self) -> Result<Self> {
+        self.compute(Op::Sample, [draws, masks])
+    }
+
     /// The index of each innermost row's first largest value. The axis keeps a length of 1.
     #[track_caller]
     pub fn argmax(self) -> Result<Self> {

@@ -140,9 +140,7 @@ impl Encoder {
         for &(index, (tokens, _)) in &queue {
             let len = tokens.len();
             ensure!((1..=positions).contains(&len), "sequence {index} has {len} tokens, not from 1 to {positions}");
-            if let Some(id) = tokens.iter().find(|&&id| id as usize >= vocabulary) {
-                return Err(Error::invalid(format!("there is no token {id} in a vocabulary of {vocabulary}")));
-            }
+            crate::config::check_tokens(tokens, vocabulary)?;
         }
         let (mut vectors, count) = (Vec::new(), queue.len());
         vectors.try_reserve_exact(count.saturating_mul(width)).map_err(|_| {

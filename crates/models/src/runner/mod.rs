@@ -1,22 +1,26 @@
 //! Runs steps over a cache. It has the session and the plans, and knows nothing of sequences: a
 //! [`Context`](crate::Context) makes the steps for one, and a [`PagedRunner`] for many.
 
+mod borrowing;
 mod drafted;
 mod paged;
+mod staging;
 pub(crate) mod step;
 mod storage;
 
 pub use paged::{PAGE, PagedRunner, Segment, Variant};
+pub use step::PENDING;
 pub use storage::Room;
 
 use crate::cache::Capacity;
 use crate::decoder::{self, HIDDEN, LOGITS, NORMED};
 use crate::ranks::pipeline::Upstream;
 use crate::{Model, Ranks, ngrams::NGRAM_ROWS};
+use staging::Staging;
 use std::{collections::HashMap, sync::Arc};
 use step::{HISTORY, Rows, Shape, Step, TOKENS};
 use storage::Storage;
-use tensorite::{DType, Executable, Result, Session, StreamOptions, Tensor, ensure};
+use tensorite::{DType, Error, ErrorKind, Executable, Result, Role, Session, StreamOptions, Tensor, ensure};
 
 /// A graph for steps of one shape, with its own inputs.
 struct Plan {
@@ -25,6 +29,7 @@ struct Plan {
     executable: Executable,
     /// By their names.
     inputs: HashMap<String, Tensor>,
+    staging: Option<Staging>,
 }
 
 pub(crate) struct Runner {
@@ -121,7 +126,22 @@ impl Runner {
         if let Some((input, table)) = plan.inputs.get(NGRAM_ROWS).zip(layout.ngrams.as_ref()) {
             self.session.write(input, &table.read_each(step.get(TOKENS), step.get(HISTORY))?)?;
         }
-        let (rows, len) = (shape.row_count(), self.results.shape()[1]);
+        self.launch()
+    }
+
+    /// Gets a step ready without waiting for the one in flight, which leaves its tokens in `chosen`. That is
+    /// always the same tensor.
+    fn stage(&mut self, model: usize, step: &Step, chosen: &Tensor) -> Result<()> {
+        self.find_plan((model, step.shape))?;
+        let Plan { inputs, staging, .. } = self.plans.last_mut().expect("it was found");
+        let own = staging.take().map_or_else(|| Staging::new(&mut self.session, inputs, chosen), Ok)?;
+        staging.insert(own).start(&mut self.session, step)
+    }
+
+    /// Runs the last plan on the inputs that it has.
+    fn launch(&mut self) -> Result<Option<Tensor>> {
+        let plan = self.plans.last_mut().expect("a step is ready");
+        let (rows, len) = (plan.key.1.row_count(), self.results.shape()[1]);
         if rows == 0 {
             return self.session.run(&mut plan.executable).map(|()| None);
         }
@@ -158,6 +178,13 @@ impl Runner {
         {
             let tensor = match weights.get(&port.name).or(self.storage.tensors.get(&port.name)) {
                 Some(tensor) => tensor,
+                // It could neither grow nor get its old room back.
+                None if port.role == Role::State => {
+                    return Err(Error::new(
+                        ErrorKind::OutOfMemory,
+                        "the cache was lost when its device ran out of memory",
+                    ));
+                }
                 None => {
                     let tensor = Tensor::zeros(self.session.device(), port.ty.dtype, &port.ty.shape)?;
                     inputs.entry(port.name.clone()).or_insert(tensor)
@@ -165,7 +192,7 @@ impl Runner {
             };
             executable.bind(&port.name, tensor)?;
         }
-        self.plans.push(Plan { key, executable, inputs });
+        self.plans.push(Plan { key, executable, inputs, staging: None });
         Ok(())
     }
 

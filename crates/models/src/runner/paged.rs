@@ -5,12 +5,12 @@
 //! of each pool, and it sees none.
 
 use super::step::{KEYS, Keys, Lone, Pass, ROWS, Rows, STATES, Shape, Step, WINDOW_KEYS};
-use super::{Room, Runner, Sizes, drafted::Drafted};
+use super::{Room, Runner, Sizes, borrowing::Borrowing, drafted::Drafted};
 use crate::cache::{self, Capacity};
 use crate::ranks::pipeline::pieces;
 use crate::{Adapter, ContextOptions, Model};
 use std::sync::Arc;
-use tensorite::{Error, Result, Session, Tensor, ensure};
+use tensorite::{Device, DeviceKind, Error, Result, Session, Tensor, ensure};
 use tensorite_families::{Architecture, blocks::Block};
 
 /// The tokens in a page. Kernels read tiles of as many keys.
@@ -56,16 +56,30 @@ pub struct PagedRunner {
     runner: Runner,
     model: Arc<Architecture>,
     window: Option<usize>,
+    /// The lengths of the blocks of keys that sparse attention chooses.
+    blocks: Vec<usize>,
     /// The pages of both kinds, and the states.
     sizes: [usize; 3],
     options: ContextOptions,
     /// `None` unless the draft layer is used.
     drafted: Option<Drafted>,
+    /// `None` where a step takes far longer than compiling it.
+    borrowing: Option<Borrowing>,
 }
 
 /// The size of step that holds this many tokens. There are eight in each octave.
 fn bucket(tokens: usize) -> usize {
     tokens.next_multiple_of(1 << tokens.ilog2().saturating_sub(3))
+}
+
+/// The tokens that need logits, and how many there are in all.
+fn wanted_rows(segments: &[Segment]) -> (Vec<i32>, usize) {
+    let (mut rows, mut count) = (Vec::new(), 0);
+    for segment in segments {
+        count += segment.tokens.len();
+        rows.extend((count - segment.rows..count).map(|row| row as i32));
+    }
+    (rows, count)
 }
 
 impl PagedRunner {
@@ -93,7 +107,21 @@ impl PagedRunner {
         for adapter in adapters {
             runner.models.push(model.with_adapter(adapter)?);
         }
-        Ok(Self { runner, model: own, window, sizes, options: options.clone(), drafted: drafts.then(Drafted::default) })
+        let blocks = Vec::from_iter(own.layers.iter().filter_map(|layer| match layer.mixer()? {
+            Block::Attention(own) => own.indexer.map(|indexer| indexer.block_len),
+            _ => None,
+        }));
+        let is_on_gpus = model.devices().iter().all(|device| device.info().kind == DeviceKind::Gpu);
+        Ok(Self {
+            borrowing: is_on_gpus.then(Borrowing::default),
+            runner,
+            model: own,
+            window,
+            blocks,
+            sizes,
+            options: options.clone(),
+            drafted: drafts.then(Drafted::default),
+        })
     }
 
     /// A window that no sequence outgrows is none, and its layers then have the same pages as the others.
@@ -155,6 +183,11 @@ impl PagedRunner {
         self.runner.upstream.is_some()
     }
 
+    /// The device that has the logits.
+    pub fn head(&self) -> &Device {
+        self.runner.results.device()
+    }
+
     /// The session that computes.
     pub fn session(&mut self) -> &mut Session {
         &mut self.runner.session
@@ -165,16 +198,14 @@ impl PagedRunner {
     ///
     /// If the draft layer is to follow it, it also gives every token's [`hidden`](Self::hidden) state.
     pub fn start(&mut self, variant: Variant, segments: &[Segment], is_followed: bool) -> Result<Option<Tensor>> {
-        if let Some(drafted) = &mut self.drafted {
-            segments.iter().for_each(|segment| drafted.mark(segment, false));
-        }
+        self.mark_drafted(segments, false);
         let pass = if is_followed { Pass::Followed } else { Pass::Plain };
         let steps = match *segments {
             // Ranks each work on one piece of a prompt while the next works on the one before.
             [whole @ Segment { past, tokens, rows: 0 | 1, states: [from, to], .. }]
                 if self.runner.piece(tokens.len()) < tokens.len() =>
             {
-                let all = [past, tokens].concat();
+                let (all, piece) = ([past, tokens].concat(), self.runner.piece(tokens.len()));
                 let step = |range: std::ops::Range<usize>| {
                     let (rows, from) = (
                         if range.end == tokens.len() { whole.rows } else { 0 },
@@ -183,7 +214,7 @@ impl PagedRunner {
                     let (past, tokens) = (&all[..past.len() + range.start], &tokens[range]);
                     self.step(&[Segment { past, tokens, rows, states: [from, to], ..whole }], pass, variant)
                 };
-                pieces(tokens.len(), self.runner.piece(tokens.len())).map(step).collect()
+                pieces(tokens.len(), piece).map(step).collect()
             }
             _ => vec![self.step(segments, pass, variant)],
         };
@@ -195,7 +226,33 @@ impl PagedRunner {
         Ok(last)
     }
 
-    /// Likewise starts the draft layer. At each position it reads a `hidden` state, and from the segment the token *after*
+    /// Whether [`stage`](Self::stage) works: the host has no part in a step, and an `f32` holds any token.
+    pub fn can_stage(&self) -> bool {
+        let layout = &self.runner.models[0].layout;
+        let is_on_one_device = layout.layers.iter().chain([self.head()]).all(|own| own == self.runner.session.device());
+        is_on_one_device && !self.has_ranks() && layout.ngrams.is_none() && layout.result().1 <= 1 << 24
+    }
+
+    /// Gets a step ready while the one before runs. Its [`PENDING`](super::PENDING) tokens are those that the work in flight
+    /// leaves in `chosen`. Between two calls, the session must be waited for.
+    pub fn stage(&mut self, variant: Variant, segments: &[Segment], chosen: &Tensor) -> Result<()> {
+        self.mark_drafted(segments, false);
+        let step = self.step(segments, Pass::Plain, variant);
+        self.runner.stage(variant.adapter, &step, chosen)
+    }
+
+    /// Starts that step, as [`start`](Self::start) would.
+    pub fn start_staged(&mut self) -> Result<Option<Tensor>> {
+        self.runner.launch()
+    }
+
+    fn mark_drafted(&mut self, segments: &[Segment], is_held: bool) {
+        if let Some(drafted) = &mut self.drafted {
+            segments.iter().for_each(|segment| drafted.mark(segment, is_held));
+        }
+    }
+
+    /// Starts the draft layer, as [`start`](Self::start) does the others. At each position it reads a `hidden` state, and from the segment the token *after*
     /// that position. It gives a hidden state of its own for each row of logits.
     pub fn start_draft(
         &mut self,
@@ -207,7 +264,7 @@ impl PagedRunner {
         let step = self.step(segments, Pass::Draft, variant);
         hidden.resize(step.shape.tokens * self.model.width, 0.0);
         let logits = self.runner.start(variant.adapter, &step, step.shape, &hidden)?;
-        self.drafted.iter_mut().for_each(|drafted| segments.iter().for_each(|segment| drafted.mark(segment, true)));
+        self.mark_drafted(segments, true);
         Ok(logits)
     }
 
@@ -216,24 +273,32 @@ impl PagedRunner {
         self.runner.normed()
     }
 
-    fn step(&self, segments: &[Segment], pass: Pass, Variant { is_long, .. }: Variant) -> Step {
-        let (mut rows, mut count) = (Vec::new(), 0);
-        for segment in segments {
-            count += segment.tokens.len();
-            rows.extend((count - segment.rows..count).map(|row| row as i32));
-        }
+    fn step(&mut self, segments: &[Segment], pass: Pass, Variant { adapter, is_long }: Variant) -> Step {
+        let (rows, count) = wanted_rows(segments);
         let tokens = bucket(count).min(self.options.batch);
-        let wanted = match rows[..] {
+        let rows = match rows[..] {
             [] => Rows::None,
             [only] if only as usize == tokens - 1 => Rows::Last,
             _ if rows.len() == count => Rows::All,
             _ => Rows::Listed(rows.len().next_power_of_two().max(FEWEST_ROWS).min(tokens - 1)),
         };
+        let sequences = match self.is_recurrent() && pass != Pass::Draft {
+            true => (segments.len() + usize::from(tokens > count)).next_power_of_two().min(tokens),
+            false => 1,
+        };
         let lone = self.lone(segments, tokens);
-        let shape =
-            Shape { tokens, rows: wanted, keys: Keys::Causal, window_keys: None, sequences: 1, lone, pass, is_long };
+        let shape = Shape { tokens, rows, keys: Keys::Causal, window_keys: None, sequences, lone, pass, is_long };
+        let own = self.padded(segments, shape);
+        let compiled = self.runner.plans.iter().filter(|plan| plan.key.0 == adapter).map(|plan| plan.key.1);
+        let borrowed = self.borrowing.as_mut().and_then(|all| all.choose((adapter, own.shape), segments, compiled));
+        borrowed.map_or(own, |shape| self.padded(segments, shape))
+    }
+
+    /// The segments as a step of these sizes. Their pages decide how it finds keys.
+    fn padded(&self, segments: &[Segment], shape @ Shape { tokens, pass, .. }: Shape) -> Step {
+        let (mut rows, count) = wanted_rows(segments);
         let mut step = Step { shape, inputs: Vec::new() };
-        if let Rows::Listed(len) = wanted {
+        if let Rows::Listed(len) = shape.rows {
             rows.resize(len, 0);
             *step.input(ROWS) = rows;
         }
@@ -252,23 +317,15 @@ impl PagedRunner {
             step.shape.window_keys = Some(self.place_keys(&mut step, segments, self.window));
         }
         if self.is_recurrent() {
-            place_states(&mut step, segments, tokens - count);
+            place_states(&mut step, segments);
         }
         step
-    }
-
-    /// The lengths of the blocks of keys that sparse attention chooses.
-    fn blocks(&self) -> impl Iterator<Item = usize> {
-        self.model.layers.iter().filter_map(|layer| match layer.mixer()? {
-            Block::Attention(own) => own.indexer.map(|indexer| indexer.block_len),
-            _ => None,
-        })
     }
 
     fn lone(&self, segments: &[Segment], tokens: usize) -> Lone {
         match segments.iter().take_while(|own| own.tokens.len() == 1).count() {
             // Sparse attention has a mask for the whole step.
-            count if count < 2 || self.blocks().next().is_some() => Lone::None,
+            count if count < 2 || !self.blocks.is_empty() => Lone::None,
             count if count == segments.len() => Lone::All,
             count => Lone::Among(count.next_power_of_two().max(FEWEST_LONE).min(tokens)),
         }
@@ -279,7 +336,7 @@ impl PagedRunner {
         let (names, pool) = if window.is_some() { (WINDOW_KEYS, self.sizes[1]) } else { (KEYS, self.sizes[0]) };
         let drafted = self.drafted.as_ref().filter(|_| step.shape.pass == Pass::Draft);
         // Sparse attention chooses blocks of keys, counted from the start of the table.
-        let blocks = Vec::from_iter(self.blocks());
+        let blocks = &self.blocks;
         let (mut ranges, mut slots, mut table) = (Vec::new(), Vec::new(), Vec::new());
         for own in segments {
             let (pages, skipped) = if window.is_some() { (own.window_pages, own.skipped) } else { (own.pages, 0) };
@@ -317,14 +374,12 @@ impl PagedRunner {
 }
 
 /// Adds where each sequence's recurrence starts and ends. The padding is one more, and any others are empty.
-fn place_states(step: &mut Step, segments: &[Segment], padding: usize) {
-    let sequences = (segments.len() + padding.min(1)).next_power_of_two().min(step.shape.tokens);
+fn place_states(step: &mut Step, segments: &[Segment]) {
     let mut start = 0;
-    for index in 0..sequences {
+    for index in 0..step.shape.sequences {
         let (len, states) = segments.get(index).map_or((0, [None; 2]), |own| (own.tokens.len(), own.states));
         let [from, to] = states.map(|slot| slot.map_or(-1, |slot| slot as i32));
         STATES.into_iter().zip([start, from, to]).for_each(|(name, value)| step.input(name).push(value));
         start += len as i32;
     }
-    step.shape.sequences = sequences;
 }

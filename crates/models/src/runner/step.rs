@@ -3,6 +3,9 @@
 use crate::Logits;
 use tensorite_families::Architecture;
 
+/// This plus a row stands for the token that the device is drawing from that row of the step before.
+pub const PENDING: u32 = 1 << 31;
+
 pub(crate) const TOKENS: &str = "tokens";
 pub(crate) const POSITIONS: &str = "positions";
 /// The tokens whose logits are wanted, if they are [listed](Rows::Listed).

@@ -51,6 +51,7 @@ fn tags() -> Vec<(String, usize)> {
     }
     add(Op::MatMul, &[x, x], None);
     add(Op::ExpertMatMul, &[x, x, (DType::I32, &[1, 1])], None);
+    add(Op::Sample, &[(DType::F32, &[1, 2]), (DType::I32, &[1, 8]), (DType::I32, &[1, 1])], None);
     add(Op::GetRows, &[x, rows], None);
     add(Op::SetRows, &[x, rows, x], None);
     for &op in UnaryOp::ALL {

@@ -1,6 +1,6 @@
 //! How likely a model finds a token, and the likeliest others.
 
-use super::logits::{Logits, Scale};
+use tensorite_base::sampling::{Logits, Scale};
 use tensorite_base::{Error, Result};
 
 /// Natural logarithms of the model's own probabilities, before any penalty, temperature or constraint.
@@ -29,9 +29,9 @@ impl LogProbabilities {
         Ok(Self { chosen: log_probability(chosen), top })
     }
 
-    /// The same from a row's likeliest tokens, best first, and the logarithm of its total. None if they lack `token`.
-    pub fn of_shortlist(shortlist: &[(u32, f32)], log_total: f32, token: u32, top: usize) -> Option<Self> {
-        let all = shortlist.iter().map(|&(token, logit)| (token, logit - log_total));
-        Some(Self { chosen: all.clone().find(|own| own.0 == token)?.1, top: all.take(top).collect() })
+    /// The same from a token's logit, a row's likeliest tokens, best first, and the logarithm of its total.
+    #[doc(hidden)]
+    pub fn of_shortlist(chosen: f32, shortlist: &[(u32, f32)], log_total: f32) -> Self {
+        Self { chosen: chosen - log_total, top: shortlist.iter().map(|&(id, logit)| (id, logit - log_total)).collect() }
     }
 }

@@ -157,6 +157,16 @@ impl SamplerOptions {
         self.repeat_penalty != 1.0 || self.presence_penalty != 0.0 || self.frequency_penalty != 0.0
     }
 
+    /// The tokens that the repetition penalty applies to.
+    pub(super) fn recent<'a>(&self, history: &'a [u32]) -> &'a [u32] {
+        if self.repeat_penalty == 1.0 { &[] } else { &history[history.len().saturating_sub(self.repeat_window)..] }
+    }
+
+    /// Those that the other two count.
+    pub(super) fn counted<'a>(&self, reply: &'a [u32]) -> &'a [u32] {
+        if self.presence_penalty == 0.0 && self.frequency_penalty == 0.0 { &[] } else { reply }
+    }
+
     pub(super) fn check(&self) -> Result<()> {
         let Self { temperature, top_p, min_p, repeat_penalty, ref order, .. } = *self;
         ensure!((0.0..=f32::MAX).contains(&temperature), "the temperature must be 0 or more, not {temperature}");

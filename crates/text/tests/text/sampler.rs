@@ -137,53 +137,6 @@ fn only_allowed_tokens_are_drawn_and_take_places() {
 }
 
 #[test]
-fn a_shortlist_decides_as_the_whole_row_or_not_at_all() {
-    // With how many of 100 rows, at least, the list must decide.
-    let cases: [(Setting, usize); 14] = [
-        (|o| o.temperature = 0.0, 100),
-        (|o| (o.temperature, o.presence_penalty) = (0.0, 2.0), 100),
-        (|o| (o.top_k, o.top_p, o.min_p) = (40, 0.95, 0.05), 95),
-        (|o| (o.top_k, o.top_p, o.min_p, o.repeat_penalty) = (40, 0.95, 0.05, 1.3), 90),
-        (|o| (o.top_k, o.frequency_penalty) = (20, 0.5), 90),
-        (|o| o.top_p = 0.7, 50),
-        (|o| o.min_p = 0.05, 90),
-        (|o| o.top_p = 0.97, 0),
-        (|o| (o.top_k, o.top_p) = (100, 0.9), 0),
-        (|o| (o.top_p, o.temperature, _) = (0.8, 1.5, o.order.rotate_right(1)), 0),
-        (|o| (o.top_k, o.logit_bias) = (9, vec![(5, 12.0), (6, -1.0)]), 0),
-        (|o| (o.top_k, o.presence_penalty, o.frequency_penalty) = (9, 1.0, -4.0), 0),
-        (|o| (o.top_k, o.presence_penalty, _) = (9, 1.0, o.order.rotate_left(1)), 0),
-        (|_| {}, 0),
-    ];
-    let rows = Vec::from_iter((0..100).map(|seed| {
-        let logits =
-            Vec::from_iter(random_logits(seed, 700, 12.0).iter().map(|logit| (logit * 8.0).round() / 8.0 + 0.0));
-        let mut sorted = Vec::from_iter((0..).zip(logits.iter().copied()));
-        sorted.sort_by(|a: &(u32, f32), b| b.1.total_cmp(&a.1));
-        (logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln() as f32, logits, sorted)
-    }));
-    for (case, (set, least)) in cases.into_iter().enumerate() {
-        let (sampler, mut decided) = (Sampler::new(options(set)).unwrap(), 0);
-        for (at, (log_total, logits, sorted)) in rows.iter().enumerate() {
-            let history = [vec![5; at], [0, 2, 2, 70, 70, 70].map(|rank| sorted[rank].0).into()].concat();
-            let lengths = [sampler.shortlist_len().unwrap_or(128), 8];
-            for (length, allowed) in lengths.into_iter().flat_map(|it| [(it, None), (it, Some(&[0x1111_1111; 20][..]))])
-            {
-                let listed = sampler.sample_shortlist(&sorted[..length], *log_total, &history, at, allowed);
-                let whole = sampler.sample_at(logits, &history, at, allowed).unwrap();
-                assert!(listed.is_none_or(|token| token == whole), "case {case}, row {at}");
-                decided += usize::from(listed.is_some() && length != 8 && allowed.is_none());
-            }
-        }
-        assert!(decided >= least, "case {case}: {decided}");
-    }
-    let (log_total, logits, sorted) = &rows[0];
-    let listed = LogProbabilities::of_shortlist(&sorted[..8], *log_total, sorted[3].0, 2).unwrap();
-    let whole = LogProbabilities::new(logits, sorted[3].0, 2).unwrap();
-    assert!((listed.chosen - whole.chosen).abs() < 1e-5 && listed.top[1].0 == whole.top[1].0);
-}
-
-#[test]
 fn log_probabilities_are_the_log_softmax() {
     let mut logits = random_logits(5, 3001, 12.0);
     (logits[7], logits[8]) = (f32::NAN, f32::NEG_INFINITY);

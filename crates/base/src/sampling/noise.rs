@@ -8,12 +8,13 @@
 //! can be made in two steps: the shortest of all, and for each other token how much longer it waits. The shortest bounds
 //! the block's noise, so most blocks are passed over whole.
 
-use super::logits::BLOCK;
+/// The tokens in a block.
+pub const BLOCK: usize = 64;
 
 /// The noise of all tokens at one position.
-#[derive(Clone, Copy)]
-pub(super) struct Noise {
-    key: u64,
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Noise {
+    pub(super) key: u64,
 }
 
 /// The noise of one block's tokens.
@@ -24,11 +25,13 @@ pub(super) struct BlockNoise {
 }
 
 impl Noise {
-    pub(super) fn new(seed: u64, position: usize) -> Self {
+    /// That of a seed at a position.
+    pub fn new(seed: u64, position: usize) -> Self {
         Self { key: split_mix(split_mix(seed, 0), position) }
     }
 
-    pub(super) fn of(self, token: usize) -> f64 {
+    /// One token's.
+    pub fn of(self, token: usize) -> f64 {
         self.block(token / BLOCK).at(token % BLOCK)
     }
 
@@ -55,7 +58,7 @@ fn wait(bits: u64) -> f64 {
 }
 
 /// Number `index` from the generator SplitMix64 (Steele, Lea and Flood, with Stafford's constants).
-fn split_mix(seed: u64, index: usize) -> u64 {
+pub fn split_mix(seed: u64, index: usize) -> u64 {
     let state = seed.wrapping_add((index as u64).wrapping_add(1).wrapping_mul(0x9E37_79B9_7F4A_7C15));
     let mixed = (state ^ state >> 30).wrapping_mul(0xBF58_476D_1CE4_E5B9);
     let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94D0_49BB_1331_11EB);

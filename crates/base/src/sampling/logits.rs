@@ -3,10 +3,8 @@
 //! One vectorised pass finds the largest logit of each block. Dropping tokens only raises a cut, and whatever comes
 //! later skips the blocks that lie under it. Nothing sorts the vocabulary, so every step takes linear time.
 
-use super::{noise::Noise, shortlist::Unlisted};
+use super::{BLOCK, Noise};
 use std::{borrow::Cow, cell::OnceCell, mem};
-
-pub(super) const BLOCK: usize = 64;
 
 /// Sums and maxima are kept in this many parts, which the compiler puts in vector registers.
 const LANES: usize = 8;
@@ -16,10 +14,10 @@ const BANDS: [f32; 7] = [3.0, 5.0, 7.0, 9.0, 11.0, 14.0, f32::INFINITY];
 
 /// A logit and its token, as one number that is larger for the likelier, and among equals for the lower id.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Rank(u64);
+pub struct Rank(u64);
 
 impl Rank {
-    pub(super) fn new(logit: f32, token: u32) -> Self {
+    fn new(logit: f32, token: u32) -> Self {
         // Adding 0 makes the two zeros one.
         let bits = (logit + 0.0).to_bits();
         let ordered = if bits >> 31 == 0 { bits | 1 << 31 } else { !bits };
@@ -31,65 +29,45 @@ impl Rank {
         Self::new(logit.max(f32::MIN), u32::MAX)
     }
 
-    pub(super) fn logit(self) -> f32 {
+    /// Its logit.
+    pub fn logit(self) -> f32 {
         let ordered = (self.0 >> 32) as u32;
         f32::from_bits(if ordered >> 31 == 1 { ordered ^ 1 << 31 } else { !ordered })
     }
 
-    pub(super) fn token(self) -> u32 {
+    /// Its token.
+    pub fn token(self) -> u32 {
         !(self.0 as u32)
     }
 }
 
 /// NaN and minus infinity never count as kept.
-pub(super) struct Logits<'a> {
+pub struct Logits<'a> {
     values: Cow<'a, [f32]>,
     maxima: OnceCell<Vec<f32>>,
     /// The lowest rank that is kept, once a step has dropped tokens.
     cut: Option<Rank>,
-    /// For a shortlist, the values' tokens, in rising order. Its ranks hold places in this.
-    ids: Option<&'a [u32]>,
-    unlisted: Option<Unlisted>,
 }
 
 impl<'a> Logits<'a> {
     /// Keeps the tokens whose bits are set in `allowed`, or all.
-    pub(super) fn new(values: &'a [f32], allowed: Option<&[u32]>) -> Self {
+    pub fn new(values: &'a [f32], allowed: Option<&[u32]>) -> Self {
         let values = allowed.map_or(values.into(), |allowed| masked(values, allowed).into());
-        Self { values, maxima: OnceCell::new(), cut: None, ids: None, unlisted: None }
-    }
-
-    pub(super) fn listed(ids: &'a [u32], values: &'a [f32], unlisted: Option<Unlisted>) -> Self {
-        Self { ids: Some(ids), unlisted, ..Self::new(values, None) }
+        Self { values, maxima: OnceCell::new(), cut: None }
     }
 
     /// Changes each token's logit by a rule, which is told whether the token comes for the first time.
-    pub(super) fn change(&mut self, tokens: &[u32], rule: impl Fn(usize, f32, bool) -> f32) {
+    pub fn change(&mut self, tokens: &[u32], rule: impl Fn(usize, f32, bool) -> f32) {
         if tokens.is_empty() {
             return;
         }
-        let (ids, mut unlisted, values) = (self.ids, self.unlisted, self.edit());
+        let values = self.edit();
         let mut is_new = vec![true; values.len()];
-        for (index, token) in tokens.iter().enumerate() {
-            let place = ids.map_or(Some(*token as usize), |ids| ids.binary_search(token).ok());
-            if let Some(place) = place.filter(|&place| place < values.len()) {
-                values[place] = rule(index, values[place], mem::take(&mut is_new[place]));
-            } else if let Some(unlisted) = &mut unlisted {
-                unlisted.change(|logit| rule(index, logit, true).max(rule(index, logit, false)));
+        for (index, &token) in tokens.iter().enumerate() {
+            if let Some(logit) = values.get_mut(token as usize) {
+                *logit = rule(index, *logit, mem::take(&mut is_new[token as usize]));
             }
         }
-        self.unlisted = unlisted;
-    }
-
-    /// The token of a rank, unless one that is not listed may be likelier.
-    pub(super) fn known(&self, rank: Rank) -> Option<u32> {
-        let token = self.ids.map_or(rank.token(), |ids| ids[rank.token() as usize]);
-        self.unlisted.is_none_or(|unlisted| rank >= unlisted.bound).then_some(token)
-    }
-
-    /// The tokens that are not listed, if any of them may still be kept.
-    fn doubtful(&self) -> Option<Unlisted> {
-        self.unlisted.filter(|unlisted| self.cut < Some(unlisted.bound))
     }
 
     /// The values, with minus infinity for the dropped tokens.
@@ -104,7 +82,7 @@ impl<'a> Logits<'a> {
     }
 
     /// The likeliest token, if any is kept.
-    pub(super) fn best(&self) -> Option<Rank> {
+    pub fn best(&self) -> Option<Rank> {
         let logit = Some(largest(self.maxima())).filter(|&logit| logit > f32::NEG_INFINITY)?;
         let start = self.maxima().iter().position(|&own| own == logit)? * BLOCK;
         let token = start + self.values[start..].iter().position(|&own| own == logit)?;
@@ -112,7 +90,7 @@ impl<'a> Logits<'a> {
     }
 
     /// The `count` likeliest, or all if there are fewer, in no order.
-    pub(super) fn likeliest(&self, count: usize) -> Vec<Rank> {
+    pub fn likeliest(&self, count: usize) -> Vec<Rank> {
         // As many blocks hold a logit of at least this.
         let mut maxima = self.maxima().to_vec();
         let floor =
@@ -126,7 +104,6 @@ impl<'a> Logits<'a> {
     }
 
     pub(super) fn keep_likeliest(&mut self, count: usize) {
-        self.unlisted.iter_mut().for_each(|unlisted| unlisted.count = count);
         if count <= self.values.len() {
             let ranks = self.likeliest(count);
             self.cut = ranks.iter().min().copied().filter(|_| ranks.len() == count).or(self.cut);
@@ -139,8 +116,7 @@ impl<'a> Logits<'a> {
 
     /// Keeps the fewest likeliest whose weights add up to this share of all.
     pub(super) fn keep_share(&mut self, share: f32, scale: Scale) {
-        let total = self.total(scale) + self.doubtful().map_or(0.0, |unlisted| unlisted.weight(scale));
-        let (mut wanted, mut ceiling) = (f64::from(share) * total, None);
+        let (mut wanted, mut ceiling) = (f64::from(share) * self.total(scale), None);
         for floor in BANDS.map(|depth| scale.logit(-depth)) {
             let mut band = &mut self.gather(floor, ceiling)[..];
             let weight = scale.sum(band);
@@ -161,7 +137,7 @@ impl<'a> Logits<'a> {
     }
 
     /// The sum of the kept tokens' weights.
-    pub(super) fn total(&self, scale: Scale) -> f64 {
+    pub fn total(&self, scale: Scale) -> f64 {
         if self.cut.is_some() {
             return scale.sum(&self.gather(f32::MIN, None));
         }
@@ -173,14 +149,9 @@ impl<'a> Logits<'a> {
         self.blocks_from(f32::MIN).map(sum).sum()
     }
 
-    /// The kept token with the largest sum of scaled logit and noise, unless one that is not listed may be kept.
-    pub(super) fn draw(&self, best: Rank, temperature: f32, noise: Noise) -> Option<u32> {
+    /// The kept token with the largest sum of scaled logit and noise.
+    pub(super) fn draw(&self, best: Rank, temperature: f32, noise: Noise) -> u32 {
         let scaled = |logit: f32| (f64::from(logit) - f64::from(best.logit())) / f64::from(temperature);
-        if let Some(ids) = self.ids {
-            let kept = self.gather(f32::MIN, None).into_iter().map(|rank| (rank.logit(), ids[rank.token() as usize]));
-            let scores = kept.map(|(logit, token)| (scaled(logit) + noise.of(token as usize), token));
-            return scores.max_by(|a, b| a.0.total_cmp(&b.0)).map(|best| best.1).filter(|_| self.doubtful().is_none());
-        }
         let (cut, mut chosen) = (self.cut.unwrap_or(Rank::floor(f32::MIN)), best.token() as usize);
         let mut record = noise.of(chosen);
         for (index, block, maximum) in self.blocks_from(cut.logit()) {
@@ -198,7 +169,7 @@ impl<'a> Logits<'a> {
                 }
             }
         }
-        Some(chosen as u32)
+        chosen as u32
     }
 
     fn maxima(&self) -> &[f32] {
@@ -227,19 +198,21 @@ impl<'a> Logits<'a> {
 
 /// Turns logits into weights, of which the best is 1.
 #[derive(Clone, Copy)]
-pub(super) struct Scale {
-    pub(super) best: f32,
-    pub(super) temperature: f32,
+pub struct Scale {
+    /// The largest logit.
+    pub best: f32,
+    /// Divides them.
+    pub temperature: f32,
 }
 
 impl Scale {
     /// The logit whose weight has this logarithm.
-    pub(super) fn logit(self, log_weight: f32) -> f32 {
+    fn logit(self, log_weight: f32) -> f32 {
         self.best + log_weight * self.temperature
     }
 
     #[inline]
-    pub(super) fn weight(self, logit: f32) -> f32 {
+    fn weight(self, logit: f32) -> f32 {
         exp((logit - self.best) / self.temperature)
     }
 
