@@ -32,8 +32,8 @@ pub struct Stats {
     pub computed_tokens: u64,
     /// The positions whose logits the host read whole, to sample or to give log-probabilities.
     pub fetched_rows: u64,
-    /// The most requests in one of them.
-    pub largest_batch: usize,
+    /// The most requests that have run at once.
+    pub most_running: usize,
     /// How often a request was set aside for lack of room.
     pub preemptions: u64,
 }

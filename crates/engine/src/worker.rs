@@ -19,6 +19,8 @@ use tensorite_models::{Model, PAGE, PagedRunner, Segment, Variant};
 
 /// With more sequences than this, no draft could pay, and none is looked for.
 const MOST_TO_SPECULATE: usize = 32;
+/// The most tokens that share one unpacking of the weights, on CUDA and on Vulkan.
+const GPU_TILE: usize = 128;
 
 /// A model with its cache.
 struct Loaded {
@@ -145,8 +147,11 @@ fn segments<'a, T>(running: &'a [Sequence<T>], pieces: &'a [Piece]) -> Vec<Segme
 impl<'t> Worker<'t> {
     pub(crate) fn new(model: Model, shared: &'t Shared, options: EngineOptions, mut hooks: Hooks) -> Result<Self> {
         let loaded = Loaded::new(&model, &options, shared, &mut hooks)?;
-        let budget =
-            Budget { tokens: options.context.batch, sequences: options.sequences, prompts_first: hooks.prompts_first };
+        // Experts gain more from further tokens than their tiles lose.
+        let are_gpus = model.devices().iter().all(|device| device.info().kind > DeviceKind::Cpu);
+        let tile = if are_gpus && !model.config().has_experts() { GPU_TILE } else { 1 };
+        let (tokens, sequences) = (options.context.batch, options.sequences);
+        let budget = Budget { tokens, sequences, prompts_first: hooks.prompts_first, tile };
         let drafter = options.draft.clone().map(|draft| Drafter::new(draft, &model, &options.context));
         let (scheduler, row) = (Scheduler::new(budget, loaded.geometry, loaded.bounds), vec![0.0; shared.tokens()]);
         Ok(Self {
@@ -344,7 +349,7 @@ impl<'t> Worker<'t> {
             self.stats.computed_tokens += piece.tokens.len() as u64;
         }
         self.stats.steps += 1;
-        self.stats.largest_batch = self.stats.largest_batch.max(pieces.len());
+        self.stats.most_running = self.stats.most_running.max(self.scheduler.running.len());
         moment
     }
 

@@ -44,17 +44,17 @@ pub(super) fn sample(
             (request.sampling, request.max_tokens) = (Some(greedy.clone()), Some(steps + 1));
             request
         };
-        // No reply goes on until every prompt is read, so the last to begin lasts just the steps.
-        let mut time = Duration::MAX;
+        // No reply goes on until every prompt is read, so the steps start with the last to begin.
+        let (mut start, mut end) = (Duration::ZERO, Duration::ZERO);
         for reply in engine.submit_all((0..sequences).map(request))? {
             let usage = reply.text()?.1.usage;
             ensure!(usage.reply_tokens > steps, "the model cannot compute over {} tokens", engine.longest());
-            time = time.min(usage.reply_time);
+            (start, end) = (start.max(usage.prompt_time), end.max(usage.prompt_time + usage.reply_time));
         }
         let stats = engine.stats();
-        let ran_together = stats.largest_batch == sequences && stats.preemptions == 0;
+        let ran_together = stats.most_running == sequences && stats.preemptions == 0;
         ensure!(ran_together, "the devices have no room for the cache of {sequences} sequences at once");
-        Ok((sequences * steps) as f64 / time.as_secs_f64())
+        Ok((sequences * steps) as f64 / (end - start).as_secs_f64())
     };
     if !args.no_warmup {
         // Later steps may have other shapes, and a plan is only recorded at its second run.

@@ -32,6 +32,8 @@ pub(crate) struct Budget {
     pub(crate) sequences: usize,
     /// Whether replies wait while there is a prompt to read.
     pub(crate) prompts_first: bool,
+    /// The tokens that the device multiplies together, so that one more costs as much as many. 1 if there is no such number.
+    pub(crate) tile: usize,
 }
 
 /// A request's tokens and its part of the cache, with whatever else the caller keeps for it.
@@ -51,12 +53,26 @@ pub(crate) struct Sequence<T> {
     /// The pages of its checkpoints that later ones replace.
     passing: VecDeque<u32>,
     last_step: u64,
+    /// The last step that it sat out, or is to.
+    last_rest: u64,
 }
 
 impl<T> Sequence<T> {
     pub(crate) fn new(job: T, tokens: Vec<u32>, variant: Variant) -> Self {
         let (prompt, draft, holding, passing) = (tokens.len(), Vec::new(), Holding::default(), VecDeque::new());
-        Self { job, tokens, prompt, variant, cached: None, draft, holding, fork: 0, passing, last_step: 0 }
+        Self {
+            job,
+            tokens,
+            prompt,
+            variant,
+            cached: None,
+            draft,
+            holding,
+            fork: 0,
+            passing,
+            last_step: 0,
+            last_rest: 0,
+        }
     }
 
     /// How many tokens must be read before the next is chosen.
@@ -147,12 +163,26 @@ impl<T> Scheduler<T> {
                 return self.waiting.pop_front().map_or(Next::Idle, Next::Outgrown);
             };
             let variant = first.variant;
-            let pieces = self.fill(|own| own.variant == variant && is_due(own), grow);
+            let step = self.steps + 1;
+            let is_chosen = |own: &Sequence<T>| own.variant == variant && is_due(own) && own.last_rest < step;
+            self.rest_overflow(is_chosen);
+            let pieces = self.fill(is_chosen, grow);
             if !pieces.is_empty() {
                 self.steps += 1;
                 pieces.iter().for_each(|piece| self.running[piece.sequence].last_step = self.steps);
                 return Next::Step(pieces);
             }
+        }
+    }
+
+    /// Where a few replies would begin another tile, as many sit the step out, by turns. All are then done sooner.
+    fn rest_overflow(&mut self, is_chosen: impl Fn(&Sequence<T>) -> bool) {
+        let mut chosen = Vec::from_iter(self.running.iter_mut().filter(|own| is_chosen(own)));
+        let (tile, overflow) = (self.budget.tile, chosen.len() % self.budget.tile);
+        let are_replies = || chosen.iter().all(|own| own.unread() + own.draft.len() == 1);
+        if chosen.len() > tile && (1..=tile / 3).contains(&overflow) && are_replies() {
+            chosen.sort_by_key(|own| own.last_rest);
+            chosen[..overflow].iter_mut().for_each(|own| own.last_rest = self.steps + 1);
         }
     }
 

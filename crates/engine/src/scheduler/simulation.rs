@@ -39,7 +39,7 @@ struct Simulation {
 
 impl Simulation {
     fn new(geometry: Geometry, tokens: usize, room: [usize; 3]) -> Self {
-        let budget = Budget { tokens, sequences: tokens.min(6), prompts_first: false };
+        let budget = Budget { tokens, sequences: tokens.min(6), prompts_first: false, tile: 3 };
         let bounds = room.map(|room| Bounds { first: 2, kept: room / 2, most: 2 * room });
         let memory = [PAGE, PAGE, 1].map(|unit| vec![0; 2 * unit]);
         Self { scheduler: Scheduler::new(budget, geometry, bounds), memory, room, read: 0 }
@@ -254,4 +254,19 @@ fn only_a_sequence_that_does_not_fit_alone_is_given_up() {
     }
     assert_eq!(ends, [(21, false), (21, false), (12, true)]);
     simulation.assert_no_leak();
+}
+
+#[test]
+fn replies_that_would_begin_another_tile_rest_by_turns() {
+    let mut simulation = Simulation::new(DENSE, 16, [400, 100, 30]);
+    (0..4).for_each(|token| simulation.submit(vec![token], 0, 9));
+    let mut sizes = Vec::new();
+    while let Next::Step(pieces) = simulation.next() {
+        simulation.compute(&pieces);
+        simulation.finish(&pieces);
+        sizes.push(pieces.len());
+        let lens = Vec::from_iter(simulation.scheduler.running.iter().map(|own| own.tokens.len()));
+        assert!(lens.iter().all(|len| lens.iter().all(|other| len.abs_diff(*other) <= 1)), "{lens:?}");
+    }
+    assert_eq!(sizes, [3; 12]);
 }

@@ -19,7 +19,7 @@ fn converse(engine: &Engine, model: &Model, name: &str) -> Result<()> {
     let turn = [&prompts[0][..], &answers[0].tokens, &tokens(random, 17)].concat();
     let answer = collect(engine.submit(request(&turn, 3, 9))?)?;
     assert_as_cold(model, &turn, &answer, name);
-    assert!(answer.finish.usage.cached_tokens >= 91 && engine.stats().largest_batch > 2, "{name}");
+    assert!(answer.finish.usage.cached_tokens >= 91 && engine.stats().most_running > 2, "{name}");
     Ok(())
 }
 
