@@ -7,7 +7,7 @@ use super::{Cache, Finish, Problem, Rows, Softmax, Task, biased, capped};
 use crate::kernels::cache_types::CacheType;
 use crate::kernels::{Context, pieces};
 use crate::region::Scratch;
-use crate::simd::{Floats, LANES, Simd, math};
+use crate::simd::{Floats, LANES, Simd, math, prefetch};
 
 /// Keys in a tile.
 const KEYS: usize = 256;
@@ -18,7 +18,7 @@ const ROWS: usize = 24;
 const NARROW_ROWS: usize = 12;
 const NARROW: usize = 128;
 /// How many keys ahead the cache is fetched.
-const AHEAD: usize = 12;
+const AHEAD: usize = 20;
 
 /// A number for each key of a tile.
 type ByKey = [f32; KEYS];
@@ -146,16 +146,20 @@ fn score<S: Simd, C: CacheType, const R: usize, const K: usize>(
 ) {
     let queries = array!(row < R => &queries[row * keys.vectors..][..keys.vectors]);
     let slot = |key: usize| slots[key.min(slots.len() - 1)];
+    // Hints are spread over the products, as a burst of them would wait for memory. A value arrives with its key.
+    let value_step = values.row_bytes.div_ceil(keys.vectors.div_ceil(2));
+    slots.iter().take(if fetches[0] { AHEAD } else { 0 }).for_each(|&slot| keys.prefetch(slot));
     for first in (0..slots.len()).step_by(K) {
-        for key in (first..first + K).filter(|_| fetches[0]) {
-            keys.prefetch(slot(key + AHEAD));
-            if fetches[1] {
-                values.prefetch(slot(key));
-            }
-        }
+        let upcoming = array!(key < K => [keys.start(slot(first + key + AHEAD)), values.start(slot(first + key))]);
         let (mut sums, bytes) = ([[s.zero(); K]; R], array!(key < K => keys.get(slot(first + key))));
         for vector in 0..keys.vectors {
             for key in 0..K {
+                if fetches[0] && vector % 2 == 0 {
+                    prefetch(upcoming[key][0].wrapping_add(vector / 2 * C::PAIR_BYTES));
+                    if fetches[1] {
+                        prefetch(upcoming[key][1].wrapping_add(vector / 2 * value_step));
+                    }
+                }
                 let part = C::vector(s, bytes[key], vector);
                 for row in 0..R {
                     sums[row][key] = s.mul_add(s.load(&queries[row][vector]), part, sums[row][key]);

@@ -129,10 +129,16 @@ impl<'a> Rows<'a> {
         &self.bytes[slot * self.stride..][..self.row_bytes]
     }
 
+    /// For hints alone.
+    #[inline(always)]
+    fn start(&self, slot: usize) -> *const u8 {
+        self.bytes.as_ptr().wrapping_add(slot * self.stride)
+    }
+
     #[inline(always)]
     fn prefetch(&self, slot: usize) {
         for line in 0..self.row_bytes.div_ceil(64) {
-            prefetch(self.bytes.as_ptr().wrapping_add(slot * self.stride + 64 * line));
+            prefetch(self.start(slot).wrapping_add(64 * line));
         }
     }
 }

@@ -39,11 +39,13 @@ fn pair<S: Simd>(s: S, slab: &[u8], pairs: &mut Pairs) {
 impl Cached<Avx512> for Avx512Bf16 {
     type Unpacked = Pairs;
     const RECORD: usize = RECORD;
+    const STEPS: usize = SLAB / 2 / ROUND;
 
     #[inline(always)]
     fn add<const P: usize, const R: usize>(&mut self, s: Avx512, round: Round<Pairs, P>, target: Target<P, R>) {
         let mut sums = [[s.zero(); P]; R];
         for step in 0..round.columns.min(SLAB).div_ceil(2 * ROUND) {
+            round.ahead.step::<P>();
             unroll!(index < ROUND => {
                 let (pair, mut weights) = (step % (SLAB / 2 / ROUND) * ROUND + index, [s.splat_int(0); P]);
                 for p in 0..P {
@@ -66,10 +68,12 @@ struct OnTiles<'a>(Tiles<LANES>, &'a mut Products);
 impl Cached<Avx512> for OnTiles<'_> {
     type Unpacked = Pairs;
     const RECORD: usize = RECORD;
+    const STEPS: usize = 1;
 
     #[inline(always)]
     fn add<const P: usize, const R: usize>(&mut self, s: Avx512, round: Round<Pairs, P>, mut target: Target<P, R>) {
         assert!(P == 2 && R == TOKENS);
+        round.ahead.step::<P>();
         let panels = array!(p < 2 => &round.unpacked[p][..round.columns.div_ceil(2).next_multiple_of(LANES)]);
         self.0.multiply::<true>(&round.records[VALUES..], RECORD, panels, self.1);
         for r in 0..R {

@@ -1,6 +1,7 @@
 //! Products with float weights: one multiply-add for each weight and token, converting in registers.
 
 use super::activations::{Form, VALUES};
+use super::ahead::Ahead;
 use super::formats::{Block, NO_INDICES, floats::Float};
 use super::panel::SLAB;
 use super::slab::PREFETCH_BYTES;
@@ -13,6 +14,8 @@ use std::marker::PhantomData;
 const RECORD: usize = Form::Floats.record_len();
 /// Columns in one round of the inner loop.
 const ROUND: usize = 4;
+/// Such rounds between two steps of an [`Ahead`].
+const ROUNDS_IN_STEP: usize = 2;
 
 pub(super) fn run<S: Simd, F: Float>(s: S, strip: &Strip, tokens: Tokens, tile: &mut [Sums], scratch: Scratch) {
     let kernel = Floats::<F>(PhantomData);
@@ -21,7 +24,6 @@ pub(super) fn run<S: Simd, F: Float>(s: S, strip: &Strip, tokens: Tokens, tile: 
         1 => stream::<S, Floats<F>, 4, 1>(s, strip, tokens, tile, scratch),
         2 => stream::<S, Floats<F>, 2, 2>(s, strip, tokens, tile, scratch),
         _ if const { S::REGISTERS < 8 } => gemm::<S, _, 2, 2>(s, kernel, keep, strip, tokens, tile, scratch),
-        3 | 4 | 7 | 8 => stream::<S, Floats<F>, 1, 4>(s, strip, tokens, tile, scratch),
         // An adapter's matrix is too narrow for four panels.
         _ if const { S::REGISTERS >= 32 } && strip.rows <= 2 * LANES => {
             gemm::<S, _, 1, 12>(s, kernel, keep, strip, tokens, tile, scratch)
@@ -48,42 +50,52 @@ impl<S: Simd, F: Float> Streamed<S> for Floats<F> {
         _: usize,
     ) -> [[S::Float; P]; R] {
         // These slabs are long, so the hints keep to a short distance of their own.
-        multiply::<S, F, P, R>(s, slabs, records, true)
+        multiply::<S, F, P, R>(s, slabs, records, None)
     }
 }
 
 impl<S: Simd, F: Float> Cached<S> for Floats<F> {
     type Unpacked = ();
     const RECORD: usize = RECORD;
+    const STEPS: usize = SLAB / ROUND / ROUNDS_IN_STEP;
 
     #[inline(always)]
     fn add<const P: usize, const R: usize>(&mut self, s: S, round: Round<(), P>, target: Target<P, R>) {
-        target.add(s, multiply::<S, F, P, R>(s, round.slabs, round.records, false));
+        target.add(s, multiply::<S, F, P, R>(s, round.slabs, round.records, Some(round.ahead)));
     }
 }
 
-/// The products of `P` slabs of weights with `R` tokens' records.
+/// The products of `P` slabs of weights with `R` tokens' records. Without `ahead`, the slabs are streamed.
 #[inline(always)]
 fn multiply<S: Simd, F: Float, const P: usize, const R: usize>(
     s: S,
     weights: [&[u8]; P],
     records: &[i32],
-    prefetches: bool,
+    mut ahead: Option<&mut Ahead>,
 ) -> [[S::Float; P]; R] {
     let size = LANES * F::BYTES;
     let mut sums = [[s.zero(); P]; R];
+    // Few sums would each wait for its last addition, so odd columns then have their own.
+    let (mut odd, splits) = (sums, const { 2 * P * R + 2 <= S::REGISTERS && P * R < 4 });
     let mut first = 0;
     if weights[0].len() == SLAB * size {
         let weights = array!(p < P => &weights[p][..SLAB * size]);
         for round in 0..SLAB / ROUND {
+            if let Some(ahead) = ahead.as_mut().filter(|_| round % ROUNDS_IN_STEP == 0) {
+                ahead.step::<P>();
+            }
             unroll!(column < ROUND => {
-                if prefetches && (column * size).is_multiple_of(64) {
+                if ahead.is_none() && (column * size).is_multiple_of(64) {
                     for slab in weights {
                         prefetch(slab.as_ptr().wrapping_add((round * ROUND + column) * size + PREFETCH_BYTES / P));
                     }
                 }
-                add_column::<S, F, P, R>(s, weights, records, round * ROUND + column, &mut sums);
+                let sums = if splits && column % 2 == 1 { &mut odd } else { &mut sums };
+                add_column::<S, F, P, R>(s, weights, records, round * ROUND + column, sums);
             });
+        }
+        for r in (0..R).filter(|_| splits) {
+            sums[r] = array!(p < P => s.add(sums[r][p], odd[r][p]));
         }
         first = SLAB;
     }

@@ -6,7 +6,7 @@
 use super::activations::{Form, SCALES, SLAB_START, STARTS, SUMS, VALUES};
 use super::formats::{Kind, NO_INDICES, Quantized};
 use super::panel::SLAB;
-use super::slab::{Packed, Slab, Unpacked, folds, in_words, is_centred, record_len, unpack, widens_groups};
+use super::slab::{InCache, Packed, Slab, Unpacked, folds, in_words, offset, record_len, unpack, widens_groups};
 use super::strip::{Strip, Sums, Target, Tokens};
 use super::walk::{Cached, Round, Streamed, gemm, stream};
 use crate::region::Scratch;
@@ -14,12 +14,10 @@ use crate::simd::Simd;
 use bytemuck::cast;
 use std::marker::PhantomData;
 
-/// Up to this many tokens, unpacking again for each tile costs less than a trip through the cache.
-pub(super) const FEW_TOKENS: usize = 16;
-
-/// Where sums are words, unpacking takes the same units as they do, and pays sooner.
-const fn streamed_tokens<S: Simd>() -> usize {
-    if S::WIDE_SUMS { FEW_TOKENS } else { 4 }
+/// Up to this many tokens, unpacking again for each tile costs less than a trip through the cache. Byte products that
+/// are summed in words take the same units as unpacking does, so there it pays sooner.
+const fn streamed_tokens<S: Simd, K: Kind>() -> usize {
+    if S::WIDE_SUMS || in_words::<S, K>() { 8 } else { 4 }
 }
 
 pub(super) fn run<S: Simd, F: Quantized>(s: S, strip: &Strip, tokens: Tokens, tile: &mut [Sums], scratch: Scratch) {
@@ -32,20 +30,22 @@ pub(super) fn run<S: Simd, F: Quantized>(s: S, strip: &Strip, tokens: Tokens, ti
             // With four streams, the processor's own prefetcher helps, and hints overshoot the strip by less.
             1 => return stream::<S, InRegisters<F>, 4, 1>(s, strip, tokens, tile, scratch),
             2 => return stream::<S, InRegisters<F>, 1, 2>(s, strip, tokens, tile, scratch),
-            count if count <= streamed_tokens::<S>() => {
+            count if count <= streamed_tokens::<S, F::Kind>() => {
                 return stream::<S, InRegisters<F>, 1, 4>(s, strip, tokens, tile, scratch);
             }
             _ => {}
         }
     }
     if const { folds::<S, F>() } {
-        unpacked::<S, F, true>(s, strip, tokens, tile, scratch);
+        unpacked::<S, F, true, true>(s, strip, tokens, tile, scratch);
+    } else if const { offset::<S, F>() != 0 } {
+        unpacked::<S, F, false, true>(s, strip, tokens, tile, scratch);
     } else {
-        unpacked::<S, F, false>(s, strip, tokens, tile, scratch);
+        unpacked::<S, F, false, false>(s, strip, tokens, tile, scratch);
     }
 }
 
-fn unpacked<S: Simd, F: Quantized, const FOLDED: bool>(
+fn unpacked<S: Simd, F: Quantized, const FOLDED: bool, const IS_OFFSET: bool>(
     s: S,
     strip: &Strip,
     tokens: Tokens,
@@ -66,7 +66,7 @@ fn unpacked<S: Simd, F: Quantized, const FOLDED: bool>(
     } else {
         gemm::<S, _, 1, 3>
     };
-    walk(s, InCache::<F::Kind, FOLDED>(PhantomData), unpack::<S, F>, strip, tokens, tile, scratch);
+    walk(s, OfUnpacked::<F::Kind, FOLDED, IS_OFFSET>(PhantomData), unpack::<S, F>, strip, tokens, tile, scratch);
 }
 
 struct InRegisters<F>(F);
@@ -80,30 +80,30 @@ impl<S: Simd, F: Quantized> Streamed<S> for InRegisters<F> {
         s: S,
         slabs: [&[u8]; P],
         records: &[i32],
-        ahead: usize,
+        mut ahead: usize,
     ) -> [[S::Float; P]; R] {
         let mut indices = *NO_INDICES;
         let first = Packed::<S, F>::new(s, slabs[0], &mut indices);
         assert!(P == 1 || !F::IS_COSTLY, "all panels have the first one's indices");
         let weights = array!(p < P => first.with_bytes(slabs[p]));
-        multiply::<S, F::Kind, _, P, R>(s, weights, records, first.runs(), ahead)
+        multiply::<S, F::Kind, _, P, R>(s, weights, records, first.runs(), &mut ahead)
     }
 }
 
-struct InCache<K, const FOLDED: bool>(PhantomData<K>);
+struct OfUnpacked<K, const FOLDED: bool, const IS_OFFSET: bool>(PhantomData<K>);
 
-impl<S: Simd, K: Kind, const FOLDED: bool> Cached<S> for InCache<K, FOLDED> {
+impl<S: Simd, K: Kind, const FOLDED: bool, const IS_OFFSET: bool> Cached<S> for OfUnpacked<K, FOLDED, IS_OFFSET> {
     type Unpacked = Unpacked;
     const RECORD: usize = record_len::<S, K>();
-    const TAKES_PAIRS: bool = true;
+    const STEPS: usize = SLAB / K::RUN;
 
     #[inline(always)]
     fn add<const P: usize, const R: usize>(&mut self, s: S, round: Round<Unpacked, P>, target: Target<P, R>) {
-        let weights = array!(p < P => (s, &round.unpacked[p]));
+        let weights = array!(p < P => InCache::<S, IS_OFFSET>(s, &round.unpacked[p]));
         if FOLDED {
-            multiply_folded::<S, K, _, P, R>(s, weights, round.records, target);
+            multiply_folded::<S, K, _, P, R>(s, weights, round.records, round.ahead, target);
         } else {
-            target.add(s, multiply::<S, K, _, P, R>(s, weights, round.records, round.columns / K::RUN, 0));
+            target.add(s, multiply::<S, K, _, P, R>(s, weights, round.records, round.columns / K::RUN, round.ahead));
         }
     }
 }
@@ -119,14 +119,14 @@ macro_rules! each {
     };
 }
 
-/// The products of `P` slabs of weights with `R` tokens' records. Packed ones are fetched so many bytes `ahead`.
+/// The products of `P` slabs of weights with `R` tokens' records.
 #[inline(always)]
 fn multiply<S: Simd, K: Kind, W: Slab<S>, const P: usize, const R: usize>(
     s: S,
     weights: [W; P],
     records: &[i32],
     runs: usize,
-    ahead: usize,
+    ahead: &mut W::Ahead,
 ) -> [[S::Float; P]; R] {
     let len = const { record_len::<S, K>() };
     let runs = if K::HAS_RUN_SCALES { SLAB / K::RUN } else { runs.min(SLAB / K::RUN) };
@@ -160,14 +160,6 @@ fn multiply<S: Simd, K: Kind, W: Slab<S>, const P: usize, const R: usize>(
     if const { in_words::<S, K>() } {
         each!(r < R, p < P => totals[r][p] = s.mul(totals[r][p], s.splat(float(r, SCALES))));
     } else if K::HAS_RUN_SCALES {
-        if const { is_centred::<S, K>() } {
-            unroll!(pair < SLAB / 2 / K::RUN => {
-                each!(r < R, p < P => {
-                    let sums = s.splat_int(records[r * len + SUMS + pair]);
-                    exact[r][p] = s.dot_words(exact[r][p], weights[p].centres(pair), sums);
-                });
-            });
-        }
         each!(r < R, p < P => {
             totals[r][p] = s.mul(if S::WIDE_SUMS { totals[r][p] } else { s.to_float(exact[r][p]) }, weights[p].scale(0));
         });
@@ -214,6 +206,7 @@ fn multiply_folded<S: Simd, K: Kind, W: Slab<S>, const P: usize, const R: usize>
     s: S,
     weights: [W; P],
     records: &[i32],
+    ahead: &mut W::Ahead,
     mut target: Target<P, R>,
 ) {
     let len = const { record_len::<S, K>() };
@@ -222,6 +215,7 @@ fn multiply_folded<S: Simd, K: Kind, W: Slab<S>, const P: usize, const R: usize>
         each!(r < R, p < P => sums[r][p] = s.splat_int(records[r * len + SLAB_START]));
     }
     for run in 0..SLAB / K::RUN {
+        W::prefetch(weights, run, ahead);
         sums = dot_bytes::<S, K, W, P, R>(s, weights, records, run, sums);
     }
     // Token by token, as the sums leave few registers.
@@ -244,14 +238,12 @@ fn add_run<S: Simd, K: Kind, W: Slab<S>, const P: usize, const R: usize>(
     weights: [W; P],
     records: &[i32],
     run: usize,
-    ahead: usize,
+    ahead: &mut W::Ahead,
     totals: &mut [[S::Float; P]; R],
     exact: &mut [[S::Int; P]; R],
 ) {
     let len = const { record_len::<S, K>() };
-    for slab in weights {
-        slab.prefetch(run, ahead);
-    }
+    W::prefetch(weights, run, ahead);
     if const { widens_groups::<S, K>() } {
         return add_groups::<S, K, W, P, R>(s, weights, records, run, exact);
     }
@@ -287,7 +279,7 @@ fn add_run<S: Simd, K: Kind, W: Slab<S>, const P: usize, const R: usize>(
     }
 }
 
-/// Adds one run to `exact` a group at a time, and takes off what the codes' offset adds.
+/// Adds one run to `exact` as many groups at a time as fit words, and takes off what the codes' offset adds.
 #[inline(always)]
 fn add_groups<S: Simd, K: Kind, W: Slab<S>, const P: usize, const R: usize>(
     s: S,
@@ -298,16 +290,21 @@ fn add_groups<S: Simd, K: Kind, W: Slab<S>, const P: usize, const R: usize>(
 ) {
     let (len, zero) = (const { record_len::<S, K>() }, s.splat_int(0));
     for p in 0..P {
-        let (scale, mut held) = (weights[p].run_scale(run), [zero; 3]);
-        let offset = s.mul_words(scale, weights[p].negated_offset());
-        for r in 0..R {
-            exact[r][p] = s.dot_words(exact[r][p], offset, s.splat_int(records[r * len + STARTS + run]));
+        let (scale, mut held, mut sums) = (weights[p].run_scale(run), [zero; 3], [zero; R]);
+        if W::IS_OFFSET {
+            let offset = s.mul_words(scale, weights[p].negated_offset());
+            for r in 0..R {
+                exact[r][p] = s.dot_words(exact[r][p], offset, s.splat_int(records[r * len + STARTS + run]));
+            }
         }
         unroll!(group < K::RUN / 4 => {
             let codes = weights[p].bytes::<K>(run, group, &mut held);
             for r in 0..R {
                 let values = s.splat_int(records[r * len + VALUES + run * (K::RUN / 4) + group]);
-                exact[r][p] = s.pin(s.dot_words(exact[r][p], s.dot_bytes(zero, codes, values), scale));
+                sums[r] = s.pin(s.dot_bytes(sums[r], codes, values));
+                if (group + 1).is_multiple_of(K::GROUPS_IN_WORDS) {
+                    (exact[r][p], sums[r]) = (s.pin(s.dot_words(exact[r][p], sums[r], scale)), zero);
+                }
             }
         });
     }

@@ -8,6 +8,7 @@
 mod formats;
 
 mod activations;
+mod ahead;
 #[cfg(target_arch = "x86_64")]
 mod bf16;
 mod float;

@@ -56,7 +56,7 @@ impl<S: Simd, F: Iq4> Streamed<S> for InNibbles<F> {
         s: S,
         slabs: [&[u8]; P],
         record: &[i32],
-        ahead: usize,
+        mut ahead: usize,
     ) -> [[S::Float; P]; R] {
         let (mut indices, zero) = (*NO_INDICES, s.splat_int(0));
         let first = Packed::<S, F>::new(s, slabs[0], &mut indices);
@@ -66,7 +66,7 @@ impl<S: Simd, F: Iq4> Streamed<S> for InNibbles<F> {
         for run in 0..first.runs() {
             unroll!(p < P => {
                 let (weights, mut sums) = (first.with_bytes(slabs[p]), [s.splat_int(record[STARTS + run]), zero]);
-                weights.prefetch(run, ahead);
+                Slab::prefetch([weights], run, &mut ahead);
                 unroll!(group < RUN / 4 => {
                     let places = F::places(weights.block(run), run, group);
                     let values = s.splat_int(record[VALUES + run * (RUN / 4) + group]);

@@ -1,7 +1,8 @@
 //! The two states in which the integer kernel reads a slab of quantized weights: as packed, or unpacked once.
 
 use super::activations::Form;
-use super::formats::{Block, CENTRE, Held, Indices, Kind, NO_INDICES, Quantized};
+use super::ahead::Ahead;
+use super::formats::{Block, Held, Indices, Kind, NO_INDICES, Quantized};
 use super::panel::SLAB;
 use crate::simd::{Bytes, Floats, LANES, Simd, prefetch};
 use bytemuck::{Pod, Zeroable, cast};
@@ -23,21 +24,13 @@ pub(super) const fn form<S: Simd, F: Quantized>() -> Form {
 }
 
 /// What a code exceeds its value by, as it is multiplied.
-const fn offset<S: Simd, F: Quantized>() -> i32 {
-    match () {
-        _ if F::Kind::IS_SIGNED && !S::SIGNED_CODES => 128,
-        _ if is_centred::<S, F::Kind>() => CENTRE,
-        _ => F::OFFSET,
-    }
+pub(super) const fn offset<S: Simd, F: Quantized>() -> i32 {
+    if F::Kind::IS_SIGNED && !S::SIGNED_CODES { 128 } else { F::OFFSET }
 }
 
-pub(super) const fn is_centred<S: Simd, K: Kind>() -> bool {
-    K::OVERFLOWS_WORDS && !S::WIDE_SUMS
-}
-
-/// Whether each group's sums are widened at once, since two groups' would overflow a word.
+/// Whether sums are widened within a run, since the whole run's would overflow a word.
 pub(super) const fn widens_groups<S: Simd, K: Kind>() -> bool {
-    K::FILLS_WORDS && !S::WIDE_SUMS
+    K::GROUPS_IN_WORDS < K::RUN / 4 && !S::WIDE_SUMS
 }
 
 pub(super) const fn in_words<S: Simd, K: Kind>() -> bool {
@@ -50,7 +43,9 @@ pub(super) const fn record_len<S: Simd, K: Kind>() -> usize {
 
 /// A slab's parts, as vectors with one row in each lane.
 pub(super) trait Slab<S: Simd>: Copy {
-    /// Whether its codes may have an offset.
+    /// What tells which slabs to ask for meanwhile.
+    type Ahead;
+    /// Whether its codes have an offset.
     const IS_OFFSET: bool;
     /// Whether each two groups are as [`Simd::pair_codes`] leaves them.
     const IS_PAIRED: bool = false;
@@ -67,13 +62,10 @@ pub(super) trait Slab<S: Simd>: Copy {
     fn minimum(self, run: usize) -> S::Float;
     /// Two runs' multiples of that, as words in the order of a record's sums.
     fn run_minimums(self, pair: usize) -> S::Int;
-    /// Likewise what centring took off their codes, times their scales.
-    fn centres(self, pair: usize) -> S::Int;
-    /// Where each group is widened: the codes' offset, negated, in both words.
+    /// Where sums are widened within a run: the codes' offset, negated, in both words.
     fn negated_offset(self) -> S::Int;
-    /// Called as each run starts, with how many bytes ahead to fetch.
-    #[inline(always)]
-    fn prefetch(self, _run: usize, _ahead: usize) {}
+    /// Called as each run starts.
+    fn prefetch<const P: usize>(slabs: [Self; P], run: usize, ahead: &mut Self::Ahead);
 }
 
 /// A slab as it lies in memory. Reading it unpacks in registers.
@@ -132,6 +124,7 @@ impl<'a, S: Simd, F: Quantized> Packed<'a, S, F> {
         if F::Kind::IS_SIGNED && !S::SIGNED_CODES { self.s.add_bytes(codes, self.s.repeat([128; 16])) } else { codes }
     }
 
+    #[cfg(target_arch = "x86_64")]
     #[inline(always)]
     pub(super) fn run_codes(self, run: usize) -> [S::Int; 8] {
         let (mut codes, mut held) = ([self.s.splat_int(0); 8], [self.s.splat_int(0); 3]);
@@ -171,9 +164,6 @@ impl<'a, S: Simd, F: Quantized> Packed<'a, S, F> {
         if F::Kind::HAS_RUN_SCALES && F::Kind::HAS_MINIMUM {
             unroll!(pair < SLAB / 2 / F::Kind::RUN => {
                 into.run_minimums[pair] = s.store_int(self.run_minimums(pair));
-                if is_centred::<S, F::Kind>() {
-                    into.centres[pair] = s.store_int(self.centres(pair));
-                }
             });
         }
     }
@@ -185,27 +175,50 @@ pub(super) fn unpack<S: Simd, F: Quantized>(s: S, slab: &[u8], into: &mut Unpack
         let mut indices = *NO_INDICES;
         let (packed, in_words) = (Packed::<S, F>::new(s, slab, &mut indices), in_words::<S, F::Kind>());
         packed.unpack_scales(into);
-        for run in 0..packed.runs() {
-            let mut codes = packed.run_codes(run);
-            if const { folds::<S, F>() } {
-                fold(packed, run, &mut codes);
-            } else if F::Kind::HAS_RUN_SCALES && !in_words {
-                into.run_scales[run] = s.store_int(packed.run_scale(run));
+        if const { F::Kind::HAS_RUN_SCALES && !folds::<S, F>() } && !in_words {
+            // Four runs' scales are often found together.
+            for (quad, into) in into.run_scales[..SLAB / F::Kind::RUN].as_chunks_mut::<4>().0.iter_mut().enumerate() {
+                let mut four = [s.splat_int(0); 4];
+                unroll!(run < 4 => { four[run] = packed.run_scale(4 * quad + run) });
+                unroll!(run < 4 => { into[run] = s.store_int(four[run]) });
             }
-            unroll!(group < F::Kind::RUN / 4 => {
-                let (all, at) = (&mut into.codes, F::Kind::RUN / 4 * run + group);
-                if in_words {
-                    let [even, odd] = packed.widened(codes[group]);
-                    [all[2 * at], all[2 * at + 1]] = [s.store_int(even), s.store_int(odd)];
-                } else if S::PAIRS_TOKENS {
-                    let both = [packed.with_offset(codes[group & !1]), packed.with_offset(codes[group | 1])];
-                    all[at] = s.store_int(s.pair_codes(both)[group % 2]);
-                } else {
-                    all[at] = s.store_int(packed.with_offset(codes[group]));
-                }
-            });
+        }
+        if const { F::Kind::HAS_RUN_SCALES && !F::IS_COSTLY } {
+            // Of two runs, each knows which half of a byte it has.
+            for pair in 0..SLAB / F::Kind::RUN / 2 {
+                unroll!(run < 2 => { unpack_run(packed, 2 * pair + run, &mut into.codes) });
+            }
+        } else {
+            for run in 0..packed.runs() {
+                unpack_run(packed, run, &mut into.codes);
+            }
         }
     })
+}
+
+/// Stores each group as soon as it has it, since a whole run would not fit AVX2's registers.
+#[inline(always)]
+fn unpack_run<S: Simd, F: Quantized>(packed: Packed<S, F>, run: usize, all: &mut [Bytes; SLAB / 2]) {
+    let (s, mut held, mut both) = (packed.s, [packed.s.splat_int(0); 3], [packed.s.splat_int(0); 2]);
+    let scale = if const { folds::<S, F>() } { packed.run_scale_words(run) } else { s.splat_int(0) };
+    unroll!(group < F::Kind::RUN / 4 => {
+        let (mut codes, at) = (packed.codes(run, group, &mut held), F::Kind::RUN / 4 * run + group);
+        if const { folds::<S, F>() } {
+            codes = fold::<S, F>(s, codes, scale);
+        }
+        if const { in_words::<S, F::Kind>() } {
+            let [even, odd] = packed.widened(codes);
+            [all[2 * at], all[2 * at + 1]] = [s.store_int(even), s.store_int(odd)];
+        } else if const { !S::PAIRS_TOKENS } {
+            all[at] = s.store_int(packed.with_offset(codes));
+        } else {
+            both[group % 2] = packed.with_offset(codes);
+            if group % 2 == 1 {
+                let [first, second] = s.pair_codes(both);
+                [all[at - 1], all[at]] = [s.store_int(first), s.store_int(second)];
+            }
+        }
+    });
 }
 
 /// Whether [`unpack`] multiplies the codes by their runs' scales, so that a whole slab is one integer sum.
@@ -215,15 +228,11 @@ pub(super) const fn folds<S: Simd, F: Quantized>() -> bool {
 
 /// The products are negated, so that they fit a signed byte, and have an offset of 128 where codes are unsigned.
 #[inline(always)]
-fn fold<S: Simd, F: Quantized>(packed: Packed<S, F>, run: usize, codes: &mut [S::Int; 8]) {
-    let (s, scale) = (packed.s, packed.run_scale_words(run));
+fn fold<S: Simd, F: Quantized>(s: S, codes: S::Int, scale: S::Int) -> S::Int {
     // Each byte's result fits, so whatever one byte of a word borrows from the other is given back.
     let start = s.add_words(s.repeat([128; 16]), s.mul_words(scale, s.repeat([F::OFFSET as u8; 16])));
-    let negated = s.mul_words(scale, s.splat_int(-1));
-    unroll!(group < F::Kind::RUN / 4 => {
-        let product = s.add_words(start, s.mul_words(codes[group], negated));
-        codes[group] = if S::SIGNED_CODES { s.xor(product, s.repeat([128; 16])) } else { product };
-    });
+    let product = s.add_words(start, s.mul_words(codes, s.mul_words(scale, s.splat_int(-1))));
+    if S::SIGNED_CODES { s.xor(product, s.repeat([128; 16])) } else { product }
 }
 
 /// The even or the odd of four unsigned bytes, as words.
@@ -233,6 +242,8 @@ fn pair_of<S: Simd>(s: S, four: S::Int, pair: usize) -> S::Int {
 }
 
 impl<S: Simd, F: Quantized> Slab<S> for Packed<'_, S, F> {
+    /// How many bytes ahead they lie.
+    type Ahead = usize;
     const IS_OFFSET: bool = offset::<S, F>() != 0;
 
     #[inline(always)]
@@ -273,21 +284,17 @@ impl<S: Simd, F: Quantized> Slab<S> for Packed<'_, S, F> {
     }
 
     #[inline(always)]
-    fn centres(self, pair: usize) -> S::Int {
-        let scales = pair_of(self.s, F::run_scale(self.block(0), pair / 2 * 4), pair);
-        self.s.shift_left(scales, CENTRE.ilog2() as usize)
-    }
-
-    #[inline(always)]
     fn negated_offset(self) -> S::Int {
         self.s.splat_int(cast([-F::OFFSET as i16; 2]))
     }
 
     #[inline(always)]
-    fn prefetch(self, run: usize, ahead: usize) {
+    fn prefetch<const P: usize>(slabs: [Self; P], run: usize, ahead: &mut usize) {
         let run_bytes = LANES * F::BYTES / Self::RUNS_PER_BLOCK;
-        for line in 0..run_bytes.div_ceil(64) {
-            prefetch(self.bytes.as_ptr().wrapping_add(ahead + run * run_bytes + 64 * line));
+        for slab in slabs {
+            for line in 0..run_bytes.div_ceil(64) {
+                prefetch(slab.bytes.as_ptr().wrapping_add(*ahead + run * run_bytes + 64 * line));
+            }
         }
     }
 }
@@ -302,7 +309,6 @@ pub(super) struct Unpacked {
     run_scales: [Bytes; 16],
     minimums: [Floats; 8],
     run_minimums: [Bytes; 8],
-    centres: [Bytes; 8],
     negated_offset: Bytes,
 }
 
@@ -311,8 +317,13 @@ unsafe impl Zeroable for Unpacked {}
 // SAFETY: likewise.
 unsafe impl Pod for Unpacked {}
 
-impl<S: Simd> Slab<S> for (S, &Unpacked) {
-    const IS_OFFSET: bool = true;
+/// An unpacked slab, whose codes have an offset or not.
+#[derive(Clone, Copy)]
+pub(super) struct InCache<'a, S, const IS_OFFSET: bool>(pub S, pub &'a Unpacked);
+
+impl<S: Simd, const IS_OFFSET: bool> Slab<S> for InCache<'_, S, IS_OFFSET> {
+    type Ahead = Ahead;
+    const IS_OFFSET: bool = IS_OFFSET;
     const IS_PAIRED: bool = S::PAIRS_TOKENS;
 
     #[inline(always)]
@@ -347,12 +358,12 @@ impl<S: Simd> Slab<S> for (S, &Unpacked) {
     }
 
     #[inline(always)]
-    fn centres(self, pair: usize) -> S::Int {
-        self.0.load_int(&self.1.centres[pair])
+    fn negated_offset(self) -> S::Int {
+        self.0.load_int(&self.1.negated_offset)
     }
 
     #[inline(always)]
-    fn negated_offset(self) -> S::Int {
-        self.0.load_int(&self.1.negated_offset)
+    fn prefetch<const P: usize>(_: [Self; P], _: usize, ahead: &mut Ahead) {
+        ahead.step::<P>();
     }
 }

@@ -2,7 +2,7 @@
 
 use super::panel::{SLAB, pack_row};
 use crate::memory::Memory;
-use crate::simd::{Floats, LANES, Simd, prefetch};
+use crate::simd::{Floats, LANES, Simd};
 use tensorite_base::View;
 
 /// The most panels in a strip. It is a multiple of what any kernel takes at once.
@@ -93,18 +93,14 @@ impl<'a> Panel<'a> {
         }
     }
 
-    /// Asks for one of `shares` equal parts of a slab, so that it reaches the cache while another is multiplied. After
-    /// the last comes the first of this panel's place in the next strip.
+    /// Where a slab lies, and its length, for hints alone. After the last comes the first of this panel's place in the
+    /// next strip.
     #[inline(always)]
-    pub(super) fn prefetch(&self, slab: usize, bytes: usize, share: usize, shares: usize) {
+    pub(super) fn upcoming(&self, slab: usize, bytes: usize) -> (*const u8, usize) {
         let (len, start) = (self.packed.len(), slab * bytes);
         let (start, left) =
             if start < len { (start, len - start) } else { (self.strip.rows.div_ceil(LANES) * len, len) };
-        let (mut offset, end) = (start + 64 * share, start + left.min(bytes));
-        while offset < end {
-            prefetch(self.packed.as_ptr().wrapping_add(offset));
-            offset += 64 * shares;
-        }
+        (self.packed.as_ptr().wrapping_add(start), left.min(bytes))
     }
 
     #[cold]

@@ -6,9 +6,9 @@
 
 use super::activations::{SCALES, SUMS, VALUES};
 use super::formats::{Kind, NO_INDICES, Quantized};
-use super::integer::{self, FEW_TOKENS, add_run_minimums};
+use super::integer::{self, add_run_minimums};
 use super::panel::SLAB;
-use super::slab::{Packed, Slab, Unpacked, record_len};
+use super::slab::{InCache, Packed, Slab, Unpacked, record_len};
 use super::strip::{Strip, Sums, Target, Tokens};
 use super::walk::{Cached, Round, gemm};
 use crate::region::Scratch;
@@ -17,6 +17,8 @@ use crate::simd::{Amx, Avx512, Simd};
 use bytemuck::cast;
 use std::marker::PhantomData;
 
+/// Up to this many tokens stay on AVX-512 as they are.
+pub(super) const FEW_TOKENS: usize = 16;
 /// Groups in a plane.
 const PLANE: usize = SLAB / 4;
 /// Sums that are stored before any is scaled. They share the first-level cache with both operands.
@@ -87,10 +89,12 @@ struct OnTiles<'a, K, const GROUPS: usize> {
 impl<K: Kind, const GROUPS: usize> Cached<Avx512> for OnTiles<'_, K, GROUPS> {
     type Unpacked = Unpacked;
     const RECORD: usize = record_len::<Avx512, K>();
+    const STEPS: usize = 1;
 
     #[inline(always)]
     fn add<const P: usize, const R: usize>(&mut self, s: Avx512, round: Round<Unpacked, P>, target: Target<P, R>) {
         assert!(P == 2 && R == TOKENS);
+        round.ahead.step::<P>();
         if K::HAS_RUN_SCALES { self.by_planes(s, round, target) } else { self.by_runs(s, round, target) }
     }
 }
@@ -108,7 +112,7 @@ impl<K: Kind, const GROUPS: usize> OnTiles<'_, K, GROUPS> {
             self.tiles.multiply::<false>(&records[VALUES..], Self::RECORD, planes, &mut self.products[p]);
         }
         for p in 0..P {
-            let weights = (s, &unpacked[p]);
+            let weights = InCache::<_, false>(s, &unpacked[p]);
             for (r, [low, high]) in self.products[p].iter().enumerate() {
                 let record = &records[r * Self::RECORD..];
                 let sum = s.add_lanes(s.load_int(low), s.shift_left(s.load_int(high), 8));
@@ -136,7 +140,7 @@ impl<K: Kind, const GROUPS: usize> OnTiles<'_, K, GROUPS> {
                 let mut totals = [s.zero(); P];
                 for (run, products) in runs.clone().zip(&*self.products) {
                     for p in 0..P {
-                        let weights = (s, &unpacked[p]);
+                        let weights = InCache::<_, false>(s, &unpacked[p]);
                         let scale = s.mul(weights.scale(run), s.splat(float(SCALES + run * K::RUN / 32)));
                         totals[p] = s.mul_add(s.to_float(s.load_int(&products[r][p])), scale, totals[p]);
                         if K::HAS_MINIMUM {

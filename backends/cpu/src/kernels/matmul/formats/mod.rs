@@ -82,8 +82,8 @@ pub(super) trait Kind {
     const HAS_RUN_SCALES: bool;
     const IS_SIGNED: bool;
     const HAS_MINIMUM: bool;
-    const OVERFLOWS_WORDS: bool;
-    const FILLS_WORDS: bool;
+    /// How many groups' products can be summed in words.
+    const GROUPS_IN_WORDS: usize;
 }
 
 /// The runs of a block of 256 share one scale, and each has a small integer one too.
@@ -92,13 +92,10 @@ const RUN_SCALES: u8 = 1;
 const SIGNED: u8 = 2;
 /// With [`RUN_SCALES`], each run's is a small integer times one float for the block.
 const MINIMUM: u8 = 4;
-/// With both of those: the codes have no offset, but where sums are words they fit only if the kernel takes off
-/// [`CENTRE`], and puts it back later.
+/// With [`RUN_SCALES`]: codes take five bits and have no offset, so where sums are words each half of a run is widened.
 const OVERFLOWS_WORDS: u8 = 8;
 /// With [`RUN_SCALES`]: codes take seven bits, so where sums are words each group's must be widened at once.
 const FILLS_WORDS: u8 = 16;
-
-pub(super) const CENTRE: i32 = 16;
 
 pub(super) struct Runs<const RUN: usize, const FLAGS: u8 = 0>;
 
@@ -107,8 +104,11 @@ impl<const RUN: usize, const FLAGS: u8> Kind for Runs<RUN, FLAGS> {
     const HAS_RUN_SCALES: bool = FLAGS & RUN_SCALES != 0;
     const IS_SIGNED: bool = FLAGS & SIGNED != 0;
     const HAS_MINIMUM: bool = FLAGS & MINIMUM != 0;
-    const OVERFLOWS_WORDS: bool = FLAGS & OVERFLOWS_WORDS != 0;
-    const FILLS_WORDS: bool = FLAGS & FILLS_WORDS != 0;
+    const GROUPS_IN_WORDS: usize = match FLAGS & (FILLS_WORDS | OVERFLOWS_WORDS) {
+        0 => RUN / 4,
+        OVERFLOWS_WORDS => RUN / 8,
+        _ => 1,
+    };
 }
 
 /// What one group of a run leaves for the next, in a format whose groups share work.
@@ -122,8 +122,8 @@ pub(super) const NO_INDICES: &Indices = &[[Pairs::ZEROS; 4]; 8];
 /// A format whose products are computed in integers.
 pub(super) trait Quantized: Fields {
     type Kind: Kind;
-    /// Subtracted from each unsigned code. Without [`FILLS_WORDS`], the centred codes of a run, times 127, must sum to
-    /// less than 2¹⁶ in magnitude, as AVX2 keeps half of that sum in each of two words.
+    /// Subtracted from each unsigned code. Unless its kind says otherwise, a run's centred codes, times 127, must
+    /// sum to less than 2¹⁶ in magnitude, as AVX2 keeps half of that sum in each of two words.
     const OFFSET: i32 = 0;
     /// Whether unpacking costs more than a trip through the cache, so that only a lone token unpacks in registers.
     const IS_COSTLY: bool = false;
