@@ -27,8 +27,14 @@ pub(super) fn run<S: Simd, F: Quantized>(s: S, strip: &Strip, tokens: Tokens, ti
         }
     } else if const { S::REGISTERS >= 8 } {
         match tokens.count {
-            // With four streams, the processor's own prefetcher helps, and hints overshoot the strip by less.
-            1 => return stream::<S, InRegisters<F>, 4, 1>(s, strip, tokens, tile, scratch),
+            // With several streams, the processor's own prefetcher helps, and hints overshoot the strip by less.
+            1 => {
+                return if const { S::REGISTERS >= 32 } {
+                    stream::<S, InRegisters<F>, 4, 1>(s, strip, tokens, tile, scratch)
+                } else {
+                    stream::<S, InRegisters<F>, 2, 1>(s, strip, tokens, tile, scratch)
+                };
+            }
             2 => return stream::<S, InRegisters<F>, 1, 2>(s, strip, tokens, tile, scratch),
             count if count <= streamed_tokens::<S, F::Kind>() => {
                 return stream::<S, InRegisters<F>, 1, 4>(s, strip, tokens, tile, scratch);
@@ -136,21 +142,9 @@ fn multiply<S: Simd, K: Kind, W: Slab<S>, const P: usize, const R: usize>(
     // Of two runs, each knows which half of a byte or of 32 values it has.
     if const { R == 1 && K::HAS_RUN_SCALES && (P == 1 || S::REGISTERS == 8) } {
         for pair in 0..SLAB / K::RUN / 2 {
-            if const { P == 4 } {
-                // The sums of all four panels would leave too few registers for unpacking.
-                unroll!(half < P / 2 => {
-                    let weights = [weights[2 * half], weights[2 * half + 1]];
-                    let totals = std::array::from_mut(&mut totals[0].as_chunks_mut().0[half]);
-                    let exact = std::array::from_mut(&mut exact[0].as_chunks_mut().0[half]);
-                    unroll!(run < 2 => {
-                        add_run::<S, K, W, 2, 1>(s, weights, records, 2 * pair + run, ahead, totals, exact);
-                    });
-                });
-            } else {
-                unroll!(run < 2 => {
-                    add_run::<S, K, W, P, R>(s, weights, records, 2 * pair + run, ahead, &mut totals, &mut exact);
-                });
-            }
+            unroll!(run < 2 => {
+                add_run::<S, K, W, P, R>(s, weights, records, 2 * pair + run, ahead, &mut totals, &mut exact);
+            });
         }
     } else {
         for run in 0..runs {
