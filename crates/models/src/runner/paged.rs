@@ -16,7 +16,7 @@ use tensorite_families::{Architecture, blocks::Block};
 /// The tokens in a page. Kernels read tiles of as many keys.
 pub const PAGE: usize = 64;
 
-/// Enough for every size of step up to 512 tokens, with and without prompts in it.
+/// Enough for a GPU's every size of step up to 512 tokens, with and without prompts in it.
 const PLANS: usize = 128;
 /// The output matrix is read once for up to about this many rows, so fewer get no plan of their own.
 const FEWEST_ROWS: usize = 8;
@@ -67,9 +67,10 @@ pub struct PagedRunner {
     borrowing: Option<Borrowing>,
 }
 
-/// The size of step that holds this many tokens. There are eight in each octave.
-fn bucket(tokens: usize) -> usize {
-    tokens.next_multiple_of(1 << tokens.ilog2().saturating_sub(3))
+/// The size of step that holds this many tokens. There are eight in each octave, or sixteen where plans are cheap beside
+/// the time that padding takes.
+fn bucket(tokens: usize, are_plans_cheap: bool) -> usize {
+    tokens.next_multiple_of(1 << tokens.ilog2().saturating_sub(3 + u32::from(are_plans_cheap)))
 }
 
 /// The tokens that need logits, and how many there are in all.
@@ -275,7 +276,7 @@ impl PagedRunner {
 
     fn step(&mut self, segments: &[Segment], pass: Pass, Variant { adapter, is_long }: Variant) -> Step {
         let (rows, count) = wanted_rows(segments);
-        let tokens = bucket(count).min(self.options.batch);
+        let tokens = bucket(count, self.borrowing.is_none()).min(self.options.batch);
         let rows = match rows[..] {
             [] => Rows::None,
             [only] if only as usize == tokens - 1 => Rows::Last,
