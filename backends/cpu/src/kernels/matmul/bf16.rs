@@ -10,6 +10,9 @@ use crate::region::Scratch;
 use crate::simd::amx::{Products, TOKENS, Tiles};
 use crate::simd::{Amx, Avx512, Avx512Bf16, Bytes, Halves, LANES, Simd};
 
+/// Up to this many tokens stay in `f32`.
+pub(super) const FEW_TOKENS: usize = 16;
+
 const RECORD: usize = Form::Bf16.record_len();
 /// Pairs in one round of the inner loop.
 const ROUND: usize = 4;

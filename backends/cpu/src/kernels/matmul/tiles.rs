@@ -17,15 +17,15 @@ use crate::simd::{Amx, Avx512, Simd};
 use bytemuck::cast;
 use std::marker::PhantomData;
 
-/// Up to this many tokens stay on AVX-512 as they are.
-pub(super) const FEW_TOKENS: usize = 16;
+/// Fewer tokens fill its tiles too badly to gain on AVX-512.
+const FEWEST_TOKENS: usize = 2 * TOKENS;
 /// Groups in a plane.
 const PLANE: usize = SLAB / 4;
 /// Sums that are stored before any is scaled. They share the first-level cache with both operands.
 const BATCH: usize = 4;
 
 pub(super) fn run<F: Quantized>(amx: Amx, strip: &Strip, tokens: Tokens, tile: &mut [Sums], scratch: Scratch) {
-    if tokens.count <= FEW_TOKENS {
+    if tokens.count < FEWEST_TOKENS {
         integer::run::<_, F>(amx.simd, strip, tokens, tile, scratch);
     } else if const { F::Kind::HAS_RUN_SCALES } {
         walk::<F, 16>(amx, strip, tokens, tile, scratch);

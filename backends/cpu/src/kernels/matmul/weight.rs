@@ -44,7 +44,7 @@ fn select<S: Simd>(s: S, dtype: DType, tokens: usize) -> Option<(Form, Kernel)> 
 #[cfg(target_arch = "x86_64")]
 fn select_extension(token: Token, dtype: DType, tokens: usize) -> Option<(Form, Kernel)> {
     use super::{bf16, tiles};
-    let in_bf16 = dtype == DType::BF16 && tokens > tiles::FEW_TOKENS;
+    let in_bf16 = dtype == DType::BF16 && tokens > bf16::FEW_TOKENS;
     match token {
         Token::Avx512Bf16(token) if in_bf16 => Some((Form::Bf16, bind(token, bf16::run))),
         Token::Amx(amx) if in_bf16 => Some((Form::Bf16, bind(amx, bf16::run_on_tiles))),
