@@ -29,8 +29,9 @@ SIZES = SMALL + LARGE
 
 def our_batches(args: Namespace, sizes: list[int], depth: int, steps: int) -> list[float]:
     flags = ["--sequences", ",".join(map(str, sizes)), "-d", str(depth), "-n", str(steps), "-t", "1", "-r", "1"]
+    command = [args.tensorite, "bench", args.model, "--device", "cpu", "--no-warmup", "--json", *flags]
     with cpu_clock() as clock:
-        rows = json_lines([args.tensorite, "bench", args.model, "--device", "cpu", "--no-warmup", "--json", *flags], clock)
+        rows = json_lines(command, clock)
     return [row["tokens_per_second"] for row in rows]
 
 
