@@ -121,12 +121,12 @@ def set_first(x):
         (lambda x: x[2], IndexError, "index 2 is beyond an axis of 2"),
         (lambda x: x[:, [0, -4]], IndexError, "index -4 is beyond an axis of 3"),
         (lambda x: x[x > 0], IndexError, "indices must be integers"),
-        (lambda x: x[ts.array([5])].numpy(), ValueError, "5"),
+        (lambda x: x[ts.array([5])].numpy(), ValueError, "5 .* 2 rows"),
         (lambda x: (ts.array([2**24 - 1]) + 2).numpy(), ValueError, "must stay below 2\\^24"),
         (lambda x: (ts.array([2**24 + 1]) == 2**24).numpy(), ValueError, "must stay below 2\\^24"),
         (lambda x: x.astype("q9"), ValueError, 'unknown type "q9"; the types are'),
         (lambda x: x.astype("q4_0"), ValueError, "blocks"),
-        (lambda x: x + x.to("reference"), ValueError, r"different devices \(cpu and reference\)"),
+        (lambda x: x + x.to("reference"), ValueError, r"different devices \(\w+ and reference\)"),
         (lambda x: x.to("tpu"), ts.Error, "tpu"),
         (lambda x: x + "1", TypeError, "unsupported operand"),
         (lambda x: ts.array([1j]), TypeError, "real numbers"),
@@ -141,7 +141,7 @@ def set_first(x):
     ],
 )
 def test_a_mistake_is_an_exception_that_names_it(mistake, kind, words):
-    x = ts.ones((2, 3), device="cpu")
+    x = ts.ones((2, 3))
     with pytest.raises(kind, match=words):
         mistake(x)
     assert (x + 1).sum().item() == 12
