@@ -48,7 +48,9 @@ impl Loaded {
         let mut runner = PagedRunner::new(model, &context, shared.longest, &adapters, guess_bytes.is_some())?;
         hooks.watch.iter_mut().for_each(|watch| watch(runner.session(), Moment::Opened));
 
-        let rows = options.sequences.max(MOST_TO_SPECULATE * (LONGEST_DRAFT + 1)).next_power_of_two();
+        // Requests may be admitted to a step that already has its drafts.
+        let rows =
+            (options.sequences.min(options.context.batch) + MOST_TO_SPECULATE * LONGEST_DRAFT).next_power_of_two();
         let sizes = [rows.min(options.context.batch), shared.tokens(), shared.config.vocabulary];
         let (devices, head) = (model.devices(), runner.head().clone());
         let sampler = DeviceSampler::new(runner.session(), &head, sizes)?;
@@ -390,10 +392,7 @@ impl<'t> Worker<'t> {
         let [tokens_in_use, cache_tokens] = self.scheduler.pages().map(|pages| pages * PAGE);
         let (running, waiting, preemptions) = (running.len(), waiting.len(), *preemptions);
         self.shared.publish(Stats { running, waiting, tokens_in_use, cache_tokens, preemptions, ..self.stats });
-        let Scheduler { running, waiting, .. } = &mut self.scheduler;
-        // Only those that were set aside, at the head of the queue, have run.
-        let set_aside = waiting.iter_mut().take_while(|own| own.cached.is_some());
-        running.iter_mut().chain(set_aside).for_each(|own| own.job.deliver());
+        self.scheduler.started().for_each(|own| own.job.deliver());
         self.ended.drain(..).for_each(|mut job| job.deliver());
     }
 }

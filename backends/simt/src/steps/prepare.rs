@@ -1,4 +1,4 @@
-//! Makes a product's input ready for [`gemm`](super::gemm), with the kernels of `kernels/prepare.cu`.
+//! Makes a product's input ready for [`gemm`](super::gemm) or [`experts`](super::experts), with the kernels of `kernels/prepare.cu`.
 
 use super::encoder::{Block, Derived, Encoder};
 use super::product::Groups;

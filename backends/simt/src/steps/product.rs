@@ -1,5 +1,5 @@
 //! What all products have in common, and the choice among their kernels: [`streamed`] for a few tokens, [`gemm`] for
-//! many, and [`floats`] for `f32` weights.
+//! many, [`experts`](super::experts) where each expert has few, and [`floats`] for `f32` weights.
 
 use super::chain::{WARP_VALUES, granule};
 use super::encoder::{Block, Encoder};

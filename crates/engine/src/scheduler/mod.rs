@@ -2,7 +2,7 @@
 //!
 //! As in vLLM, sequences are served in the order of their arrival, a step has a budget of tokens that replies and
 //! pieces of prompts share, and the youngest sequence is set aside when pages run out, to be read again later. So the
-//! oldest always advances, and each becomes the oldest in turn.
+//! oldest is never set aside, and each becomes the oldest in turn.
 
 mod cache;
 mod pool;
@@ -154,6 +154,11 @@ impl<T> Scheduler<T> {
         [self.cache.pages_in_use(), self.cache.pools[PAGES].size()]
     }
 
+    /// Those that run, and those that were set aside, at the head of the queue.
+    pub(crate) fn started(&mut self) -> impl Iterator<Item = &mut Sequence<T>> {
+        self.running.iter_mut().chain(self.waiting.iter_mut().take_while(|own| own.cached.is_some()))
+    }
+
     pub(crate) fn next(&mut self, grow: Grow) -> Next<T> {
         self.admit(grow);
         loop {
@@ -172,6 +177,8 @@ impl<T> Scheduler<T> {
                 pieces.iter().for_each(|piece| self.running[piece.sequence].last_step = self.steps);
                 return Next::Step(pieces);
             }
+            // All that were chosen have been set aside, so none need rest.
+            self.running.iter_mut().for_each(|own| own.last_rest = own.last_rest.min(self.steps));
         }
     }
 

@@ -270,3 +270,18 @@ fn replies_that_would_begin_another_tile_rest_by_turns() {
     }
     assert_eq!(sizes, [3; 12]);
 }
+
+#[test]
+fn a_resting_reply_goes_on_when_all_its_fellows_are_set_aside() {
+    let mut simulation = Simulation::new(DENSE, 16, [8, 100, 30]);
+    simulation.scheduler.budget.sequences = 16;
+    // These share their page, so setting one aside frees none.
+    (0..4).for_each(|_| simulation.submit(vec![1; PAGE], 0, 2));
+    let Next::Step(pieces) = simulation.next() else { panic!("it has room") };
+    simulation.compute(&pieces);
+    assert!(pieces.len() == 4 && simulation.finish(&pieces).is_empty());
+    let (mut others, [_, pool]) = (Holding::default(), simulation.scheduler.pages());
+    simulation.room[PAGES] = pool;
+    assert!(simulation.scheduler.cache.reserve_pages(&mut others, (pool - 1) * PAGE, &mut |_| false));
+    assert!(matches!(simulation.next(), Next::Outgrown(_)) && simulation.scheduler.preemptions == 4);
+}

@@ -55,9 +55,7 @@ impl<'t> Worker<'t> {
         let mut next = Vec::new();
         match self.hand_over(&mut next, moment) {
             Ok((started, drawn, now)) => {
-                let (running, waiting) = (&mut self.scheduler.running, &mut self.scheduler.waiting);
-                let set_aside = waiting.iter_mut().take_while(|own| own.cached.is_some());
-                for own in running.iter_mut().chain(set_aside).chain(&mut leaving) {
+                for own in self.scheduler.started().chain(&mut leaving) {
                     let Some(row) = pending_row(own) else { continue };
                     let (drawn, len) = (drawn.get(row), own.tokens.len());
                     own.tokens.pop();

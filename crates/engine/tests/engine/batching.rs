@@ -339,3 +339,18 @@ fn a_bad_request_is_refused_at_once() -> Result<()> {
     says(Engine::new(model, None, options), "at least one token");
     Ok(())
 }
+
+#[test]
+fn a_step_has_room_for_its_drafts_beside_all_the_requests_that_join_it() -> Result<()> {
+    let (model, mut options) = (File::tiny("llama").load("cpu")?, options(1024));
+    (options.sequences, options.draft) = (512, Some(model.clone()));
+    let engine = Engine::new(model, None, options)?;
+    // The second half of the short ones is admitted as the long one begins to draft.
+    let mut requests = Vec::from_iter((0..1023).map(|index| request(&[7], if index == 0 { 9 } else { 1 }, 0)));
+    requests[0].prompt = Prompt::Tokens([7, 8].repeat(9));
+    requests.iter_mut().for_each(|own| own.log_probabilities = None);
+    requests[0].sampling.iter_mut().for_each(|own| own.logit_bias = vec![(7, 100.0)]);
+    let answers = engine.submit_all(requests)?.into_iter().map(collect).collect::<Result<Vec<_>>>()?;
+    assert!(answers[0].finish.usage.drafted_tokens > 0);
+    Ok(())
+}
