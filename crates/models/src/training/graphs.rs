@@ -51,7 +51,7 @@ pub(super) fn loss(layout: &Layout, shape: Shape, parameters: &[String], recompu
     Ok(graph)
 }
 
-/// A GPU gives about a fortieth of its memory to pieces that are large enough to keep it busy.
+/// A GPU needs larger pieces to be busy, and a small one has little room for them.
 fn piece_factor(device: &Device) -> u8 {
     let memory = device.raw().memory().filter(|_| device.info().kind > DeviceKind::Cpu);
     memory.map_or(1, |memory| (memory.total >> 30).min(16) as u8)
